@@ -1,0 +1,1 @@
+"""Text to documents, to tokens with structure, to batches."""

@@ -1,0 +1,178 @@
+"""Build a store: read, find paragraphs, split, fit Punkt and the tokenizer, encode, write."""
+
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import BinaryIO
+
+from rich.console import Console
+from rich.progress import Progress
+from tokenizers import Tokenizer
+
+from data_modules import sources, tokenizer
+from data_modules.base import HropeError, digest
+from data_modules.disk import file_digest, write_json
+from data_modules.document import Document, Notes, RawDocument
+from data_modules.encoder import PUNKT_FILE, TOKENIZER_FILE, Encoder
+from data_modules.parallel import map_batches
+from data_modules.segment import find_paragraphs, sentences
+from data_modules.segment.arrange import arrange_headings, arrange_separators
+from data_modules.settings import SPLITS, CorpusSettings, Layout
+from data_modules.sources.segmented import dump_line
+from data_modules.splits import assign_splits, cut_long_documents
+from data_modules.spool import Entry, Spool
+from data_modules.store import INFO_FILE, StoreInfo
+from data_modules.stream import TokenStream
+from data_modules.writer import SplitWriter
+
+_BPE_TRAINING_BYTES = 10_000_000
+_LAYOUT_WORDS = {
+    "blank_lines": "prose with blank lines between paragraphs",
+    "lines": "prose with one paragraph a line",
+    "markdown": "Markdown",
+    "python": "Python",
+    "wikitext": "WikiText",
+}
+
+
+def build_store(settings: CorpusSettings, folder: Path, dump: BinaryIO | None = None) -> None:
+    """Fill the empty `folder`. With `dump`, also write each stored document's segments there."""
+    console = Console(stderr=True)
+    progress = Progress(console=console, transient=True, disable=not console.is_terminal)
+    with progress, tempfile.TemporaryFile(dir=folder) as file:
+        _Builder(settings, folder, Spool(file), progress).build(dump)
+
+
+class _Builder:
+    def __init__(self, settings: CorpusSettings, folder: Path, spool: Spool, progress: Progress) -> None:
+        self.settings, self.folder, self.spool, self.progress = settings, folder, spool, progress
+        self.notes = Notes()
+        self.layouts: Counter[Layout] = Counter()
+        self.axes: set[str] = set()
+
+    def build(self, dump: BinaryIO | None) -> None:
+        entries = self._read()
+        if self.settings.source not in ("wikitext", "segmented"):  # these say what a document is
+            entries = cut_long_documents(entries, self.spool, self.notes)
+        splits = assign_splits(entries, self.notes)
+        if not splits["train"]:
+            self.notes.warn(
+                "There is no training split: Punkt and any new tokenizer were fitted to the held-out "
+                "documents, and no model can be trained on this store."
+            )
+        fitted = self._fit(splits["train"] or entries)
+
+        task = self.progress.add_task("Encoding", total=len(entries))
+        writers = {}
+        for name in SPLITS:
+            with SplitWriter(self.folder / name, sorted(self.axes), tokenizer.end_of_text(fitted)) as writer:
+                budget = self.settings.max_tokens if name == "train" else None
+                for _ in self._encode(splits[name], writer, budget, dump):
+                    self.progress.advance(task)
+                writer.sync()
+            writers[name] = writer
+
+        hashes = [file_digest(self.folder / TOKENIZER_FILE), *(w.hash.hexdigest() for w in writers.values())]
+        lengths = writers["train"].lengths or writers["validation"].lengths or writers["test"].lengths
+        info = StoreInfo(
+            fingerprint=digest(hashes)[:16],
+            settings=self.settings,
+            layout=self.layouts.most_common(1)[0][0],
+            vocab_size=max(fitted.get_vocab().values()) + 1,
+            axes=sorted(self.axes),
+            splits={name: writer.counts for name, writer in writers.items()},
+            lengths={axis: dict(sorted(counts.items())) for axis, counts in lengths.items()},
+            notes=dict(sorted(self.notes.counts.items())),
+            warnings=self.notes.warnings,
+        )
+        write_json(self.folder / INFO_FILE, info.model_dump(mode="json"))
+
+    def _read(self) -> list[Entry]:
+        task = self.progress.add_task("Reading", total=None)
+        raw = sources.READERS[self.settings.source](self.settings, self.notes)
+        entries = []
+        for documents, notes in map_batches(_outline, raw, self.settings.workers):
+            self.notes.counts += notes.counts
+            for document in documents:
+                if not arrange_headings(document, self.settings.headings).paragraphs:
+                    self.notes.count("skipped empty rows and files")
+                    continue
+                entries.append(self.spool.add(document))
+                self.layouts[document.layout] += 1
+                self.axes.update(document.axes)
+            self.progress.update(task, description=f"Reading ({len(entries):,} documents)")
+        self.progress.update(task, total=1, completed=1)
+        if not entries:
+            raise HropeError(
+                f"The corpus at {self.settings.path or self.settings.id} is empty: no file or row holds any "
+                "text. Check corpus.path and corpus.column."
+            )
+        if self.settings.source != "segmented":
+            for layout, count in self.layouts.items():
+                self.notes.count(f"documents read as {_LAYOUT_WORDS[layout]} (corpus.layout={layout})", count)
+        return entries
+
+    def _fit(self, entries: list[Entry]) -> Tokenizer:
+        task = self.progress.add_task("Fitting the tokenizer and Punkt", total=2)
+        if self.settings.tokenizer == "bpe":
+            fitted = tokenizer.train_bpe(self._tokenizer_sample(entries), self.settings.vocab_size)
+        else:
+            fitted = tokenizer.load_named(self.settings.tokenizer)
+        (self.folder / TOKENIZER_FILE).write_bytes(fitted.to_str().encode())
+        self.progress.advance(task)
+        if self.settings.sentences == "punkt_tab":
+            punkt = sentences.pretrained_punkt()
+        else:
+            prose = (d for d in map(self.spool.get, entries) if d.layout != "python")
+            punkt = sentences.train_punkt(p.text for d in prose for p in d.paragraphs if p.kind != "heading")
+        write_json(self.folder / PUNKT_FILE, punkt)
+        self.progress.advance(task)
+        return fitted
+
+    def _tokenizer_sample(self, entries: list[Entry]) -> Iterator[str]:
+        # A token has at least one byte, so this sample lies within the documents that the budget keeps.
+        room = min(_BPE_TRAINING_BYTES, self.settings.max_tokens or _BPE_TRAINING_BYTES)
+        for document in map(self.spool.get, entries):
+            document = arrange_headings(document, self.settings.headings)
+            text = arrange_separators(document, self.settings.separators).text[:room]
+            yield text
+            room -= len(text.encode()) + 1
+            if room <= 0:
+                return
+
+    def _encode(
+        self, entries: list[Entry], writer: SplitWriter, budget: int | None, dump: BinaryIO | None
+    ) -> Iterator[None]:
+        """Write documents until the budget is reached, yielding after each."""
+        encode = partial(_encode_batch, self.folder, self.settings, dump is not None)
+        with closing(map_batches(encode, map(self.spool.get, entries), self.settings.workers)) as batches:
+            for done, (stream, name, source, line) in enumerate(item for batch in batches for item in batch):
+                if budget is not None and writer.counts.tokens >= budget:
+                    self.notes.count("skipped training documents beyond corpus.max_tokens", len(entries) - done)
+                    return
+                if not len(stream):
+                    self.notes.count("skipped documents in which the tokenizer found no token")
+                    continue
+                writer.add(stream, name, source)
+                if dump is not None:
+                    dump.write(line.encode(errors="backslashreplace"))
+                yield None
+
+
+def _outline(batch: list[RawDocument | Document]) -> tuple[list[Document], Notes]:
+    notes = Notes()
+    return [find_paragraphs(d, notes) if isinstance(d, RawDocument) else d for d in batch], notes
+
+
+_worker_encoder = lru_cache(maxsize=1)(Encoder)
+
+
+def _encode_batch(
+    folder: Path, settings: CorpusSettings, dump: bool, batch: list[Document]
+) -> list[tuple[TokenStream, str, str, str]]:
+    encoder = _worker_encoder(folder, settings)
+    documents = (d for d in map(encoder.segment, batch) if d.paragraphs)
+    return [(encoder.encode(d), d.id, d.source, dump_line(d) if dump else "") for d in documents]

@@ -1,0 +1,29 @@
+"""The readers, by the name that `corpus.source` gives them."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from data_modules.document import Document, Notes, RawDocument
+from data_modules.settings import CorpusSettings
+from data_modules.sources import hub, local, segmented, stdlib, text, wikitext
+
+Reader = Callable[[CorpusSettings, Notes], Iterator[RawDocument | Document]]
+
+READERS: dict[str, Reader] = {
+    "wikitext": wikitext.read,
+    "hub": hub.read,
+    "text": text.read,
+    "stdlib": stdlib.read,
+    "segmented": segmented.read,
+}
+
+
+def input_files(settings: CorpusSettings) -> dict[str, Path]:
+    """The local files whose content decides the store, by name. There are none for a Hub stream."""
+    if settings.path is not None:
+        return local.find_files(settings.path)
+    if settings.source == "stdlib":
+        return stdlib.files()
+    if settings.id is not None and Path(settings.id).is_dir():
+        return local.find_files(settings.id)
+    return {}

@@ -1,0 +1,108 @@
+"""The dump format, a JSON line per document, in both directions."""
+
+import json
+from collections.abc import Iterator
+from itertools import accumulate, pairwise
+from typing import Any, get_args
+
+from data_modules.base import HropeError
+from data_modules.document import Document, Notes, Paragraph
+from data_modules.segment.prose import SEPARATOR
+from data_modules.segment.sentences import needs_no_space
+from data_modules.settings import CorpusSettings, Layout
+from data_modules.sources.local import SPLIT_NAMES, readable_files
+from data_modules.sources.records import json_rows
+
+_BUILT_IN_AXES = ("paragraph", "sentence", "token")
+
+
+def dump_line(document: Document) -> str:
+    row: dict[str, Any] = {
+        "split": document.split,
+        "paragraphs": [paragraph.sentences for paragraph in document.paragraphs],
+        "id": document.id,
+        "source": document.source,
+        "layout": document.layout,
+    }
+    if document.axes:
+        row["labels"] = {
+            axis: [_shortest(p.sentence_labels(axis)) for p in document.paragraphs] for axis in document.axes
+        }
+    line = json.dumps(row, ensure_ascii=False)
+    # Editors and str.splitlines() break lines at these, and JSON does not escape them.
+    return line.replace("\x85", r"\u0085").replace("\u2028", r"\u2028").replace("\u2029", r"\u2029") + "\n"
+
+
+def _shortest(values: list[int]) -> int | list[int]:
+    return values[0] if len(set(values)) == 1 else values
+
+
+def read(settings: CorpusSettings, notes: Notes) -> Iterator[Document]:
+    axes = None
+    for name, path in readable_files(settings, (".jsonl", ".ndjson", ".json"), notes).items():
+        for place, row in json_rows(path, settings, notes):
+            try:
+                document = _parse({} if row is None else row, f"{name}, {place}", notes)
+            except ValueError as error:
+                raise HropeError(f"{path}, {place}: {error}.") from None
+            if document.paragraphs:
+                if axes is not None and axes != document.axes:
+                    notes.warn("Not every document has the same labels; a missing label counts as 0.")
+                axes = document.axes
+            yield document
+
+
+def _parse(row: Any, place: str, notes: Notes) -> Document:
+    if not isinstance(row, dict):
+        raise ValueError('expected an object such as {"paragraphs": [["A sentence.", "Another."]]}')
+    row = {key.strip().lower(): value for key, value in row.items()}
+    given = row.get("paragraphs") if row else []
+    if not isinstance(given, list) or not all(
+        isinstance(paragraph, list) and all(isinstance(s, str) for s in paragraph) for paragraph in given
+    ):
+        raise ValueError('"paragraphs" must be a list of paragraphs, each a list of sentences')
+    split = str(row.get("split") or "").strip().lower()
+    if split and split not in SPLIT_NAMES:
+        raise ValueError(f"the split is '{split}', but must be train, validation, test or left out")
+    layout = row.get("layout") or "blank_lines"
+    if layout not in get_args(Layout):
+        raise ValueError(f"the layout is '{layout}', but must be one of {', '.join(get_args(Layout))}")
+    if not isinstance(row.get("labels") or {}, dict):
+        raise ValueError('"labels" must map the name of each axis to its labels')
+    labels = {axis: _labels(axis, values, given) for axis, values in (row.get("labels") or {}).items()}
+
+    paragraphs = []
+    for index, sentences in enumerate(given):
+        kept = [i for i, sentence in enumerate(sentences) if sentence.strip()]
+        notes.count("skipped empty sentences", len(sentences) - len(kept))
+        if kept:
+            own = {axis: [values[index][i] for i in kept] for axis, values in labels.items()}
+            paragraphs.append(Paragraph(_spaced([sentences[i] for i in kept]), labels=own))
+    name = str(row.get("id") or place)
+    return Document(paragraphs, layout, name, str(row.get("source") or name), SPLIT_NAMES.get(split))
+
+
+def _spaced(sentences: list[str]) -> list[str]:
+    """Add the whitespace that other tools strip. Our own dumps have it and pass unchanged."""
+    sentences = [sentence.encode(errors="replace").decode() for sentence in sentences]
+    spaced = [s if needs_no_space(s) or following[0].isspace() else s + " " for s, following in pairwise(sentences)]
+    last = sentences[-1]
+    return [*spaced, last if last.endswith("\n") else last.rstrip() + SEPARATOR]
+
+
+def _labels(axis: str, values: Any, paragraphs: list[list[str]]) -> list[list[int]]:
+    """A label per sentence. Integers are coordinates; names count up whenever they change."""
+    if axis in _BUILT_IN_AXES or not (axis.isascii() and axis.isidentifier()):
+        raise ValueError(f"'{axis}' cannot name labels; use a plain word other than paragraph, sentence, token")
+    if not isinstance(values, list) or len(values) != len(paragraphs):
+        raise ValueError(f"the labels '{axis}' need one entry for each of the {len(paragraphs)} paragraphs")
+    nested = [v if isinstance(v, list) else [v] * len(p) for v, p in zip(values, paragraphs, strict=True)]
+    if [len(v) for v in nested] != [len(p) for p in paragraphs]:
+        raise ValueError(f"a list in the labels '{axis}' needs one entry for each sentence of its paragraph")
+    flat = [value for paragraph in nested for value in paragraph]
+    if all(isinstance(value, str) for value in flat):
+        flat = list(accumulate((a != b for a, b in pairwise(flat)), initial=0))
+    elif not all(type(value) is int and abs(value) < 2**31 for value in flat):
+        raise ValueError(f"the labels '{axis}' must be all integers or all strings")
+    remaining = iter(flat)
+    return [[next(remaining) for _ in paragraph] for paragraph in paragraphs]

@@ -1,0 +1,56 @@
+"""WikiText, from its text files or from the Hub's rows: a document is an article."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from pathlib import Path
+
+from data_modules.base import HropeError
+from data_modules.document import Notes, RawDocument
+from data_modules.segment import clean_lines
+from data_modules.segment.prose import is_wikitext_title
+from data_modules.settings import CorpusSettings
+from data_modules.sources import hub, records
+from data_modules.sources.decoding import open_text
+from data_modules.sources.local import file_format, readable_files, split_of
+
+_FORMATS = (".tokens", ".raw", ".txt", *records.FORMATS)
+
+
+def read(settings: CorpusSettings, notes: Notes) -> Iterator[RawDocument]:
+    if settings.path is None:
+        for split, rows in hub.open_splits(settings, notes).items():
+            yield from _articles(_lines_of_rows(rows), f"{settings.id} ({split})", split)
+        return
+    files = readable_files(settings, _FORMATS, notes)
+    by_split: dict[str | None, list[str]] = {}
+    for name in files:
+        by_split.setdefault(split_of(name), []).append(name)
+    if None in by_split and len(by_split) > 1:
+        notes.count("skipped files that are named after no split", len(by_split.pop(None)))
+    for named, names in by_split.items():
+        # The Hub cuts large splits into shards in mid-article, so a split's files are read as one.
+        lines = [line for name in names for line in _lines_of_file(files[name], settings, notes)]
+        yield from _articles(lines, names[0], named)
+
+
+def _lines_of_file(path: Path, settings: CorpusSettings, notes: Notes) -> list[str]:
+    if file_format(path) in records.FORMATS:
+        return _lines_of_rows(records.read_column(path, settings, notes))
+    with open_text(path, settings, notes) as stream:
+        return clean_lines(stream.read())
+
+
+def _lines_of_rows(rows: Iterator[tuple[str, str]]) -> list[str]:
+    return [line for _, text in rows for line in clean_lines(text.rstrip())]
+
+
+def _articles(lines: list[str], origin: str, split: str | None) -> Iterator[RawDocument]:
+    titles = [index for index in range(len(lines)) if is_wikitext_title(lines, index)]
+    if not titles:
+        raise HropeError(
+            f"{origin} has no WikiText title (a line ` = Title = ` between blank lines). "
+            "For other prose use corpus=text."
+        )
+    starts = [0, *titles] if any(lines[: titles[0]]) else titles
+    for start, end in pairwise([*starts, len(lines)]):
+        yield RawDocument("\n".join(lines[start:end]), "wikitext", f"{origin}, line {start + 1}", split)

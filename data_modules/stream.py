@@ -1,0 +1,85 @@
+"""Tokens with structure, and the true coordinates that follow from it."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from data_modules.settings import Indexing
+
+Coordinates = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class TokenStream:
+    """One or more documents end to end.
+
+    The `*_starts` are sorted token offsets; a document's start is also a paragraph's and a
+    sentence's. `labels` holds a value per sentence for each further axis, and `sizes` the bytes
+    of text in each token.
+    """
+
+    tokens: np.ndarray
+    document_starts: np.ndarray
+    paragraph_starts: np.ndarray
+    sentence_starts: np.ndarray
+    labels: dict[str, np.ndarray]
+    sizes: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def coordinates(self, start: int, stop: int, indexing: Indexing) -> Coordinates:
+        """The true coordinates of tokens `start` to `stop`, as their documents count them.
+
+        Where the span runs into another document, the paragraph index and the further axes go on
+        counting, so that two documents never share a paragraph. The controls' labels do the same.
+        """
+        position = np.arange(start, stop)
+        document, paragraph, sentence = (
+            np.searchsorted(starts, position, side="right") - 1
+            for starts in (self.document_starts, self.paragraph_starts, self.sentence_starts)
+        )
+        document_start = self.document_starts[document]
+        nested = indexing == "nested"
+        sentences_from = self.paragraph_starts[paragraph] if nested else document_start
+        tokens_from = self.sentence_starts[sentence] if nested else document_start
+        coordinates = {
+            "paragraph": paragraph - np.searchsorted(self.paragraph_starts, document_start[0]),
+            "sentence": sentence - np.searchsorted(self.sentence_starts, sentences_from),
+            "token": position - tokens_from,
+        }
+        for axis, values in self.labels.items():
+            label = values[sentence].astype(np.int64)
+            steps = np.where(np.diff(document) > 0, 1, np.diff(label))
+            coordinates[axis] = np.cumsum(np.append(label[0], steps))
+        return coordinates
+
+    def span(self, start: int, stop: int) -> "TokenStream":
+        """A copy of the tokens from a paragraph's start to `stop`, as a document of its own."""
+        paragraphs = slice(*np.searchsorted(self.paragraph_starts, [start, stop]))
+        sentences = slice(*np.searchsorted(self.sentence_starts, [start, stop]))
+        return TokenStream(
+            np.array(self.tokens[start:stop]),
+            np.zeros(1, np.int64),
+            self.paragraph_starts[paragraphs] - start,
+            self.sentence_starts[sentences] - start,
+            {axis: np.array(values[sentences]) for axis, values in self.labels.items()},
+            np.array(self.sizes[start:stop]),
+        )
+
+    def paragraphs(self) -> list["TokenStream"]:
+        return [self.span(start, stop) for start, stop in pairwise([*self.paragraph_starts, len(self)])]
+
+
+def join_paragraphs(parts: list[TokenStream]) -> TokenStream:
+    """One document from paragraphs in the given order."""
+    offsets = np.cumsum([0] + [len(part) for part in parts[:-1]])
+    return TokenStream(
+        np.concatenate([part.tokens for part in parts]),
+        np.zeros(1, np.int64),
+        np.concatenate([part.paragraph_starts + at for part, at in zip(parts, offsets, strict=True)]),
+        np.concatenate([part.sentence_starts + at for part, at in zip(parts, offsets, strict=True)]),
+        {axis: np.concatenate([part.labels[axis] for part in parts]) for axis in parts[0].labels},
+        np.concatenate([part.sizes for part in parts]),
+    )

@@ -33,9 +33,11 @@ def derive_rng(seed: int, purpose: str, *where: int | str) -> np.random.Generato
     return np.random.default_rng(derive_seed(seed, purpose, *where))
 
 
-def unknown_choice(kind: str, given: str, choices: Iterable[str]) -> HropeError:
+def unknown_choice(kind: str, given: str, choices: Iterable[str], also_near: Iterable[str] = ()) -> HropeError:
     """The error for a mistyped name: it gives the nearest choice, then all of them."""
     names = sorted(choices)
-    nearest = difflib.get_close_matches(given, names, n=1)
+    others = list(also_near)
+    nearest = [name for name in others if name.endswith(f".{given}")]
+    nearest = nearest or difflib.get_close_matches(given, names + others, n=1)
     hint = f" Did you mean '{nearest[0]}'?" if nearest else ""
     return HropeError(f"Unknown {kind} '{given}'.{hint} Choices: {', '.join(names)}.")

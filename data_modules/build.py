@@ -3,7 +3,6 @@
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import BinaryIO
@@ -17,7 +16,7 @@ from data_modules.base import HropeError, digest
 from data_modules.disk import file_digest, write_json
 from data_modules.document import Document, Notes, RawDocument
 from data_modules.encoder import PUNKT_FILE, TOKENIZER_FILE, Encoder
-from data_modules.parallel import map_batches
+from data_modules.parallel import Pool
 from data_modules.segment import find_paragraphs, sentences
 from data_modules.segment.arrange import arrange_headings, arrange_separators
 from data_modules.settings import SPLITS, CorpusSettings, Layout
@@ -42,16 +41,17 @@ def build_store(settings: CorpusSettings, folder: Path, dump: BinaryIO | None = 
     """Fill the empty `folder`. With `dump`, also write each stored document's segments there."""
     console = Console(stderr=True)
     progress = Progress(console=console, transient=True, disable=not console.is_terminal)
-    with progress, tempfile.TemporaryFile(dir=folder) as file:
-        _Builder(settings, folder, Spool(file), progress).build(dump)
+    with progress, tempfile.TemporaryFile(dir=folder) as file, Pool(settings.workers) as pool:
+        _Builder(settings, folder, Spool(file), pool, progress).build(dump)
 
 
 class _Builder:
-    def __init__(self, settings: CorpusSettings, folder: Path, spool: Spool, progress: Progress) -> None:
-        self.settings, self.folder, self.spool, self.progress = settings, folder, spool, progress
+    def __init__(self, settings: CorpusSettings, folder: Path, spool: Spool, pool: Pool, progress: Progress) -> None:
+        self.settings, self.folder = settings, folder
+        self.spool, self.pool, self.progress = spool, pool, progress
         self.notes = Notes()
         self.layouts: Counter[Layout] = Counter()
-        self.axes: set[str] = set()
+        self.axes: Counter[str] = Counter()
 
     def build(self, dump: BinaryIO | None) -> None:
         entries = self._read()
@@ -92,9 +92,9 @@ class _Builder:
 
     def _read(self) -> list[Entry]:
         task = self.progress.add_task("Reading", total=None)
-        raw = sources.READERS[self.settings.source](self.settings, self.notes)
+        raw = sources.read(self.settings, self.notes)
         entries = []
-        for documents, notes in map_batches(_outline, raw, self.settings.workers):
+        for documents, notes in self.pool.map(_outline, raw):
             self.notes.counts += notes.counts
             for document in documents:
                 if not arrange_headings(document, self.settings.headings).paragraphs:
@@ -110,6 +110,8 @@ class _Builder:
                 f"The corpus at {self.settings.path or self.settings.id} is empty: no file or row holds any "
                 "text. Check corpus.path and corpus.column."
             )
+        for axis, count in self.axes.items():
+            self.notes.count(f"documents without {axis} labels, taken as one {axis}", len(entries) - count)
         if self.settings.source != "segmented":
             for layout, count in self.layouts.items():
                 self.notes.count(f"documents read as {_LAYOUT_WORDS[layout]} (corpus.layout={layout})", count)
@@ -148,18 +150,18 @@ class _Builder:
     ) -> Iterator[None]:
         """Write documents until the budget is reached, yielding after each."""
         encode = partial(_encode_batch, self.folder, self.settings, dump is not None)
-        with closing(map_batches(encode, map(self.spool.get, entries), self.settings.workers)) as batches:
-            for done, (stream, name, source, line) in enumerate(item for batch in batches for item in batch):
-                if budget is not None and writer.counts.tokens >= budget:
-                    self.notes.count("skipped training documents beyond corpus.max_tokens", len(entries) - done)
-                    return
-                if not len(stream):
-                    self.notes.count("skipped documents in which the tokenizer found no token")
-                    continue
-                writer.add(stream, name, source)
-                if dump is not None:
-                    dump.write(line.encode(errors="backslashreplace"))
-                yield None
+        batches = self.pool.map(encode, map(self.spool.get, entries))
+        for done, (stream, name, source, line) in enumerate(item for batch in batches for item in batch):
+            if budget is not None and writer.counts.tokens >= budget:
+                self.notes.count("skipped training documents beyond corpus.max_tokens", len(entries) - done)
+                return
+            if not len(stream):
+                self.notes.count("skipped documents in which the tokenizer found no token")
+                continue
+            writer.add(stream, name, source)
+            if dump is not None:
+                dump.write(line.encode(errors="backslashreplace"))
+            yield None
 
 
 def _outline(batch: list[RawDocument | Document]) -> tuple[list[Document], Notes]:

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import shutil
 import tempfile
 from contextlib import nullcontext
@@ -13,7 +12,8 @@ from filelock import FileLock, Timeout
 from data_modules import sources, tokenizer
 from data_modules.base import HropeError, digest
 from data_modules.build import build_store
-from data_modules.disk import PARTIAL_SUFFIX, atomic_write, file_digest, write_error
+from data_modules.disk import PARTIAL_SUFFIX, atomic_write, file_digest, safe_name, write_error
+from data_modules.plugins import Plugin
 from data_modules.settings import OPERATIONAL, CorpusSettings
 from data_modules.store import FORMAT_VERSION, Store
 
@@ -31,6 +31,8 @@ def cache_root(cache_dir: str | None) -> Path:
 def store_key(settings: CorpusSettings) -> str:
     """A hash of the settings and of the input's content, wherever the input lies."""
     chosen = settings.model_dump(exclude=OPERATIONAL, exclude_defaults=True)
+    if isinstance(settings.source, Plugin):
+        chosen["code"] = settings.source.source_digest()
     try:
         if file := tokenizer.local_file(settings.tokenizer):
             chosen["tokenizer"] = file_digest(file)
@@ -55,11 +57,6 @@ def open_store(settings: CorpusSettings, cache_dir: str | None = None, dump: Pat
     return Store(folder)
 
 
-def safe_name(name: str) -> str:
-    """A user's name for something, made fit to be part of a file name."""
-    return re.sub(r"[^\w.]+", "_", name).strip("._")[:40] or "_"
-
-
 def _build_once(settings: CorpusSettings, folder: Path, dump: Path | None) -> None:
     folder.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder.with_name(f".{folder.name}.lock"))
@@ -81,5 +78,7 @@ def _build_once(settings: CorpusSettings, folder: Path, dump: Path | None) -> No
                 build_store(settings, built, file)
             if not folder.is_dir():
                 built.rename(folder)
+        if dump is None:
+            log.info("%s", "; ".join(f"{count:,} {what}" for what, count in Store(folder).info.notes.items()))
     finally:
         lock.release()

@@ -1,6 +1,6 @@
 """The LightningDataModule. A batch is a function of the seed and the step, not of any loader's state."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,12 +11,9 @@ from torch.utils.data import DataLoader, Dataset
 
 from data_modules.store import Store
 from data_modules.stream import TokenStream
-from data_modules.windows import check_trainable, training_start, validation_starts
+from data_modules.windows import Feed, check_trainable, training_start, validation_starts
 
 IGNORED = -100
-
-# (stream, start, stop, what the window's random labels derive from) -> coordinates [time, axes]
-Feed = Callable[[TokenStream, int, int, tuple[int | str, ...]], np.ndarray]
 
 
 class Batch(NamedTuple):

@@ -3,8 +3,9 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -18,6 +19,7 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Yield a file that replaces `path` once it is complete and on disk."""
     partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
             yield file
             file.flush()
@@ -26,7 +28,8 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
     except OSError as error:
         raise write_error(path, error) from error
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
 
 
 def write_error(path: Path, error: OSError) -> HropeError:
@@ -39,6 +42,11 @@ def write_error(path: Path, error: OSError) -> HropeError:
 def write_json(path: Path, value: object) -> None:
     with atomic_write(path) as file:
         file.write(json.dumps(value, indent=1).encode() + b"\n")
+
+
+def safe_name(name: str) -> str:
+    """A user's name for something, made fit to be part of a file name."""
+    return re.sub(r"[^\w.]+", "_", name).strip("._")[:40] or "_"
 
 
 def file_digest(path: Path) -> str:

@@ -1,13 +1,19 @@
 """Map over batches of documents in several processes, in order and in bounded memory."""
 
+import os
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from itertools import islice
+from itertools import chain, islice
 from typing import Protocol, TypeVar
 
+from joblib import cpu_count
+from joblib.externals.loky import ProcessPoolExecutor
+
+from data_modules.waiting import serve
+
 _BATCH_CHARS = 500_000
-_INLINE_BATCHES = 6  # a small corpus is done before a worker would have started
+_FEW_BATCHES = 6  # a smaller corpus is done before a worker would have started
 
 
 class Sized(Protocol):
@@ -31,20 +37,33 @@ def _batches(items: Iterable[Item]) -> Iterator[list[Item]]:
         yield batch
 
 
-def map_batches(
-    function: Callable[[list[Item]], Result], items: Iterable[Item], workers: int | None
-) -> Generator[Result, None, None]:
-    from joblib import cpu_count
-    from joblib.externals.loky import get_reusable_executor
+class Pool:
+    """Worker processes that start when there proves to be enough work, and end with the block."""
 
-    workers = workers or min(cpu_count(), 8)
-    batches = _batches(items)
-    yield from map(function, islice(batches, _INLINE_BATCHES if workers > 1 else None))
-    pending: deque[Future[Result]] = deque()
-    for batch in batches:
-        # Idle workers leave by themselves, also after their parent was killed.
-        pending.append(get_reusable_executor(workers, timeout=5).submit(function, batch))
-        if len(pending) > 2 * workers:
+    def __init__(self, workers: int | None) -> None:
+        self._workers = workers or min(cpu_count(), 8)
+        self._executor: ProcessPoolExecutor | None = None
+
+    def __enter__(self) -> "Pool":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._executor is not None:
+            self._executor.shutdown(kill_workers=True)
+
+    def map(self, function: Callable[[list[Item]], Result], items: Iterable[Item]) -> Iterator[Result]:
+        batches = _batches(items)
+        if self._executor is None:
+            ahead = list(islice(batches, _FEW_BATCHES))
+            batches = chain(ahead, batches)
+            if self._workers == 1 or len(ahead) < _FEW_BATCHES:
+                yield from map(function, batches)
+                return
+            self._executor = ProcessPoolExecutor(self._workers, initializer=serve, initargs=(os.getpid(),))
+        pending: deque[Future[Result]] = deque()
+        for batch in batches:
+            pending.append(self._executor.submit(function, batch))
+            if len(pending) > 2 * self._workers:
+                yield pending.popleft().result()
+        while pending:
             yield pending.popleft().result()
-    while pending:
-        yield pending.popleft().result()

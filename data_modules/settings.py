@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import PositiveFloat, PositiveInt, field_validator, model_validator
 
 from data_modules.base import Settings
+from data_modules.plugins import Plugin
 
 Layout = Literal["blank_lines", "lines", "markdown", "python", "wikitext"]
 Indexing = Literal["nested", "global"]
@@ -17,7 +18,7 @@ OPERATIONAL = {"name", "path", "store", "workers", "max_document_mb"}
 
 class CorpusSettings(Settings):
     name: str = "text"
-    source: Literal["wikitext", "hub", "text", "stdlib", "segmented"] = "text"
+    source: Literal["wikitext", "hub", "text", "stdlib", "segmented"] | Plugin = "text"
     path: str | None = None
     store: str | None = None
 

@@ -3,13 +3,14 @@
 import json
 import shutil
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 import numpy as np
 from pydantic import BaseModel, ValidationError
 
 from data_modules.base import HropeError, unknown_choice
+from data_modules.disk import atomic_write
 from data_modules.encoder import PUNKT_FILE, TOKENIZER_FILE, Encoder
 from data_modules.settings import SPLITS, CorpusSettings, Layout
 from data_modules.stream import TokenStream
@@ -58,17 +59,25 @@ class Split:
     def __len__(self) -> int:
         return len(self.stream.document_starts)
 
-    def document(self, index: int, max_tokens: int | None = None) -> TokenStream:
-        """A document without its end-of-text token, or its first `max_tokens`."""
+    def extent(self, index: int) -> tuple[int, int]:
+        """Where a document starts and stops, without its end-of-text token."""
         starts = self.stream.document_starts
-        start = int(starts[index])
-        stop = (int(starts[index + 1]) if index + 1 < len(self) else len(self.stream)) - 1
+        return int(starts[index]), (int(starts[index + 1]) if index + 1 < len(self) else len(self.stream)) - 1
+
+    def document(self, index: int, max_tokens: int | None = None) -> TokenStream:
+        start, stop = self.extent(index)
         return self.stream.span(start, stop if max_tokens is None else min(stop, start + max_tokens))
 
     @cached_property
     def origins(self) -> list[dict[str, str]]:
         """Each document's `id` and `source`."""
-        return [json.loads(line) for line in (self.folder / DOCUMENTS_FILE).read_bytes().splitlines()]
+        try:
+            origins = [json.loads(line) for line in (self.folder / DOCUMENTS_FILE).read_bytes().splitlines()]
+        except (OSError, ValueError):
+            origins = []
+        if len(origins) != len(self):
+            raise _damaged(self.folder.parent, f"{self.folder.name}/{DOCUMENTS_FILE} is missing or incomplete")
+        return origins
 
 
 class Store:
@@ -84,14 +93,22 @@ class Store:
                 f"{folder} is no corpus store: it has no {INFO_FILE}. hrope-prepare builds one and prints its path."
             ) from None
         except (OSError, ValueError, KeyError, TypeError, ValidationError) as error:
-            raise self._damaged(f"{INFO_FILE} is unreadable") from error
+            raise _damaged(self.folder, f"{INFO_FILE} is unreadable") from error
         self.encoder = Encoder(folder, self.info.settings)
+        self.split = cache(self._open_split)
 
-    def split(self, name: str) -> Split:
+    def __reduce__(self) -> tuple[type["Store"], tuple[Path]]:
+        """Another process maps the files itself."""
+        return Store, (self.folder,)
+
+    def has(self, split: str) -> bool:
+        return self.info.splits[split].documents > 0
+
+    def _open_split(self, name: str) -> Split:
         if name not in SPLITS:
             raise unknown_choice("split", name, SPLITS)
         counts = self.info.splits[name]
-        if not counts.documents:
+        if not self.has(name):
             raise HropeError(
                 f"The corpus '{self.info.settings.name}' has no {name} documents. It needs files for that "
                 "split, or enough text to hold some out; hrope-prepare shows what was read."
@@ -104,28 +121,22 @@ class Store:
             "sentence_starts": counts.sentences,
         }
         arrays = {key: self._map(f"{name}/{key}.bin", DTYPES[key], lengths[key]) for key in DTYPES}
-        labels = {
-            axis: self._map(f"{name}/label_{axis}.bin", LABEL_DTYPE, counts.sentences) for axis in self.info.axes
-        }
+        labels = {axis: self._map(f"{name}/label_{axis}.bin", LABEL_DTYPE, counts.sentences) for axis in self.info.axes}
         return Split(TokenStream(labels=labels, **arrays), self.folder / name)
 
     def copy_held_out(self, target: Path) -> None:
         """Copy all but the training split: what a run needs to encode text and to be evaluated."""
-        target.mkdir(parents=True, exist_ok=True)
-        for name in SPLITS[1:]:
-            (target / name).mkdir(exist_ok=True)
-            for file in (self.folder / name).iterdir():
-                shutil.copyfile(file, target / name / file.name)
-        for name in (TOKENIZER_FILE, PUNKT_FILE, INFO_FILE):
-            shutil.copyfile(self.folder / name, target / name)
+        held_out = [file for name in SPLITS[1:] for file in (self.folder / name).iterdir()]
+        for file in (*held_out, *(self.folder / name for name in (TOKENIZER_FILE, PUNKT_FILE, INFO_FILE))):
+            with file.open("rb") as original, atomic_write(target / file.relative_to(self.folder)) as copy:
+                shutil.copyfileobj(original, copy)
 
     def _map(self, name: str, dtype: str, length: int) -> np.ndarray:
         path = self.folder / name
         if not path.is_file() or path.stat().st_size != length * np.dtype(dtype).itemsize:
-            raise self._damaged(f"{name} is missing or has the wrong size")
+            raise _damaged(self.folder, f"{name} is missing or has the wrong size")
         return np.asarray(np.memmap(path, dtype=dtype, mode="r"))
 
-    def _damaged(self, cause: str) -> HropeError:
-        return HropeError(
-            f"The corpus store {self.folder} is damaged: {cause}. Copy it again, or delete it to have it rebuilt."
-        )
+
+def _damaged(folder: Path, cause: str) -> HropeError:
+    return HropeError(f"The corpus store {folder} is damaged: {cause}. Copy it again, or delete it to have it rebuilt.")

@@ -1,12 +1,17 @@
 """Which tokens make up each training, validation and analysis window."""
 
+from collections.abc import Callable
 from functools import lru_cache
 
 import numpy as np
 
 from data_modules.base import HropeError, derive_rng
+from data_modules.stream import TokenStream
 
 SHORTEST_TAIL = 64
+
+# (stream, start, stop, what the window's random labels derive from) -> coordinates [time, axes]
+Feed = Callable[[TokenStream, int, int, tuple[int | str, ...]], np.ndarray]
 
 
 def document_windows(length: int, context: int) -> list[tuple[int, int]]:

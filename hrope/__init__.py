@@ -1,1 +1,33 @@
-"""hrope."""
+"""Train small transformers with paragraph, sentence and token rotary blocks, and measure them."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from data_modules.base import HropeError
+    from data_modules.heldout import Window
+    from hrope.positions.labels import LabelRequest
+    from hrope.positions.rotary import HierarchicalRotary
+    from hrope.runs.run import Run, load_run
+
+__all__ = ["HierarchicalRotary", "HropeError", "LabelRequest", "Run", "Window", "load_run"]
+
+_HOMES = {
+    "HierarchicalRotary": "hrope.positions.rotary",
+    "HropeError": "data_modules.base",
+    "LabelRequest": "hrope.positions.labels",
+    "Run": "hrope.runs.run",
+    "Window": "data_modules.heldout",
+    "load_run": "hrope.runs.run",
+}
+
+
+def __getattr__(name: str) -> object:
+    """Import on first use, so that `import hrope` costs nothing."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'hrope' has no attribute '{name}'")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,9 +1,11 @@
 """The readers, by the name that `corpus.source` gives them."""
 
 from collections.abc import Callable, Iterator
+from itertools import groupby
 from pathlib import Path
 
 from data_modules.document import Document, Notes, RawDocument
+from data_modules.plugins import Plugin
 from data_modules.settings import CorpusSettings
 from data_modules.sources import hub, local, segmented, stdlib, text, wikitext
 
@@ -16,6 +18,19 @@ READERS: dict[str, Reader] = {
     "stdlib": stdlib.read,
     "segmented": segmented.read,
 }
+
+
+def read(settings: CorpusSettings, notes: Notes) -> Iterator[RawDocument | Document]:
+    if not isinstance(settings.source, Plugin):
+        yield from READERS[settings.source](settings, notes)
+        return
+    items = settings.source.load()(settings.path)
+    rows = ((f"item {number}", item) for number, item in enumerate(items, start=1))
+    for is_text, group in groupby(rows, key=lambda row: isinstance(row[1], str)):
+        if is_text:
+            yield from text.documents(group, settings.source.target, None, settings, notes)
+        else:
+            yield from segmented.documents(group, settings.source.target, notes)
 
 
 def input_files(settings: CorpusSettings) -> dict[str, Path]:

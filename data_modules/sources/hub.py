@@ -6,10 +6,10 @@ from typing import Any
 
 from data_modules.base import HropeError
 from data_modules.document import Notes, RawDocument
-from data_modules.network import within_deadline
 from data_modules.settings import CorpusSettings
 from data_modules.sources import records, text
 from data_modules.sources.local import SPLIT_NAMES
+from data_modules.waiting import within_deadline
 
 # The tokenizer may not exist yet, so the stream is cut by size, generously, and later by tokens.
 _CHARS_PER_TOKEN = 7

@@ -11,7 +11,7 @@ from data_modules.segment.prose import SEPARATOR
 from data_modules.segment.sentences import needs_no_space
 from data_modules.settings import CorpusSettings, Layout
 from data_modules.sources.local import SPLIT_NAMES, readable_files
-from data_modules.sources.records import json_rows
+from data_modules.sources.records import Row, json_rows
 
 _BUILT_IN_AXES = ("paragraph", "sentence", "token")
 
@@ -38,18 +38,16 @@ def _shortest(values: list[int]) -> int | list[int]:
 
 
 def read(settings: CorpusSettings, notes: Notes) -> Iterator[Document]:
-    axes = None
     for name, path in readable_files(settings, (".jsonl", ".ndjson", ".json"), notes).items():
-        for place, row in json_rows(path, settings, notes):
-            try:
-                document = _parse({} if row is None else row, f"{name}, {place}", notes)
-            except ValueError as error:
-                raise HropeError(f"{path}, {place}: {error}.") from None
-            if document.paragraphs:
-                if axes is not None and axes != document.axes:
-                    notes.warn("Not every document has the same labels; a missing label counts as 0.")
-                axes = document.axes
-            yield document
+        yield from documents(json_rows(path, settings, notes), name, notes)
+
+
+def documents(rows: Iterator[Row], origin: str, notes: Notes) -> Iterator[Document]:
+    for place, row in rows:
+        try:
+            yield _parse({} if row is None else row, f"{origin}, {place}", notes)
+        except ValueError as error:
+            raise HropeError(f"{origin}, {place}: {error}.") from None
 
 
 def _parse(row: Any, place: str, notes: Notes) -> Document:

@@ -1,6 +1,9 @@
-"""Bound the wait for a service that may not be there."""
+"""Do not wait for ever: on a service that may not be there, or on a parent that is gone."""
 
+import os
+import signal
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
@@ -24,3 +27,20 @@ def within_deadline(call: Callable[[], T], seconds: float = 10) -> T:
     if not outcome.done():
         raise TimeoutError(f"no answer within {seconds:g} seconds")
     return outcome.result()
+
+
+def when_orphaned(parent: int, react: Callable[[], object]) -> None:
+    """Call `react` in a thread once `parent` has died, however it died."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        react()
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def serve(parent: int) -> None:
+    """Set up a worker process: its parent answers Ctrl-C, and it does not outlive that parent."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    when_orphaned(parent, lambda: os._exit(1))

@@ -1,0 +1,3 @@
+# @package analysis.heads
+# It fits wells by the settings of analysis.well.
+{}

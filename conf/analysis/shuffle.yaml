@@ -1,0 +1,3 @@
+# @package analysis.shuffle
+# It fits wells by the settings of analysis.well.
+permutations: 3

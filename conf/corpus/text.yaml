@@ -1,0 +1,13 @@
+# Your own files. The other corpora start from this one. The scale gives the tokenizer and max_tokens.
+name: text
+source: text
+path: ${paths.text}  # a file, folder or glob
+store: null  # a prepared store, in place of all the rest
+column: null  # of the text, in tables
+encoding: null
+layout: auto  # blank_lines, lines, markdown, python, wikitext
+sentences: punkt  # trained on the corpus; or punkt_tab, NLTK's English model
+headings: paragraph  # attach, drop
+separators: keep  # drop
+max_document_mb: 50
+workers: null

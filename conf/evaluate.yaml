@@ -1,0 +1,27 @@
+defaults:
+  - _self_
+  - common
+  - analysis: [loss, well, interventions, dose, shuffle, substitution, corpus_stats, heads]
+  - corpus: null  # each run's own
+  - logger: wandb
+
+runs: null  # a folder or glob, or a list of them; null: runs/
+pretrained: null  # a Hub id or folder of a transformers model
+out: reports/latest
+split: test  # validation, both
+checkpoint: last  # best, or a step
+max_windows: null  # of each document; null: as the runs' scale says; or all
+max_documents: null
+bootstrap_draws: 2000
+seed: 0  # of the bootstrap
+device: auto
+workers: null
+allow_code: false  # may a run import the outside label rule that it names?
+
+hydra:
+  help:
+    header: |
+      Measure finished runs and write report.html, results.csv and the figures.
+
+        evaluate.py runs=runs/
+        evaluate.py runs=runs/ 'analysis=[well,shuffle]' analysis.well.min_pairs=500 out=reports/mine

@@ -1,0 +1,5 @@
+name: wandb
+project: hrope
+entity: null
+mode: auto  # online if you are logged in, else offline
+tags: []

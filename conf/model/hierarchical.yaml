@@ -1,0 +1,9 @@
+# The other models start from this one. The scale gives layers, heads, width, context and dropout.
+name: hierarchical
+scheme: rotary
+indexing: nested  # or global
+controls: [random_axial, periodic_axial, sentence_axial, rope]
+axes:  # share: of a head's planes; frequencies: top * base ** (-k / planes)
+  paragraph: {share: 0.25, base: 100, top: 1, rule: real, learnable: false}
+  sentence: {share: 0.25, base: 100, top: 1, rule: real, learnable: false}
+  token: {share: 0.5, base: 10000, top: 1, rule: real, learnable: false}

@@ -1,0 +1,7 @@
+# The paragraph planes are not rotated.
+defaults: [hierarchical, _self_]
+
+name: sentence_axial
+controls: []
+axes:
+  paragraph: {rule: none}

@@ -1,0 +1,42 @@
+defaults:
+  - _self_
+  - common
+  - model: hierarchical
+  - corpus: wikitext2
+  - scale: paper
+  - logger: wandb
+
+seed: 0
+tag: null  # starts a separate run with otherwise equal settings
+init_from: null  # a run folder or weights file to start from
+run_root: runs
+
+optim:
+  final_lr_fraction: 0.1
+  betas: [0.9, 0.95]
+  weight_decay: 0.1
+  clip: 1.0
+
+snapshots: []  # steps whose weights are kept
+log_every: 10
+probe_documents: 16  # validation documents for the well depth during training; 0 turns it off
+micro_batch_size: null  # null: what suits the device
+activation_checkpointing: false
+compile: auto  # on CUDA
+dry_run: false
+
+trainer:  # other arguments of Lightning's Trainer work too
+  accelerator: auto
+  devices: 1
+  num_nodes: 1
+  precision: auto
+  strategy: auto
+
+hydra:
+  help:
+    header: |
+      Train one model, or with -m every combination of the listed values.
+
+        train.py model=random_axial corpus=wikitext2
+        train.py -m model=hierarchical,random_axial seed=0,1,2 scale=laptop
+        train.py -m +sweep=laptop dry_run=true

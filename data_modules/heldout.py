@@ -1,0 +1,77 @@
+"""The held-out documents and windows that the analyses see."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from data_modules.base import unknown_choice
+from data_modules.settings import Indexing
+from data_modules.store import Split, Store
+from data_modules.stream import TokenStream
+from data_modules.windows import Feed
+
+SPLIT_CHOICES = {"test": ["test"], "validation": ["validation"], "both": ["validation", "test"]}
+
+
+@dataclass(frozen=True)
+class Window:
+    document: str  # such as "test/17"
+    start: int  # the offset of its first token in that document
+    tokens: torch.Tensor  # [time]
+    coords: torch.Tensor  # [time, axes], as fed to the model
+    true: dict[str, torch.Tensor]  # every coordinate that the corpus has, by name
+    true_coords: torch.Tensor  # [time, axes], those in the model's order
+
+
+@dataclass(frozen=True)
+class HeldOutDocument:
+    name: str
+    source: str
+    split: Split
+    index: int
+    max_tokens: int | None
+
+    def load(self) -> TokenStream:
+        """As much of the document as the windows may cover."""
+        return self.split.document(self.index, self.max_tokens)
+
+    def load_whole(self) -> TokenStream:
+        return self.split.document(self.index)
+
+    @property
+    def is_cut(self) -> bool:
+        start, stop = self.split.extent(self.index)
+        return self.max_tokens is not None and stop - start > self.max_tokens
+
+
+def held_out_documents(
+    store: Store, split: str, context: int, max_windows: int | None, max_documents: int | None
+) -> list[HeldOutDocument]:
+    """Up to `max_documents`, evenly spread, each cut to its first `max_windows` windows."""
+    if split not in SPLIT_CHOICES:
+        raise unknown_choice("split", split, SPLIT_CHOICES)
+    max_tokens = max_windows and max_windows * context
+    parts = {name: store.split(name) for name in SPLIT_CHOICES[split]}
+    documents = [
+        HeldOutDocument(f"{name}/{index}", origin["source"], part, index, max_tokens)
+        for name, part in parts.items()
+        for index, origin in enumerate(part.origins)
+    ]
+    if max_documents is not None and len(documents) > max_documents:
+        return [documents[i * len(documents) // max_documents] for i in range(max_documents)]
+    return documents
+
+
+def cut_window(
+    document: TokenStream, name: str, start: int, stop: int, feed: Feed, indexing: Indexing, axes: list[str]
+) -> Window:
+    true = {axis: torch.from_numpy(v) for axis, v in document.coordinates(start, stop, indexing).items()}
+    return Window(
+        document=name,
+        start=start,
+        tokens=torch.from_numpy(document.tokens[start:stop].astype(np.int64)),
+        coords=torch.from_numpy(feed(document, start, stop, (name, start))),
+        true=true,
+        true_coords=torch.stack([true.get(axis, torch.zeros_like(true["token"])) for axis in axes], dim=-1),
+    )

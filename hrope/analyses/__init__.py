@@ -1,0 +1,1 @@
+"""One question a file: measure per document, then summarise."""

@@ -1,0 +1,53 @@
+"""How well does each model predict held-out text?"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from data_modules.heldout import HeldOutDocument
+from hrope.analyses.groups import Group, Pair
+from hrope.analyses.measurement import Arrays, Measurement, PerDocument, windows_of
+from hrope.analyses.rows import Row, gap_rows, mean_rows
+from hrope.analyses.study import Analysis, Study
+from hrope.analyses.subject import Subject
+from hrope.stats.means import Term
+
+LOOK_AHEAD = "a sentence splitter looks a word ahead, so coordinates hold a little that flat models lack"
+
+
+class HeldOutLoss(PerDocument):
+    rule: tuple[str, str] | None = None  # an axis, and the label rule to feed it in place of the model's own
+
+    def measure(self, subject: Subject, document: HeldOutDocument) -> Arrays:
+        text, totals = document.load(), np.zeros(3)
+        for window in windows_of(subject, text, document.name, self.rule):
+            losses = subject.token_losses(window.tokens, window.coords)
+            totals += losses.sum().item(), len(losses), text.sizes[window.start + 1 :][: len(losses)].sum()
+        return dict(zip(("nats", "tokens", "bytes"), totals, strict=True))
+
+
+class Loss(Analysis):
+    name = "loss"
+
+    def measurements(self, subject: Subject) -> list[Measurement]:
+        return [HeldOutLoss()]
+
+    def summarise(self, study: Study, groups: list[Group], pairs: list[Pair]) -> Iterator[Row]:
+        def nats_per_token(subject: Subject) -> list[Term]:
+            data = study.data(subject, HeldOutLoss())
+            return [Term(data["nats"], data["tokens"])]
+
+        def bits_per_byte(subject: Subject) -> list[Term]:
+            data = study.data(subject, HeldOutLoss())
+            return [Term(data["nats"], data["bytes"], 1 / math.log(2))]
+
+        for row in mean_rows(study, groups, "loss", nats_per_token):
+            yield row
+            ends = {
+                key: np.exp(getattr(row.estimate, key)) for key in ("value", "low", "high", "boot_low", "boot_high")
+            }
+            yield replace(row, quantity="perplexity", estimate=replace(row.estimate, **ends))
+        yield from mean_rows(study, groups, "bits_per_byte", bits_per_byte)
+        yield from gap_rows(study, pairs, "loss_gap", nats_per_token, LOOK_AHEAD)

@@ -1,0 +1,100 @@
+"""The command line, made fit for Hydra's parser."""
+
+import argparse
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+from hydra.core.override_parser.types import Quote, QuotedString
+
+from data_modules.base import HropeError
+
+# Their values are text. Hydra would reject `é`, `=`, brackets or `~` in them, and read 007 as a number.
+_TEXT_KEYS = {
+    *("runs", "out", "dump", "run_root", "cache_dir", "tag", "init_from", "pretrained"),
+    *(f"corpus.{key}" for key in ("path", "store", "tokenizer", "column", "id", "config", "revision", "name")),
+    *(
+        "model.name",
+        "logger.project",
+        "logger.entity",
+        "analysis.geometry.phrases",
+        "analysis.geometry.prefix",
+    ),
+}
+_HYDRA_FLAGS = (
+    "-h",
+    "--help",
+    "--hydra-help",
+    "--version",
+    "-c",
+    "--cfg",
+    "-i",
+    "--info",
+    "-sc",
+    "--shell-completion",
+)
+
+
+@dataclass(frozen=True)
+class Arguments:
+    overrides: list[str]
+    multirun: bool
+    flags: list[str]  # Hydra's own, which ask for information
+
+    def keys(self) -> list[str]:
+        return [override.partition("=")[0].lstrip("+~") for override in self.overrides]
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise HropeError(f"{message}. See --help.")
+
+
+def parse_arguments(argv: list[str]) -> Arguments:
+    parser = _Parser(add_help=False, allow_abbrev=False)
+    parser.add_argument("-m", "--multirun", action="store_true")
+    parser.add_argument("-cd", "--config-dir")
+    known, rest = parser.parse_known_args(argv)
+    multirun = known.multirun or any(word.startswith("+sweep=") for word in rest)
+    informing = any(word in _HYDRA_FLAGS for word in rest)
+    flags = [word for word in rest if word.startswith("-") or ("=" not in word and not word.startswith("~"))]
+    if flags and not informing:
+        raise HropeError(f"Cannot read '{flags[0]}'. Settings are written key=value, without dashes. See --help.")
+    overrides = [_prepare(word, multirun) for word in rest if word not in flags]
+    if known.config_dir is not None:
+        folder = Path(known.config_dir).expanduser().resolve()
+        if not folder.is_dir():
+            raise HropeError(f"--config-dir {known.config_dir} is no folder.")
+        overrides.append(f"hydra.searchpath=[{quoted(f'file://{folder}')}]")
+    return Arguments(overrides, multirun, flags)
+
+
+def quoted(text: str) -> str:
+    """`text` as one literal value, in which not even `${...}` means anything."""
+    return QuotedString(text.replace("${", "\\${"), Quote.single).with_quotes()
+
+
+def _prepare(override: str, multirun: bool) -> str:
+    key, equals, value = override.partition("=")
+    name = key.lstrip("+")
+    if name.startswith("trainer."):
+        return f"++{name}={value}"  # any argument of Lightning's; the names are checked later
+    already_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
+    if not equals or value == "null" or already_quoted or not (name in _TEXT_KEYS or name.startswith("paths.")):
+        return override
+    if not value:
+        raise HropeError(f"{name}= needs a value. To unset it, write {name}=null.")
+    if _exists(value):
+        return f"{key}={quoted(value)}"
+    if name == "runs" and value.startswith("[") and value.endswith("]"):
+        items = (item.strip().strip("'\"") for item in value[1:-1].split(","))
+        return f"{key}=[{','.join(map(quoted, items))}]"
+    sweepable = multirun and name not in ("run_root", "cache_dir")
+    return f"{key}={','.join(map(quoted, value.split(',') if sweepable else [value]))}"
+
+
+def _exists(value: str) -> bool:
+    try:
+        return Path(value).expanduser().exists()
+    except (OSError, RuntimeError):  # too long for a file name, or ~nobody
+        return False

@@ -1,0 +1,125 @@
+"""Compose a config with Hydra, and put its errors in our words."""
+
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from data_modules.base import HropeError, unknown_choice
+from hrope.cli.arguments import Arguments
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # a wheel, or a checkout
+
+
+def run_hydra(name: str, task: Callable[[DictConfig], Any], argv: list[str]) -> None:
+    original, sys.argv = sys.argv, [sys.argv[0], *argv]
+    try:
+        hydra.main(str(CONF), name, version_base="1.3")(task)()
+    finally:
+        sys.argv = original
+
+
+def inform(name: str, arguments: Arguments) -> int:
+    """Let Hydra answer --help, --cfg and the like."""
+    run_hydra(name, lambda _: None, [*arguments.overrides, *arguments.flags])
+    return 0
+
+
+def compose(name: str, overrides: list[str]) -> DictConfig:
+    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        try:
+            return hydra.compose(name, overrides, return_hydra_config=True)
+        except (HydraException, OmegaConfBaseException, ValueError) as error:
+            raise _explain(error, name, overrides) from None
+
+
+def plain(config: DictConfig) -> dict[str, Any]:
+    """The settings as plain data, without what only serves the composing."""
+    try:
+        keys = [str(key) for key in config if key != "hydra"]
+        data: Any = OmegaConf.to_container(OmegaConf.masked_copy(config, keys), resolve=True, throw_on_missing=True)
+    except OmegaConfBaseException as error:
+        raise HropeError(f"Impossible setting: {' '.join(str(error).split())}") from None
+    del data["paths"]
+    return dict(data)
+
+
+def sweep_axes(overrides: list[str]) -> dict[str, list[str]]:
+    """For each key, one override for each of its values. A later mention of a key replaces an earlier one."""
+    axes = {}
+    for text in overrides:
+        try:
+            override = OverridesParser.create().parse_overrides([text])[0]
+            key = override.get_key_element()
+            swept = override.is_sweep_override()
+            axes[key] = [f"{key}={value}" for value in override.sweep_string_iterator()] if swept else [text]
+        except (OverrideParseException, HydraException):
+            raise HropeError(
+                f"Cannot read '{text}'. Write key=value, and put quotes around odd values: key=\"'a b'\"."
+            ) from None
+    return axes
+
+
+def combinations(axes: Mapping[str, list[str]]) -> list[list[str]]:
+    return [list(job) for job in product(*axes.values())]
+
+
+def check_store_alone(arguments: Arguments, data: Mapping[str, Any]) -> None:
+    """A prepared store has its settings baked in; another given beside it would be ignored in silence."""
+    if (data.get("corpus") or {}).get("store") is not None:
+        for key in arguments.keys():  # noqa: SIM118
+            if key.startswith("corpus.") and key != "corpus.store":
+                raise HropeError(f"{key} has no effect on a prepared store. Give it to hrope-prepare instead.")
+
+
+def _explain(error: Exception, name: str, overrides: list[str]) -> HropeError:
+    text = str(error)
+    if isinstance(error, MissingConfigException) and error.missing_cfg_file and "/" in error.missing_cfg_file:
+        group, _, option = error.missing_cfg_file.rpartition("/")
+        return unknown_choice(group, option, error.options or [])
+    if "Ambiguous value" in text or "Sweep overrides" in text or "Sweep parameters" in text:
+        return HropeError(
+            "A list of values with commas needs -m, which runs them all. One list is written 'key=[a,b]'."
+        )
+    if not (match := re.search(r"Could not override '([^']+)'", text)):
+        cause = f" {error.__cause__}" if error.__cause__ else ""
+        return HropeError(f"Impossible setting: {' '.join((text + cause).split())}")
+    key = match.group(1)
+    if key == "sweep":
+        return HropeError("A study from sweeps/ is chosen with a plus: +sweep=<name>.")
+    groups = [
+        o
+        for o in overrides
+        if "=" in o and (CONF / o.partition("=")[0].lstrip("+")).is_dir() and not o.startswith(key + "=")
+    ]
+    config = hydra.compose(
+        name,
+        groups + [o for o in overrides if o.startswith("hydra.searchpath")],
+        return_hydra_config=key.startswith("hydra"),
+    )
+    keys = list(_keys(OmegaConf.to_container(config)))
+    parent = key.rpartition(".")[0]
+    if parent.startswith("analysis.") and parent not in keys and (CONF / f"{parent.replace('.', '/')}.yaml").exists():
+        return HropeError(
+            f"{key} needs {parent.removeprefix('analysis.')} among the analyses: add it to 'analysis=[...]'."
+        )
+    if parent == "corpus" and parent not in keys:
+        return HropeError(f"{key} needs a corpus to be chosen too, as in corpus=text.")
+    siblings = [other for other in keys if other.rpartition(".")[0] == parent]
+    return unknown_choice("key", key, siblings or [other for other in keys if "." not in other], also_near=keys)
+
+
+def _keys(node: Any, prefix: str = "") -> Iterator[str]:
+    if isinstance(node, dict):
+        for key, value in node.items():
+            yield f"{prefix}{key}"
+            yield from _keys(value, f"{prefix}{key}.")

@@ -1,0 +1,44 @@
+"""evaluate.py and hrope-evaluate."""
+
+import logging
+from pathlib import Path
+
+from data_modules.base import HropeError
+from hrope.cli.arguments import parse_arguments
+from hrope.cli.compose import check_store_alone, compose, inform, plain
+from hrope.cli.console import command, print_table
+
+log = logging.getLogger("hrope")
+
+
+@command
+def main(argv: list[str]) -> int:
+    arguments = parse_arguments(argv)
+    if arguments.flags:
+        return inform("evaluate", arguments)
+    if arguments.multirun:
+        raise HropeError("One evaluation covers all runs and analyses; leave out -m.")
+
+    from hrope.config import EvaluateSettings
+    from hrope.validation import parse_settings
+
+    data = plain(compose("evaluate", arguments.overrides))
+    check_store_alone(arguments, data)
+    settings = parse_settings(EvaluateSettings, data)
+
+    from hrope.analyses.evaluate import evaluate
+    from hrope.report.outputs import check_writable, write_report
+    from hrope.report.tables import main_tables
+
+    out = Path(settings.out).expanduser()
+    check_writable(out)
+    results = evaluate(settings)
+    report = write_report(results, out)
+    for table in main_tables(results):
+        print_table(table.title, table.header, table.rows)
+    for folder, reason in results.left_out.items():
+        log.warning("Left out %s: %s", folder, reason)
+    for notice in results.notices:
+        log.warning("%s", notice)
+    print(f"Report: {report.resolve()}")
+    return 0

@@ -1,0 +1,43 @@
+"""train.py and hrope-train."""
+
+from data_modules.base import HropeError
+from hrope.cli.arguments import Arguments, parse_arguments
+from hrope.cli.compose import check_store_alone, combinations, compose, inform, plain, sweep_axes
+from hrope.cli.console import command
+
+
+@command
+def main(argv: list[str]) -> int:
+    arguments = parse_arguments(argv)
+    return inform("train", arguments) if arguments.flags else _train(arguments)
+
+
+def _train(arguments: Arguments) -> int:
+    from hrope.cli import dry_run, job, sweep  # here, so that --help stays quick
+    from hrope.config import TrainSettings
+    from hrope.training.options import TrainerOptions
+    from hrope.validation import parse_settings
+
+    axes = sweep_axes(arguments.overrides)
+    if not arguments.multirun and (lists := [key for key, values in axes.items() if len(values) > 1]):
+        raise HropeError(f"{lists[0]} has several values. Add -m to train them all.")
+    hydra_settings = compose("train", [values[0] for values in axes.values()]).hydra
+    if arguments.multirun:
+        study = [f"{key}={value}" for key, value in (hydra_settings.sweeper.get("params") or {}).items()]
+        axes = sweep_axes(study + arguments.overrides)
+
+    # Every job's settings are checked before any job starts.
+    jobs = []
+    for overrides in combinations(axes):
+        data = plain(compose("train", overrides))
+        check_store_alone(arguments, data)
+        settings = parse_settings(TrainSettings, data)
+        TrainerOptions.of(settings)
+        varying = [o for o, values in zip(overrides, axes.values(), strict=True) if len(values) > 1]
+        jobs.append((" ".join(varying) or settings.model.name, settings))
+
+    if any(settings.dry_run for _, settings in jobs):
+        return dry_run.show(jobs)
+    if arguments.multirun:
+        return sweep.run(jobs, arguments.overrides, hydra_settings.launcher)
+    return job.run_alone(jobs[0][1])

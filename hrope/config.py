@@ -1,0 +1,192 @@
+"""Typed settings of a model and of its training.
+
+A run's identity leaves out every setting that has the default given here. That lets a later
+release add settings, and it means that these defaults never change: change `conf/` instead.
+"""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from data_modules.base import Settings
+from data_modules.plugins import Plugin
+from data_modules.settings import CorpusSettings, Indexing
+
+BUILT_IN_AXES = ("paragraph", "sentence", "token")
+Fraction = Annotated[float, Field(ge=0, le=1)]
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
+RuleName = Literal["real", "random", "resampled", "periodic", "constant", "reading_order", "none"]
+
+
+class AxisSettings(Settings):
+    share: Fraction
+    base: Annotated[float, Field(ge=1)] | Literal["auto"] = 100.0
+    top: PositiveFloat = 1.0
+    rule: RuleName | Plugin = "real"
+    learnable: bool = False
+
+
+class ModelSettings(Settings):
+    name: str = "hierarchical"
+    controls: tuple[str, ...] = ()
+    scheme: Literal["rotary", "learned", "sinusoidal", "alibi", "none"] = "rotary"
+    indexing: Indexing = "nested"
+    axes: dict[str, AxisSettings] = {
+        "paragraph": AxisSettings(share=0.25),
+        "sentence": AxisSettings(share=0.25),
+        "token": AxisSettings(share=0.5, base=10_000),
+    }
+    layers: PositiveInt = 8
+    heads: PositiveInt = 8
+    width: PositiveInt = 512
+    context: Annotated[int, Field(ge=2)] = 1024
+    dropout: BelowOne = 0.1
+
+    @field_validator("axes")
+    @classmethod
+    def _fixed_order(cls, axes: dict[str, AxisSettings]) -> dict[str, AxisSettings]:
+        """The columns of the coordinates: the built-in axes, then any others by name."""
+        absent = AxisSettings(share=0, rule="none")
+        return {name: axes.get(name, absent) for name in (*BUILT_IN_AXES, *sorted(axes))}
+
+    @model_validator(mode="after")
+    def _planes_fit(self) -> "ModelSettings":
+        if self.width % (2 * self.heads):
+            choices = [n for n in range(1, self.width) if self.width % (2 * n) == 0][:12]
+            raise ValueError(
+                f"model.width={self.width} does not divide into {self.heads} heads of even size. "
+                f"For this width, model.heads can be: {', '.join(map(str, choices)) or 'nothing (it is odd)'}"
+            )
+        if self.scheme != "rotary":
+            if self.axes["token"].rule != "reading_order":
+                raise ValueError(f"model.scheme={self.scheme} needs model.axes.token.rule=reading_order")
+            return self
+        available = self.head_dim // 2
+        for name, axis in self.axes.items():
+            planes = axis.share * available
+            if abs(planes - round(planes)) > 0.05 or (axis.share and not round(planes)):
+                raise ValueError(
+                    f"model.axes.{name}.share={axis.share:g} is {planes:g} of a head's {available} planes. "
+                    f"Use a multiple of {1 / available:g}"
+                )
+        if sum(self.planes) > available:
+            shares = ", ".join(f"{name} {axis.share:g}" for name, axis in self.axes.items())
+            raise ValueError(f"the axes' shares ({shares}) add up to more than 1. Lower a model.axes.<axis>.share")
+        if self.indexing == "global" and self.axes["token"].rule in ("random", "resampled", "periodic"):
+            raise ValueError("a global token index has no boundaries to replace. Use model.indexing=nested")
+        return self
+
+    @property
+    def head_dim(self) -> int:
+        return self.width // self.heads
+
+    @property
+    def planes(self) -> list[int]:
+        return [round(axis.share * self.head_dim / 2) for axis in self.axes.values()]
+
+    def sees(self, axis: str) -> bool:
+        """Whether that coordinate can change the model's output."""
+        if self.scheme != "rotary":
+            return axis == "token" and self.scheme != "none"
+        return axis in self.axes and self.axes[axis].share > 0 and self.axes[axis].rule != "none"
+
+    @property
+    def plugins(self) -> list[Plugin]:
+        return [axis.rule for axis in self.axes.values() if isinstance(axis.rule, Plugin)]
+
+
+class OptimSettings(Settings):
+    lr: PositiveFloat = 6e-4
+    warmup_steps: NonNegativeInt = 200
+    final_lr_fraction: Fraction = 0.1
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
+    weight_decay: NonNegativeFloat = 0.1
+    clip: PositiveFloat | None = 1.0
+
+
+class EvaluationDefaults(Settings):
+    """What suits a run's scale. `evaluate.py` uses these where it is told nothing else."""
+
+    min_pairs: PositiveInt = 2000
+    max_windows: PositiveInt | None = 16
+    max_documents: PositiveInt | None = 500
+
+
+class LoggerSettings(Settings):
+    name: Literal["wandb", "none"] = "none"
+    project: str = "hrope"
+    entity: str | None = None
+    mode: Literal["auto", "online", "offline"] = "auto"
+    tags: tuple[str, ...] = ()
+
+
+class TrainSettings(Settings):
+    model: ModelSettings = ModelSettings()
+    corpus: CorpusSettings = CorpusSettings()
+    optim: OptimSettings = OptimSettings()
+    seed: NonNegativeInt = 0
+    steps: PositiveInt = 5000
+    batch_size: PositiveInt = 16
+    validate_every: PositiveInt = 250
+    validation_windows: PositiveInt | None = 256
+    init_from: str | None = None
+    tag: str | None = None
+
+    # The rest says where and how a run is computed, and is no part of its identity.
+    scale_name: str = "custom"
+    run_root: str = "runs"
+    cache_dir: str | None = None
+    micro_batch_size: PositiveInt | None = None
+    activation_checkpointing: bool = False
+    compile: bool | Literal["auto"] = "auto"
+    checkpoint_every: PositiveInt = 250
+    snapshots: tuple[NonNegativeInt, ...] = ()
+    log_every: PositiveInt = 10
+    probe_documents: NonNegativeInt = 16
+    dry_run: bool = False
+    evaluation: EvaluationDefaults = EvaluationDefaults()
+    logger: LoggerSettings = LoggerSettings()
+    trainer: dict[str, Any] = {}
+
+    @property
+    def tokens(self) -> int:
+        return self.steps * self.batch_size * self.model.context
+
+    @model_validator(mode="after")
+    def _snapshots_are_reached(self) -> "TrainSettings":
+        if late := [step for step in self.snapshots if step > self.steps]:
+            raise ValueError(f"the snapshots {late} lie beyond steps={self.steps}. Remove them or train longer")
+        return self
+
+
+class EvaluateSettings(Settings):
+    runs: str | tuple[str, ...] | None = None
+    pretrained: str | None = None
+    corpus: CorpusSettings | None = None  # in place of each run's own
+    analysis: dict[str, dict[str, Any]] = {}
+    split: Literal["test", "validation", "both"] = "test"
+    checkpoint: Literal["last", "best"] | NonNegativeInt = "last"
+    max_windows: PositiveInt | Literal["all"] | None = None  # None: as the runs' scale says
+    max_documents: PositiveInt | Literal["all"] | None = None
+    bootstrap_draws: NonNegativeInt = 2000
+    seed: NonNegativeInt = 0
+    out: str = "reports/latest"
+    device: str = "auto"
+    workers: PositiveInt | None = None
+    allow_code: bool = False
+    cache_dir: str | None = None
+    logger: LoggerSettings = LoggerSettings()
+
+    @property
+    def run_folders(self) -> tuple[str, ...]:
+        if self.runs is None:
+            return () if self.pretrained else ("runs",)
+        return (self.runs,) if isinstance(self.runs, str) else self.runs

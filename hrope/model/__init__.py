@@ -1,0 +1,1 @@
+"""The transformer, its loss and the reading of its attention."""

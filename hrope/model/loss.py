@@ -1,0 +1,93 @@
+"""The vocabulary head and its cross-entropy, a chunk of tokens at a time, so that full logits never exist."""
+
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+_CPU_CHUNK, _GPU_CHUNK = 512, 4096
+_ALIGNMENT = 64  # tensor cores want the vocabulary to be a multiple of this
+
+Gradients = tuple[Tensor, Tensor]  # for the hidden states and for the head's weight
+
+
+def chunked_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor, compiled: bool = False) -> Tensor:
+    """The summed loss of hidden [tokens, width] under weight [vocab, width]. Negative targets do not count."""
+    if torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad):
+        return _HeadAndLoss.apply(hidden, weight, targets, compiled)
+    return token_losses(hidden, weight, targets).sum()
+
+
+def token_losses(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    """The loss of each token, without gradients."""
+    return _through_head(hidden.detach(), weight.detach(), targets, None, False)
+
+
+class _HeadAndLoss(torch.autograd.Function):
+    """The loss is a sum, so its gradients are known up to a factor while each chunk's logits are at hand."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, compiled: bool) -> Tensor:
+        gradients = torch.empty_like(hidden), torch.zeros_like(weight)
+        losses = _through_head(hidden, weight, targets, gradients, compiled)
+        ctx.save_for_backward(*gradients)
+        return losses.sum()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        for_hidden, for_weight = ctx.saved_tensors
+        return for_hidden * upstream, for_weight * upstream, None, None
+
+
+def _through_head(
+    hidden: Tensor, weight: Tensor, targets: Tensor, gradients: Gradients | None, compiled: bool
+) -> Tensor:
+    device, vocab = hidden.device.type, len(weight)
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+    in_place = dtype.itemsize >= 4 and not compiled
+    head = weight.to(dtype) if in_place else functional.pad(weight.to(dtype), (0, 0, 0, -vocab % _ALIGNMENT))
+    softmax_step = _step_in_place if in_place else _compiled_step() if compiled else _step
+    size = _CPU_CHUNK if device == "cpu" else _GPU_CHUNK
+    buffer = head.new_empty(min(size, len(hidden)), len(head))
+    losses = []
+    with torch.autocast(device, enabled=False):
+        for start in range(0, len(hidden), size):
+            rows, wanted = hidden[start : start + size].to(dtype), targets[start : start + size, None]
+            logits = torch.mm(rows, head.T, out=buffer[: len(rows)])
+            loss, for_logits = softmax_step(logits, wanted, vocab)
+            counted = wanted >= 0
+            losses.append((loss * counted).squeeze(1))
+            if gradients is not None:
+                gradients[0][start : start + size] = (for_logits @ head) * counted
+                if in_place:
+                    gradients[1].addmm_(for_logits.T, rows * counted)
+                else:
+                    gradients[1].add_((for_logits.T @ (rows * counted))[:vocab])
+    return torch.cat(losses)
+
+
+def _step_in_place(logits: Tensor, targets: Tensor, vocab: int) -> tuple[Tensor, Tensor]:
+    """Each row's loss, and its gradient for the logits, written over them."""
+    targets = targets.clamp(min=0)
+    # Read off the largest probability, which cannot underflow as the target's can.
+    below_top = logits.amax(dim=1, keepdim=True) - logits.gather(1, targets)
+    probabilities = torch.softmax(logits, dim=1, out=logits)
+    loss = below_top - probabilities.amax(dim=1, keepdim=True).log()
+    return loss, probabilities.scatter_add_(1, targets, torch.full_like(loss, -1))
+
+
+def _step(logits: Tensor, targets: Tensor, vocab: int) -> tuple[Tensor, Tensor]:
+    """The same in float32 for half-precision logits, whose padding gets no probability."""
+    columns = torch.arange(logits.shape[1], device=logits.device)
+    log_probabilities = logits.float().masked_fill(columns >= vocab, -math.inf).log_softmax(dim=1)
+    loss = -log_probabilities.gather(1, targets.clamp(min=0))
+    return loss, (log_probabilities.exp() - (columns == targets).float()).to(logits.dtype)
+
+
+@cache
+def _compiled_step() -> Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]:
+    return torch.compile(_step, fullgraph=True, dynamic=False)

@@ -1,0 +1,27 @@
+"""Fake merges and splits: edits of one coordinate that leave the tokens and the other axes alone."""
+
+from torch import Tensor
+
+
+def set_displacement(coords: Tensor, column: int, at: int, displacement: int) -> Tensor:
+    """A copy of coords [time, axes] in which token `at` lies `displacement` beyond the token before it.
+
+    Later tokens move along, so that every other boundary keeps its size. A nested index is
+    moved only as far as its next restart.
+    """
+    labels = coords[:, column]
+    restarts = (labels[at:].diff() < 0).nonzero()
+    stop = at + 1 + int(restarts[0]) if len(restarts) else len(labels)
+    edited = coords.clone()
+    edited[at:stop, column] += displacement - (labels[at] - labels[at - 1])
+    return edited
+
+
+def merge(coords: Tensor, column: int, at: int) -> Tensor:
+    """Give the segment that starts at token `at` the index of the one before it."""
+    return set_displacement(coords, column, at, 0)
+
+
+def split(coords: Tensor, column: int, at: int) -> Tensor:
+    """Start a new segment at token `at`."""
+    return set_displacement(coords, column, at, 1)

@@ -1,0 +1,137 @@
+"""Label rules: from a window's true coordinates to those that the model is fed."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import numpy as np
+
+from data_modules.base import HropeError, derive_rng
+from data_modules.plugins import Plugin
+from hrope.config import BUILT_IN_AXES, ModelSettings
+
+Lengths = Mapping[int, int]  # how often each length in tokens occurs
+
+
+@dataclass(frozen=True)
+class LabelRequest:
+    """What a label rule may use. It returns an integer for each token of the window."""
+
+    axis: str
+    tokens: np.ndarray
+    true: Mapping[str, np.ndarray]  # the true coordinates, by axis
+    density: float  # boundaries per token in the training split
+    lengths: Lengths
+    rng: np.random.Generator  # derived from the run's seed, the axis and the window
+
+
+LabelRule = Callable[[LabelRequest], np.ndarray]
+
+
+def real(request: LabelRequest) -> np.ndarray:
+    return request.true[request.axis]
+
+
+def constant(request: LabelRequest) -> np.ndarray:
+    return np.zeros(len(request.tokens), np.int64)
+
+
+def reading_order(request: LabelRequest) -> np.ndarray:
+    return np.arange(len(request.tokens))
+
+
+def random(request: LabelRequest) -> np.ndarray:
+    """A boundary before each token, independently."""
+    return np.cumsum(np.append(0, request.rng.random(len(request.tokens) - 1) < request.density))
+
+
+def periodic(request: LabelRequest) -> np.ndarray:
+    return (reading_order(request) * request.density).astype(np.int64)
+
+
+def resampled(request: LabelRequest) -> np.ndarray:
+    """Segments with lengths drawn from the corpus's, entered at a random point like a real window."""
+    size, rng = len(request.tokens), request.rng
+    lengths, counts = np.array(list(request.lengths.items()), dtype=np.float64).T
+    # A window is likelier to begin inside a long segment than inside a short one.
+    first = rng.choice(lengths, p=lengths * counts / (lengths @ counts)) * (1 - rng.random())
+    ends = np.cumsum(np.append(first, rng.choice(lengths, size, p=counts / counts.sum())))
+    stretch = request.density / _density(request.lengths)  # 1, but for sentences nested in paragraphs
+    return np.searchsorted(np.round(ends, 9), reading_order(request) * stretch, side="right")
+
+
+BOUNDARY_RULES: dict[str, LabelRule] = {"random": random, "periodic": periodic, "resampled": resampled}
+RULES = BOUNDARY_RULES | {
+    "real": real,
+    "constant": constant,
+    "none": constant,
+    "reading_order": reading_order,
+}
+
+
+def _density(lengths: Lengths) -> float:
+    return sum(lengths.values()) / max(1, sum(length * count for length, count in lengths.items()))
+
+
+class Structured(Protocol):
+    @property
+    def tokens(self) -> np.ndarray: ...
+
+    def coordinates(self, start: int, stop: int, indexing: Literal["nested", "global"]) -> dict[str, np.ndarray]: ...
+
+
+class Labeller:
+    """Applies each axis's rule. `lengths` are the training split's, per axis."""
+
+    def __init__(self, settings: ModelSettings, lengths: Mapping[str, Lengths], seed: int) -> None:
+        self.settings, self.lengths, self.seed = settings, lengths, seed
+        self._densities = {axis: _density(counts) for axis, counts in lengths.items()}
+        self._rules: dict[str, LabelRule] = {}
+        for name, axis in settings.axes.items():
+            if axis.rule in ("real", *BOUNDARY_RULES) and name not in (*BUILT_IN_AXES, *lengths):
+                raise HropeError(
+                    f"The model has the axis '{name}', but the corpus has only {', '.join([*lengths, 'token'])}. "
+                    "WikiText and Markdown supply section; corpus=segmented can carry any labels."
+                )
+            self._rules[name] = axis.rule.load() if isinstance(axis.rule, Plugin) else RULES[axis.rule]
+
+    def with_rule(self, axis: str, rule: str) -> "Labeller":
+        axes = self.settings.axes | {axis: self.settings.axes[axis].model_copy(update={"rule": rule})}
+        return Labeller(self.settings.model_copy(update={"axes": axes}), self.lengths, self.seed)
+
+    def __call__(self, stream: Structured, start: int, stop: int, key: tuple[int | str, ...]) -> np.ndarray:
+        """[time, axes] for the tokens `start` to `stop`. Random labels depend on the seed and `key` alone."""
+        true = stream.coordinates(start, stop, self.settings.indexing)
+        tokens = np.array(stream.tokens[start:stop])
+        return np.stack([self._label(axis, tokens, true, key) for axis in self._rules], axis=-1)
+
+    def _label(
+        self, axis: str, tokens: np.ndarray, true: dict[str, np.ndarray], key: tuple[int | str, ...]
+    ) -> np.ndarray:
+        rule = self.settings.axes[axis].rule
+        nested = self.settings.indexing == "nested" and rule in tuple(BOUNDARY_RULES)
+        unit = "sentence" if axis == "token" else axis  # a nested token index has the sentences' boundaries
+        density = self._densities.get(unit, 0.0)
+        if nested and axis == "sentence":
+            density -= self._densities["paragraph"]  # the restarts below are boundaries too
+        rng = derive_rng(self.seed, "labels", axis, *key)
+        own = {name: values.copy() for name, values in true.items()} if isinstance(rule, Plugin) else true
+        labels = np.asarray(
+            self._rules[axis](LabelRequest(axis, tokens, own, density, self.lengths.get(unit, {}), rng))
+        )
+        if labels.shape != tokens.shape or labels.dtype.kind not in "iub":
+            raise HropeError(
+                f"The label rule of the axis '{axis}' must return one integer per token ({len(tokens)}), "
+                f"but returned {labels.dtype} of the shape {list(labels.shape)}."
+            )
+        if nested and axis == "sentence":
+            return _restarting(labels, true["paragraph"])
+        if nested and axis == "token":
+            return _restarting(np.arange(len(labels)), labels)
+        return labels.astype(np.int64)
+
+
+def _restarting(count: np.ndarray, enclosing: np.ndarray) -> np.ndarray:
+    """A rising `count`, begun again at 0 wherever `enclosing` changes."""
+    begins = np.append(True, np.diff(enclosing) != 0)
+    return count - np.maximum.accumulate(np.where(begins, count, 0))

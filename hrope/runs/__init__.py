@@ -1,0 +1,1 @@
+"""The run folder: its identity, manifest and weights, and finding runs."""

@@ -1,0 +1,108 @@
+"""run.json: what a run is, and how far it got."""
+
+import json
+import platform
+import subprocess
+from importlib import metadata
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from data_modules.base import HropeError
+from data_modules.disk import write_json
+from hrope.config import TrainSettings
+
+FORMAT_VERSION = 1
+MANIFEST_FILE = "run.json"
+METRICS_FILE = "metrics.csv"
+RESUME_FILE = "resume.pt"
+CORPUS_FOLDER = "corpus"
+_OVERFIT_NATS = 0.05
+
+
+class Inputs(BaseModel):
+    """Hashes of what the settings only point at."""
+
+    corpus_fingerprint: str
+    code: dict[str, str] = {}  # by _target_
+    initial_weights: str | None = None
+
+
+class Manifest(Inputs):
+    format_version: int = FORMAT_VERSION
+    identity: str
+    status: Literal["running", "interrupted", "failed", "finished"] = "running"
+    step: int = 0
+    error: str | None = None
+    config: TrainSettings
+    auto_bases: dict[str, float] = {}
+    parameters: int
+    precision: str
+    device: str
+    best_step: int | None = None
+    best_validation_loss: float | None = None
+    last_validation_loss: float | None = None
+    versions: dict[str, str] = {}
+    commit: str | None = None
+
+    def overfitting(self) -> str | None:
+        """A warning, if the last validation loss is well above the best."""
+        last, best = self.last_validation_loss, self.best_validation_loss
+        if last is None or best is None or last - best <= _OVERFIT_NATS:
+            return None
+        return (
+            f"The last validation loss ({last:.3f}) is well above the best ({best:.3f}, step {self.best_step}): "
+            "the model has overfitted. The analyses use the last weights unless you give checkpoint=best."
+        )
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / MANIFEST_FILE, self.model_dump(mode="json"))
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST_FILE
+    try:
+        data = json.loads(path.read_bytes())
+        if data["format_version"] > FORMAT_VERSION:
+            raise HropeError(f"{path} was written by a newer hrope. Upgrade hrope to open it.")
+        return Manifest.model_validate(data)
+    except (FileNotFoundError, NotADirectoryError):
+        raise HropeError(f"{folder} is no run folder: it has no {MANIFEST_FILE}.") from None
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise HropeError(
+            f"{path} is damaged ({type(error).__name__}). Restore it, or delete that file and run the "
+            "training command again, which continues from the last checkpoint."
+        ) from error
+
+
+def installed_versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for name in ("hrope", "torch", "pytorch-lightning", "tokenizers", "nltk", "numpy"):
+        try:
+            versions[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            versions[name] = "not installed"
+    return versions
+
+
+def source_commit() -> str | None:
+    """The commit of hrope itself: of its checkout, or the one that pip installed it from."""
+    root = Path(__file__).resolve().parents[2]
+    try:
+        if (root / ".git").exists():
+            command = [
+                "git",
+                "-C",
+                str(root),
+                "describe",
+                "--always",
+                "--dirty",
+                "--abbrev=40",
+                "--exclude=*",
+            ]
+            return subprocess.run(command, capture_output=True, text=True, timeout=10, check=True).stdout.strip()
+        origin = json.loads(metadata.distribution("hrope").read_text("direct_url.json") or "{}")
+        return origin.get("vcs_info", {}).get("commit_id")
+    except (OSError, subprocess.SubprocessError, metadata.PackageNotFoundError):
+        return None

@@ -1,0 +1,165 @@
+"""A trained model with all that is needed to use and to measure it."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from data_modules.base import HropeError, digest
+from data_modules.disk import file_digest
+from data_modules.encoder import TOKENIZER_FILE
+from data_modules.heldout import Window, cut_window, held_out_documents
+from data_modules.store import Store
+from data_modules.stream import TokenStream
+from data_modules.windows import document_windows
+from hrope.model.capture import Prefix, attention_by_layer
+from hrope.model.loss import token_losses
+from hrope.model.transformer import Transformer
+from hrope.positions.labels import Labeller
+from hrope.runs.description import describe
+from hrope.runs.identity import weights_file
+from hrope.runs.manifest import CORPUS_FOLDER, read_manifest
+from hrope.runs.weights import load_weights, read_weights, weights_step
+
+
+class Run:
+    """A run folder at one checkpoint. The weights are read when `model` is first used."""
+
+    def __init__(
+        self, folder: Path, checkpoint: str | int = "last", device: str = "cpu", allow_code: bool = False
+    ) -> None:
+        self.folder, self.checkpoint, self.device, self.allow_code = folder, checkpoint, device, allow_code
+        self.manifest = read_manifest(folder)
+        self.settings = self.manifest.config
+        self.corpus = self.training_corpus = Store(folder / CORPUS_FOLDER)
+        self.description = describe(self.manifest)
+        self.attention_shape = self.settings.model.layers, self.settings.model.heads
+        self.name, self.seed = folder.resolve().name, self.settings.seed
+        self.context, self.axes = self.settings.model.context, list(self.settings.model.axes)
+        self.defaults = self.settings.evaluation
+        self.measurements = folder / "measurements"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Worker processes load the weights themselves."""
+        return {key: value for key, value in vars(self).items() if key not in ("model", "labeller")}
+
+    @cached_property
+    def weights_path(self) -> Path:
+        """The last and the best weights also answer to their step."""
+        path = weights_file(self.folder, self.checkpoint)
+        if self.checkpoint in ("last", "best") or path.is_file():
+            return path
+        files = [*self.folder.glob("*.safetensors"), *self.folder.glob("snapshots/*.safetensors")]
+        steps = {str(weights_step(file)): file for file in files}
+        if str(self.checkpoint) not in steps:
+            raise HropeError(
+                f"{self.name} has no checkpoint '{self.checkpoint}'. Choices: last, best, "
+                f"{', '.join(sorted(steps, key=int))}. Train with snapshots=[...] to keep other steps."
+            )
+        return steps[str(self.checkpoint)]
+
+    @cached_property
+    def step(self) -> int:
+        return weights_step(self.weights_path)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with anything about this run that a measurement depends on."""
+        return digest([self.manifest.identity, file_digest(self.weights_path), self.corpus.info.fingerprint])
+
+    @cached_property
+    def model(self) -> Transformer:
+        model = Transformer(self.settings.model, self.training_corpus.info.vocab_size, self.manifest.auto_bases)
+        load_weights(model, read_weights(self.weights_path), self.weights_path)
+        return model.to(self.device).eval()
+
+    def use_corpus(self, store: Store) -> None:
+        """Take the held-out windows from another store. Random labels keep the density they were trained at."""
+        if file_digest(store.folder / TOKENIZER_FILE) != file_digest(self.training_corpus.folder / TOKENIZER_FILE):
+            raise HropeError(f"{store.folder} has another tokenizer than {self.name}. Give corpus.path= instead.")
+        Labeller(self.settings.model, store.info.lengths, self.seed)  # raises if an axis has no labels there
+        self.corpus = store
+        vars(self).pop("fingerprint", None)
+
+    def release(self) -> None:
+        """Free the weights. They are read again when they are next needed."""
+        vars(self).pop("model", None)
+
+    @cached_property
+    def labeller(self) -> Labeller:
+        for plugin in self.settings.model.plugins:
+            if not self.allow_code:
+                raise HropeError(
+                    f"{self.name} takes its labels from {plugin.target}, which is not part of hrope. If you "
+                    "trust that code, allow it with allow_code=true (in Python: allow_code=True)."
+                )
+            if plugin.source_digest() != self.manifest.code[plugin.target]:
+                raise HropeError(
+                    f"The source of {plugin.target} has changed since {self.name} was trained, so the model "
+                    "might be fed other labels than it learnt. Restore that source, or train again."
+                )
+        return Labeller(self.settings.model, self.training_corpus.info.lengths, self.seed)
+
+    def encode(self, text: str) -> tuple[Tensor, Tensor]:
+        """Tokens [time] and the coordinates [time, axes] that the model is fed for them."""
+        stream = self.training_corpus.encoder.encode_text(text, self.training_corpus.info.layout)
+        for axis in self.training_corpus.info.axes:
+            stream.labels.setdefault(axis, 0 * stream.sentence_starts)
+        window = self.window(stream, "text", 0, len(stream))
+        return window.tokens.to(self.device), window.coords.to(self.device)
+
+    def decode(self, tokens: Tensor) -> str:
+        return self.training_corpus.encoder.tokenizer.decode(tokens.tolist(), skip_special_tokens=False)
+
+    def attention(self, tokens: Tensor, coords: Tensor) -> Tensor:
+        """[layers, heads, time, time]"""
+        return torch.stack([layer[0].clone() for layer in self.attention_by_layer(tokens, coords[None])])
+
+    def windows(self, split: str = "test") -> Iterator[Window]:
+        """The windows that the analyses see by default."""
+        limits = self.defaults.max_windows, self.defaults.max_documents
+        for document in held_out_documents(self.corpus, split, self.context, *limits):
+            stream = document.load()
+            for start, stop in document_windows(len(stream), self.context):
+                yield self.window(stream, document.name, start, stop)
+
+    def window(
+        self, document: TokenStream, name: str, start: int, stop: int, rule: tuple[str, str] | None = None
+    ) -> Window:
+        """`rule` is (axis, name): a built-in label rule to apply in place of the run's own."""
+        labeller = self.labeller if rule is None else self.labeller.with_rule(*rule)
+        return cut_window(document, name, start, stop, labeller, self.settings.model.indexing, self.axes)
+
+    def sees(self, axis: str) -> bool:
+        return self.settings.model.sees(axis)
+
+    def top_frequency(self, axis: str) -> float:
+        return self.settings.model.axes[axis].top if self.sees(axis) else 1.0
+
+    def frequencies(self) -> dict[str, Tensor]:
+        return self.model.positions.frequencies()
+
+    def attention_by_layer(
+        self, tokens: Tensor, coords: Tensor, first_query: int = 0, prefix: Prefix | None = None
+    ) -> Iterator[Tensor]:
+        return attention_by_layer(self.model, tokens.to(self.device), coords.to(self.device), first_query, prefix)
+
+    @torch.no_grad()
+    def token_losses(self, tokens: Tensor, coords: Tensor) -> Tensor:
+        """[time - 1]: the loss of each token but the first, in nats."""
+        tokens, coords = tokens.to(self.device), coords.to(self.device)
+        hidden = self.model.hidden(tokens[None, :-1], coords[None, :-1])[0]
+        return token_losses(hidden, self.model.embedding.weight, tokens[1:])
+
+
+def load_run(path: str | Path, checkpoint: str | int = "last", device: str = "cpu", allow_code: bool = False) -> Run:
+    """Open a run folder, in eval mode. `checkpoint` is "last", "best" or a step.
+
+    A run that was trained with a label rule from outside hrope imports it only with `allow_code`.
+    """
+    run = Run(Path(path).expanduser(), checkpoint, device, allow_code)
+    run.model  # noqa: B018 (a damaged run should fail here, not at its first use)
+    return run

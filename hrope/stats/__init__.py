@@ -1,0 +1,1 @@
+"""Well fits, intervals and subspace fits, on plain arrays."""

@@ -1,0 +1,113 @@
+"""U(k), the change of log attention with displacement, from sums and counts per document."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+
+from hrope.stats.means import divide
+
+
+@dataclass(frozen=True)
+class Cells:
+    """[documents, distance, displacement]. The last column gathers every displacement that has none."""
+
+    sums: np.ndarray
+    counts: np.ndarray
+
+    @cached_property
+    def pairs(self) -> np.ndarray:
+        return self.counts.sum(axis=0)
+
+    @cached_property
+    def documents(self) -> np.ndarray:
+        return np.count_nonzero(self.counts, axis=0)
+
+
+class Estimator(Protocol):
+    """Fixes, from the full sample, what several arms of one seed share, for k = 1 to `reach`."""
+
+    supported: np.ndarray  # [reach]
+    contributes: np.ndarray  # [documents, reach]
+
+    def curves(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """U [arms, replicates, reach], NaN where a replicate has no pairs, and its pairs [replicates, reach]."""
+        ...
+
+
+def shared_pairs(counts: list[np.ndarray]) -> np.ndarray:
+    """The harmonic mean: one arm's own count, the precision of a difference, and 0 if any arm has none."""
+    if len(counts) == 1:
+        return counts[0]
+    with np.errstate(divide="ignore"):
+        return len(counts) / sum(1 / count for count in counts)
+
+
+class Exact:
+    """Compares each displacement with displacement 0 at exactly the same token distance."""
+
+    def __init__(self, arms: list[Cells], min_pairs: int, min_documents: int, reach: int) -> None:
+        self.arms = arms
+        enough = np.all(
+            [((a.pairs >= min_pairs) & (a.documents >= min_documents))[:, : reach + 1] for a in arms], axis=0
+        )
+        self.distance, column = np.nonzero(enough[:, 1:] & enough[:, :1])
+        self.displacement = column + 1
+        self.base_distance, self.base_of_cell = np.unique(self.distance, return_inverse=True)
+        self.to_curve = np.eye(reach)[column]  # [cells, reach]
+        self.supported = self.to_curve.any(axis=0)
+        present = np.any(
+            [a.counts[:, self.distance, self.displacement] + a.counts[:, self.distance, 0] for a in arms],
+            axis=0,
+        )
+        self.contributes = present @ self.to_curve > 0
+
+    def curves(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self._curves(self.arms, weights)
+
+    def pooled_curve(self, cells: Cells) -> np.ndarray:
+        """U [reach] of other sums on the same cells."""
+        return self._curves([cells], np.ones((1, len(cells.sums))))[0][0, 0]
+
+    def _curves(self, arms: list[Cells], weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        differences, counts = [], []
+        for arm in arms:
+            count = weights @ arm.counts[:, self.distance, self.displacement]
+            base_count = weights @ arm.counts[:, self.base_distance, 0]
+            difference = divide(weights @ arm.sums[:, self.distance, self.displacement], count, 0)
+            difference -= divide(weights @ arm.sums[:, self.base_distance, 0], base_count, 0)[:, self.base_of_cell]
+            if not base_count.all():
+                count *= (base_count > 0)[:, self.base_of_cell]  # an emptied cell has no weight
+            differences.append(difference)
+            counts.append(count)
+        weight = shared_pairs(counts)
+        pairs = weight @ self.to_curve
+        return np.stack([divide((difference * weight) @ self.to_curve, pairs) for difference in differences]), pairs
+
+
+class Linear:
+    """The mean residual from one straight line of log attention against distance, fitted to all pairs."""
+
+    def __init__(self, arms: list[Cells], min_pairs: int, min_documents: int, reach: int) -> None:
+        self.arms, self.columns = arms, slice(1, reach + 1)
+        counts = np.array([arm.counts.sum(axis=1)[:, self.columns] for arm in arms])
+        enough = (counts.sum(axis=1) >= min_pairs) & (np.count_nonzero(counts, axis=1) >= min_documents)
+        self.supported = enough.all(axis=0)
+        self.contributes = np.any([arm.counts.any(axis=(1, 2)) for arm in arms], axis=0)[:, None] & self.supported
+
+    def curves(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        curves, counts = [], []
+        for arm in self.arms:
+            d = np.arange(arm.counts.shape[1], dtype=np.float64)
+            n, sum_d, sum_dd = (weights @ (d**power @ arm.counts) for power in range(3))
+            sum_a, sum_ad = (weights @ (d**power @ arm.sums) for power in range(2))
+            total, mean_d, mean_dd, mean_a, mean_ad = (
+                x.sum(axis=1, keepdims=True) for x in (n, sum_d, sum_dd, sum_a, sum_ad)
+            )
+            mean_d, mean_dd, mean_a, mean_ad = (divide(x, total) for x in (mean_d, mean_dd, mean_a, mean_ad))
+            slope = divide(mean_ad - mean_a * mean_d, mean_dd - mean_d**2)
+            count = n[:, self.columns] * self.supported
+            curves.append(divide((sum_a - n * mean_a - slope * (sum_d - n * mean_d))[:, self.columns], count))
+            counts.append(count)
+        return np.stack(curves), shared_pairs(counts)

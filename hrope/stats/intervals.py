@@ -1,0 +1,136 @@
+"""Intervals over documents and training seeds.
+
+A statistic is evaluated once per row of a weight matrix over documents: the full sample, each
+unit left out, then the bootstrap draws. The results, per seed, are its replicates.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.special import stdtrit
+
+from data_modules.base import derive_rng
+
+LEVEL = 0.95
+_POWER = 0.8
+_MOST_GROWTH = 1000
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float = math.nan
+    low: float = math.nan
+    high: float = math.nan
+    boot_low: float = math.nan
+    boot_high: float = math.nan
+    n_documents: int = 0
+    n_seeds: int = 0
+    n_units: int = 0
+    document_variance: float = math.nan  # of the mean over seeds
+    seed_variance: float = math.nan  # of one seed's estimate
+
+    @property
+    def resolved(self) -> bool:
+        """Whether the interval excludes zero."""
+        return self.low > 0 or self.high < 0
+
+    def blank(self) -> "Estimate":
+        return Estimate(n_documents=self.n_documents, n_seeds=self.n_seeds)
+
+    def without_interval(self) -> "Estimate":
+        return replace(self.blank(), value=self.value)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """`units` gives each document the index of the unit that is resampled: itself, or its source."""
+
+    units: np.ndarray
+    draws: int = 2000
+    seed: int = 0
+
+    def resample(self, contributes: np.ndarray) -> "Resampling":
+        _, unit = np.unique(self.units[contributes], return_inverse=True)
+        n = int(unit.max(initial=-1)) + 1
+        rng = derive_rng(self.seed, "bootstrap")
+        draws = rng.multinomial(n, np.full(n, 1 / n), self.draws) if n else np.zeros((self.draws, 0))
+        weights = np.zeros((1 + n + self.draws, len(self.units)))
+        weights[:, contributes] = np.vstack((np.ones(n), 1 - np.eye(n), draws))[:, unit]
+        return Resampling(weights, n, int(contributes.sum()))
+
+
+@dataclass(frozen=True)
+class Resampling:
+    weights: np.ndarray  # [replicates, documents]
+    n_units: int
+    n_documents: int
+
+    def estimate(self, replicates: np.ndarray) -> Estimate:
+        """replicates: [replicates, seeds]"""
+        return estimate_sum([(self, replicates)])
+
+
+def estimate_sum(parts: list[tuple[Resampling, np.ndarray]]) -> Estimate:
+    """The sum of statistics of separate samples of documents, such as corpora, on the same seeds."""
+    per_seed = np.sum([replicates[0] for _, replicates in parts], axis=0)
+    seeds, units = len(per_seed), min(part.n_units for part, _ in parts)
+    documents = sum(part.n_documents for part, _ in parts)
+    counts = Estimate(float(per_seed.mean()), n_documents=documents, n_seeds=seeds, n_units=units)
+    if units < 2 or not math.isfinite(counts.value):
+        return counts
+
+    # A jackknife variance is (n - 1) / n times the sum of squares, which is (n - 1) times np.var.
+    document_variance = float(sum((p.n_units - 1) * r[1 : 1 + p.n_units].mean(axis=1).var() for p, r in parts))
+    seed_variance = float(per_seed.var(ddof=1)) if seeds > 1 else 0.0
+    half = _margin(document_variance, units, seed_variance, seeds, (1 + LEVEL) / 2)
+    draws = np.sum([replicates[1 + part.n_units :].mean(axis=1) for part, replicates in parts], axis=0)
+    draws = draws[np.isfinite(draws)]
+    boot = np.quantile(draws, [(1 - LEVEL) / 2, (1 + LEVEL) / 2]) if len(draws) else (math.nan, math.nan)
+    return replace(
+        counts,
+        low=counts.value - half,
+        high=counts.value + half,
+        boot_low=float(boot[0]),
+        boot_high=float(boot[1]),
+        document_variance=document_variance,
+        seed_variance=seed_variance,
+    )
+
+
+def _margin(document_variance: float, units: int, seed_variance: float, seeds: int, quantile: float) -> float:
+    """A t quantile times the standard error, with Satterthwaite's degrees of freedom."""
+    from_seeds = seed_variance / seeds
+    variance = document_variance + from_seeds
+    if not variance > 0:
+        return variance
+    freedom = 1 / ((document_variance / variance) ** 2 / (units - 1) + (from_seeds / variance) ** 2 / max(seeds - 1, 1))
+    return float(stdtrit(freedom, quantile)) * math.sqrt(variance)
+
+
+@dataclass(frozen=True)
+class Shortfall:
+    """Further documents and seeds, taken together, that would resolve an effect of a given size."""
+
+    limited_by: str
+    more_documents: float
+    more_seeds: float
+
+
+def shortfall(estimate: Estimate, size: float) -> Shortfall:
+    """For 80% power. It grows the limiting one alone where that can suffice, and else both alike."""
+    e = estimate
+    limited_by = "seeds" if e.seed_variance / e.n_seeds > e.document_variance else "documents"
+
+    def suffices(units: int, seeds: int) -> bool:
+        spread = e.document_variance * e.n_units / units, units, e.seed_variance, seeds
+        return _margin(*spread, (1 + LEVEL) / 2) + _margin(*spread, _POWER) <= size
+
+    alone = (False, True) if limited_by == "seeds" else (True, False)
+    for grow_documents, grow_seeds in (alone, (True, True)):
+        for factor in np.geomspace(1, _MOST_GROWTH, 700):
+            units = round(e.n_units * factor) if grow_documents else e.n_units
+            seeds = round(e.n_seeds * factor) if grow_seeds else e.n_seeds
+            if suffices(units, seeds):
+                return Shortfall(limited_by, round(e.n_documents * (units / e.n_units - 1)), seeds - e.n_seeds)
+    return Shortfall(limited_by, math.nan, math.nan)

@@ -1,0 +1,1 @@
+"""The LightningModule, its callbacks, and one training job from start to end."""

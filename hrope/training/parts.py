@@ -1,0 +1,64 @@
+"""The untrained model of a job, and its labels."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from data_modules.base import HropeError
+from data_modules.disk import file_digest
+from data_modules.encoder import TOKENIZER_FILE
+from data_modules.windows import validation_starts
+from hrope.model.transformer import Transformer
+from hrope.positions.labels import Labeller
+from hrope.positions.schemes import unwrapped_base
+from hrope.runs.identity import initial_weights_file
+from hrope.runs.manifest import CORPUS_FOLDER
+from hrope.runs.weights import load_weights, read_weights
+from hrope.training.job import Job
+
+_WINDOWS_FOR_SPAN = 1000
+
+
+@dataclass(frozen=True)
+class ModelParts:
+    model: Transformer
+    labeller: Labeller
+    auto_bases: dict[str, float]
+
+
+def build_model(job: Job) -> ModelParts:
+    settings = job.settings
+    labeller = Labeller(settings.model, job.store.info.lengths, settings.seed)
+    bases = {
+        name: unwrapped_base(planes, axis.top, _widest_span(job, name))
+        for (name, axis), planes in zip(settings.model.axes.items(), settings.model.planes, strict=True)
+        if axis.base == "auto"
+    }
+    model = Transformer(settings.model, job.store.info.vocab_size, bases, settings.seed)
+    if settings.init_from is not None:
+        _start_from(settings.init_from, model, job)
+    return ModelParts(model, labeller, bases)
+
+
+def _widest_span(job: Job, axis: str) -> int:
+    """Of the true coordinate in a training window, whatever the rule, so that controls get the same base."""
+    model, stream = job.settings.model, job.store.split("train").stream
+    if model.axes[axis].rule == "reading_order" or axis not in (*job.store.info.lengths, "token"):
+        return model.context
+    starts = validation_starts(len(stream), model.context, _WINDOWS_FOR_SPAN)
+    spans = (stream.coordinates(s, min(s + model.context, len(stream)), model.indexing)[axis] for s in starts)
+    return int(max(map(np.ptp, spans)))
+
+
+def _start_from(init_from: str, model: Transformer, job: Job) -> None:
+    path = initial_weights_file(init_from)
+    for folder in path.parents[:2]:
+        theirs = folder / CORPUS_FOLDER / TOKENIZER_FILE
+        if theirs.is_file() and file_digest(theirs) != file_digest(job.store.folder / TOKENIZER_FILE):
+            raise HropeError(
+                f"init_from={init_from} was trained with another tokenizer, so its embeddings would mean "
+                f"other tokens here. Add corpus.tokenizer={theirs}"
+            )
+    # Frequencies that only now become learnable start at their fixed values.
+    fresh = {name: value for name, value in model.state_dict().items() if ".log_scales." in name}
+    load_weights(model, fresh | read_weights(path), path)

@@ -1,0 +1,49 @@
+"""Loss, tokens a second and time left: a bar on a terminal, a line now and then in a log file."""
+
+import logging
+import time
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from hrope.training.checkpoint import Row
+
+log = logging.getLogger("hrope")
+
+_SECONDS_BETWEEN_LINES = 30
+
+
+class ProgressDisplay:
+    def __init__(self, first_step: int, steps: int, tokens_per_step: int, enabled: bool) -> None:
+        console = Console(stderr=True)
+        columns = BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
+        self._bar = Progress(*columns, console=console, disable=not (enabled and console.is_terminal))
+        self._task = self._bar.add_task("starting", total=steps, completed=first_step)
+        self._steps, self._tokens_per_step = steps, tokens_per_step
+        self._latest: Row = {}
+        self._next_line = 0.0
+
+    def __enter__(self) -> "ProgressDisplay":
+        if not self._bar.disable:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def advance(self, step: int) -> None:
+        self._bar.update(self._task, completed=step)
+
+    def show(self, row: Row) -> None:
+        self._latest |= row
+        step, speed = int(row["step"]), row["tokens_per_second"]
+        left = timedelta(seconds=round((self._steps - step) * self._tokens_per_step / speed))
+        parts = [f"loss {row['train_loss']:.3f}", f"{speed:,.0f} tokens/s", f"{left} left"]
+        if "val_loss" in self._latest:
+            parts.insert(1, f"val {self._latest['val_loss']:.3f}")
+        self._bar.update(self._task, description="  ".join(parts))
+        if self._bar.disable and (time.monotonic() >= self._next_line or step == self._steps):
+            self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
+            log.info("step %d/%d  %s", step, self._steps, "  ".join(parts))

@@ -7,6 +7,7 @@ defaults:
 
 runs: null  # a folder or glob, or a list of them; null: runs/
 pretrained: null  # a Hub id or folder of a transformers model
+pretrained_context: 512  # the length of its windows
 out: reports/latest
 split: test  # validation, both
 checkpoint: last  # best, or a step

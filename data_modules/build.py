@@ -2,7 +2,7 @@
 
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import BinaryIO
@@ -118,20 +118,21 @@ class _Builder:
         return entries
 
     def _fit(self, entries: list[Entry]) -> Tokenizer:
-        task = self.progress.add_task("Fitting the tokenizer and Punkt", total=2)
+        task = self.progress.add_task("Fitting the tokenizer and Punkt", total=None)
+        punkt: Callable[[], sentences.Parameters]
+        if self.settings.sentences == "punkt_tab":
+            punkt = sentences.pretrained_punkt
+        else:
+            prose = (d for d in map(self.spool.get, entries) if d.layout != "python")
+            sample = sentences.training_text(p.text for d in prose for p in d.paragraphs if p.kind != "heading")
+            punkt = self.pool.begin(sentences.train_punkt, sample)
         if self.settings.tokenizer == "bpe":
             fitted = tokenizer.train_bpe(self._tokenizer_sample(entries), self.settings.vocab_size)
         else:
             fitted = tokenizer.load_named(self.settings.tokenizer)
         (self.folder / TOKENIZER_FILE).write_bytes(fitted.to_str().encode())
-        self.progress.advance(task)
-        if self.settings.sentences == "punkt_tab":
-            punkt = sentences.pretrained_punkt()
-        else:
-            prose = (d for d in map(self.spool.get, entries) if d.layout != "python")
-            punkt = sentences.train_punkt(p.text for d in prose for p in d.paragraphs if p.kind != "heading")
-        write_json(self.folder / PUNKT_FILE, punkt)
-        self.progress.advance(task)
+        write_json(self.folder / PUNKT_FILE, punkt())
+        self.progress.update(task, total=1, completed=1)
         return fitted
 
     def _tokenizer_sample(self, entries: list[Entry]) -> Iterator[str]:

@@ -1,8 +1,9 @@
 """From paragraphs to tokens that know their sentence and paragraph."""
 
 import json
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from tokenizers import Tokenizer
 
 from data_modules.base import HropeError
 from data_modules.document import Document, Notes, RawDocument
+from data_modules.offsets import WordCache, splits_at_words, tokens_with_offsets
 from data_modules.segment import find_paragraphs
 from data_modules.segment.arrange import arrange_headings, arrange_separators
 from data_modules.segment.sentences import SentenceSplitter
@@ -33,6 +35,12 @@ class Encoder:
         tokenizer = Tokenizer.from_file(str(self.folder / TOKENIZER_FILE))
         tokenizer.encode_special_tokens = True  # a literal <|endoftext|> stays text
         return tokenizer
+
+    @cached_property
+    def _tokens_with_offsets(self) -> Callable[[str], np.ndarray]:
+        if splits_at_words(self.tokenizer):
+            return WordCache(self.tokenizer).tokens_with_offsets
+        return partial(tokens_with_offsets, self.tokenizer)
 
     @cached_property
     def _splitter(self) -> SentenceSplitter:
@@ -80,8 +88,7 @@ class Encoder:
 
     def _tokenise(self, offset: int, text: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Token ids, the character that each token belongs to, and the bytes of text that each adds."""
-        encoding = self.tokenizer.encode(text, add_special_tokens=False)
-        start, end = np.array(encoding.offsets, dtype=np.int64).reshape(-1, 2).T
+        tokens, start, end = self._tokens_with_offsets(text).T.astype(np.int64)
         codes = np.frombuffer(text.encode("utf-32-le"), dtype="<u4")
         visible = np.append(np.flatnonzero(~_IS_SPACE[np.minimum(codes, len(_IS_SPACE) - 1)]), len(text))
         first_visible = visible[np.searchsorted(visible, start)]
@@ -91,4 +98,4 @@ class Encoder:
         reached = np.maximum.accumulate(end)
         reached[-1:] = len(text)  # some tokenizers drop trailing whitespace
         sizes = np.diff(bytes_before[reached], prepend=0)
-        return np.array(encoding.ids, dtype=np.int32), anchors + offset, sizes.astype(np.int32)
+        return tokens.astype(np.int32), anchors + offset, sizes.astype(np.int32)

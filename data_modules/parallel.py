@@ -4,6 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from functools import partial
 from itertools import chain, islice
 from typing import Protocol, TypeVar
 
@@ -50,6 +51,10 @@ class Pool:
     def __exit__(self, *_: object) -> None:
         if self._executor is not None:
             self._executor.shutdown(kill_workers=True)
+
+    def begin(self, function: Callable[[str], Result], text: str) -> Callable[[], Result]:
+        """Start a call in a worker, if there are any. The returned function gives its result."""
+        return partial(function, text) if self._executor is None else self._executor.submit(function, text).result
 
     def map(self, function: Callable[[list[Item]], Result], items: Iterable[Item]) -> Iterator[Result]:
         batches = _batches(items)

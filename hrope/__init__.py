@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from data_modules.base import HropeError
     from data_modules.heldout import Window
+    from hrope.api import analyze, figures
     from hrope.positions.labels import LabelRequest
     from hrope.positions.rotary import HierarchicalRotary
     from hrope.runs.run import Run, load_run
 
-__all__ = ["HierarchicalRotary", "HropeError", "LabelRequest", "Run", "Window", "load_run"]
+__all__ = ["HierarchicalRotary", "HropeError", "LabelRequest", "Run", "Window", "analyze", "figures", "load_run"]
 
 _HOMES = {
     "HierarchicalRotary": "hrope.positions.rotary",
@@ -18,6 +19,8 @@ _HOMES = {
     "LabelRequest": "hrope.positions.labels",
     "Run": "hrope.runs.run",
     "Window": "data_modules.heldout",
+    "analyze": "hrope.api",
+    "figures": "hrope.api",
     "load_run": "hrope.runs.run",
 }
 

@@ -4,6 +4,7 @@ A run's identity leaves out every setting that has the default given here. That 
 release add settings, and it means that these defaults never change: change `conf/` instead.
 """
 
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -170,6 +171,7 @@ class TrainSettings(Settings):
 class EvaluateSettings(Settings):
     runs: str | tuple[str, ...] | None = None
     pretrained: str | None = None
+    pretrained_context: Annotated[int, Field(ge=2)] = 512
     corpus: CorpusSettings | None = None  # in place of each run's own
     analysis: dict[str, dict[str, Any]] = {}
     split: Literal["test", "validation", "both"] = "test"
@@ -190,3 +192,20 @@ class EvaluateSettings(Settings):
         if self.runs is None:
             return () if self.pretrained else ("runs",)
         return (self.runs,) if isinstance(self.runs, str) else self.runs
+
+    def corpus_for(self, tokenizer: str) -> CorpusSettings:
+        """The other corpus under a model's own tokenizer. Only its held-out part is used."""
+        assert self.corpus is not None
+        return self.corpus.model_copy(update={"tokenizer": tokenizer, "max_tokens": self.corpus.max_tokens or 500_000})
+
+
+@dataclass(frozen=True)
+class Description:
+    """What decides whether two models may be pooled or paired, and how they are labelled."""
+
+    model: str
+    scale: str
+    controls: tuple[str, ...] = ()
+    settings: dict[str, Any] = field(default_factory=dict)  # by dotted key: all that matters but the seed
+    trained_on: str | None = None  # the name of the corpus
+    training_fingerprint: str | None = None

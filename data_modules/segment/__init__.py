@@ -18,8 +18,5 @@ def clean_lines(text: str) -> list[str]:
 
 def find_paragraphs(raw: RawDocument, notes: Notes) -> Document:
     lines = clean_lines(raw.text)
-    if raw.layout == "python":
-        paragraphs = python.paragraphs(lines, notes)
-    else:
-        paragraphs = prose.PARAGRAPHS[raw.layout](lines)
+    paragraphs = python.paragraphs(lines, notes) if raw.layout == "python" else prose.PARAGRAPHS[raw.layout](lines)
     return Document(paragraphs, raw.layout, id=raw.id, source=raw.id, split=raw.split)

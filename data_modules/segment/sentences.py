@@ -22,25 +22,30 @@ def needs_no_space(sentence: str) -> bool:
     return sentence[-1].isspace() or bool(_ENDS_WITH_CJK_MARK.search(sentence[-200:]))
 
 
-def train_punkt(paragraphs: Iterable[str]) -> Parameters:
-    """Punkt's parameters, learnt from the first 2 MB of `paragraphs`, as JSON data."""
+def training_text(paragraphs: Iterable[str]) -> str:
+    """The first 2 MB of `paragraphs`."""
     sample, room = [], TRAINING_CHARS
     for paragraph in paragraphs:
         sample.append(" ".join(_WORD.findall(paragraph[:room])))
         room -= len(paragraph)
         if room <= 0:
             break
-    if not sample:
+    return "\n\n".join(sample)
+
+
+def train_punkt(text: str) -> Parameters:
+    """Punkt's parameters as JSON data."""
+    if not text:
         return {"abbreviations": [], "collocations": [], "starters": [], "orthography": {}}
 
     from nltk.tokenize.punkt import PunktTrainer
 
     trainer = PunktTrainer()
     try:
-        trainer.train("\n\n".join(sample), finalize=True)
+        trainer.train(text, finalize=True)
     except (ValueError, ZeroDivisionError):
         # Punkt's likelihood ratios are undefined on degenerate text, such as one repeated word.
-        return train_punkt([])
+        return train_punkt("")
     return _as_data(trainer.get_params())
 
 
@@ -78,7 +83,7 @@ class SentenceSplitter:
 
     def split(self, paragraph: str) -> list[str]:
         """Sentences that join to `paragraph` exactly. Whitespace stays with the sentence before it."""
-        cuts = {match.end() for match in _CJK_END.finditer(paragraph)}
+        cuts = set() if paragraph.isascii() else {match.end() for match in _CJK_END.finditer(paragraph)}
         for _, end in self._punkt.span_tokenize(paragraph):
             # Punkt also breaks inside runs such as `?!"x`; a sentence ends only before whitespace.
             if space := _SPACE.match(paragraph, end):

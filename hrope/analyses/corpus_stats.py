@@ -88,7 +88,7 @@ class CorpusStats(UsesWell):
             statistics = _statistics(data, resampling)
             corpora.append((corpus, resampling, statistics))
             for name, replicates in statistics.items():
-                yield Row(corpus, name, resampling.estimate(replicates[:, None]))
+                yield Row(corpus, name, resampling.estimate(replicates[:, None]), axis="")
         for (a, sample_a, of_a), (b, sample_b, of_b) in combinations(corpora, 2):
             deeper = self._deeper(study, groups, a.corpus, b.corpus)
             for name in of_a:
@@ -97,7 +97,7 @@ class CorpusStats(UsesWell):
                 if deeper is not None:
                     order = DEEPER if (difference.value > 0) == (deeper == a.corpus) else SHALLOWER
                 note = f"separates them; {order}" if difference.resolved else "does not separate them"
-                yield Row(Pair(a, b, ""), f"{name}_difference", difference, note=note)
+                yield Row(Pair(a, b, ""), f"{name}_difference", difference, note=note, axis="")
 
     def _deeper(self, study: Study, groups: list[Group], a: str, b: str) -> str | None:
         """The corpus in which a model with real labels has the deeper well, if that is resolved."""

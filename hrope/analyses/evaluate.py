@@ -1,5 +1,6 @@
 """One evaluation: open the subjects, measure what is missing, and gather the results."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,10 +13,14 @@ from data_modules.encoder import TOKENIZER_FILE
 from data_modules.plugins import Plugin
 from hrope.analyses.corpus_stats import CorpusStats
 from hrope.analyses.dose import Dose
+from hrope.analyses.embeddings import Embeddings
+from hrope.analyses.geometry import Geometry
 from hrope.analyses.heads import Heads
 from hrope.analyses.interventions import Interventions
+from hrope.analyses.length import Length
 from hrope.analyses.loss import Loss
 from hrope.analyses.outside import Outside
+from hrope.analyses.retrieval import Retrieval
 from hrope.analyses.rows import COLUMNS, Row
 from hrope.analyses.shuffle import Shuffle
 from hrope.analyses.study import Analysis, Exhibit, Study
@@ -24,6 +29,7 @@ from hrope.analyses.substitution import Substitution
 from hrope.analyses.well import Well
 from hrope.analyses.workers import choose_devices, measure_all
 from hrope.config import EvaluateSettings
+from hrope.pretrained.model import Pretrained
 from hrope.runs.discovery import find_runs
 from hrope.runs.manifest import METRICS_FILE
 from hrope.runs.run import Run
@@ -31,9 +37,22 @@ from hrope.stats.intervals import Estimate
 from hrope.validation import parse_settings
 
 ANALYSES: dict[str, type[Analysis]] = {
-    kind.name: kind for kind in (Loss, Well, Interventions, Dose, Shuffle, Substitution, CorpusStats, Heads)
+    kind.name: kind
+    for kind in (
+        Loss,
+        Well,
+        Interventions,
+        Dose,
+        Shuffle,
+        Substitution,
+        CorpusStats,
+        Heads,
+        Geometry,
+        Embeddings,
+        Length,
+        Retrieval,
+    )
 }
-_OTHER_CORPUS_TOKENS = 5_000_000  # only its held-out part is used
 
 
 @dataclass(frozen=True)
@@ -45,6 +64,10 @@ class Results:
     notices: list[str]
     left_out: dict[str, str]
     settings: EvaluateSettings
+
+    def warn(self) -> None:
+        for message in (*(f"Left out {folder}: {why}" for folder, why in self.left_out.items()), *self.notices):
+            logging.getLogger("hrope").warning("%s", message)
 
 
 def choose_analyses(chosen: Mapping[str, Mapping[str, Any]]) -> dict[str, Analysis]:
@@ -68,20 +91,20 @@ def evaluate(settings: EvaluateSettings) -> Results:
         study.task(subject, measurement)
         for subject in subjects
         for analysis in analyses.values()
-        if analysis.obstacle(subject) is None
+        if analysis.excuse(subject) is None
         for measurement in analysis.measurements(subject)
     ]
     measure_all(tasks, devices)
 
     records, exhibits = [], []
     for name, analysis in analyses.items():
-        obstacles = {group: analysis.obstacle(group.first) for group in study.groups}
+        obstacles = {group: analysis.excuse(group.first) for group in study.groups}
         groups = [group for group, obstacle in obstacles.items() if obstacle is None]
-        pairs = [p for p in study.pairs if not (analysis.obstacle(p.model.first) or analysis.obstacle(p.control.first))]
+        pairs = [p for p in study.pairs if not (analysis.excuse(p.model.first) or analysis.excuse(p.control.first))]
         rows = [Row(g, "", Estimate(), status="not_applicable", note=why) for g, why in obstacles.items() if why]
         for row in (*analysis.summarise(study, groups, pairs), *rows):
             record = row.record() | {"analysis": name, "split": settings.split}
-            record["axis"] = row.axis or getattr(analysis, "axis", "")
+            record["axis"] = getattr(analysis, "axis", "") if row.axis is None else row.axis
             if record["interval"] and study.is_optimistic(str(record["corpus"])):
                 record["interval"] = f"{record['interval']} (optimistic: few sources)"
             records.append(record)
@@ -97,27 +120,22 @@ def _table(records: list[dict[str, object]]) -> pd.DataFrame:
 
 
 def _open_subjects(settings: EvaluateSettings) -> tuple[list[Subject], dict[str, str], list[str]]:
-    runs, left_out = find_runs(settings.run_folders, settings.checkpoint, settings.allow_code)
+    places = settings.run_folders
+    runs, left_out = find_runs(places, settings.checkpoint, settings.allow_code) if places else ([], {})
     notices = []
     for run in runs:
         if settings.checkpoint == "last" and (warning := run.manifest.overfitting()):
             notices.append(f"{run.name}: {warning}")
         if settings.corpus is not None:
             notices += _move_to_corpus(run, settings)
-    return list(runs), left_out, notices
+    pretrained = [Pretrained(settings.pretrained, settings)] if settings.pretrained else []
+    return [*runs, *pretrained], left_out, notices
 
 
 def _move_to_corpus(run: Run, settings: EvaluateSettings) -> list[str]:
     """Encode the other corpus with the run's tokenizer."""
-    assert settings.corpus is not None
     tokenizer = run.training_corpus.folder / TOKENIZER_FILE
-    budget = settings.corpus.max_tokens or _OTHER_CORPUS_TOKENS
-    run.use_corpus(
-        open_store(
-            settings.corpus.model_copy(update={"tokenizer": str(tokenizer), "max_tokens": budget}),
-            settings.cache_dir,
-        )
-    )
+    run.use_corpus(open_store(settings.corpus_for(str(tokenizer)), settings.cache_dir))
     trained, now = run.training_corpus.info.settings, run.corpus.info.settings
     return [
         f"{run.name} was trained with corpus.{key}={getattr(trained, key)} but is evaluated with {getattr(now, key)}."

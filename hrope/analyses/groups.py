@@ -64,7 +64,9 @@ def _assignment(key: str, value: object) -> str:
 def form_groups(subjects: Sequence[Subject]) -> list[Group]:
     def key(subject: Subject) -> str:
         d = subject.description
-        return digest([d.model, d.settings, d.training_fingerprint, subject.corpus.info.fingerprint])
+        return digest(
+            [d.model, d.settings, d.training_fingerprint, subject.has_corpus and subject.corpus.info.fingerprint]
+        )
 
     pools = [sorted(pool, key=lambda subject: subject.seed) for pool in partition(subjects, key)]
     firsts = [pool[0] for pool in pools]
@@ -73,7 +75,9 @@ def form_groups(subjects: Sequence[Subject]) -> list[Group]:
 
 
 def _corpus_label(subject: Subject, everyone: list[Subject]) -> str:
-    infos = {other.corpus.info.fingerprint: other.corpus.info for other in reversed(everyone)}
+    if not subject.has_corpus:
+        return ""
+    infos = {other.corpus.info.fingerprint: other.corpus.info for other in reversed(everyone) if other.has_corpus}
     own = infos[subject.corpus.info.fingerprint]
     namesakes = [
         i.settings.model_dump(exclude=OPERATIONAL) for i in infos.values() if i.settings.name == own.settings.name
@@ -91,7 +95,7 @@ def _model_label(subject: Subject, everyone: list[Subject]) -> str:
     differences = [f"scale={own.scale}"] if len({other.scale for other in namesakes}) > 1 else []
     same_scale = [other.settings for other in namesakes if other.scale == own.scale]
     differences += [_assignment(key, own.settings.get(key)) for key in _varying(same_scale)]
-    if own.training_fingerprint not in (None, subject.corpus.info.fingerprint):
+    if own.training_fingerprint and own.training_fingerprint != subject.corpus.info.fingerprint:
         versions = {other.training_fingerprint for other in namesakes if other.trained_on == own.trained_on}
         differences.append(
             f"trained on {own.trained_on}" + (f" {own.training_fingerprint:.6}" if len(versions) > 1 else "")
@@ -110,7 +114,8 @@ def form_pairs(groups: list[Group]) -> tuple[list[Pair], list[str]]:
             if not candidates:
                 if any(g.first.corpus.info.settings.name == group.first.corpus.info.settings.name for g in named):
                     notices.append(
-                        f"{group.label} and {name} on {group.corpus} are not matched: their tokens or context differ, so there is no gap."
+                        f"{group.label} and {name} on {group.corpus} are not matched: "
+                        "their tokens or context differ, so there is no gap."
                     )
                 continue
             control = min(

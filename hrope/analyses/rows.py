@@ -3,11 +3,11 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from hrope.analyses.groups import Group, Pair
 from hrope.analyses.subject import Subject
-from hrope.stats.intervals import Estimate
+from hrope.stats.intervals import Estimate, across_seeds
 from hrope.stats.means import Term, estimate_terms
 
 if TYPE_CHECKING:
@@ -93,3 +93,18 @@ def gap_rows(study: "Study", pairs: list[Pair], quantity: str, terms: Terms, not
         seeds = zip(pair.model.subjects, pair.control.subjects, strict=True)
         per_seed = [[*terms(model), *(-term for term in terms(control))] for model, control in seeds]
         yield Row(pair, quantity, estimate_terms(per_seed, study.sampling(pair.model)), note=note)
+
+
+class Key(NamedTuple):
+    quantity: str
+    x: float | None = None
+    layer: int | None = None
+    axis: str | None = None
+
+
+def seed_rows(group: Group, per_seed: list[dict[Key, float]]) -> Iterator[Row]:
+    """For numbers that no sample of documents enters: their mean over seeds, then each run's own."""
+    for (part, single), tables in zip(pooled_and_single(group), (per_seed, *([t] for t in per_seed)), strict=True):
+        for key in dict.fromkeys(key for table in tables for key in table):
+            estimate = across_seeds([table[key] for table in tables if key in table])
+            yield Row(part, key.quantity, estimate, key.x, single=single, layer=key.layer, axis=key.axis)

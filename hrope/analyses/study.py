@@ -89,10 +89,16 @@ class Analysis(Settings):
     """Its fields are the keys under `analysis.<name>`."""
 
     name: ClassVar[str]
+    needs_corpus: ClassVar[bool] = True
 
     def beside(self, others: Iterable["Analysis"]) -> Self:
         """This analysis, having taken from the other chosen ones any settings that it shares with them."""
         return self
+
+    def excuse(self, subject: Subject) -> str | None:
+        if self.needs_corpus and not subject.has_corpus:
+            return "A pretrained model needs text to be measured on. Add corpus=<name>."
+        return self.obstacle(subject)
 
     def obstacle(self, subject: Subject) -> str | None:
         """Why this analysis does not apply to the subject, if it does not."""

@@ -9,9 +9,8 @@ from torch import Tensor
 from data_modules.heldout import Window
 from data_modules.store import Store
 from data_modules.stream import TokenStream
-from hrope.config import EvaluationDefaults
-from hrope.model.capture import Prefix
-from hrope.runs.description import Description
+from hrope.config import Description, EvaluationDefaults
+from hrope.model.capture import Continuation, Prefix
 
 
 class Subject(Protocol):
@@ -22,6 +21,25 @@ class Subject(Protocol):
     axes: list[str]  # the columns of `coords`
     defaults: EvaluationDefaults
     measurements: Path
+
+    @property
+    def has_corpus(self) -> bool: ...
+
+    @property
+    def is_rotary(self) -> bool: ...
+
+    @property
+    def is_additive(self) -> bool:
+        """Whether it has a `position_table`."""
+        ...
+
+    @property
+    def training_context(self) -> int | None: ...
+
+    @property
+    def position_limit(self) -> int | None:
+        """How many positions it has, if they run out."""
+        ...
 
     @property
     def corpus(self) -> Store: ...
@@ -51,6 +69,12 @@ class Subject(Protocol):
     def window(
         self, document: TokenStream, name: str, start: int, stop: int, rule: tuple[str, str] | None = None
     ) -> Window: ...
+
+    def position_table(self) -> Tensor: ...
+
+    def after_prefix(self, prefix_tokens: Tensor, prefix_coords: Tensor) -> Continuation: ...
+
+    def tokenise(self, text: str) -> list[int]: ...
 
     def decode(self, tokens: Tensor) -> str: ...
 

@@ -1,14 +1,11 @@
 """evaluate.py and hrope-evaluate."""
 
-import logging
 from pathlib import Path
 
 from data_modules.base import HropeError
 from hrope.cli.arguments import parse_arguments
 from hrope.cli.compose import check_store_alone, compose, inform, plain
 from hrope.cli.console import command, print_table
-
-log = logging.getLogger("hrope")
 
 
 @command
@@ -36,9 +33,6 @@ def main(argv: list[str]) -> int:
     report = write_report(results, out)
     for table in main_tables(results):
         print_table(table.title, table.header, table.rows)
-    for folder, reason in results.left_out.items():
-        log.warning("Left out %s: %s", folder, reason)
-    for notice in results.notices:
-        log.warning("%s", notice)
+    results.warn()
     print(f"Report: {report.resolve()}")
     return 0

@@ -1,15 +1,19 @@
-"""Read attention one layer at a time, without the vocabulary head."""
+"""Read attention and hidden states one layer at a time, without the vocabulary head."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 from hrope.model.transformer import Transformer
 
 _QUERY_BLOCK = 128  # a block needs only the keys up to its end, which skips most of the masked half
+
+# From tokens [batch, time] and their coords to the residual stream [batch, time, width], layer by layer.
+Continuation = Callable[[Tensor, Tensor], Iterator[Tensor]]
 
 
 @dataclass
@@ -18,6 +22,16 @@ class Prefix:
 
     keys: list[Tensor] = field(default_factory=list)  # per layer: [1, heads, time, head_dim]
     values: list[Tensor] = field(default_factory=list)
+
+    def before(self, layer: int, length: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """The first `length` of ours in front of a batch of later ones."""
+        if not length:
+            return keys, values
+        size = len(keys), -1, -1, -1
+        return (
+            torch.cat((self.keys[layer][:, :, :length].expand(size), keys), dim=2),
+            torch.cat((self.values[layer][:, :, :length].expand(size), values), dim=2),
+        )
 
 
 @torch.no_grad()
@@ -37,10 +51,7 @@ def attention_by_layer(
     for layer, block in enumerate(model.blocks):
         queries, keys, values = block.project(x, rotate)  # type: ignore[operator]
         if prefix is not None and first_query:
-            keys, values = (
-                torch.cat((earlier[layer][:, :, :first_query].expand(batch, -1, -1, -1), later), dim=2)
-                for earlier, later in ((prefix.keys, keys), (prefix.values, values))
-            )
+            keys, values = prefix.before(layer, first_query, keys, values)
         elif prefix is not None:
             prefix.keys.append(keys)
             prefix.values.append(values)
@@ -70,3 +81,25 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor | None, bias: Tensor |
         if values is not None:
             attended.append(weights @ values[:, :, :visible])
     return attended
+
+
+def after_prefix(model: Transformer, prefix_tokens: Tensor, prefix_coords: Tensor) -> Continuation:
+    """Run a rotary model on the prefix once, for any number of continuations."""
+    prefix, length, device = Prefix(), len(prefix_tokens), model.embedding.weight.device
+    if length:
+        for _ in attention_by_layer(model, prefix_tokens.to(device), prefix_coords[None].to(device), 0, prefix):
+            pass
+
+    @torch.no_grad()
+    def continuation(tokens: Tensor, coords: Tensor) -> Iterator[Tensor]:
+        tokens, coords, time = tokens.to(device), coords.to(device), tokens.shape[1]
+        rotate, x = model.positions.rotation(coords), model.embed(tokens, coords)
+        visible = torch.ones(time, length + time, dtype=torch.bool, device=device).tril(length)
+        yield x
+        for layer, block in enumerate(model.blocks):
+            queries, keys, values = block.project(x, rotate)  # type: ignore[operator]
+            attended = scaled_dot_product_attention(queries, *prefix.before(layer, length, keys, values), visible)
+            x = block.update(x, attended)  # type: ignore[operator]
+            yield x
+
+    return continuation

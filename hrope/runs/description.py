@@ -1,21 +1,11 @@
-"""What decides whether two models may be pooled or paired, and how they are labelled."""
+"""A run's settings, flattened for pooling, pairing and labelling."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
+from hrope.config import Description
 from hrope.runs.identity import RESULT_SETTINGS
 from hrope.runs.manifest import Manifest
-
-
-@dataclass(frozen=True)
-class Description:
-    model: str
-    scale: str
-    controls: tuple[str, ...] = ()
-    settings: dict[str, Any] = field(default_factory=dict)  # by dotted key: all that matters but the seed
-    trained_on: str | None = None  # the name of the corpus
-    training_fingerprint: str | None = None
 
 
 def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

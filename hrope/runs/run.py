@@ -15,7 +15,7 @@ from data_modules.heldout import Window, cut_window, held_out_documents
 from data_modules.store import Store
 from data_modules.stream import TokenStream
 from data_modules.windows import document_windows
-from hrope.model.capture import Prefix, attention_by_layer
+from hrope.model.capture import Continuation, Prefix, after_prefix, attention_by_layer
 from hrope.model.loss import token_losses
 from hrope.model.transformer import Transformer
 from hrope.positions.labels import Labeller
@@ -41,6 +41,13 @@ class Run:
         self.context, self.axes = self.settings.model.context, list(self.settings.model.axes)
         self.defaults = self.settings.evaluation
         self.measurements = folder / "measurements"
+        scheme = self.settings.model.scheme
+        self.has_corpus, self.is_rotary, self.is_additive = (
+            True,
+            scheme == "rotary",
+            scheme in ("learned", "sinusoidal"),
+        )
+        self.training_context, self.position_limit = self.context, self.context if scheme == "learned" else None
 
     def __getstate__(self) -> dict[str, Any]:
         """Worker processes load the weights themselves."""
@@ -111,6 +118,9 @@ class Run:
         window = self.window(stream, "text", 0, len(stream))
         return window.tokens.to(self.device), window.coords.to(self.device)
 
+    def tokenise(self, text: str) -> list[int]:
+        return self.training_corpus.encoder.tokenizer.encode(text, add_special_tokens=False).ids
+
     def decode(self, tokens: Tensor) -> str:
         return self.training_corpus.encoder.tokenizer.decode(tokens.tolist(), skip_special_tokens=False)
 
@@ -141,6 +151,17 @@ class Run:
 
     def frequencies(self) -> dict[str, Tensor]:
         return self.model.positions.frequencies()
+
+    def position_table(self) -> Tensor:
+        """[context, width], of a learned or sinusoidal model."""
+        positions = torch.arange(self.context, device=self.device)[:, None].expand(-1, len(self.axes))
+        table = self.model.positions.embedding(positions)
+        if table is None:
+            raise HropeError(f"{self.name} adds no position table to its embeddings.")
+        return table.detach()
+
+    def after_prefix(self, prefix_tokens: Tensor, prefix_coords: Tensor) -> Continuation:
+        return after_prefix(self.model, prefix_tokens, prefix_coords)
 
     def attention_by_layer(
         self, tokens: Tensor, coords: Tensor, first_query: int = 0, prefix: Prefix | None = None

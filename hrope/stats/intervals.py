@@ -98,6 +98,13 @@ def estimate_sum(parts: list[tuple[Resampling, np.ndarray]]) -> Estimate:
     )
 
 
+def across_seeds(values: list[float]) -> Estimate:
+    """The mean of a number that depends on the seed alone, with Student's interval."""
+    mean, seeds = float(np.mean(values)), len(values)
+    half = _margin(0.0, 2, float(np.var(values, ddof=1)), seeds, (1 + LEVEL) / 2) if seeds > 1 else math.nan
+    return Estimate(mean, mean - half, mean + half, n_seeds=seeds)
+
+
 def _margin(document_variance: float, units: int, seed_variance: float, seeds: int, quantile: float) -> float:
     """A t quantile times the standard error, with Satterthwaite's degrees of freedom."""
     from_seeds = seed_variance / seeds

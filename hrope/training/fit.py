@@ -41,7 +41,9 @@ def fit(job: Job, parts: ModelParts, hardware: Hardware, probe: Probe | None) ->
         settings.seed, settings.model.context, settings.batch_size, micro, settings.steps,
         first_step, hardware.rank, hardware.world_size,
     )  # fmt: skip
-    data = CorpusDataModule(job.store, parts.labeller, plan, settings.validation_windows)
+    # A trial of a few steps should not spend longer on validation than on training.
+    windows = settings.validation_windows and min(settings.validation_windows, settings.steps * settings.batch_size)
+    data = CorpusDataModule(job.store, parts.labeller, plan, windows)
     module = LanguageModel(model, settings.optim, plan, checkpoint["optimizer"] if checkpoint else None)
     module.totals = checkpoint["totals"] if checkpoint else module.totals
     rows = checkpoint["rows"] if checkpoint else []

@@ -1,0 +1,84 @@
+"""Do the intervals cover? Planted wells on made-up documents, through the product's own statistics."""
+
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from joblib import Parallel, delayed
+
+from benchmarks.harness import Finding
+from data_modules.summary import pair_counts
+from hrope.stats.curves import Cells
+from hrope.stats.intervals import Sampling
+from hrope.stats.well import WellRules, Wells
+
+DEPTH, CONTROL_DEPTH, SEEDS = 0.3, 0.2, 3
+SEED_DEVIATIONS = (0.0, 0.03, 0.10)
+_CONTEXT, _WINDOWS, _POOL = 512, 3, 1500
+_FARTHEST = 320  # beyond this distance too few pairs share a paragraph for any cell to count
+_RULES = WellRules(min_pairs=200, min_documents=10, fit_range=5)
+_SHAPE = np.array([0, *(1 - ((k - 3) / 3) ** 2 for k in range(1, 6))])  # 1 at its vertex, k = 3
+
+
+@cache
+def _document_pool(random_labels: bool) -> np.ndarray:
+    """Pair counts [documents, distance, k]. Like WikiText's, the paragraphs average 128 tokens, a quarter
+    of them are short headings, and their length varies from one document to the next."""
+    rng, pool = np.random.default_rng(int(random_labels)), []
+    for _ in range(_POOL):
+        typical = rng.lognormal(np.log(135), 0.3)
+        lengths = np.where(rng.random(400) < 0.25, rng.integers(5, 15, 400), rng.lognormal(np.log(typical), 0.6, 400))
+        ends = np.cumsum(rng.geometric(1 / 128, 400) if random_labels else lengths)
+        labels = np.searchsorted(ends, np.arange(_WINDOWS * _CONTEXT)).reshape(_WINDOWS, -1)
+        pool.append(sum(pair_counts(window, _CONTEXT, 5) for window in labels).T[:_FARTHEST])
+    return np.array(pool, dtype=np.int32)
+
+
+def _arm(counts: list[np.ndarray], depth: float, deviation: float, rng: np.random.Generator) -> list[list[Cells]]:
+    """A document has its own level and depth at every seed; each seed adds its own depth, and noise."""
+    documents = len(counts[0])
+    level = rng.normal(0, 0.1, (documents, 1, 1)) - 1.2 * np.log1p(np.arange(_FARTHEST))[:, None]
+    own_depth = depth + rng.normal(0, 0.1, (documents, 1))
+    arm = []
+    for count in counts:
+        curve = -(own_depth + rng.normal(0, deviation)) * _SHAPE + rng.normal(0, 0.08, (documents, len(_SHAPE)))
+        arm.append([Cells(count * (level + curve[:, None]), count)])
+    return arm
+
+
+def replicate(number: int, documents: int, draws: int = 500) -> dict[str, float]:
+    rng = np.random.default_rng([number, documents])
+    real = [_document_pool(False)[rng.integers(_POOL, size=documents)]] * SEEDS
+    random = [_document_pool(True)[rng.integers(_POOL, size=documents)] for _ in range(SEEDS)]
+    jackknife = Sampling(np.arange(documents), draws=0)
+    outcome = {"flat ok": float(Wells([_arm(real, 0, 0, rng)], _RULES, jackknife).status() == "ok")}
+    for deviation in SEED_DEVIATIONS:
+        arms = [_arm(real, DEPTH, deviation, rng), _arm(random, CONTROL_DEPTH, deviation, rng)]
+        sampling = Sampling(jackknife.units, draws, number) if deviation == 0.10 else jackknife
+        alone, both = Wells(arms[:1], _RULES, sampling), Wells(arms, _RULES, jackknife)
+        # Every replicate counts, also one whose status would withhold the depth.
+        depth = alone.resampling.estimate(alone.replicates(0, "u_star"))
+        gap = both.resampling.estimate(both.replicates(0, "u_star") - both.replicates(1, "u_star"))
+        for name, estimate, truth in (("U*", depth, -DEPTH), ("gap", gap, CONTROL_DEPTH - DEPTH)):
+            outcome[f"{name} covered {deviation}"] = estimate.low <= truth <= estimate.high
+            outcome[f"{name} error {deviation}"] = estimate.value - truth
+    return outcome | {"bootstrap covered": depth.boot_low <= -DEPTH <= depth.boot_high}
+
+
+def summarise(outcomes: list[dict[str, float]]) -> dict[str, float]:
+    return {key: float(np.mean([outcome[key] for outcome in outcomes])) for key in outcomes[0]}
+
+
+def run(scratch: Path) -> Iterator[Finding]:
+    for documents in (60, 120):
+        mean = summarise(Parallel(n_jobs=-1)(delayed(replicate)(number, documents) for number in range(1000)))
+        for deviation in SEED_DEVIATIONS:
+            case, small = f"{documents} documents, seed deviation {deviation:g}", deviation <= 0.03
+            for name in ("U*", "gap"):
+                bounds = (0.90, 0.98) if small else (0.88, np.inf)
+                yield Finding(f"Coverage of {name}, {case}", [mean[f"{name} covered {deviation}"]], *bounds)
+                if small:
+                    yield Finding(f"Bias of {name}, {case}", [abs(mean[f"{name} error {deviation}"])], high=0.005)
+        yield Finding(f"`ok` on a flat curve, {documents} documents", [mean["flat ok"]], high=0.04)
+        yield Finding(f"Coverage of the pooled bootstrap, {case}", [mean["bootstrap covered"]], high=0.72)

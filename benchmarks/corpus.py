@@ -1,0 +1,87 @@
+"""hrope-prepare on made-up prose: throughput, growth with size, and the memory of all its processes."""
+
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.harness import Finding
+
+_VOCABULARY = 1_000_000  # Zipf's law over this many words keeps new ones coming, as in web text
+
+
+def _sentences() -> Iterator[str]:
+    rng = np.random.default_rng(0)
+    syllables = np.array(
+        [c + v for c in ("", *"bcdfghklmnprstvw", "st", "th") for v in ("a", "e", "i", "o", "u", "er", "an")]
+    )
+    parts = syllables[rng.integers(len(syllables), size=(_VOCABULARY, 5))].tolist()
+    words = np.array(
+        ["".join(row[: 1 + int(np.log10(rank + 1) / 1.5)]) for rank, row in enumerate(parts)], dtype=object
+    )
+    while True:
+        drawn = words[(_VOCABULARY ** rng.random(100_000)).astype(int) - 1]
+        drawn[rng.random(len(drawn)) < 0.05] += ","
+        for sentence in np.split(drawn, np.cumsum(rng.integers(6, 36, 4000)))[:-1]:
+            yield " ".join(sentence).capitalize().rstrip(",") + "."
+
+
+def _write_prose(path: Path, megabytes: int) -> None:
+    sentences = _sentences()
+    with path.open("w") as file:
+        while file.tell() < megabytes * 1e6:
+            paragraphs = (" ".join(next(sentences) for _ in range(1 + n % 5)) for n in range(15))
+            file.write(json.dumps({"text": "\n\n".join(paragraphs)}) + "\n")
+
+
+def _resident_bytes(pid: int) -> int:
+    """Of a process and its children together, as `ps` sees them."""
+    table = subprocess.run(["ps", "-A", "-o", "pid=,ppid=,rss="], capture_output=True, check=True).stdout
+    rows = [list(map(int, line.split())) for line in table.splitlines()]
+    return 1024 * sum(rss for own, parent, rss in rows if pid in (own, parent))
+
+
+def _prepare(path: Path, succeed: bool = True) -> tuple[float, int]:
+    arguments = [
+        "corpus=text",
+        f"corpus.path={path}",
+        "scale=laptop",
+        "corpus.max_tokens=null",
+        f"cache_dir={path.parent}",
+    ]
+    command = [sys.executable, "-c", "from hrope.cli.prepare import main; main()", *arguments]
+    started, peak = time.perf_counter(), 0
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
+        while process.poll() is None:
+            peak = max(peak, _resident_bytes(process.pid))
+            time.sleep(0.4)
+        if (process.returncode == 0) != succeed:
+            raise RuntimeError(process.communicate()[1])
+    return time.perf_counter() - started, peak
+
+
+def run(scratch: Path) -> Iterator[Finding]:
+    seconds = {}
+    for megabytes in (20, 200):
+        _write_prose(scratch / "prose.jsonl", megabytes)
+        seconds[megabytes], peak = _prepare(scratch / "prose.jsonl")
+        what = f"Preparing {megabytes} MB of prose, the whole command"
+        yield Finding(f"{what}: MB a second", [megabytes / seconds[megabytes]], low=1)
+        yield Finding(f"{what}: peak GB of all processes", [peak / 1e9], high=1.5)
+    yield Finding("Time for 200 MB over that for 20 MB", [seconds[200] / seconds[20]], high=10)
+
+    sentences, line = _sentences(), scratch / "line.txt"
+    words = " ".join(next(sentences) for _ in range(200_000)).replace(".", "").replace(",", "")
+    for megabytes in (5, 20):
+        line.write_text((words * 2)[: megabytes * 1_000_000])
+        seconds[megabytes], peak = _prepare(line)
+    detail = f"{seconds[20]:.0f} s, {peak / 1e9:.2f} GB"
+    yield Finding(
+        "One line without punctuation: time for 20 MB over 5 MB", [seconds[20] / seconds[5]], high=4, detail=detail
+    )
+    line.write_text(words * 4)
+    yield Finding("Seconds to refuse a document above the size limit", [_prepare(line, succeed=False)[0]])

@@ -1,0 +1,40 @@
+"""The default analyses of the `laptop` study's nine runs. The runs train for one step: the cost is the same."""
+
+import time
+from collections.abc import Iterator
+from itertools import product
+from pathlib import Path
+
+from benchmarks.harness import Finding, settings_for
+from hrope.analyses.evaluate import evaluate
+from hrope.cli.compose import compose, plain
+from hrope.config import EvaluateSettings
+from hrope.report.outputs import write_report
+from hrope.training.job import train
+
+
+def run(scratch: Path) -> Iterator[Finding]:
+    runs = list(product(("hierarchical", "random_axial", "rope"), range(3)))
+    for model, seed in runs:
+        overrides = (
+            "scale=laptop",
+            "steps=1",
+            "logger=none",
+            f"model={model}",
+            f"seed={seed}",
+            f"run_root={scratch}/study",
+        )
+        train(settings_for(scratch, *overrides))
+    settings = EvaluateSettings.model_validate(plain(compose("evaluate", [f"runs={scratch}/study", "logger=none"])))
+
+    def timed() -> float:
+        started = time.perf_counter()
+        write_report(evaluate(settings), scratch / "report")
+        return time.perf_counter() - started
+
+    everything = timed()
+    again = [timed() for _ in range(2)]  # with the measurements on disk
+    detail = f"{min(again):.0f} s beside {everything - min(again):.0f} s"
+    shares = [seconds / (everything - seconds) for seconds in again]
+    yield Finding("Statistics and report of a `laptop` study over its measuring", shares, high=0.2, detail=detail)
+    yield Finding("Seconds for the default analyses, per run of that study", [everything / len(runs)], high=90)

@@ -1,0 +1,2 @@
+# @package analysis.length
+factor: 4  # times the training context

@@ -1,0 +1,192 @@
+"""What shape does a change of position leave in the residual stream?"""
+
+from collections.abc import Iterator
+from importlib import resources
+from itertools import pairwise
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal
+
+import numpy as np
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from data_modules.base import HropeError, derive_rng
+from data_modules.document import Notes
+from data_modules.settings import CorpusSettings
+from data_modules.sources.decoding import read_text
+from hrope.analyses.displacement import Displacements, Frequencies, default_reach
+from hrope.analyses.groups import Group, Pair
+from hrope.analyses.measurement import Arrays, Measurement
+from hrope.analyses.rows import Key, Row, seed_rows
+from hrope.analyses.study import Analysis, Exhibit, Study
+from hrope.analyses.subject import Subject
+from hrope.stats import subspace
+
+_PREFIX = "Here is a short note that someone wrote down on a quiet day and then forgot about."
+_NOISE = 1e-5  # of the state's length: a change this small is float32's rounding
+_FLAG_RATIO = 3
+
+
+class Geometry(Analysis):
+    name = "geometry"
+    needs_corpus: ClassVar[bool] = False
+
+    phrases: str | None = None
+    phrase_tokens: PositiveInt = 8
+    prefix: str | None = None
+    prefix_tokens: NonNegativeInt = 10
+    pooling: Literal["last", "mean"] = "last"
+    reach: PositiveFloat | None = None
+    points: Annotated[int, Field(ge=10)] = 251
+    layer: PositiveInt | None = None
+    ladders: PositiveInt = 20
+    perturbation: PositiveFloat = 0.1
+
+    def obstacle(self, subject: Subject) -> str | None:
+        if not subject.is_rotary or not any(map(subject.sees, subject.axes)):
+            return "The model has no rotary frequencies to build the design matrix from."
+        if (self.layer or 0) > subject.attention_shape[0]:
+            return f"analysis.geometry.layer={self.layer}, but the model has {subject.attention_shape[0]} layers."
+        return None
+
+    def measurements(self, subject: Subject) -> list[Measurement]:
+        return [Frequencies(), *_displacements(self, subject).values()]
+
+    def texts(self, subject: Subject) -> tuple[tuple[int, ...], tuple[tuple[int, ...], ...]]:
+        """The prefix and the phrases, cut to their numbers of tokens."""
+        if self.phrases is None:
+            text = resources.files("hrope.analyses").joinpath("phrases.txt").read_text(encoding="utf-8")
+        else:
+            text = read_text(Path(self.phrases).expanduser(), CorpusSettings(), Notes())
+        lines = [line.strip() for line in text.split("\n") if line.strip()]
+        if len(lines) < 2:
+            raise HropeError(f"{self.phrases} needs at least two phrases, one a line.")
+
+        def first(text: str, count: int, key: str) -> tuple[int, ...]:
+            if len(tokens := subject.tokenise(text)) < count:
+                raise HropeError(
+                    f"'{text.strip()}' has {len(tokens)} tokens, fewer than analysis.geometry.{key}={count}. "
+                    "Lengthen it, or lower that setting."
+                )
+            return tuple(tokens[:count])
+
+        prefix = first(self.prefix or _PREFIX, self.prefix_tokens, "prefix_tokens")
+        return prefix, tuple(first(" " + line, self.phrase_tokens, "phrase_tokens") for line in lines)
+
+    def _featured(self, subject: Subject) -> int:
+        return self.layer or max(1, subject.attention_shape[0] // 2)
+
+    def summarise(self, study: Study, groups: list[Group], pairs: list[Pair]) -> Iterator[Row]:
+        for group in groups:
+            yield from seed_rows(group, [dict(self._values(study, subject)) for subject in group.subjects])
+
+    def _values(self, study: Study, subject: Subject) -> Iterator[tuple[Key, float]]:
+        measurements = _displacements(self, subject)
+        for axis, measurement in measurements.items():
+            data, grid = study.data(subject, measurement), np.array(measurement.grid)
+            frequencies = study.data(subject, Frequencies())[f"of_{axis}"]
+            design = subspace.design_matrix(grid, frequencies)
+            size = subspace.rank(design)
+            yield Key("rank", axis=axis), size
+            yield Key("reach", axis=axis), grid[-1]
+            for index, value in enumerate(subspace.spectrum(design), start=1):
+                yield Key("design_spectrum", index, axis=axis), value
+            layers, rng = _moving_layers(data), derive_rng(study.settings.seed, "geometry")
+            masks = subspace.held_out_masks(len(grid), rng)
+            ladders = frequencies * np.exp(self.perturbation * rng.normal(size=(self.ladders, len(frequencies))))
+            token = _moving_layers(study.data(subject, measurements["token"])) if "token" in measurements else {}
+            by_layer = [
+                *_sizes(data, layers),
+                *_fits(layers, [design, *(subspace.design_matrix(grid, ladder) for ladder in ladders)], masks),
+                *_transports(layers, size, masks["random"]),
+                *(
+                    (n, subspace.compare_subspaces(layers[n], token[n], rng))
+                    for n in layers
+                    if n in token and axis != "token"
+                ),
+            ]
+            for layer, values in by_layer:
+                yield from ((Key(quantity, layer, layer, axis), value) for quantity, value in values.items())
+            if not layers:
+                study.notify(
+                    f"No hidden state of {subject.name} moves with its {axis} coordinate, as without a prefix."
+                )
+
+    def exhibits(self, study: Study, groups: list[Group]) -> Iterator[Exhibit]:
+        for group in groups:
+            for axis, measurement in _displacements(self, group.first).items():
+                layers, featured = _moving_layers(study.data(group.first, measurement)), self._featured(group.first)
+                if featured in layers:
+                    correlation, cosine = subspace.compare_layers(np.stack(list(layers.values())))
+                    data: dict[str, Any] = {
+                        "axis": axis,
+                        "layer": featured,
+                        "layers": list(layers),
+                        "grid": measurement.grid,
+                    }
+                    data |= {
+                        "gram": subspace.cosine_gram(layers[featured]),
+                        "correlation": correlation,
+                        "cosine": cosine,
+                    }
+                    yield Exhibit("geometry", group.corpus, group.label, data)
+
+
+def _displacements(settings: Geometry, subject: Subject) -> dict[str, Displacements]:
+    prefix, phrases = settings.texts(subject)
+    measurements = {}
+    for axis in filter(subject.sees, subject.axes):
+        reach = settings.reach or default_reach(subject, axis, settings.prefix_tokens + settings.phrase_tokens)
+        grid = tuple(np.linspace(reach / 6, reach, settings.points).round(9).tolist())
+        measurements[axis] = Displacements(
+            axis=axis, prefix=prefix, phrases=phrases, pooling=settings.pooling, grid=grid
+        )
+    return measurements
+
+
+Layers = dict[int, np.ndarray]
+ByLayer = Iterator[tuple[int, dict[str, float]]]
+
+
+def _moving_layers(data: Arrays) -> Layers:
+    moving = np.flatnonzero(data["relative_norm"].mean(axis=0) > _NOISE)
+    return {int(layer): data["p"][:, layer].astype(np.float64) for layer in moving}
+
+
+def _sizes(data: Arrays, layers: Layers) -> ByLayer:
+    for layer in range(1, data["p"].shape[1]):
+        values = {"norm": float(np.linalg.norm(data["p"][:, layer], axis=-1).mean())}
+        keys = ["relative_norm"] + ["agreement", "agreement_with_mean"] * (layer in layers)
+        yield layer, values | {key: float(data[key][:, layer].mean()) for key in keys}
+
+
+def _fits(layers: Layers, designs: list[np.ndarray], masks: dict[str, np.ndarray]) -> ByLayer:
+    """`designs` holds the model's own, then those of the perturbed ladders."""
+    for split, held_out in masks.items():
+        own, *perturbed = (subspace.predictor(design, held_out) for design in designs)
+        for layer, p in layers.items():
+            known, wanted = p[~held_out], p[held_out]
+            others = [subspace.mean_cosine(predictor @ known, wanted) for predictor in perturbed]
+            values = subspace.score(own @ known, wanted) | {
+                "perturbed_mean": float(np.mean(others)),
+                "perturbed_best": max(others),
+                "constant_cosine": subspace.mean_cosine(known.mean(axis=0), wanted),
+            }
+            yield layer, {name + "_block" * (split == "block"): value for name, value in values.items()}
+
+
+def _transports(layers: Layers, size: int, held_out: np.ndarray) -> ByLayer:
+    for (layer, source), (_, target) in pairwise(layers.items()):
+        transport = subspace.fit_transport(source[~held_out], target[~held_out], size)
+        errors = transport.errors(source[held_out], target[held_out])
+        correlation, cosine = subspace.compare_layers(np.stack((source, target)))
+        stretches = dict(
+            zip(
+                ("min", "q1", "median", "q3", "max"),
+                np.quantile(transport.stretches, np.linspace(0, 1, 5)),
+                strict=True,
+            )
+        )
+        values = errors | {f"stretch_{name}": value for name, value in stretches.items()}
+        values["flagged"] = float(errors["full_error"] > max(_FLAG_RATIO * errors["projection_error"], 0.01))
+        yield layer, {f"transport_{name}": value for name, value in values.items()}
+        yield layer, {"next_gram_correlation": correlation[0, 1], "next_cosine": cosine[0, 1]}

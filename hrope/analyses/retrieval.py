@@ -1,0 +1,87 @@
+"""How much loss does a model save on a span that it has seen some way back?"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field, PositiveFloat
+
+from data_modules.heldout import HeldOutDocument
+from data_modules.stream import TokenStream, join_paragraphs
+from hrope.analyses.groups import Group, Pair
+from hrope.analyses.length import BEYOND_TABLE, interpolated
+from hrope.analyses.measurement import Arrays, Measurement, PerDocument
+from hrope.analyses.rows import Row, mean_rows
+from hrope.analyses.study import Analysis, Study
+from hrope.analyses.subject import Subject
+from hrope.stats.means import Term
+
+_STEPS = 6  # each stretch is twice the one before
+
+
+class RepeatSavings(PerDocument):
+    """The stretch is the document's opening. The span, and the decoy that takes the place of its first
+    copy in the control, open two later paragraphs."""
+
+    span: int
+    stretches: tuple[int, ...]
+
+    def measure(self, subject: Subject, document: HeldOutDocument) -> Arrays:
+        text = document.load_whole()
+        starts, saved = text.paragraph_starts, np.full((2, len(self.stretches)), np.nan)
+        later = starts[(starts >= max(self.stretches)) & (np.diff(starts, append=len(text)) >= self.span)]
+        if len(later) >= 2:
+            span, decoy = (text.span(start, start + self.span) for start in (later[0], later[-1]))
+            for column, stretch in enumerate(self.stretches):
+                between = [text.span(0, stretch)] if stretch else []
+                without, seen = (
+                    self._losses(subject, [first, *between, span], document.name) for first in (decoy, span)
+                )
+                saved[:, column] = without - seen
+        return {"saved": np.nan_to_num(saved), "counts": np.isfinite(saved).astype(np.int32)}
+
+    def _losses(self, subject: Subject, parts: list[TokenStream], name: str) -> np.ndarray:
+        """On the last part, plain and interpolated. Its first token is left out: nothing announces a repeat."""
+        text, losses = join_paragraphs(parts), np.full(2, np.nan)
+        window = subject.window(text, name, 0, len(text))
+        if len(text) <= (subject.position_limit or len(text)):
+            losses[:] = subject.token_losses(window.tokens, window.coords)[1 - self.span :].mean().item()
+        if subject.training_context is None:
+            losses[1] = np.nan
+        elif len(text) > subject.training_context:
+            losses[1] = (
+                subject.token_losses(window.tokens, interpolated(subject, window.coords))[1 - self.span :].mean().item()
+            )
+        return losses
+
+
+class Retrieval(Analysis):
+    name = "retrieval"
+
+    span: Annotated[int, Field(ge=2)] = 32
+    factor: PositiveFloat = 2
+
+    def _savings(self, subject: Subject) -> RepeatSavings:
+        stretches = {0, *(int(self.factor * subject.context) >> step for step in range(_STEPS))}
+        return RepeatSavings(span=self.span, stretches=tuple(sorted(stretches)))
+
+    def measurements(self, subject: Subject) -> list[Measurement]:
+        return [self._savings(subject)]
+
+    def summarise(self, study: Study, groups: list[Group], pairs: list[Pair]) -> Iterator[Row]:
+        def terms(row: int, column: int, subject: Subject) -> list[Term]:
+            data = study.data(subject, self._savings(subject))
+            return [Term(data["saved"][:, row, column], data["counts"][:, row, column])]
+
+        for group in groups:
+            limit, stretches = group.first.position_limit, self._savings(group.first).stretches
+            for row, quantity in enumerate(("saved", "saved_interpolated")[: 2 if group.first.training_context else 1]):
+                for column, stretch in enumerate(stretches):
+                    for result in mean_rows(study, [group], quantity, partial(terms, row, column), x=stretch):
+                        if row == 0 and limit and stretch + 2 * self.span > limit:
+                            result = replace(result, status="not_applicable", note=BEYOND_TABLE)
+                        elif not result.estimate.n_documents:
+                            result = replace(result, note="no held-out document is long enough")
+                        yield result

@@ -1,0 +1,56 @@
+"""Step through a transformers decoder one layer at a time."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# By model_type: the attribute that holds the layers, and a layer's attention module.
+FAMILIES = {
+    "llama": ("layers", "self_attn"),
+    "qwen2": ("layers", "self_attn"),
+    "gpt_neox": ("layers", "attention"),
+    "gpt2": ("h", "attn"),
+}
+
+
+@torch.no_grad()
+def walk(model: Any, tokens: Tensor, positions: Tensor, cache: Any = None) -> Iterator[tuple[Tensor, Tensor | None]]:
+    """The embeddings, then each layer's output with its attention weights. tokens, positions: [batch, time]
+
+    transformers would keep every layer's weights, and would return the last state only after the
+    final norm. So it only prepares each layer's arguments here, and we call the layers.
+    """
+    layers_name, attention_name = FAMILIES[model.config.model_type]
+    layers = getattr(model.base_model, layers_name)
+    calls = []
+
+    def record(layer: Any, state: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
+        calls.append((layer, state, arguments, keywords))
+        return state
+
+    # Without a mask, transformers takes a jump in the positions for the start of another packed sequence.
+    mask = tokens.new_ones(len(tokens), tokens.shape[1] + (0 if cache is None else cache.get_seq_length()))
+    try:
+        for layer in layers:
+            layer.forward = partial(record, layer)
+        model.base_model(
+            tokens, attention_mask=mask, position_ids=positions, past_key_values=cache, use_cache=cache is not None
+        )
+    finally:
+        for layer in layers:
+            del layer.forward
+
+    state = calls[0][1]
+    yield state, None
+    for layer, _, arguments, keywords in calls:
+        weights: list[Tensor] = []
+        with getattr(layer, attention_name).register_forward_hook(partial(_keep_weights, weights)):
+            state = layer(state, *arguments, **keywords)
+        yield state, weights.pop()
+
+
+def _keep_weights(weights: list[Tensor], _module: Any, _inputs: Any, outputs: tuple[Tensor, Tensor]) -> None:
+    weights.append(outputs[1])

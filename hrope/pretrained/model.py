@@ -1,0 +1,170 @@
+"""A causal language model from the Hub or a folder, as a subject of the analyses."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from data_modules.base import HropeError, digest
+from data_modules.cache import cache_root, open_store
+from data_modules.disk import file_digest
+from data_modules.heldout import Window, cut_window
+from data_modules.store import Store
+from data_modules.stream import TokenStream
+from data_modules.tokenizer import load_named
+from hrope.config import BUILT_IN_AXES, Description, EvaluateSettings, EvaluationDefaults
+from hrope.model.capture import Continuation, Prefix
+from hrope.model.loss import token_losses
+from hrope.pretrained.layers import FAMILIES, walk
+
+_TOKEN = BUILT_IN_AXES.index("token")
+
+
+class Pretrained:
+    """It is fed reading order alone, so its displacements are those of the true paragraphs."""
+
+    seed, step, training_context = 0, None, None
+    defaults = EvaluationDefaults(min_pairs=200, max_windows=3, max_documents=120)
+
+    def __init__(self, name: str, settings: EvaluateSettings) -> None:
+        folder = Path(name).expanduser()
+        self.name, self._location = name, str(folder) if folder.is_dir() else name
+        self.device, self.axes = "cpu", list(BUILT_IN_AXES)
+        self.description = Description(name, "pretrained")
+        self.measurements = cache_root(settings.cache_dir) / "measurements"
+        try:
+            self._tokenizer = load_named(self._location)  # first, since it does not wait long for a network
+        except HropeError as error:
+            raise HropeError(
+                f"pretrained={name} is neither a folder with a tokenizer.json nor a model that the Hub would "
+                f"give ({' '.join(str(error.__cause__).split())[:200]}). Check the name and your connection."
+            ) from error
+        self._config = self._load("AutoConfig")
+        if self._config.model_type not in FAMILIES:
+            raise HropeError(f"{name} is a {self._config.model_type} model. Choices: {', '.join(FAMILIES)}.")
+        self.attention_shape = self._config.num_hidden_layers, self._config.num_attention_heads
+        self.position_limit: int | None = self._config.max_position_embeddings
+        self.context = min(settings.pretrained_context, self._config.max_position_embeddings)
+        self._store = None
+        if settings.corpus is not None:
+            self._store = open_store(settings.corpus_for(self._location), settings.cache_dir)
+            if self._store.encoder.tokenizer.get_vocab() != self._tokenizer.get_vocab():
+                raise HropeError(f"{self._store.folder} has another tokenizer than {name}. Give corpus.path= instead.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "model"}
+
+    def _load(self, kind: str, **options: Any) -> Any:
+        try:
+            import transformers
+        except ImportError:
+            raise HropeError("pretrained= needs transformers. Install hrope with its `pretrained` extra.") from None
+        transformers.utils.logging.disable_progress_bar()
+        try:
+            return getattr(transformers, kind).from_pretrained(self._location, trust_remote_code=False, **options)
+        except (OSError, ValueError) as error:
+            raise HropeError(f"Could not load {self.name}: {' '.join(str(error).split())[:300]}") from error
+
+    @cached_property
+    def model(self) -> Any:
+        options = {"dtype": torch.float32, "attn_implementation": "eager", "output_loading_info": True}
+        model, report = self._load("AutoModelForCausalLM", **options)
+        if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
+            raise HropeError(f"{self.name} has no weights for {', '.join(missing[:3])}. Name a whole language model.")
+        return model.to(self.device).eval()
+
+    def release(self) -> None:
+        vars(self).pop("model", None)
+
+    @property
+    def has_corpus(self) -> bool:
+        return self._store is not None
+
+    @property
+    def corpus(self) -> Store:
+        assert self._store is not None
+        return self._store
+
+    @cached_property
+    def fingerprint(self) -> str:
+        folder = Path(self._location)
+        if not folder.is_dir():
+            from transformers.utils import cached_file
+
+            folder = Path(cached_file(self._location, "config.json")).parent  # named after the commit
+            content = [self._location, folder.name]
+        else:
+            content = [
+                file_digest(f) for f in sorted(folder.iterdir()) if f.suffix in (".json", ".safetensors", ".bin")
+            ]
+        return digest([content, self.context, self._store and self._store.info.fingerprint])
+
+    @property
+    def is_rotary(self) -> bool:
+        return self._config.model_type != "gpt2"
+
+    @property
+    def is_additive(self) -> bool:
+        return not self.is_rotary
+
+    def sees(self, axis: str) -> bool:
+        return axis == "token"
+
+    def top_frequency(self, axis: str) -> float:
+        return 1.0
+
+    def frequencies(self) -> dict[str, Tensor]:
+        """The model's own buffer, so partial and scaled rotary encodings come out as they are applied."""
+        return {"token": self.model.base_model.rotary_emb.inv_freq} if self.is_rotary else {}
+
+    def position_table(self) -> Tensor:
+        return self.model.base_model.wpe.weight.detach()
+
+    def tokenise(self, text: str) -> list[int]:
+        self._tokenizer.encode_special_tokens = False  # so that a prefix can name a start token
+        return self._tokenizer.encode(text, add_special_tokens=False).ids
+
+    def decode(self, tokens: Tensor) -> str:
+        return self._tokenizer.decode(tokens.tolist(), skip_special_tokens=False)
+
+    def window(
+        self, document: TokenStream, name: str, start: int, stop: int, rule: tuple[str, str] | None = None
+    ) -> Window:
+        coords = np.outer(np.arange(stop - start), np.arange(len(self.axes)) == _TOKEN)
+        return cut_window(document, name, start, stop, lambda *_: coords, "nested", self.axes)
+
+    def _walk(self, tokens: Tensor, coords: Tensor, cache: Any = None) -> Iterator[tuple[Tensor, Tensor | None]]:
+        positions = coords[..., _TOKEN].to(self.device)
+        return walk(self.model, tokens.to(self.device).expand(positions.shape), positions, cache)
+
+    def attention_by_layer(
+        self, tokens: Tensor, coords: Tensor, first_query: int = 0, prefix: Prefix | None = None
+    ) -> Iterator[Tensor]:
+        return (weights[:, :, first_query:] for _, weights in self._walk(tokens, coords) if weights is not None)
+
+    @torch.no_grad()
+    def token_losses(self, tokens: Tensor, coords: Tensor) -> Tensor:
+        tokens, positions = tokens.to(self.device), coords[None, :-1, _TOKEN].to(self.device)
+        inputs = {"attention_mask": torch.ones_like(tokens[None, :-1]), "position_ids": positions, "use_cache": False}
+        hidden = self.model.base_model(tokens[None, :-1], **inputs).last_hidden_state[0]
+        return token_losses(hidden, self.model.get_output_embeddings().weight, tokens[1:])
+
+    def after_prefix(self, prefix_tokens: Tensor, prefix_coords: Tensor) -> Continuation:
+        from transformers import DynamicCache
+
+        once = DynamicCache()
+        if len(prefix_tokens):
+            for _ in self._walk(prefix_tokens, prefix_coords[None], once):
+                pass
+
+        def continuation(tokens: Tensor, coords: Tensor) -> Iterator[Tensor]:
+            cache = DynamicCache()
+            for index, layer in enumerate(once.layers):
+                cache.update(*(part.expand(len(tokens), -1, -1, -1) for part in (layer.keys, layer.values)), index)
+            return (state for state, _ in self._walk(tokens, coords, cache))
+
+        return continuation

@@ -16,6 +16,8 @@ SPLIT_CHOICES = {"test": ["test"], "validation": ["validation"], "both": ["valid
 
 @dataclass(frozen=True)
 class Window:
+    """A stretch of one held-out document."""
+
     document: str  # such as "test/17"
     start: int  # the offset of its first token in that document
     tokens: torch.Tensor  # [time]

@@ -32,7 +32,7 @@ def _train(arguments: Arguments) -> int:
         data = plain(compose("train", overrides))
         check_store_alone(arguments, data)
         settings = parse_settings(TrainSettings, data)
-        TrainerOptions.of(settings)
+        TrainerOptions.of(settings).check_names()
         varying = [o for o, values in zip(overrides, axes.values(), strict=True) if len(values) > 1]
         jobs.append((" ".join(varying) or settings.model.name, settings))
 

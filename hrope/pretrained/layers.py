@@ -1,5 +1,6 @@
 """Step through a transformers decoder one layer at a time."""
 
+import inspect
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -36,9 +37,7 @@ def walk(model: Any, tokens: Tensor, positions: Tensor, cache: Any = None) -> It
     try:
         for layer in layers:
             layer.forward = partial(record, layer)
-        model.base_model(
-            tokens, attention_mask=mask, position_ids=positions, past_key_values=cache, use_cache=cache is not None
-        )
+        model.base_model(tokens, attention_mask=mask, position_ids=positions, **_cache_arguments(model, cache))
     finally:
         for layer in layers:
             del layer.forward
@@ -50,6 +49,14 @@ def walk(model: Any, tokens: Tensor, positions: Tensor, cache: Any = None) -> It
         with getattr(layer, attention_name).register_forward_hook(partial(_keep_weights, weights)):
             state = layer(state, *arguments, **keywords)
         yield state, weights.pop()
+
+
+def _cache_arguments(model: Any, cache: Any) -> dict[str, Any]:
+    """The name of that argument depends on the model and on the release of transformers."""
+    if cache is None:
+        return {"use_cache": False}
+    name = "cache" if "cache" in inspect.signature(model.base_model.forward).parameters else "past_key_values"
+    return {name: cache, "use_cache": True}
 
 
 def _keep_weights(weights: list[Tensor], _module: Any, _inputs: Any, outputs: tuple[Tensor, Tensor]) -> None:

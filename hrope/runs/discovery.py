@@ -15,7 +15,7 @@ def find_runs(places: Sequence[str], checkpoint: str | int, allow_code: bool) ->
     """The usable runs, and for each other folder the reason."""
     runs: dict[str, Run] = {}
     left_out = {}
-    for folder in sorted({folder.resolve(): folder for place in places for folder in _folders(place)}.values()):
+    for folder in {folder.resolve(): folder for place in places for folder in sorted(_folders(place))}.values():
         try:
             run = _open_finished(folder, checkpoint, allow_code)
             if twin := runs.get(run.manifest.identity):

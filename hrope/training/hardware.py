@@ -1,6 +1,5 @@
 """Choose the device and precision, check the `trainer.*` settings, and build the Trainer."""
 
-import inspect
 import os
 import time
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ import pytorch_lightning as pl
 import torch
 from pytorch_lightning.plugins.environments import LightningEnvironment, SLURMEnvironment
 
-from data_modules.base import HropeError, unknown_choice
+from data_modules.base import HropeError
 from hrope.config import TrainSettings
 from hrope.training.options import TrainerOptions
 
@@ -33,9 +32,6 @@ class Hardware:
 
 def choose_hardware(settings: TrainSettings) -> Hardware:
     options = TrainerOptions.of(settings)
-    known = set(inspect.signature(pl.Trainer).parameters)
-    for key in options.extra.keys() - known:
-        raise unknown_choice("key", f"trainer.{key}", (f"trainer.{name}" for name in known))
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     present = [name for name, here in available.items() if here]
     accelerator = present[0] if options.accelerator == "auto" else options.accelerator

@@ -1,10 +1,11 @@
-"""The `trainer.*` settings, checked without importing Lightning."""
+"""The `trainer.*` settings, checked before any long work."""
 
+import inspect
 from typing import Any, Literal
 
 from pydantic import ConfigDict, NonNegativeInt, PositiveInt, field_validator
 
-from data_modules.base import HropeError, Settings
+from data_modules.base import HropeError, Settings, unknown_choice
 from hrope.config import TrainSettings
 from hrope.validation import parse_settings
 
@@ -53,6 +54,15 @@ class TrainerOptions(Settings):
         import torch
 
         return 1 if self.accelerator == "cpu" else max(1, torch.cuda.device_count())
+
+    def check_names(self) -> None:
+        """Only an unusual key is worth the seconds that Lightning takes to import."""
+        if self.extra:
+            from pytorch_lightning import Trainer
+
+            known = inspect.signature(Trainer).parameters.keys()
+            for key in self.extra.keys() - known:
+                raise unknown_choice("key", f"trainer.{key}", (f"trainer.{name}" for name in known))
 
     @classmethod
     def of(cls, settings: TrainSettings) -> "TrainerOptions":

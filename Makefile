@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: install demo test lint benchmark
+
+install: .venv/.installed
+
+demo: .venv/.installed
+	$(BIN)/python train.py -m model=hierarchical,random_axial corpus=python_stdlib scale=demo run_root=demo/runs logger=none
+	$(BIN)/python evaluate.py runs=demo/runs 'analysis=[loss,well]' out=demo/report logger=none
+
+test: .venv/.developing
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+
+lint: .venv/.developing
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: .venv/.developing
+	$(BIN)/python -m benchmarks
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(PIP) --editable .
+	touch $@
+
+.venv/.developing: pyproject.toml constraints.txt | $(BIN)/python
+	$(PIP) --editable '.[dev]'
+	touch $@ .venv/.installed

@@ -1,0 +1,2 @@
+# @package analysis.own_paragraph
+_target_: my_ideas.own_paragraph

@@ -1,0 +1,6 @@
+defaults: [sections, _self_]
+
+name: random_sections
+controls: []
+axes:
+  section: {rule: random}

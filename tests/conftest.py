@@ -1,0 +1,53 @@
+import os
+
+# Two test workers share the cores. Set before torch and NumPy are imported.
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+
+from pathlib import Path
+
+import pytest
+
+from helpers import Commands, write_prose
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_folders(tmp_path_factory):
+    for name in ("HROPE_CACHE", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR", "HF_DATASETS_CACHE"):
+        os.environ[name] = str(tmp_path_factory.mktemp(name.lower()))
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = Path(os.environ.get("HROPE_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip(f"no real corpora at {folder}; set HROPE_TEST_DATA")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def prose(tmp_path_factory):
+    return write_prose(tmp_path_factory.mktemp("prose") / "prose.jsonl")
+
+
+@pytest.fixture(scope="session")
+def tiny(prose):
+    """The overrides of a run that takes about a second."""
+    quick = ["steps=4", "validate_every=4", "validation_windows=4", "probe_documents=0", "evaluation.max_documents=24"]
+    return ["scale=tiny", "corpus=text", f"corpus.path={prose}", "logger=none", *quick]
+
+
+@pytest.fixture(scope="session")
+def trained(tiny, tmp_path_factory):
+    """The folder of a run with these further overrides, trained once."""
+    from helpers import settings_of
+    from hrope.training.job import train
+
+    root = tmp_path_factory.mktemp("runs")
+    return lambda *overrides: Path(train(settings_of(*tiny, f"run_root={root}", *overrides)).detail)
+
+
+@pytest.fixture
+def cli(tmp_path):
+    commands = Commands(tmp_path)
+    yield commands
+    commands.end_all()

@@ -1,0 +1,145 @@
+"""Made-up corpora, and a quick way to run the real commands in processes of their own."""
+
+import contextlib
+import importlib
+import json
+import multiprocessing
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+
+
+def made_up_documents(count=250, seed=0, sentences=(1, 1, 2, 3, 5)):
+    """Lists of paragraphs, each a list of sentences."""
+    rng = random.Random(seed)
+    words = ["".join(rng.choices(["ba", "ne", "ti", "so", "ku", "ra", "mel"], k=rng.randint(2, 3))) for _ in range(150)]
+
+    def sentence():
+        return " ".join(rng.choices(words, k=rng.randint(6, 16))).capitalize() + "."
+
+    return [
+        [[sentence() for _ in range(rng.choice(sentences))] for _ in range(rng.randint(9, 16))] for _ in range(count)
+    ]
+
+
+def as_text(document):
+    return "\n\n".join(" ".join(paragraph) for paragraph in document)
+
+
+def write_lines(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def write_prose(path, **options):
+    return write_lines(path, [{"text": as_text(document)} for document in made_up_documents(**options)])
+
+
+def settings_of(*overrides):
+    from hrope.cli.compose import compose, plain
+    from hrope.config import TrainSettings
+
+    return TrainSettings.model_validate(plain(compose("train", list(overrides))))
+
+
+def build(path, **settings):
+    from data_modules.cache import open_store
+    from data_modules.settings import CorpusSettings
+
+    dump = settings.pop("dump", None)
+    return open_store(
+        CorpusSettings(path=path and str(path), **{"vocab_size": 300, "workers": 1} | settings), dump=dump
+    )
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited too long"
+        time.sleep(0.01)
+
+
+def _run_command(name, arguments, folder, log, environment, before):
+    os.setsid()
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update({key: value for key, value in environment.items() if value is not None})
+    descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    sys.argv = [name, *arguments]
+    if before:
+        before()
+    try:
+        importlib.import_module(f"hrope.cli.{name}").main()
+    finally:  # an interpreter does this at its exit, but a forked process does not
+        from joblib.externals.loky import reusable_executor
+
+        if reusable_executor._executor:
+            reusable_executor._executor.shutdown()
+
+
+class Command:
+    def __init__(self, process, log):
+        self.process, self.log, self.pid = process, log, process.pid
+
+    @property
+    def output(self):
+        return self.log.read_text()
+
+    @property
+    def code(self):
+        self.process.join(300)
+        assert self.process.exitcode is not None, self.output
+        return self.process.exitcode
+
+    def succeeded(self):
+        assert self.code == 0, self.output
+        return self.output
+
+    def failed(self):
+        assert self.code != 0, self.output
+        assert "Traceback" not in self.output, self.output
+        return self.output
+
+    def living(self):
+        """The ids and parents of all processes that the command has started, itself included."""
+        table = subprocess.run(["ps", "-A", "-o", "pid=,ppid=,pgid=,stat="], capture_output=True, text=True).stdout
+        rows = [line.split() for line in table.splitlines()]
+        return {
+            int(pid): int(parent) for pid, parent, group, state in rows if int(group) == self.pid and state[0] != "Z"
+        }
+
+
+class Commands:
+    """Forks from a server that has the slow imports done, which saves ten seconds a command."""
+
+    def __init__(self, folder):
+        self.folder, self.started = folder, []
+        self.context = multiprocessing.get_context("forkserver")
+        self.context.set_forkserver_preload(["hrope.training.fit", "hrope.report.outputs", "nltk", "wandb", "hydra"])
+
+    def __call__(self, name, *arguments, before=None, **environment):
+        log = self.folder / f".log-{len(self.started)}"
+        log.touch()
+        job = name, list(map(str, arguments)), self.folder, log, os.environ | environment, before
+        process = self.context.Process(target=_run_command, args=job)
+        process.start()
+        self.started.append(Command(process, log))
+        return self.started[-1]
+
+    def runs(self):
+        return sorted(path.parent for path in self.folder.glob("runs/*/run.json"))
+
+    def end_all(self):
+        for command in self.started:
+            if command.process.is_alive():
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(command.pid, signal.SIGKILL)

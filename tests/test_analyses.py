@@ -1,0 +1,352 @@
+import math
+import shutil
+from collections import defaultdict
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+import hrope
+from data_modules.heldout import HeldOutDocument
+from data_modules.store import Split
+from data_modules.stream import join_paragraphs
+from helpers import write_lines, write_prose
+from hrope.analyses.boundaries import choose_sites
+from hrope.analyses.evaluate import evaluate
+from hrope.analyses.measurement import Sample
+from hrope.analyses.shuffle import reorder
+from hrope.analyses.well import WellCells
+from hrope.config import EvaluateSettings
+from hrope.model.transformer import Block
+from hrope.runs.run import Run
+from hrope.runs.weights import save_weights
+
+FEW = {"max_documents": 8, "max_windows": 1, "bootstrap_draws": 50, "workers": 1}
+
+
+def analyze(runs, analysis, **settings):
+    table = hrope.analyze(runs, analysis, **FEW | settings)
+    return table[table["run"] == ""]
+
+
+def values(table, quantity):
+    return table[table["quantity"] == quantity]["value"].tolist()
+
+
+@pytest.fixture
+def sharp(trained, tmp_path):
+    """A private copy of a run, with weights large enough for every effect to be far from zero."""
+
+    def make(*overrides):
+        original = trained(*overrides)
+        folder = shutil.copytree(original, tmp_path / original.name, ignore=shutil.ignore_patterns("measurements"))
+        model = hrope.load_run(folder).model
+        for weight in model.parameters():
+            weight.data *= 8 if weight.ndim == 2 else 1
+        save_weights(model, folder / "last.safetensors", 4)
+        return folder
+
+    return make
+
+
+def first_windows(run, count=8):
+    names = [document.name for document in Sample("test", 1, count).documents(run)]
+    run.defaults = run.defaults.model_copy(update={"max_documents": None})
+    return [window for window in run.windows("test") if window.document in names and window.start == 0]
+
+
+def log_attention(run, window, coords=None):
+    return (
+        run.attention(window.tokens, window.coords if coords is None else coords)
+        .double()
+        .mean(dim=(0, 1))
+        .log()
+        .numpy()
+    )
+
+
+@pytest.mark.parametrize("model", ["hierarchical", "random_axial", "rope"])
+def test_the_well_equals_a_loop_over_pairs(sharp, model):
+    folder = sharp(f"model={model}")
+    run, cells, documents = hrope.load_run(folder), defaultdict(list), defaultdict(set)
+    for window in first_windows(run):
+        a, labels = (
+            log_attention(run, window).tolist(),
+            (window.true_coords if model == "rope" else window.coords)[:, 0].tolist(),
+        )
+        for i in range(len(a)):
+            for j in range(i):
+                cells[i - j, labels[i] - labels[j]].append(a[i][j])
+                documents[i - j, labels[i] - labels[j]].add(window.document)
+    good = {cell for cell in cells if len(cells[cell]) >= 15 and len(documents[cell]) >= 3}
+    curve = {}
+    for k in range(1, 13):
+        if distances := [d for d in range(256) if (d, k) in good and (d, 0) in good]:
+            differences = [np.mean(cells[d, k]) - np.mean(cells[d, 0]) for d in distances]
+            curve[k] = np.average(differences, weights=[len(cells[d, k]) for d in distances])
+    table = analyze(folder, "well", min_pairs=15, min_documents=3)
+    assert len(curve) >= 3 and values(table, "u") == pytest.approx(list(curve.values()), abs=1e-5)
+    assert values(table, "u_min") == pytest.approx([min(u for k, u in curve.items() if k <= 5)], abs=1e-5)
+
+    d, k, a = np.array([(d, k, a) for (d, k), found in cells.items() for a in found]).T
+    residuals = a - np.polyval(np.polyfit(d, a, 1), d)
+    assert values(table, "u_linear")[:3] == pytest.approx([residuals[k == n].mean() for n in (1, 2, 3)], abs=1e-5)
+
+
+def with_attention(monkeypatch, function):
+    """Replace the model by a known a(d, k)."""
+
+    def attention_by_layer(self, tokens, coords, first_query=0, prefix=None):
+        position, labels = torch.arange(len(tokens)), coords[..., 0]
+        a = function((position[:, None] - position).abs().float(), (labels[:, :, None] - labels[:, None]).float())
+        yield a.exp().tril()[:, None, first_query:]
+
+    monkeypatch.setattr(Run, "attention_by_layer", attention_by_layer)
+
+
+def test_a_hand_built_well_and_its_dose_curve_are_recovered(sharp, monkeypatch):
+    def well(k):
+        return (k > 0) * (0.06 * (k - 2.5) ** 2 - 0.5)
+
+    with_attention(monkeypatch, lambda d, k: -d.log1p() + well(k.clamp(max=8)))
+    table = analyze(
+        sharp(), ["well", "dose", "interventions", "shuffle"], max_documents=24, min_documents=3, permutations=1
+    )
+    assert values(table, "u_star") + values(table, "location") == pytest.approx([-0.5, 2.5], abs=1e-3)
+    assert values(table, "dose")[:6] == pytest.approx([well(k) for k in range(6)], abs=1e-5)
+    assert values(table, "merge") + values(table, "split") == pytest.approx([-well(1), well(1)], abs=1e-5)
+    assert values(table, "u_star_change") == pytest.approx([0], abs=1e-4)
+
+
+def test_a_curved_function_of_distance_has_no_well_under_the_exact_estimator(sharp, monkeypatch):
+    with_attention(monkeypatch, lambda d, k: -2 * d.log1p() + (d / 9).sin() + 0 * k)
+    table = analyze(sharp(), "well", max_documents=24, min_documents=3)
+    assert np.abs(values(table, "u")).max() < 1e-5 < 0.1 < np.abs(values(table, "u_linear")).max()
+    assert table[table["quantity"] == "u_star"]["status"].tolist() == ["no_well"]
+
+
+@pytest.mark.parametrize("axis", ["paragraph", "sentence"])
+def test_merge_split_and_dose_equal_whole_passes_over_edited_windows(sharp, axis):
+    folder = sharp()
+    run, column, expected = hrope.load_run(folder), ["paragraph", "sentence"].index(axis), defaultdict(list)
+    for window in first_windows(run):
+        before, (i, j) = log_attention(run, window), np.tril_indices(len(window.tokens), -1)
+        for kind, shift in (("merge", -1), ("split", 1), ("dose", 3)):
+            for site in choose_sites(run, window, axis, "split" if kind == "split" else "merge", 1):
+                coords, paragraph = window.coords.clone(), window.coords[:, 0]
+                coords[
+                    (torch.arange(len(coords)) >= site.at) & ((paragraph == paragraph[site.at]) | (column == 0)), column
+                ] += shift
+                after = log_attention(run, window, coords)
+                later = (i >= site.at) & (i < site.stop)
+                across, inside = later & (j >= site.start) & (j < site.at), later & (j >= site.at)
+                change = after[i, j] - before[i, j]
+                residuals = [
+                    (a[i, j] - np.polyval(np.polyfit(i - j, a[i, j], 1), i - j))[across].mean() for a in (after, before)
+                ]
+                expected[kind].append(change[across].mean())
+                expected[f"{kind}_anchored"].append(change[across].mean() - change[inside].mean())
+                expected[f"{kind}_residual"].append(residuals[0] - residuals[1])
+    table = analyze(folder, ["interventions", "dose"], boundaries=1, axis=axis)
+    for quantity in (name for name in expected if "dose" not in name):
+        assert abs(np.mean(expected[quantity])) > 1e-4
+        assert values(table, quantity) == pytest.approx([np.mean(expected[quantity])], abs=1e-5)
+    dose = values(table, "dose")  # displacement 0 is the merge, and 1 the text as it is
+    assert dose[0] - dose[1] == pytest.approx(values(table, "merge")[0], abs=1e-5)
+    assert dose[4] - dose[1] == pytest.approx(np.mean(expected["dose"]), abs=1e-5)
+
+
+@pytest.mark.parametrize("model", ["rope", "sentence_axial", "alibi", "nope", "learned", "sinusoidal"])
+def test_a_model_without_the_coordinate_gives_exactly_zero_and_every_attention_analysis_runs(trained, model):
+    names = ["interventions", "dose", "substitution", "well", "shuffle", "heads"]
+    table = hrope.analyze(trained(f"model={model}"), names, **FEW, min_documents=2, permutations=1)
+    edits = table[table["analysis"].isin(["interventions", "dose"])]
+    assert (edits[["value", "ci_low", "ci_high"]] == 0).all().all() and (edits["n_documents"] > 1).all()
+    assert table[table["analysis"] == "substitution"]["status"].tolist() == ["not_applicable"]
+    assert set(table.dropna(subset="value")["analysis"]) == set(names) - {"substitution"}
+
+
+def test_each_heads_numbers_equal_those_from_its_own_attention(sharp, monkeypatch):
+    folder = sharp()
+    heads = hrope.analyze(folder, "heads", **FEW, min_documents=3)
+    whole = Run.attention_by_layer
+    monkeypatch.setattr(Run, "attention_by_layer", lambda *a: iter([[layer[:, :1].clone() for layer in whole(*a)][1]]))
+    alone = analyze(folder, ["well", "interventions"], min_documents=3, boundaries=1)
+    mine = heads[(heads["layer"] == 1) & (heads["x"] == 0)]
+    assert mine["value"].tolist() == pytest.approx(values(alone, "u_min") + values(alone, "merge"), abs=1e-5)
+    assert set(heads["note"]) == {"exploratory"}
+
+
+def test_losses_equal_cross_entropy_of_the_logits(sharp):
+    folder = sharp()
+    run, totals = hrope.load_run(folder), defaultdict(float)
+    windows = first_windows(run)
+    for window in windows:
+        for name, coords in (("loss", window.coords), ("loss_constant", window.coords * torch.tensor([0, 1, 1]))):
+            logits = run.model(window.tokens[None], coords[None])[0, :-1]
+            totals[name] += functional.cross_entropy(logits, window.tokens[1:], reduction="sum").item()
+    tokens, size = sum(len(w.tokens) - 1 for w in windows), sum(len(run.decode(w.tokens[1:]).encode()) for w in windows)
+    table = analyze(folder, ["loss", "substitution"])
+    assert values(table, "loss") == values(table, "loss_real") == pytest.approx([totals["loss"] / tokens])
+    assert values(table, "constant_minus_real") == pytest.approx(
+        [(totals["loss_constant"] - totals["loss"]) / tokens], abs=1e-5
+    )
+    assert values(table, "bits_per_byte") == pytest.approx([totals["loss"] / math.log(2) / size])
+    assert values(table, "perplexity") == pytest.approx([math.exp(totals["loss"] / tokens)], rel=1e-5)
+
+
+def test_the_identity_permutation_changes_nothing_and_a_shuffle_keeps_every_paragraph(trained):
+    document = hrope.load_run(trained()).corpus.split("test").document(0)
+
+    def contents(stream):
+        return [(p.tokens.tolist(), p.sentence_starts.tolist()) for p in stream.paragraphs()]
+
+    count = len(document.paragraph_starts)
+    same = reorder(document, range(count))
+    assert all(
+        np.array_equal(getattr(same, key), getattr(document, key))
+        for key in ("tokens", "paragraph_starts", "sentence_starts")
+    )
+    assert contents(reorder(document, range(count)[::-1])) == contents(document)[::-1]
+
+
+def test_attention_analyses_run_no_head_and_a_second_evaluation_no_model(sharp, monkeypatch):
+    folder, names = sharp(), ["well", "shuffle", "interventions", "dose", "heads"]
+    monkeypatch.setattr("hrope.model.loss._through_head", None)
+    monkeypatch.setattr("hrope.model.transformer.Transformer.forward", None)
+    first = analyze(folder, names, min_documents=2)
+    monkeypatch.setattr(Block, "project", None)
+    second = analyze(folder, names, min_documents=3, min_pairs=50, fit_range=3, estimator="linear", seed=1)
+    assert values(first, "merge") == values(second, "merge") and values(first, "u") != values(second, "u")
+    with pytest.raises(TypeError):
+        analyze(folder, "well", split="validation")
+
+
+def test_every_layer_is_written_to_the_same_tensor(trained):
+    run = hrope.load_run(trained())
+    window = next(run.windows())
+    assert len({layer.data_ptr() for layer in list(run.attention_by_layer(window.tokens, window.coords[None]))}) == 1
+
+
+def test_an_interrupted_measurement_continues_and_a_damaged_part_is_measured_again(sharp, monkeypatch):
+    folder, measured, measure = sharp(), [], WellCells.measure
+
+    def counting(self, subject, document):
+        if len(measured) == 20 and "interrupted" not in measured:
+            measured.append("interrupted")
+            raise KeyboardInterrupt
+        measured.append(document.name)
+        return measure(self, subject, document)
+
+    monkeypatch.setattr(WellCells, "measure", counting)
+    with pytest.raises(KeyboardInterrupt):
+        analyze(folder, "well", max_documents=24)
+    table = analyze(folder, "well", max_documents=24)
+    assert len(measured) == 21 + 8
+    min(folder.glob("measurements/*/*.npz")).write_bytes(b"PK")
+    assert analyze(folder, "well", max_documents=24).equals(table) and len(measured) == 21 + 8 + 16
+
+
+def test_memory_does_not_grow_with_the_windows_of_a_document(trained):
+    run = hrope.load_run(trained())
+    split = run.corpus.split("test")
+
+    def peak_bytes(copies):
+        stream = join_paragraphs(split.document(0).paragraphs() * copies)
+        document = HeldOutDocument("long", "", Split(stream, split.folder), 0, None)
+        with torch.profiler.profile(profile_memory=True) as profile:
+            WellCells(axis="paragraph", displacements=16).measure(run, document)
+        events = sorted(profile.events(), key=lambda event: event.time_range.start)
+        return np.cumsum([event.self_cpu_memory_usage for event in events]).max()
+
+    assert 256 * 256 * 4 < peak_bytes(8) < 1.2 * peak_bytes(2)
+
+
+def test_groups_are_labelled_by_what_differs_and_unmatched_pairs_are_flagged(trained, tmp_path):
+    folders = [trained(f"model={m}", f"seed={seed}") for m in ("hierarchical", "random_axial") for seed in (0, 1)]
+    folders += [
+        trained("seed=2"),
+        trained("model.axes.paragraph.top=2"),
+        trained("model=rope"),
+        trained("model=sentence_axial"),
+    ]
+    _, damaged, unfinished = (
+        shutil.copytree(folders[0], tmp_path / name) for name in ("twin", "damaged", "unfinished")
+    )
+    (damaged / "last.safetensors").write_bytes(b"broken")
+    (unfinished / "run.json").write_text((unfinished / "run.json").read_text().replace('"finished"', '"running"'))
+    results = evaluate(EvaluateSettings(runs=tuple(map(str, [*folders, tmp_path])), analysis={"loss": {}}, **FEW))
+    rows = results.table[results.table["run"] == ""]
+    assert {(r.model, r.n_seeds, r.interval) for r in rows[rows["quantity"] == "loss"].itertuples()} >= {
+        ("hierarchical [paragraph.top=1]", 3, "documents and seeds"),
+        ("hierarchical [paragraph.top=2]", 1, "documents only"),
+        ("random_axial", 2, "documents and seeds"),
+    }
+    gaps = {
+        (r.model[-2], r.control): (r.n_seeds, "not matched" in r.note)
+        for r in rows[rows["quantity"] == "loss_gap"].itertuples()
+    }
+    assert gaps == {
+        ("1", "random_axial"): (2, False),
+        ("2", "random_axial"): (1, True),
+        **{(top, flat): (1, False) for top in "12" for flat in ("rope", "sentence_axial")},
+    }
+    single = results.table[(results.table["quantity"] == "loss") & (results.table["run"] != "")].set_index("run")[
+        "value"
+    ]
+    differences = [single[folders[seed].name] - single[folders[2 + seed].name] for seed in (0, 1)]
+    assert values(rows, "loss_gap")[0] == pytest.approx(np.mean(differences))
+    reasons = " ".join(results.left_out.values())
+    assert len(results.left_out) == 3 and all(word in reasons for word in ("damaged", "Unfinished", "count twice"))
+    assert any("leave out the seeds [2]" in notice for notice in results.notices)
+
+
+def test_another_corpus_and_another_checkpoint(trained, tmp_path):
+    folder = trained("snapshots=[0,2]", "tag=snapshots")
+    last, start = (analyze(folder, "loss", checkpoint=checkpoint).iloc[0] for checkpoint in ("last", 0))
+    assert (last["step"], start["step"]) == (4, 0) and last["value"] < start["value"] == pytest.approx(
+        math.log(512), abs=0.05
+    )
+    with pytest.raises(hrope.HropeError, match="Choices: last, best, 0, 2, 4"):
+        analyze(folder, "loss", checkpoint=3)
+    other = analyze(
+        folder, "loss", corpus={"name": "other", "path": str(write_prose(tmp_path / "b.jsonl", count=40, seed=5))}
+    ).iloc[0]
+    assert (other["corpus"], other["model"]) == ("other", "hierarchical [trained on text]") and other["value"] != last[
+        "value"
+    ]
+
+
+def test_corpus_statistics_equal_direct_ones_and_separate_two_corpora(trained, tmp_path):
+    longer = write_prose(tmp_path / "long.jsonl", count=100, sentences=(4, 6))
+    folders = [trained(), trained(f"corpus.path={longer}", "corpus.name=long")]
+    table = analyze(folders, ["corpus_stats", "well"], max_documents=25, embeddings=False, min_documents=2)
+    split = hrope.load_run(folders[1]).corpus.split("test")
+    lengths = np.array([len(p) for index in range(len(split)) for p in split.document(index).paragraphs()])
+    own = table[table["corpus"] == "long"].set_index("quantity")
+    assert own.loc[["length_mean", "length_cv"], "value"].tolist() == pytest.approx(
+        [lengths.mean(), lengths.std() / lengths.mean()]
+    )
+    assert own.loc["length_median", "value"] == pytest.approx(np.median(lengths), abs=1)
+    assert own.loc["length_mean_difference", "note"].startswith("separates them")
+    assert (
+        own.loc["lexical_excess", "ci_low"] < 0 < own.loc["lexical_excess", "ci_high"]
+    )  # its words are drawn at random
+    assert table["quantity"].str.startswith("spread").any()
+
+
+def test_embedding_statistics_find_a_planted_topic_order(trained, tmp_path):
+    topics = [
+        "The cat sleeps.",
+        "A kitten naps.",
+        "Stocks fell today.",
+        "Shares dropped.",
+        "It rains hard.",
+        "A storm is here.",
+    ]
+    rows = [{"split": "test", "paragraphs": [[f"{topic} {n}"] for topic in topics]} for n in range(6)]
+    corpus = {"name": "topics", "source": "segmented", "path": str(write_lines(tmp_path / "t.jsonl", rows))}
+    table = analyze(trained(), "corpus_stats", embeddings=True, corpus=corpus).set_index("quantity")
+    assert table.loc["embedding_excess", "ci_low"] > 0.1 and 1 < table.loc["embedding_half_lag", "value"] < 2
+    assert table.loc["embedding_cosine", "value"] > table.loc["embedding_excess", "value"]

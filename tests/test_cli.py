@@ -1,0 +1,82 @@
+import os
+import shutil
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from helpers import ROOT
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("train stpes=3", "Did you mean 'steps'?"),
+        ("train +stpes=3", "Did you mean 'steps'?"),
+        ("train lr=3", "Did you mean 'optim.lr'?"),
+        ("train model.axes.paragraph.tpo=2", "Did you mean 'model.axes.paragraph.top'?"),
+        ("train +model.axes.token.tpo=2", "Did you mean 'model.axes.token.top'?"),
+        ("train model=hierachical", "Did you mean 'hierarchical'? Choices: alibi, hierarchical, learned"),
+        ("train modle=rope", "Did you mean 'model'?"),
+        ("train -m model=rope,rnadom_axial", "Did you mean 'random_axial'?"),
+        ("train -m +sweep=papr", "Did you mean 'paper'?"),
+        ("train sweep=paper", "+sweep="),
+        ("train seed=0,1", "Add -m"),
+        ("train --steps=3", "without dashes"),
+        ("train steps=(", "Cannot read"),
+        ("train steps=0", "steps=0 should be greater than 0"),
+        ("train steps=many", "valid integer"),
+        ("train model.indexing=flat", "'nested' or 'global'"),
+        ("train model.axes.paragraph.rule=rand", "'real', 'random'"),
+        ("train model.heads=7", "model.heads can be: 1, 2, 4, 8"),
+        ("train model.axes.token.share=0.75", "add up to more than 1"),
+        ("train model.axes.token.share=0.4", "multiple of 0.03125"),
+        ("train micro_batch_size=5", "one of: 1, 2, 4, 8, 16"),
+        ("train trainer.max_steps=5", "Use steps"),
+        ("train trainer.devcies=2", "Did you mean 'trainer.devices'?"),
+        ("train trainer.precision=16", "'bf16-mixed'"),
+        ("train corpus=text", "corpus.path="),
+        ("train corpus.path=nowhere", "does not exist"),
+        ("train corpus.store=nowhere corpus.headings=drop", "no effect on a prepared store"),
+        ("train corpus=hub", "corpus.id="),
+        ("evaluate runs=2024", "runs=2024 does not exist"),
+        ("evaluate runs=.", "No finished run"),
+        ("evaluate analysis=[wel]", "Did you mean 'well'?"),
+        ("evaluate analysis.well.min_pair=5", "Did you mean 'analysis.well.min_pairs'?"),
+        ("evaluate analysis.well.estimator=binned", "'exact' or 'linear'"),
+        ("evaluate analysis=[shuffle] analysis.well.min_pairs=5", "needs well among"),
+        ("evaluate split=train", "'test', 'validation' or 'both'"),
+        ("prepare corpus.encoding=klingon", "no such encoding"),
+    ],
+)
+def test_a_mistake_gets_one_message_before_any_work(cli, tmp_path, arguments, expected):
+    output = cli(*arguments.split(), HF_HUB_OFFLINE="1").failed()
+    (message,) = (line for line in output.splitlines() if not line.startswith("Preparing"))
+    assert message.startswith("Error: ") and expected in message
+    assert not (tmp_path / "runs").exists()
+
+
+def test_a_hub_that_never_answers_leads_to_advice_on_local_files(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        environment = os.environ | {"HF_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}"}
+        command = [sys.executable, ROOT / "train.py", "model=random_axial", "corpus=wikitext2", "steps=2"]
+        result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert result.returncode == 1 and "corpus.path=" in result.stderr and "Traceback" not in result.stderr
+
+
+def test_help_lists_the_choices_without_importing_torch():
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", ROOT / "train.py", "--help"], capture_output=True, text=True
+    )
+    assert "random_axial" in result.stdout and "sweep: frequency" in result.stdout and "| torch\n" not in result.stderr
+
+
+@pytest.mark.parametrize("multirun", [[], ["-m"]])
+def test_odd_paths_and_names_stay_text(cli, tiny, prose, tmp_path, multirun):
+    source = shutil.copy(prose, tmp_path / "é=[a, b] ${x}'~.jsonl")
+    root = "2024 (é)=${y}"
+    cli("train", *multirun, *tiny, f"corpus.path={source}", f"run_root={root}", "tag=007").succeeded()
+    assert len(list((tmp_path / root).glob("hierarchical-text-tiny-007-seed0-*"))) == 1
+    cli("evaluate", f"runs={root}", "analysis=loss", "out=1e3", "logger=none").succeeded()
+    assert (tmp_path / "1e3/report.html").exists()

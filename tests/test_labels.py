@@ -1,0 +1,137 @@
+import math
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import torch
+
+from data_modules.datamodule import BatchPlan, CorpusDataModule, MicroBatches
+from data_modules.stream import TokenStream
+from data_modules.windows import document_windows, training_start
+from helpers import build, settings_of
+from hrope import load_run
+from hrope.positions.edits import merge, set_displacement, split
+from hrope.positions.labels import Labeller
+
+# Two documents. The first: paragraphs of (2, 3) and (2) tokens. The second: (1, 2).
+STREAM = TokenStream(
+    np.arange(10),
+    np.array([0, 7]),
+    np.array([0, 5, 7]),
+    np.array([0, 2, 5, 7, 8]),
+    {"section": np.array([0, 0, 1, 0, 0])},
+    np.ones(10),
+)
+
+
+@pytest.fixture(scope="module")
+def store(prose):
+    return build(prose)
+
+
+def labeller(store, *overrides, seed=0):
+    return Labeller(settings_of("scale=tiny", *overrides).model, store.info.lengths, seed)
+
+
+def test_true_coordinates_by_hand():
+    nested, counted = ({k: v.tolist() for k, v in STREAM.coordinates(3, 10, i).items()} for i in ("nested", "global"))
+    assert nested == {
+        "paragraph": [0, 0, 1, 1, 2, 2, 2],
+        "sentence": [1, 1, 0, 0, 0, 1, 1],
+        "token": [1, 2, 0, 1, 0, 0, 1],
+        "section": [0, 0, 1, 1, 2, 2, 2],
+    }
+    assert counted == nested | {"sentence": [1, 1, 2, 2, 0, 1, 1], "token": [3, 4, 5, 6, 0, 1, 2]}
+    assert STREAM.coordinates(8, 10, "nested")["paragraph"].tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("rule", ["random", "resampled", "periodic"])
+@pytest.mark.parametrize("axis", ["paragraph", "sentence", "token"])
+def test_fake_labels_have_the_density_of_the_real_ones(store, rule, axis):
+    stream, column = store.split("train").stream, ["paragraph", "sentence", "token"].index(axis)
+
+    def boundaries(feed):
+        windows = (feed(stream, start, start + 1000, (start,))[:, column] for start in range(0, 90_000, 1000))
+        return sum(np.count_nonzero(w[1:] == 0 if axis == "token" else np.diff(w)) for w in windows)
+
+    assert boundaries(labeller(store, f"model.axes.{axis}.rule={rule}")) == pytest.approx(
+        boundaries(labeller(store)), rel=0.08
+    )
+
+
+def test_random_labels_ignore_the_text_and_change_with_step_and_seed(store):
+    stream, feed = store.split("train").stream, labeller(store, "model=random_axial")
+    here, there = feed(stream, 0, 900, ("train", 0)), feed(stream, 5000, 5900, ("train", 0))
+    assert np.array_equal(here[:, 0], there[:, 0]) and not np.array_equal(here[:, 1:], there[:, 1:])
+    assert np.array_equal(here[:, 1:], labeller(store)(stream, 0, 900, ())[:, 1:])
+    assert not np.array_equal(
+        here[:, 0], labeller(store, "model=random_axial", seed=1)(stream, 0, 900, ("train", 0))[:, 0]
+    )
+    batches = MicroBatches(stream, feed, BatchPlan(0, 512, 2, 2, 20))
+    assert len({tuple(row.tolist()) for step in range(20) for row in batches[step].coords[..., 0]}) == 40
+
+
+def test_periodic_labels_are_a_grid_and_a_flat_model_gets_reading_order(store):
+    stream = store.split("train").stream
+    grid = labeller(store, "model=periodic_axial")(stream, 77, 2077, ())[:, 0]
+    assert np.ptp(np.diff(np.flatnonzero(np.diff(grid)))) <= 1
+    assert labeller(store, "model=rope")(stream, 77, 80, ()).tolist() == [[0, 0, 0], [0, 0, 1], [0, 0, 2]]
+
+
+def test_variants_and_any_number_of_devices_get_the_same_batches(store):
+    stream = store.split("train").stream
+
+    def step(name, first_step, micro=4, world_size=1):
+        feed = labeller(store, f"model={name}")
+        plans = [BatchPlan(0, 64, 4, micro, 9, first_step, rank, world_size) for rank in range(world_size)]
+        parts = [
+            MicroBatches(stream, feed, p)[(5 - first_step) * p.accumulation + i]
+            for i in range(plans[0].accumulation)
+            for p in plans
+        ]
+        return [torch.cat(column) for column in zip(*parts, strict=True)]
+
+    tokens, coords, targets = step("random_axial", 0)
+    assert torch.equal(tokens[:, 1:], targets[:, :-1])
+    for name in ("hierarchical", "periodic_axial", "sentence_axial", "rope"):
+        assert torch.equal(step(name, 0)[0], tokens)
+    torch.testing.assert_close(step("random_axial", 3, micro=1, world_size=2), [tokens, coords, targets])
+
+
+@pytest.mark.parametrize("tokens", [101, 199, 200, 1000, 1037])
+def test_a_pass_has_no_window_twice_and_none_past_the_end(tokens):
+    per_pass = max(1, tokens // 100 - 1)
+    for number in range(30):
+        starts = sorted(training_start(tokens, 100, 0, number * per_pass + i) for i in range(per_pass))
+        assert starts[-1] + 100 < tokens and all(b - a == 100 for a, b in pairwise(starts))
+
+
+def test_validation_counts_each_token_once_on_three_processes(store):
+    parts = [
+        CorpusDataModule(store, labeller(store), BatchPlan(0, 300, 6, 2, 1, 0, rank, 3), None) for rank in range(3)
+    ]
+    targets = torch.cat([batch.targets.flatten() for part in parts for batch in part.validation_batches()])
+    assert sorted(targets[targets >= 0].tolist()) == sorted(store.split("validation").stream.tokens[1:].tolist())
+
+
+def test_a_tail_counts_from_64_tokens():
+    assert document_windows(256 + 63, 256) == [(0, 256)]
+    assert document_windows(256 + 64, 256) == [(0, 256), (256, 320)]
+
+
+def test_merge_then_split_restores_and_each_touches_one_boundary_of_one_axis():
+    coords = torch.tensor([[0, 0, 0], [0, 1, 1], [1, 0, 0], [1, 1, 1], [2, 0, 0], [2, 1, 1]])
+    merged, halved = merge(coords, 0, 2), split(coords, 0, 3)
+    assert merged[:, 0].tolist() == [0, 0, 0, 0, 1, 1] and halved[:, 0].tolist() == [0, 0, 1, 2, 3, 3]
+    assert torch.equal(merged[:, 1:], coords[:, 1:]) and torch.equal(halved[:, 1:], coords[:, 1:])
+    assert torch.equal(split(merged, 0, 2), coords) and torch.equal(merge(halved, 0, 3), coords)
+    assert set_displacement(coords, 1, 1, 5)[:, 1].tolist() == [0, 5, 0, 1, 0, 1]  # only up to the restart
+
+
+def test_an_automatic_base_keeps_the_slowest_plane_from_wrapping_and_is_shared_with_the_control(trained):
+    options = [f"model.axes.{axis}.base=auto" for axis in ("paragraph", "token")]
+    real, control = (load_run(trained(f"model={name}", *options)) for name in ("hierarchical", "random_axial"))
+    torch.testing.assert_close(real.frequencies(), control.frequencies())
+    for axis in ("paragraph", "token"):
+        span = max(np.ptp(window.true[axis].numpy()) for window in real.windows("test"))
+        assert math.pi / 2 < span * real.frequencies()[axis][-1] < 1.2 * math.pi

@@ -1,0 +1,146 @@
+import html.parser
+import math
+
+import pandas as pd
+import pytest
+from matplotlib.figure import Figure
+
+import hrope
+from hrope.analyses.rows import COLUMNS
+from hrope.report.answers import questions
+from hrope.report.style import Palette
+from hrope.report.tables import Table, latex
+
+NAME = "=<img src=x>$\\frac_&%"
+
+
+class Page(html.parser.HTMLParser):
+    def __init__(self, source):
+        super().__init__()
+        self.tags, self.sources, self.text = set(), [], ""
+        self.feed(source)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.sources += [value for key, value in attributes if key in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_whole_study_in_one_command(cli, trained, tmp_path):
+    from helpers import as_text, made_up_documents, write_lines
+    from hrope.cli.arguments import quoted
+
+    rows = [{"text": as_text(d).replace(".", " <script>x</script>.")} for d in made_up_documents(60)]
+    corpus = f"corpus.path={write_lines(tmp_path / 'a.jsonl', rows)}", "corpus.name=wikitext2"
+    folders = [
+        trained(*corpus, f"model={m}", f"seed={seed}") for m in ("hierarchical", "random_axial") for seed in (0, 1)
+    ]
+    folders.append(trained(*corpus, "model=learned", f"model.name={quoted(NAME)}"))
+    arguments = (
+        "evaluate",
+        f"runs=[{','.join(map(str, folders))}]",
+        "out=out",
+        "logger=none",
+        "max_windows=1",
+        "bootstrap_draws=100",
+    )
+    output = cli(
+        *arguments, "analysis.well.min_documents=3", "analysis.shuffle.permutations=1", "workers=2"
+    ).succeeded()
+    assert NAME in output and "Each model less its control" in output
+
+    table = pd.read_csv(tmp_path / "out/results.csv")
+    promised = "analysis corpus model run step quantity x value ci_low ci_high n_documents n_seeds status"
+    assert " ".join(table.columns).startswith(promised) and "'" + NAME in set(table["model"])
+    assert set(table["analysis"]) == {
+        "loss",
+        "well",
+        "interventions",
+        "dose",
+        "shuffle",
+        "substitution",
+        "corpus_stats",
+        "heads",
+    }
+    assert {"u", "u_star", "u_min", "location", "gap"} <= set(table[table["analysis"] == "well"]["quantity"])
+    assert table[table["status"] != "ok"]["value"].isna().all() and table[table["n_seeds"] == 2]["run"].isna().all()
+
+    page = Page((tmp_path / "out/report.html").read_text())
+    assert not page.tags & {"script", "link"} and all(source.startswith("data:image/png") for source in page.sources)
+    assert all(
+        text in page.text
+        for text in (NAME, "<script>", "Is the well deeper", "-0.481", "at another scale (ours: tiny)")
+    )
+    for name in ("well", "dose", "effects", "heads_u_min", "heads_merge", "training", "passage"):
+        assert (tmp_path / f"out/figures/{name}.pdf").read_bytes().startswith(b"%PDF")
+        assert (tmp_path / f"out/figures/{name}.png").read_bytes().startswith(b"\x89PNG")
+    assert (
+        r"=\textless{}img src=x\textgreater{}\$\textbackslash{}frac\_\&\%"
+        in (tmp_path / "out/tables/loss.tex").read_text()
+    )
+
+    (tmp_path / "out/figures/mine.png").touch()
+    assert "Measuring" not in cli(*arguments, "analysis=loss").succeeded()
+    assert {file.stem for file in (tmp_path / "out/figures").iterdir()} == {"training", "mine"}
+
+
+def test_the_position_figures_come_as_matplotlib_figures(trained):
+    runs = [trained("model.context=64", f"model={name}") for name in ("hierarchical", "sinusoidal")]
+    figures = hrope.figures(
+        runs, ["geometry", "embeddings", "length", "retrieval"], points=20, span=8, max_documents=4, workers=1
+    )
+    steps = {
+        f"geometry_{name}"
+        for name in ("gram", "agreement", "spectrum", "fit", "perturbed", "layers", "transport", "angles")
+    }
+    assert steps | {"embeddings", "length", "retrieval"} <= figures.keys()
+    for figure in figures.values():
+        panels = [ax for ax in figure.axes if ax.get_label() != "<colorbar>"]
+        assert isinstance(figure, Figure) and all(ax.get_xlabel() and ax.get_ylabel() for ax in panels)
+
+
+def verdict(analysis, **quantities):
+    rows = []
+    for quantity, (low, high, *status) in quantities.items():
+        row = {"analysis": analysis, "quantity": quantity, "value": (low + high) / 2, "ci_low": low, "ci_high": high}
+        rows.append(dict.fromkeys(COLUMNS, "") | row | {"status": (*status, "ok")[0], "n_documents": 9, "n_seeds": 3})
+    ((answer,),) = (question.answers for question in questions(pd.DataFrame(rows)))
+    return answer.verdict
+
+
+@pytest.mark.parametrize(
+    ("analysis", "quantities", "expected"),
+    [
+        ("well", {"gap": (-0.3, -0.1), "gap_u_min": (0.1, 0.2)}, "Yes, deeper."),
+        ("well", {"gap": (0.1, 0.3), "gap_u_min": (-0.3, -0.1)}, "No, shallower."),
+        ("well", {"gap": (-0.3, 0.01), "gap_u_min": (-0.3, -0.1)}, "Unresolved."),
+        ("well", {"gap": (math.nan, math.nan, "no_well"), "gap_u_min": (-0.3, -0.1)}, "Its curve goes lower."),
+        ("well", {"spread_ratio": (0.9, 9)}, "Unresolved."),
+        ("interventions", {"merge": (0.1, 0.2), "split": (-0.2, -0.1)}, "Yes: a merge raises"),
+        ("interventions", {"merge": (-0.2, -0.1), "split": (0.1, 0.2)}, "Yes: a merge lowers"),
+        ("interventions", {"merge": (0.1, 0.2), "split": (-0.2, 0.1)}, "Unresolved."),
+        ("shuffle", {"u_star_change": (-0.03, 0.07), "u_min_change": (0.1, 0.2)}, "Unresolved."),
+        (
+            "substitution",
+            {"periodic_minus_real": (1, 2), "random_minus_periodic": (-2, -1), "constant_minus_random": (1, 2)},
+            "No.",
+        ),
+        ("loss", {"loss_gap": (0.01, 0.02)}, "No, worse."),
+    ],
+)
+def test_answers_follow_the_intervals(analysis, quantities, expected):
+    assert verdict(analysis, **quantities).startswith(expected)
+
+
+def test_a_model_keeps_its_colour_whatever_stands_beside_it():
+    few, many = Palette(["random_axial"]), Palette(["mine", "rope", "random_axial [a=1]", "random_axial [a=2]"])
+    assert few["random_axial"]["color"] == many["random_axial [a=2]"]["color"] != many["mine"]["color"]
+    assert many["random_axial [a=1]"] != many["random_axial [a=2]"]
+
+
+def test_latex_has_true_minus_signs_and_no_accidental_options():
+    assert r"{[}a{]}-b & $-$0.5 {[}$-$0.7, +0.1{]} \\" in latex(
+        Table("", "", ["x", "y"], [["[a]-b", "-0.5 [-0.7, +0.1]"]])
+    )

@@ -1,0 +1,132 @@
+import math
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from hrope import HierarchicalRotary, HropeError
+
+BASES = (100, 100, 10_000)
+
+
+def rotation_matrix(coordinate, planes, tops=(1, 1, 1), head_dim=16):
+    blocks = []
+    for value, count, base, top in zip(coordinate, planes, BASES, tops, strict=True):
+        for k in range(count):
+            angle = value * top * base ** (-k / count)
+            blocks.append([[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]])
+    return torch.block_diag(*map(torch.tensor, blocks), torch.eye(head_dim - 2 * len(blocks)))
+
+
+@pytest.fixture
+def inputs():
+    torch.manual_seed(0)
+    return torch.randn(2, 3, 12, 16), torch.randn(2, 3, 12, 16), torch.randint(50, (2, 12, 3))
+
+
+def scores(rotary, queries, keys, coords):
+    queries, keys = rotary(queries, keys, coords)
+    return queries @ keys.mT
+
+
+@pytest.mark.parametrize("planes", [(2, 2, 4), (0, 3, 5), (1, 0, 2)])
+@pytest.mark.parametrize("contiguous", [True, False], ids=["complex product", "real arithmetic"])
+def test_equals_explicit_rotation_matrices(inputs, planes, contiguous):
+    queries, keys, coords = inputs
+    queries = queries if contiguous else queries.mT.contiguous().mT
+    rotated, _ = HierarchicalRotary(16, planes, tops=(0.5, 1, 2))(queries, keys, coords)
+    for b in range(2):
+        for t in range(12):
+            matrix = rotation_matrix(coords[b, t].tolist(), planes, (0.5, 1, 2))
+            torch.testing.assert_close(rotated[b, :, t], queries[b, :, t] @ matrix.T, atol=2e-5, rtol=0)
+
+
+def test_one_global_token_axis_is_the_rope_of_transformers(inputs):
+    from transformers.models.llama import modeling_llama as llama
+
+    queries, keys, coords = inputs
+    coords[..., 2] = torch.arange(12)
+    config = llama.LlamaConfig(
+        hidden_size=48, num_attention_heads=3, rope_parameters={"rope_type": "default", "rope_theta": 1e4}
+    )
+    halves = [*range(0, 16, 2), *range(1, 16, 2)]  # transformers pairs channel k with k + 8
+    tables = llama.LlamaRotaryEmbedding(config)(queries, coords[..., 2])
+    theirs = llama.apply_rotary_pos_emb(queries[..., halves], keys[..., halves], *tables)
+    for ours, expected in zip(HierarchicalRotary(16, (0, 0, 8))(queries, keys, coords), theirs, strict=True):
+        torch.testing.assert_close(ours[..., halves], expected)
+
+
+@pytest.mark.parametrize("axis", range(3))
+def test_a_constant_shift_changes_nothing(inputs, axis):
+    queries, keys, coords = inputs
+    rotary, shifted = HierarchicalRotary(16), coords + 1_000_000 * (torch.arange(3) == axis)
+    torch.testing.assert_close(scores(rotary, queries, keys, shifted), scores(rotary, queries, keys, coords))
+
+
+def test_the_paragraph_coordinate_changes_only_its_own_term(inputs):
+    queries, keys, coords = inputs
+    edited = coords.clone()
+    edited[:, 6:, 0] += 3
+    rotary = HierarchicalRotary(16)
+    (q0, k0), (q1, k1) = rotary(queries, keys, coords), rotary(queries, keys, edited)
+    assert torch.equal(q0[..., 4:] @ k0[..., 4:].mT, q1[..., 4:] @ k1[..., 4:].mT)
+    assert (q0[..., :4] @ k0[..., :4].mT - q1[..., :4] @ k1[..., :4].mT)[..., 6:, :6].abs().mean() > 0.1
+
+
+def test_half_precision_keeps_all_positions_and_frequencies_apart():
+    exact, half = HierarchicalRotary(16, learnable=True), HierarchicalRotary(16, learnable=True).to(torch.bfloat16)
+    assert torch.equal(half.frequencies(), exact.frequencies())
+    coords, ones = torch.arange(1024)[:, None].expand(-1, 3), torch.ones(1, 1, 1024, 16)
+    rotated, _ = half(ones.bfloat16(), ones.bfloat16(), coords)
+    assert rotated.dtype == torch.bfloat16
+    assert len(rotated[0, 0].float().unique(dim=0)) == 1024
+    torch.testing.assert_close(rotated.float(), exact(ones, ones, coords)[0], atol=0.005, rtol=0)
+
+
+def test_learnable_frequencies_pass_a_gradient_check_and_start_as_the_fixed_ones(inputs):
+    queries, keys, coords = inputs
+    learnable = HierarchicalRotary(16, learnable=(True, False, True)).requires_grad_(False)
+    assert torch.equal(scores(learnable, *inputs), scores(HierarchicalRotary(16), *inputs))
+
+    def rotated(paragraph, token):
+        weights = {"log_scales.0": paragraph, "log_scales.2": token}
+        return torch.func.functional_call(
+            learnable.double(), weights, (queries[:1, :1].double(), keys.double(), coords[0])
+        )[0]
+
+    assert torch.autograd.gradcheck(rotated, [(0.1 * torch.randn(n)).double().requires_grad_() for n in (2, 4)])
+
+
+def test_works_alone_in_a_plain_grouped_query_layer_in_bf16():
+    script = """
+import sys, torch, hrope
+from torch import nn
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q, self.kv, self.rotary = nn.Linear(64, 64), nn.Linear(64, 64), hrope.HierarchicalRotary(16)
+
+    def forward(self, x, coords):
+        q = self.q(x).unflatten(-1, (4, 16)).transpose(1, 2)
+        k, v = self.kv(x).unflatten(-1, (4, 16)).transpose(1, 2).chunk(2, dim=1)
+        return nn.functional.scaled_dot_product_attention(*self.rotary(q, k, coords), v, is_causal=True, enable_gqa=True)
+
+torch.manual_seed(0)
+layer, x, coords = Attention(), 2 * torch.randn(2, 20, 64), torch.randint(900, (2, 20, 3))
+exact = layer(x, coords)
+assert (exact - layer(x, 0 * coords)).abs().max() > 0.5
+half = layer.bfloat16()(x.bfloat16(), coords)
+half.sum().backward()
+assert half.dtype == torch.bfloat16 and (half - exact).abs().max() < 0.06 and layer.q.weight.grad.any()
+assert not {"pytorch_lightning", "hydra", "omegaconf", "pandas"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_wrong_shapes_are_explained(inputs):
+    with pytest.raises(HropeError, match="head_dim of at least 18"):
+        HierarchicalRotary(16, (3, 3, 3))
+    with pytest.raises(HropeError, match="3 axes"):
+        HierarchicalRotary(16)(inputs[0], inputs[1], inputs[2][..., :2])

@@ -1,0 +1,198 @@
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+
+import pandas as pd
+import pyarrow
+import pytest
+
+from data_modules import sources
+from data_modules.base import HropeError
+from data_modules.document import Notes
+from data_modules.segment import find_paragraphs
+from data_modules.settings import CorpusSettings
+from helpers import as_text, build, made_up_documents, settings_of, write_lines
+
+TEXT = (
+    "“Café au lait,” she said; it was a long\nway to the river, and nobody\nwalked it.\n\nWe drove – it took an hour.\n"
+)
+EXPECTED = [
+    "“Café au lait,” she said; it was a long way to the river, and nobody walked it.\n\n",
+    "We drove – it took an hour.\n\n",
+]
+
+
+def read(path, notes=None, **settings):
+    notes = notes or Notes()
+    documents = (find_paragraphs(raw, notes) for raw in sources.read(CorpusSettings(path=str(path), **settings), notes))
+    return [[p.text for p in document.paragraphs] for document in documents if document.paragraphs]
+
+
+def table(rows, delimiter=","):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows(rows)
+    return text.getvalue().encode()
+
+
+def lines(*rows):
+    return "\n".join(row if row == "" else json.dumps(row) for row in rows).encode()
+
+
+PARQUET = pd.DataFrame({"id": [1, 2], "Text": [None, TEXT]}).to_parquet()
+SAME_TEXT = {
+    "plain.txt": TEXT.encode(),
+    "crlf.txt": TEXT.replace("\n", "\r\n").encode(),
+    "cr.txt": TEXT.replace("\n", "\r").encode(),
+    "mark.txt": TEXT.encode("utf-8-sig"),
+    "wide.txt": TEXT.encode("utf-16"),
+    "wide-unmarked.txt": TEXT.encode("utf-16-be"),
+    "windows.txt": TEXT.encode("cp1252"),
+    "blanks.txt": ("\n \n" + TEXT.replace("\n\n", " \n \t\n\n\n")).encode(),
+    "unended.txt": TEXT.rstrip().encode(),
+    "UPPER.TXT": TEXT.encode(),
+    "page.md": TEXT.encode(),
+    "a.txt.gz": gzip.compress(TEXT.encode()),
+    "a.TXT.BZ2": bz2.compress(TEXT.encode()),
+    "a.jsonl.xz": lzma.compress(lines({"text": TEXT})),
+    "a.jsonl.zst": pyarrow.compress(lines({"text": TEXT}), "zstd", asbytes=True),
+    "gaps.jsonl": lines(
+        {"TEXT": None, "url": "x"}, "", None, {}, {"TEXT": " "}, {"TEXT": TEXT.replace("\n", "\r\n"), "url": "y"}
+    ),
+    "strings.jsonl": lines(TEXT),
+    "list.json": json.dumps([{"id": 1, "story": TEXT}], indent=1).encode("utf-16"),
+    "lines.json": lines({"text": ""}, {"text": TEXT}),
+    "wrapped.json": json.dumps({"version": 1, "data": [{"text": TEXT}]}).encode(),
+    "pandas.json": pd.DataFrame({"text": [TEXT], "id": [3]}).to_json().encode(),
+    "comma.csv": table([["id", "text"], [1, ""], [], [2, TEXT]]),
+    "semicolon.csv": b"\xef\xbb\xbf" + table([["ID", " Text "], ["", ""], [1, TEXT]], ";"),
+    "titled.csv": b"My export\n\n" + table([["text"], [TEXT]]),
+    "tabs.tsv": table([["text", "id"], [TEXT, 1]], "\t"),
+    "a.parquet": PARQUET,
+    "a.parquet.gz": gzip.compress(PARQUET),
+    "gutenberg.txt": f"Title: X\n\n*** START OF THE PROJECT GUTENBERG EBOOK\nX ***\n{TEXT}\n*** END OF THE PROJECT GUTENBERG EBOOK X ***\nLicence".encode(),
+}
+
+
+@pytest.mark.parametrize("name", SAME_TEXT)
+def test_the_same_text_gives_the_same_document(tmp_path, name):
+    (tmp_path / name).write_bytes(SAME_TEXT[name])
+    assert read(tmp_path) == read(tmp_path / name) == read(tmp_path / "*.*") == [EXPECTED]
+
+
+def test_a_guessed_encoding_is_reported_with_its_setting(tmp_path):
+    path, guessed, told = tmp_path / "a.txt", Notes(), Notes()
+    path.write_bytes(TEXT.encode("cp1252"))
+    assert read(path, guessed) == read(path, told, encoding="cp1252")
+    assert "corpus.encoding=cp1252" in guessed.warnings[0] and not told.warnings
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", b"one\n\x89PNG\x00\x00\x01", r"a\.txt, line 2: this is a binary file"),
+        ("a.txt", "é è\nà ü\n".encode() + b"\xe9", r"a\.txt, line 3: not valid utf-8.*corpus\.encoding"),
+        ("a.jsonl", b'{"text": "a"}\n\n{"text": "b\n', r"a\.jsonl, line 3: broken JSON"),
+        ("a.json", b'[\n{"text": "a"},\n\n{"text" 1}]', r"a\.json, line 4: broken JSON"),
+        ("a.jsonl", lines({"text": "a"}, {"other": "b"}), r"a\.jsonl, line 2: the column 'text' is missing"),
+        ("a.jsonl", lines({"text": "a"}, {"text": 5}), r"line 2: expected text but found int"),
+        ("a.jsonl", lines({"left": "a", "right": "b"}), r"line 1: .*corpus\.column.*left, right"),
+        ("a.csv", b"id,text\n1,a\n2,b, c\n", r"a\.csv, line 3: broken table"),
+        ("a.csv", b'id,text\n1,"a\n2,b\n', r"a\.csv, line 2: broken table"),
+        ("a.csv", b"This file has no header at all.\nOnly text.\n", r"line 1: this looks like text"),
+        ("a.parquet", b"PAR1 broken", r"a\.parquet is not a readable parquet"),
+        ("a.txt.gz", gzip.compress(TEXT.encode())[:-9], r"Could not read .*a\.txt\.gz"),
+        ("a.txt", b" \n\n", r"is empty"),
+        ("a.csv", b"id,text\n", r"is empty"),
+        ("a.docx", b"PK", r"holds no file that corpus=text reads"),
+    ],
+)
+def test_bad_files_are_named_with_line_and_cause(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(HropeError, match=message):
+        build(tmp_path)
+
+
+def test_a_wrong_column_or_an_oversized_document_says_what_to_set(tmp_path):
+    path = write_lines(tmp_path / "a.jsonl", [{"text": "word " * 300}])
+    with pytest.raises(HropeError, match=r"no column 'txt'.*Candidates: text"):
+        build(path, column="txt")
+    with pytest.raises(HropeError, match=r"a\.jsonl, line 1.*corpus\.max_document_mb"):
+        build(path, max_document_mb=0.001)
+
+
+def test_whatever_is_skipped_is_counted(tmp_path):
+    for name, content in {"a.jsonl": SAME_TEXT["gaps.jsonl"], "b.txt": b"", "c.png": b"x", "d.py": b"x = (\n"}.items():
+        (tmp_path / name).write_bytes(content)
+    notes = build(tmp_path).info.notes
+    assert notes["skipped empty rows and files"] == 5 and notes["skipped files of an unknown type (.png)"] == 1
+    assert notes["Python files that do not tokenise, split by physical lines"] == 1
+
+
+def test_the_layout_can_be_told(tmp_path):
+    (tmp_path / "a.txt").write_text(TEXT)
+    assert len(read(tmp_path, layout="lines")[0]) == 4
+
+
+def test_file_names_give_splits_only_when_all_have_one(tmp_path):
+    def splits():
+        return [raw.split for raw in sources.read(CorpusSettings(path=str(tmp_path)), Notes())]
+
+    for name, expected in (("test.txt", [None]), ("train.txt", ["test", "train"]), ("notes.txt", [None] * 3)):
+        (tmp_path / name).write_text(TEXT)
+        assert splits() == expected
+
+
+@pytest.mark.parametrize(
+    ("corpus", "column", "file"),
+    [
+        ("openwebtext", "text", "train-0.parquet"),
+        ("python_code", "content", "file-1.json.gz"),
+        ("hub", "story", "train.jsonl"),
+    ],
+)
+def test_hub_corpora_stream_through_datasets_up_to_the_budget(tmp_path, corpus, column, file):
+    texts = [
+        f"def f{n}():\n    return {n}\n\n" * 30 if corpus == "python_code" else as_text(d)
+        for n, d in enumerate(made_up_documents(400))
+    ]
+    frame = pd.DataFrame({"path": "x", column: texts})
+    frame.to_parquet(tmp_path / file) if "parquet" in file else frame.to_json(
+        tmp_path / file, orient="records", lines=True
+    )
+    chosen = settings_of(
+        "scale=tiny", f"corpus={corpus}", f"corpus.id={tmp_path}", f"corpus.column={column}", "corpus.max_tokens=5000"
+    )
+    info = build(None, **chosen.corpus.model_dump(exclude={"path"})).info
+    assert info.notes["rows read before the train stream was left"] == 300
+    assert 5000 <= info.splits["train"].tokens < 7000 and info.splits["test"].documents == 60
+    assert info.layout == ("python" if corpus == "python_code" else "blank_lines")
+
+
+def test_segments_from_another_tool_get_whitespace_and_labels(tmp_path):
+    row = {
+        "split": "train",
+        "paragraphs": [["A b.", "C d."], ["E f."]],
+        "labels": {"turn": [["me", "you"], "me"], "page": [7, 9]},
+    }
+    store = build(write_lines(tmp_path / "a.jsonl", [row]), source="segmented")
+    document = store.split("train").document(0)
+    assert store.encoder.tokenizer.decode(document.tokens.tolist()) == "A b. C d.\n\nE f.\n\n"
+    assert {axis: values.tolist() for axis, values in document.labels.items()} == {"page": [7, 7, 9], "turn": [0, 1, 2]}
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"paragraphs": ["flat"]}, "each a list of sentences"),
+        ({"text": "a"}, '"paragraphs" must be'),
+        ({"paragraphs": [["a"]], "split": "tset"}, "the split is 'tset'"),
+        ({"paragraphs": [["a"]], "labels": {"turn": [1, 2]}}, "one entry for each"),
+        ({"paragraphs": [["a"]], "labels": {"../x": [1]}}, "cannot name labels"),
+    ],
+)
+def test_a_malformed_segmented_line_is_named(tmp_path, row, message):
+    with pytest.raises(HropeError, match=f"a.jsonl, line 2: .*{message}"):
+        build(write_lines(tmp_path / "a.jsonl", [{"paragraphs": [["a"]]}, row]), source="segmented")

@@ -1,0 +1,128 @@
+import json
+import os
+import shutil
+import signal
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from data_modules.base import HropeError
+from data_modules.store import Store
+from data_modules.summary import pair_counts
+from helpers import as_text, build, made_up_documents, wait_for, write_lines, write_prose
+
+
+def dumped(path, **settings):
+    dump = path.with_name("dump.out")
+    store = build(path, dump=dump, **settings)
+    return store, [json.loads(line) for line in dump.read_text().splitlines()]
+
+
+def test_splits_ignore_file_order_and_keep_duplicates_together(tmp_path):
+    rows = [{"text": as_text(document[:2])} for document in made_up_documents(300)]
+    rows += rows[:100]
+    store, documents = dumped(write_lines(tmp_path / "a.jsonl", rows))
+    assert build(write_lines(tmp_path / "b.jsonl", rows[::-1])).info.fingerprint == store.info.fingerprint
+    distinct = {(str(row["paragraphs"]), row["split"]) for row in documents}
+    assert Counter(split for _, split in distinct) == {"train": 180, "validation": 60, "test": 60}
+
+
+def test_the_tokenizer_and_punkt_see_only_the_training_split(tmp_path):
+    def fitted(held_out):
+        (tmp_path / "train.txt").write_text(as_text(made_up_documents(1)[0]))
+        (tmp_path / "test.txt").write_text(held_out)
+        folder = build(tmp_path).folder
+        return folder, [(folder / name).read_bytes() for name in ("tokenizer.json", "punkt.json")]
+
+    (one, first), (other, second) = fitted("Plain."), fitted("Zzz. qq xyxyxy " * 200)
+    assert one != other and first == second
+
+
+@pytest.mark.parametrize("books", [2, 12])
+def test_long_files_are_cut_at_paragraphs_and_split_by_source_where_there_are_enough(tmp_path, books):
+    (tmp_path / "books").mkdir()
+    paragraphs = []
+    for number in range(books):
+        book = [paragraph for document in made_up_documents(12, seed=number) for paragraph in document]
+        (tmp_path / f"books/{number}.txt").write_text(as_text(book))
+        paragraphs += map(" ".join, book)
+    store, documents = dumped(tmp_path / "books")
+    assert sorted("".join(p).strip() for row in documents for p in row["paragraphs"]) == sorted(paragraphs)
+    assert len(documents) > 8 * books and {row["source"] for row in documents} == {f"{n}.txt" for n in range(books)}
+    straddling = len({(row["source"], row["split"]) for row in documents}) > books
+    assert straddling == (books == 2) == any("optimistic" in warning for warning in store.info.warnings)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"headings": "attach"}, {"separators": "drop", "headings": "drop"}, {"max_tokens": 3000}]
+)
+def test_dump_and_reload_give_the_same_store(tmp_path, options):
+    (tmp_path / "in").mkdir()
+    for number, document in enumerate(made_up_documents(12)):
+        (tmp_path / f"in/{number}.md").write_text(
+            f'# Head\n\n{as_text(document)}\n\n## 二\n好。走！ (Yes.)"No?!x\n```\na\n\n b\n```'
+        )
+        (tmp_path / f"in/{number}.py").write_text(f"def f():\n    return {number}\n\n    # end\n")
+    first, _ = dumped(tmp_path / "in", **options)
+    again = build(tmp_path / "dump.out", source="segmented", **options)
+    assert again.folder != first.folder and again.info.fingerprint == first.info.fingerprint
+    for file in first.folder.glob("*/*"):
+        assert file.read_bytes() == (again.folder / file.relative_to(first.folder)).read_bytes()
+
+
+def test_the_key_follows_content_and_settings_but_not_the_place(tmp_path):
+    path = write_prose(tmp_path / "a.jsonl", count=8)
+    first = build(path)
+    (tmp_path / "elsewhere").mkdir()
+    assert build(shutil.copy(path, tmp_path / "elsewhere")).folder == first.folder
+    assert build(path, vocab_size=301).folder != first.folder
+    before = path.stat()
+    path.write_text(path.read_text().replace("ba", "bo", 1))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert build(path).info.fingerprint != first.info.fingerprint
+
+
+def test_a_damaged_or_newer_store_is_refused(prose, tmp_path):
+    folder = shutil.copytree(build(prose).folder, tmp_path / "store")
+    os.truncate(folder / "train/tokens.bin", 100)
+    with pytest.raises(HropeError, match=r"damaged: train/tokens\.bin"):
+        Store(folder).split("train")
+    (folder / "store.json").write_text('{"format_version": 99}')
+    with pytest.raises(HropeError, match="newer hrope"):
+        Store(folder)
+
+
+def test_parallel_jobs_build_once_and_a_killed_build_is_never_read(cli, tmp_path):
+    path = write_prose(tmp_path / "large.jsonl", count=1500)  # enough to start the worker processes
+    arguments = "prepare", "corpus=text", f"corpus.path={path}", "scale=tiny", "cache_dir=cache", "corpus.workers=2"
+    killed = cli(*arguments)
+    wait_for(lambda: len(killed.living()) > 2)
+    os.kill(killed.pid, signal.SIGKILL)
+    wait_for(lambda: not killed.living())
+    assert not list(tmp_path.glob("cache/stores/text-*")) and list(tmp_path.glob("cache/stores/.*.partial"))
+    outputs = [command.succeeded() for command in (cli(*arguments), cli(*arguments))]
+    assert sum("Preparing the corpus" in output for output in outputs) == 1
+    (folder,) = (path for path in (tmp_path / "cache/stores").iterdir() if path.is_dir())
+    assert Store(folder).info.fingerprint == build(path, vocab_size=512, max_tokens=200_000).info.fingerprint
+
+
+def test_prepare_shows_counts_segments_and_whether_a_well_is_possible(cli, prose, tmp_path):
+    output = cli("prepare", "corpus=text", f"corpus.path={prose}", "scale=tiny", "dump=é [1].jsonl").succeeded()
+    assert "paragraphs a window of 256" in output and "corpus.layout=blank_lines" in output and "¶" in output
+    assert "Warning" not in output and len((tmp_path / "é [1].jsonl").read_text().splitlines()) == 250
+    write_lines(
+        tmp_path / "flat.jsonl", [{"split": "test", "paragraphs": [[f"[bold]{n}\x1b[2J " * 30]]} for n in range(70)]
+    )
+    output = cli("prepare", "corpus=segmented", "corpus.path=flat.jsonl", "scale=tiny").succeeded()
+    assert "cannot support a well" in output and "no training split" in output
+    assert "[bold]" in output and "\x1b" not in output
+
+
+def test_pair_counts_equal_a_loop():
+    labels = np.cumsum(np.random.default_rng(0).random(60) < 0.15)
+    expected = np.zeros((20, 64))
+    for i in range(60):
+        for j in range(i):
+            expected[labels[i] - labels[j], i - j] += 1
+    assert np.array_equal(pair_counts(labels, 64, 3), expected[:4])

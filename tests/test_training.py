@@ -1,0 +1,285 @@
+import json
+import math
+import os
+import resource
+import shutil
+import signal
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.nn import functional
+
+import hrope
+from data_modules.datamodule import BatchPlan, MicroBatches
+from helpers import settings_of, wait_for
+from hrope.model.transformer import Transformer
+from hrope.runs.identity import identity
+from hrope.runs.manifest import Inputs
+from hrope.training.job import plan_job, train
+
+LONG = ["model=random_axial", "model.dropout=0.1", "steps=45", "checkpoint_every=4", "log_every=3", "validate_every=10"]
+REPRODUCIBLE = ["step", "train_loss", "learning_rate", "grad_norm", "val_loss"]
+
+
+def metrics(folder):
+    return pd.read_csv(folder / "metrics.csv")
+
+
+def manifest(folder):
+    return json.loads((folder / "run.json").read_text())
+
+
+def weights(folder, name="last"):
+    return load_file(folder / f"{name}.safetensors")
+
+
+def logged_step(folder):
+    lines = [line for file in folder.glob("runs/*/metrics.csv") for line in file.read_text().splitlines()[1:]]
+    return max((int(line.split(",")[0]) for line in lines), default=0)
+
+
+def test_training_equals_a_plain_pytorch_loop(tiny, trained):
+    options = [
+        "steps=6",
+        "optim.warmup_steps=2",
+        "optim.clip=0.1",
+        "micro_batch_size=2",
+        "log_every=1",
+        "validation_windows=null",
+    ]
+    folder, job = trained(*options), plan_job(settings_of(*tiny, *options))
+    run, model = hrope.load_run(folder), Transformer(job.settings.model, 512)
+    matrices, vectors = ([p for p in model.parameters() if p.ndim == n] for n in (2, 1))
+    optimizer = torch.optim.AdamW(
+        [{"params": matrices, "weight_decay": 0.1}, {"params": vectors, "weight_decay": 0}], betas=(0.9, 0.95)
+    )
+    batches, losses = MicroBatches(job.store.split("train").stream, run.labeller, BatchPlan(0, 256, 4, 4, 6)), []
+    for step, rate in enumerate([0.5, 1, *(0.1 + 0.45 * (1 + math.cos(math.pi * n / 4)) for n in (1, 2, 3, 4))]):
+        tokens, coords, targets = batches[step]
+        losses.append(functional.cross_entropy(model(tokens, coords).flatten(0, 1), targets.flatten()))
+        optimizer.zero_grad()
+        losses[-1].backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        for group in optimizer.param_groups:
+            group["lr"] = 5e-3 * rate
+        optimizer.step()
+    assert metrics(folder)["train_loss"].tolist() == pytest.approx([loss.item() for loss in losses], rel=1e-5)
+    torch.testing.assert_close(weights(folder), model.state_dict(), atol=2e-4, rtol=0)
+
+    stream, total = job.store.split("validation").stream, 0.0
+    for start in range(0, len(stream) - 1, 256):
+        stop = min(start + 256, len(stream) - 1)
+        tokens, coords = (
+            torch.tensor(stream.tokens[start : stop + 1]).long(),
+            torch.tensor(run.labeller(stream, start, stop, ())),
+        )
+        total += functional.cross_entropy(
+            run.model(tokens[None, :-1], coords[None])[0], tokens[1:], reduction="sum"
+        ).item()
+    last, mean = metrics(folder).iloc[-1], total / (len(stream) - 1)
+    expected = [mean, math.exp(mean), total / math.log(2) / job.store.info.splits["validation"].bytes]
+    assert last[["val_loss", "val_perplexity", "val_bits_per_byte"]].tolist() == pytest.approx(expected, rel=3e-4)
+
+
+def test_identity_follows_what_affects_the_result_and_nothing_else():
+    def key(*overrides):
+        return identity(settings_of("scale=tiny", *overrides), Inputs(corpus_fingerprint="0"))
+
+    neutral = [
+        "run_root=x",
+        "cache_dir=y",
+        "corpus.path=z",
+        "trainer.devices=2",
+        "micro_batch_size=1",
+        "logger=none",
+        "log_every=3",
+    ]
+    assert key(*neutral, "checkpoint_every=7", "snapshots=[1]", "model.axes.token.top=1.0") == key()
+    changes = [
+        "seed=1",
+        "steps=9",
+        "tag=a",
+        "optim.lr=0.1",
+        "model.indexing=global",
+        "model.axes.sentence.base=99",
+        "trainer.precision=bf16-mixed",
+    ]
+    assert len({key(), *map(key, changes)}) == 1 + len(changes)
+
+
+def test_a_setting_added_later_leaves_the_identity_alone_at_its_default():
+    from hrope.config import OptimSettings, TrainSettings
+
+    class LaterOptim(OptimSettings):
+        epsilon: float = 1e-8
+
+    class Later(TrainSettings):
+        optim: LaterOptim
+
+    today, inputs = settings_of("scale=tiny"), Inputs(corpus_fingerprint="0")
+    data = today.model_dump()
+    assert identity(Later(**data), inputs) == identity(today, inputs)
+    assert identity(Later(**data | {"optim": data["optim"] | {"epsilon": 0.1}}), inputs) != identity(today, inputs)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT], ids=lambda number: number.name)
+def test_a_killed_run_resumes_to_the_same_bits(cli, tiny, trained, tmp_path, number):
+    for step in (1, 10, 27):
+        command = cli("train", *tiny, *LONG)
+        wait_for(lambda: logged_step(tmp_path) >= step)  # noqa: B023
+        os.kill(command.pid, number)
+        assert command.code == (-9 if number == signal.SIGKILL else 128 + number), command.output
+        (folder,) = cli.runs()
+        if number != signal.SIGKILL:
+            assert manifest(folder)["status"] == "interrupted" and manifest(folder)["step"] >= step
+    assert "Resuming at step" in cli("train", *tiny, *LONG).succeeded()
+    straight = trained(*LONG)
+    for name in ("last", "best"):
+        torch.testing.assert_close(weights(folder, name), weights(straight, name), atol=0, rtol=0)
+    pd.testing.assert_frame_equal(metrics(folder)[REPRODUCIBLE], metrics(straight)[REPRODUCIBLE], check_exact=True)
+    assert manifest(folder)["status"] == "finished" and not list(folder.glob(".*.partial"))
+
+
+def test_a_finished_run_is_skipped_and_two_processes_never_share_one(cli, tiny, tmp_path):
+    first = cli("train", *tiny, *LONG)
+    wait_for(lambda: logged_step(tmp_path))
+    os.kill(first.pid, signal.SIGSTOP)
+    assert "Another process is training" in cli("train", *tiny, *LONG).failed()
+    os.kill(first.pid, signal.SIGCONT)
+    first.succeeded()
+    (folder,) = cli.runs()
+    written = (folder / "last.safetensors").stat().st_mtime_ns
+    assert "Already finished" in cli("train", *tiny, *LONG).succeeded()
+    assert (folder / "last.safetensors").stat().st_mtime_ns == written
+
+
+def stop_at_step_two(tiny, tmp_path, monkeypatch):
+    settings = settings_of(*tiny, f"run_root={tmp_path}/runs")
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            "hrope.training.progress.ProgressDisplay.advance", lambda _, step: signal.raise_signal(signal.SIGTERM)
+        )
+        assert train(settings).exit_code == 143
+    return settings, plan_job(settings).folder
+
+
+def test_a_damaged_checkpoint_is_noticed_and_nothing_is_touched(tiny, tmp_path, monkeypatch):
+    settings, folder = stop_at_step_two(tiny, tmp_path, monkeypatch)
+    assert torch.load(folder / "resume.pt", weights_only=True)["step"] == 2
+    content = bytearray((folder / "resume.pt").read_bytes())
+    content[len(content) // 2] ^= 1
+    (folder / "resume.pt").write_bytes(content)
+    before = {file: file.read_bytes() for file in folder.glob("[!.]*.*")}
+    with pytest.raises(hrope.HropeError, match=r"resume\.pt is damaged.*delete it"):
+        train(settings)
+    assert {file: file.read_bytes() for file in folder.glob("[!.]*.*")} == before
+
+
+def limit_file_size():
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (400_000, 400_000))  # the weights fit, the checkpoint does not
+
+
+def test_a_full_disk_gets_a_message_and_spoils_nothing(cli, tiny, trained, tmp_path, monkeypatch):
+    _, folder = stop_at_step_two(tiny, tmp_path, monkeypatch)
+    saved = (folder / "resume.pt").read_bytes()
+    output = cli("train", *tiny, before=limit_file_size).failed()
+    assert "Could not write" in output and "resume.pt" in output and (folder / "resume.pt").read_bytes() == saved
+    cli("train", *tiny).succeeded()
+    torch.testing.assert_close(weights(folder), weights(trained()), atol=0, rtol=0)
+
+
+def test_lost_last_weights_come_back_from_the_checkpoint(tiny, trained, tmp_path):
+    folder = shutil.copytree(trained(), tmp_path / trained().name)
+    (folder / "last.safetensors").write_bytes(b"")
+    assert train(settings_of(*tiny, f"run_root={tmp_path}")).status == "finished"
+    torch.testing.assert_close(weights(folder), weights(trained()), atol=0, rtol=0)
+
+
+def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_weights(tiny, tmp_path, monkeypatch):
+    loss, calls = Transformer.loss, iter(range(1, 100))
+    monkeypatch.setattr(
+        Transformer, "loss", lambda *arguments: loss(*arguments) * (math.nan if next(calls) == 3 else 1)
+    )
+    with pytest.raises(hrope.HropeError, match=r"no longer finite at step 4.*weights of step 2"):
+        train(settings_of(*tiny, f"run_root={tmp_path}", "checkpoint_every=2"))
+    (folder,) = tmp_path.iterdir()
+    assert (manifest(folder)["status"], hrope.load_run(folder).step) == ("failed", 2)
+    assert all(weight.isfinite().all() for weight in weights(folder).values())
+
+
+def test_best_weights_and_the_warnings_of_many_passes_and_overfitting(cli, tiny):
+    options = ["corpus.max_tokens=300", "model.context=64", "steps=80", "validate_every=10", "optim.lr=0.03"]
+    output = cli("train", *tiny, *options).succeeded()
+    assert "passes over" in output and "overfitted" in output and "tokens/s" in output and " left" in output
+    (folder,) = cli.runs()
+    rows = metrics(folder)
+    assert hrope.load_run(folder, "best").step == rows["step"][rows["val_loss"].idxmin()] < 80
+
+
+def test_hours_on_a_cpu_are_announced_before_the_first_step(cli, tiny):
+    command = cli("train", *tiny, "steps=100000000", "trainer.accelerator=cpu")
+    wait_for(lambda: "step 1/" in command.output)
+    assert "hours on this CPU. scale=laptop" in command.output.partition("step 1/")[0]
+
+
+def test_two_processes_match_one(cli, tiny, trained):
+    options = ["model=random_axial", "steps=6", "log_every=1", "validation_windows=7"]  # seven do not share out evenly
+    cli("train", *tiny, *options, "trainer.devices=2", "micro_batch_size=1", "trainer.accelerator=cpu").succeeded()
+    (folder,), single = cli.runs(), trained(*options)
+    assert folder.name == single.name
+    np.testing.assert_allclose(metrics(folder)[REPRODUCIBLE], metrics(single)[REPRODUCIBLE], rtol=1e-5)
+    torch.testing.assert_close(weights(folder), weights(single), atol=2e-4, rtol=0)
+
+
+def test_two_nodes_meet_and_stop_together(cli, tiny, tmp_path):
+    from hrope.cli.processes import _free_port
+
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port())}
+    arguments = "train", *tiny, "steps=100000", "trainer.num_nodes=2", "trainer.accelerator=cpu"
+    nodes = [cli(*arguments, **meeting, NODE_RANK=str(rank)) for rank in range(2)]
+    wait_for(lambda: logged_step(tmp_path))
+    os.kill(nodes[1].pid, signal.SIGTERM)
+    assert [node.code for node in nodes] == [143, 143]
+    assert manifest(*cli.runs())["status"] == "interrupted" and manifest(*cli.runs())["step"] >= 1
+
+
+def test_bf16_training_stays_close_to_float32(trained):
+    half = trained("trainer.precision=bf16-mixed")
+    assert manifest(half)["precision"] == "bf16-mixed"
+    assert 0 < abs(metrics(half)["val_loss"].iloc[-1] - metrics(trained())["val_loss"].iloc[-1]) < 0.02
+
+
+def test_learnable_frequencies_move_without_decay_are_logged_and_can_start_from_another_run(trained):
+    options = ["model.axes.paragraph.learnable=true", f"init_from={trained()}", "snapshots=[0]"]
+    folder = trained(*options)
+    start, end = hrope.load_run(folder, 0), hrope.load_run(folder)
+    torch.testing.assert_close(start.model.embedding.weight, weights(trained())["embedding.weight"], atol=0, rtol=0)
+    assert not torch.equal(start.frequencies()["paragraph"], end.frequencies()["paragraph"])
+    assert (
+        metrics(folder).iloc[-1][["frequency/paragraph/0", "frequency/paragraph/1"]].tolist()
+        == end.frequencies()["paragraph"].tolist()
+    )
+    groups = torch.load(folder / "resume.pt", weights_only=True)["optimizer"]["param_groups"]
+    assert [(group["weight_decay"], len(group["params"])) for group in groups] == [(0.1, 9), (0, 5 + 1)]
+    with pytest.raises(hrope.HropeError, match="another tokenizer"):
+        trained(f"init_from={trained()}", "corpus.max_tokens=5000")
+
+
+def test_a_moved_run_needs_no_store_and_a_prepared_store_no_corpus(tiny, trained, tmp_path):
+    store = shutil.copytree(plan_job(settings_of(*tiny)).store.folder, tmp_path / "store")
+    outcome = train(
+        settings_of(*(o for o in tiny if "corpus" not in o), f"corpus.store={store}", f"run_root={tmp_path}")
+    )
+    assert outcome.detail.endswith(trained().name)
+    shutil.rmtree(store)
+    run = hrope.load_run(shutil.move(outcome.detail, tmp_path / "moved"))
+    tokens, coords = run.encode("Bane tiso kura. Nene baba.\n\nMelso.")
+    assert run.decode(tokens) == "Bane tiso kura. Nene baba.\n\nMelso." and not run.model.training
+    assert coords[:, :2].unique(dim=0).tolist() == [[0, 0], [0, 1], [1, 0]] and coords[0, 2] == 0
+    assert run.model(tokens[None], coords[None]).shape == (1, len(tokens), 512)
+    torch.testing.assert_close(run.attention(tokens, coords).sum(-1), torch.ones(2, 2, len(tokens)))
+    assert all(torch.equal(window.coords, window.true_coords) for window in run.windows("test"))

@@ -44,7 +44,7 @@ def _their_attentions(shape: ModelSettings) -> Callable[[], None]:
 
 def _edits(folder: str, analysis: Dose | Interventions, whole: bool) -> Callable[[], None]:
     subject = load_run(folder)
-    documents, measurement = Sample("test", 2, 5).documents(subject), analysis.measurements(subject)[0]
+    documents, measurement = Sample("test", 1, 8).documents(subject), analysis.measurements(subject)[0]
     assert isinstance(measurement, PerDocument)
 
     def reusing_the_prefix() -> None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from benchmarks.harness import Finding
 
-_VOCABULARY = 1_000_000  # Zipf's law over this many words keeps new ones coming, as in web text
+_VOCABULARY = 300_000  # drawn so that new words keep coming at about the rate of web text
 
 
 def _sentences() -> Iterator[str]:
@@ -24,7 +24,7 @@ def _sentences() -> Iterator[str]:
         ["".join(row[: 1 + int(np.log10(rank + 1) / 1.5)]) for rank, row in enumerate(parts)], dtype=object
     )
     while True:
-        drawn = words[(_VOCABULARY ** rng.random(100_000)).astype(int) - 1]
+        drawn = words[(_VOCABULARY ** rng.random(100_000) ** 1.3).astype(int) - 1]
         drawn[rng.random(len(drawn)) < 0.05] += ","
         for sentence in np.split(drawn, np.cumsum(rng.integers(6, 36, 4000)))[:-1]:
             yield " ".join(sentence).capitalize().rstrip(",") + "."
@@ -75,7 +75,7 @@ def run(scratch: Path) -> Iterator[Finding]:
     yield Finding("Time for 200 MB over that for 20 MB", [seconds[200] / seconds[20]], high=10)
 
     sentences, line = _sentences(), scratch / "line.txt"
-    words = " ".join(next(sentences) for _ in range(200_000)).replace(".", "").replace(",", "")
+    words = " ".join(next(sentences) for _ in range(250_000)).replace(".", "").replace(",", "")
     for megabytes in (5, 20):
         line.write_text((words * 2)[: megabytes * 1_000_000])
         seconds[megabytes], peak = _prepare(line)

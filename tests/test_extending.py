@@ -46,7 +46,8 @@ def test_the_example_runs_and_edited_code_is_never_stale(cli, extension, tmp_pat
 def test_an_edited_analysis_or_corpus_is_computed_again(cli, trained, tmp_path):
     found = []
     for constant in (1, 22):
-        code = f"def measure(run, window):\n    return {{'n': {constant}}}\n\ndef read(path):\n    return ['Text.'] * {constant}\n"
+        measure = f"def measure(run, window):\n    return {{'n': {constant}}}\n"
+        code = f"{measure}\ndef read(path):\n    return ['Text.'] * {constant}\n"
         (tmp_path / "mine.py").write_text(code)
         cli(
             "evaluate", f"runs={trained()}", "analysis=loss", "+analysis.mine._target_=mine.measure", "logger=none"

@@ -111,7 +111,8 @@ class Attention(nn.Module):
     def forward(self, x, coords):
         q = self.q(x).unflatten(-1, (4, 16)).transpose(1, 2)
         k, v = self.kv(x).unflatten(-1, (4, 16)).transpose(1, 2).chunk(2, dim=1)
-        return nn.functional.scaled_dot_product_attention(*self.rotary(q, k, coords), v, is_causal=True, enable_gqa=True)
+        q, k = self.rotary(q, k, coords)
+        return nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
 
 torch.manual_seed(0)
 layer, x, coords = Attention(), 2 * torch.randn(2, 20, 64), torch.randint(900, (2, 20, 3))

@@ -87,6 +87,34 @@ def test_trained_punkt_learns_abbreviations_and_cjk_marks_end_sentences():
     assert splitter.split("「好。」他走了！真的？\n\n") == ["「好。」", "他走了！", "真的？\n\n"]
 
 
+def test_the_shortcuts_give_what_plain_punkt_gives():
+    import random
+
+    from nltk.tokenize.punkt import PunktSentenceTokenizer, PunktTrainer
+
+    from data_modules.segment.punkt import QuickToken, QuickTokenizer
+
+    words = [
+        "Dr. Lee",
+        "J. Smith",
+        "the",
+        "The",
+        "house",
+        "house.",
+        "House,",
+        "3.",
+        "etc.",
+        "(so.)",
+        "why?",
+        "far-off.",
+    ]
+    text = " ".join(random.Random(0).choices(words + ["house", "the"] * 5, k=4000))
+    plain, quick = (PunktTrainer(text, **options).get_params() for options in ({}, {"token_cls": QuickToken}))
+    assert vars(plain) == vars(quick) and "dr" in plain.abbrev_types
+    plain.collocations.add(("house", "the"))
+    assert QuickTokenizer(plain).tokenize(text) == PunktSentenceTokenizer(plain).tokenize(text)
+
+
 def test_a_missing_punkt_tab_is_an_error_and_no_silent_switch(prose, monkeypatch):
     monkeypatch.setattr("nltk.data.path", [])
     with pytest.raises(HropeError, match=r"nltk\.downloader punkt_tab"):

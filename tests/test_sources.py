@@ -72,7 +72,8 @@ SAME_TEXT = {
     "tabs.tsv": table([["text", "id"], [TEXT, 1]], "\t"),
     "a.parquet": PARQUET,
     "a.parquet.gz": gzip.compress(PARQUET),
-    "gutenberg.txt": f"Title: X\n\n*** START OF THE PROJECT GUTENBERG EBOOK\nX ***\n{TEXT}\n*** END OF THE PROJECT GUTENBERG EBOOK X ***\nLicence".encode(),
+    "gutenberg.txt": f"Title: X\n\n*** START OF THE PROJECT GUTENBERG EBOOK\nX ***\n{TEXT}\n".encode()
+    + b"*** END OF THE PROJECT GUTENBERG EBOOK X ***\nLicence",
 }
 
 

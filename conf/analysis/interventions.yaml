@@ -1,3 +1,3 @@
 # @package analysis.interventions
 axis: paragraph
-boundaries: 2  # merges, and splits, in each window
+boundaries: 1  # merges, and splits, in each window

@@ -40,7 +40,9 @@ def train_punkt(text: str) -> Parameters:
 
     from nltk.tokenize.punkt import PunktTrainer
 
-    trainer = PunktTrainer()
+    from data_modules.segment.punkt import QuickToken
+
+    trainer = PunktTrainer(token_cls=QuickToken)
     try:
         trainer.train(text, finalize=True)
     except (ValueError, ZeroDivisionError):
@@ -72,14 +74,16 @@ def _as_data(parameters: Any) -> Parameters:
 
 class SentenceSplitter:
     def __init__(self, parameters: Parameters) -> None:
-        from nltk.tokenize.punkt import PunktParameters, PunktSentenceTokenizer
+        from nltk.tokenize.punkt import PunktParameters
+
+        from data_modules.segment.punkt import QuickTokenizer
 
         punkt = PunktParameters()
         punkt.abbrev_types = set(parameters["abbreviations"])
         punkt.collocations = set(map(tuple, parameters["collocations"]))
         punkt.sent_starters = set(parameters["starters"])
         punkt.ortho_context.update(parameters["orthography"])
-        self._punkt = PunktSentenceTokenizer(punkt)
+        self._punkt = QuickTokenizer(punkt)
 
     def split(self, paragraph: str) -> list[str]:
         """Sentences that join to `paragraph` exactly. Whitespace stays with the sentence before it."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 
 import numpy as np
 import torch
@@ -21,11 +22,12 @@ class DoseResponse(PerDocument):
     axis: str
     boundaries: int
     displacements: int
+    windows: int | None
 
     def measure(self, subject: Subject, document: HeldOutDocument) -> Arrays:
         doses = list(range(self.displacements + 1))
         sums, count = np.zeros(len(doses)), 0
-        for window in windows_of(subject, document.load(), document.name):
+        for window in islice(windows_of(subject, document.load(), document.name), self.windows):
             for site in choose_sites(subject, window, self.axis, "merge", self.boundaries):
                 count += 1
                 if subject.sees(self.axis):
@@ -41,6 +43,7 @@ class Dose(AxisAnalysis):
 
     boundaries: PositiveInt = 1
     displacements: PositiveInt = 12
+    windows: PositiveInt | None = 1
 
     def measurements(self, subject: Subject) -> list[Measurement]:
         return [DoseResponse(**self.model_dump())]

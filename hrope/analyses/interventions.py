@@ -93,7 +93,7 @@ class Passage(Measurement):
 class Interventions(AxisAnalysis):
     name = "interventions"
 
-    boundaries: PositiveInt = 2
+    boundaries: PositiveInt = 1
 
     def measurements(self, subject: Subject) -> list[Measurement]:
         passage = [Passage(axis=self.axis)] if subject.sees(self.axis) else []

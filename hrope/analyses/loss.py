@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 
@@ -19,10 +20,11 @@ LOOK_AHEAD = "a sentence splitter looks a word ahead, so coordinates hold a litt
 
 class HeldOutLoss(PerDocument):
     rule: tuple[str, str] | None = None  # an axis, and the label rule to feed it in place of the model's own
+    windows: int | None = None
 
     def measure(self, subject: Subject, document: HeldOutDocument) -> Arrays:
         text, totals = document.load(), np.zeros(3)
-        for window in windows_of(subject, text, document.name, self.rule):
+        for window in islice(windows_of(subject, text, document.name, self.rule), self.windows):
             losses = subject.token_losses(window.tokens, window.coords)
             totals += losses.sum().item(), len(losses), text.sizes[window.start + 1 :][: len(losses)].sum()
         return dict(zip(("nats", "tokens", "bytes"), totals, strict=True))

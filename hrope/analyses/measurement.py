@@ -3,7 +3,7 @@
 import io
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -97,12 +97,12 @@ class Task:
         folder, parts = self.folder, self.measurement.parts(self.subject, self.sample)
         return {folder / f"{index:04}.npz": part for index, part in enumerate(parts)}
 
-    def is_done(self) -> bool:
-        return all(path.exists() for path in self._parts())
+    def missing(self) -> list[Path]:
+        return [path for path in self._parts() if not path.exists()]
 
-    def complete(self) -> None:
+    def complete(self, wanted: Container[Path]) -> None:
         for path, part in self._parts().items():
-            if not path.exists():
+            if path in wanted:
                 _write(path, part())
 
     def result(self) -> Arrays:

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import pairwise
 
+from pydantic import PositiveInt
+
 from hrope.analyses.groups import Group, Pair
 from hrope.analyses.loss import HeldOutLoss
 from hrope.analyses.measurement import Measurement
@@ -18,6 +20,8 @@ RULES = ("real", "periodic", "random", "constant")  # in the published order of 
 class Substitution(AxisAnalysis):
     name = "substitution"
 
+    windows: PositiveInt | None = 1
+
     def obstacle(self, subject: Subject) -> str | None:
         if not subject.sees(self.axis):
             return f"The model has no {self.axis} coordinate, so no labels change its loss."
@@ -27,7 +31,7 @@ class Substitution(AxisAnalysis):
 
     def _loss(self, subject: Subject, rule: str) -> HeldOutLoss:
         own = subject.description.settings.get(f"model.axes.{self.axis}.rule")
-        return HeldOutLoss(rule=None if rule == own else (self.axis, rule))
+        return HeldOutLoss(rule=None if rule == own else (self.axis, rule), windows=self.windows)
 
     def measurements(self, subject: Subject) -> list[Measurement]:
         return [self._loss(subject, rule) for rule in RULES]

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from concurrent.futures import as_completed
+from pathlib import Path
 
 import torch
 from joblib import cpu_count
@@ -16,6 +16,7 @@ from hrope.analyses.measurement import Task
 log = logging.getLogger("hrope")
 
 _THREADS_PER_WORKER = 4
+_PARTS_PER_WORKER = 6  # less work than this does not repay a process's start
 
 
 def choose_devices(device: str, workers: int | None) -> list[str]:
@@ -32,21 +33,29 @@ def choose_devices(device: str, workers: int | None) -> list[str]:
 
 
 def measure_all(tasks: list[Task], devices: list[str]) -> None:
-    jobs = partition((task for task in tasks if not task.is_done()), lambda task: id(task.subject))
-    devices = devices[: len(jobs)]
-    if jobs:
-        log.info("Measuring %d model(s) on %s", len(jobs), ", ".join(devices))
-    if len(devices) <= 1:
-        for number, job in enumerate(jobs, start=1):
-            log.info("Measured %s (%d/%d)", _measure(job, devices[0]), number, len(jobs))
+    """Each worker takes a share of every subject's parts, so that one run is as quick as many."""
+    jobs = [
+        (own, missing)
+        for own in partition(tasks, lambda task: id(task.subject))
+        if (missing := list(dict.fromkeys(path for task in own for path in task.missing())))
+    ]
+    if not jobs:
         return
+    devices = devices[: max(1, sum(len(missing) for _, missing in jobs) // _PARTS_PER_WORKER)]
+    log.info("Measuring %d model(s) on %s", len(jobs), ", ".join(devices))
     setup = os.getpid(), max(1, cpu_count() // len(devices))
-    workers = [ProcessPoolExecutor(1, initializer=_serve, initargs=setup) for _ in devices]
+    workers = [ProcessPoolExecutor(1, initializer=_serve, initargs=setup) for _ in devices] if len(devices) > 1 else []
     try:
-        lanes = [index % len(devices) for index in range(len(jobs))]
-        futures = [workers[lane].submit(_measure, job, devices[lane]) for job, lane in zip(jobs, lanes, strict=True)]
-        for number, future in enumerate(as_completed(futures), start=1):
-            log.info("Measured %s (%d/%d)", future.result(), number, len(jobs))
+        shares = [
+            [w.submit(_measure, own, set(missing[i :: len(workers)]), devices[i]) for i, w in enumerate(workers)]
+            for own, missing in jobs
+        ]
+        for number, ((own, missing), futures) in enumerate(zip(jobs, shares, strict=True), start=1):
+            if not workers:
+                _measure(own, set(missing), devices[0])
+            for future in futures:
+                future.result()
+            log.info("Measured %s (%d/%d)", own[0].subject.name, number, len(jobs))
     finally:
         for worker in workers:
             worker.shutdown(kill_workers=True)
@@ -57,10 +66,9 @@ def _serve(parent: int, threads: int) -> None:
     torch.set_num_threads(threads)
 
 
-def _measure(tasks: list[Task], device: str) -> str:
+def _measure(tasks: list[Task], parts: set[Path], device: str) -> None:
     subject = tasks[0].subject
     subject.device = device
-    for task in tasks:
-        task.complete()
+    for task in {task.folder: task for task in tasks}.values():  # analyses share measurements
+        task.complete(parts)
     subject.release()
-    return subject.name

@@ -31,7 +31,7 @@ def _document_pool(random_labels: bool) -> np.ndarray:
         lengths = np.where(rng.random(400) < 0.25, rng.integers(5, 15, 400), rng.lognormal(np.log(typical), 0.6, 400))
         ends = np.cumsum(rng.geometric(1 / 128, 400) if random_labels else lengths)
         labels = np.searchsorted(ends, np.arange(_WINDOWS * _CONTEXT)).reshape(_WINDOWS, -1)
-        pool.append(sum(pair_counts(window, _CONTEXT, 5) for window in labels).T[:_FARTHEST])
+        pool.append(np.sum([pair_counts(window, _CONTEXT, 5) for window in labels], axis=0).T[:_FARTHEST])
     return np.array(pool, dtype=np.int32)
 
 

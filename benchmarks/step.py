@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from benchmarks.baseline import GPT2_VOCAB, neox
 from benchmarks.harness import Finding, in_turns, settings_for
 from hrope.config import TrainSettings
+from hrope.model import kernels
 from hrope.model.cost import flops_per_token
 from hrope.model.transformer import Transformer
 from hrope.training.hardware import choose_hardware, peak_flops
@@ -45,12 +47,18 @@ def steps(ours: bool, settings: TrainSettings, vocab: int, batch: int, count: in
     return work
 
 
-def _products() -> Callable[[], None]:
+def _steps_without_onednn(*case: Any) -> Callable[[], None]:
+    kernels.PREFER_ONEDNN = False
+    return steps(True, *case)
+
+
+def _products(fastest: bool) -> Callable[[], None]:
+    kernels.PREFER_ONEDNN &= fastest
     matrix, out = torch.randn(2, _MATRIX, _MATRIX)
 
     def work() -> None:
         for _ in range(_PRODUCTS):
-            torch.mm(matrix, matrix, out=out)
+            kernels.product(matrix, matrix, out)
 
     return work
 
@@ -60,20 +68,25 @@ def run(scratch: Path) -> Iterator[Finding]:
     cases = [(laptop, laptop.corpus.vocab_size, 4, 5, "cpu"), (paper, GPT2_VOCAB, 2, 1, "cpu")]
     for case in cases + [(paper, GPT2_VOCAB, 16, 20, "cuda")] * torch.cuda.is_available():
         settings, vocab, batch, count, device = case
-        against_matmul = settings is paper and device == "cpu"
+        against_matmul, onednn = settings is paper and device == "cpu", kernels.PREFER_ONEDNN and device == "cpu"
         contenders = {"ours": partial(steps, True, *case), "neox": partial(steps, False, *case)}
-        timings = in_turns(
-            contenders | ({"matmul": _products} if against_matmul else {}), rounds=3 if against_matmul else 5
-        )
+        if onednn:
+            contenders["plain"] = partial(_steps_without_onednn, *case)
+        libraries = ["torch.mm", "oneDNN"][: against_matmul * (1 + onednn)]
+        contenders |= {name: partial(_products, name == "oneDNN") for name in libraries}
+        timings = in_turns(contenders, rounds=5 if against_matmul else 9)
         ours, theirs, tokens = timings["ours"], timings["neox"], count * batch * settings.model.context
         what = f"Training, `{settings.scale_name}` shape, {device}, micro-batch {batch}: speed over GPT-NeoX"
         detail = f"{tokens / ours.median:,.0f} against {tokens / theirs.median:,.0f} tokens/s"
         yield Finding(what, ours.speed_over(theirs), low=1.4 if device == "cpu" else 1.3, detail=detail)
+        if onednn:
+            yield Finding("The same without oneDNN", timings["plain"].speed_over(theirs), low=1.4)
         flops = tokens * flops_per_token(settings.model, vocab)
+        for name in libraries:
+            shares = [speed * flops / (2 * _MATRIX**3 * _PRODUCTS) for speed in ours.speed_over(timings[name])]
+            what = f"`paper` shape: model FLOP/s over a large matrix product's, by {name}"
+            yield Finding(what, shares, low=0.75, detail=f"{flops / ours.median / 1e9:.0f} GFLOP/s")
         if against_matmul:
-            shares = [speed * flops / (2 * _MATRIX**3 * _PRODUCTS) for speed in ours.speed_over(timings["matmul"])]
-            detail = f"{flops / ours.median / 1e9:.0f} GFLOP/s"
-            yield Finding("`paper` shape: model FLOP/s over a large matrix product's", shares, low=0.75, detail=detail)
             detail = f"{ours.peak_bytes / 1e9:.2f} against {theirs.peak_bytes / 1e9:.2f} GB"
             ratio = [ours.peak_bytes / theirs.peak_bytes]
             yield Finding("`paper` step: peak memory over GPT-NeoX's", ratio, high=0.6, detail=detail)

@@ -3,10 +3,12 @@ import os
 # Two test workers share the cores. Set before torch and NumPy are imported.
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 
+import shutil
 from pathlib import Path
 
 import pytest
 
+import hrope
 from helpers import Commands, write_prose
 
 
@@ -51,3 +53,20 @@ def cli(tmp_path):
     commands = Commands(tmp_path)
     yield commands
     commands.end_all()
+
+
+@pytest.fixture
+def sharp(trained, tmp_path):
+    """A private copy of a run, with weights large enough for every effect to be far from zero."""
+    from hrope.runs.weights import save_weights
+
+    def make(*overrides):
+        original = trained(*overrides)
+        folder = shutil.copytree(original, tmp_path / original.name, ignore=shutil.ignore_patterns("measurements"))
+        model = hrope.load_run(folder).model
+        for weight in model.parameters():
+            weight.data *= 8 if weight.ndim == 2 else 1
+        save_weights(model, folder / "last.safetensors", 4)
+        return folder
+
+    return make

@@ -12,7 +12,19 @@ import sys
 import time
 from pathlib import Path
 
+import hrope
+
 ROOT = Path(__file__).parents[1]
+FEW = {"max_documents": 8, "max_windows": 1, "bootstrap_draws": 50, "workers": 1}
+
+
+def analyze(runs, analysis, **settings):
+    table = hrope.analyze(runs, analysis, **FEW | settings)
+    return table[table["run"] == ""]
+
+
+def values(table, quantity):
+    return table[table["quantity"] == quantity]["value"].tolist()
 
 
 def made_up_documents(count=250, seed=0, sentences=(1, 1, 2, 3, 5)):

@@ -51,8 +51,10 @@ def test_fake_labels_have_the_density_of_the_real_ones(store, rule, axis):
     stream, column = store.split("train").stream, ["paragraph", "sentence", "token"].index(axis)
 
     def boundaries(feed):
-        windows = (feed(stream, start, start + 1000, (start,))[:, column] for start in range(0, 90_000, 1000))
-        return sum(np.count_nonzero(w[1:] == 0 if axis == "token" else np.diff(w)) for w in windows)
+        windows = (feed(stream, start, start + 1000, (start,)) for start in range(0, len(stream) - 1000, 1000))
+        # A paragraph's start is a sentence's too, even where the sentence index stays 0.
+        changes = (w[1:, 2] == 0 if axis == "token" else np.diff(w[:, : column + 1], axis=0).any(1) for w in windows)
+        return sum(map(np.count_nonzero, changes))
 
     assert boundaries(labeller(store, f"model.axes.{axis}.rule={rule}")) == pytest.approx(
         boundaries(labeller(store)), rel=0.08

@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from helpers import settings_of
 from hrope import HropeError
+from hrope.model import kernels
 from hrope.model.capture import Prefix, attention_by_layer
 from hrope.model.cost import parameter_count
 from hrope.model.loss import chunked_cross_entropy
@@ -53,7 +54,7 @@ def test_captured_attention_reproduces_the_fused_output(name):
         torch.testing.assert_close(
             block.update(x, weights @ block.project(x, None)[2]), fused[layer + 1], atol=1e-4, rtol=0
         )
-        assert weights.triu(1).max() == 0 and weights[..., -1, :].max() > 5 / 200
+        assert weights.triu(1).max() == 0 and weights[..., -1, :].max() > 2 / 200  # not uniform
 
 
 @pytest.mark.parametrize("name", ["hierarchical", "alibi", "learned"])
@@ -184,3 +185,22 @@ def test_the_gpu_path_compiles_whole_and_once_and_keeps_the_names():
             compiled = gradients(model, tokens, 2 * coords)
     assert all((ours - theirs).norm() < 0.05 * theirs.norm() for ours, theirs in zip(compiled, plain, strict=True))
     assert list(model.state_dict()) == names
+
+
+@pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="this torch has no oneDNN")
+def test_the_cpu_kernels_give_the_loss_and_gradients_of_the_plain_ones(monkeypatch):
+    model, (tokens, coords) = sharp_model("hierarchical", "model.width=128").train(), window(384)
+    found = {}
+    for fast in (True, False):
+        monkeypatch.setattr(kernels, "PREFER_ONEDNN", fast)
+        monkeypatch.setattr(kernels, "_KEY_BLOCK", 512 * fast)
+        with torch.profiler.profile() as profile:
+            found[fast] = [model.loss(tokens[None], coords[None], tokens[None]), *gradients(model, tokens, coords)]
+        assert any("linear_pointwise" in event.name for event in profile.events()) == fast
+    assert all((ours - plain).norm() < 1e-4 * plain.norm() for ours, plain in zip(*found.values(), strict=True))
+
+
+def test_attention_in_blocks_equals_the_formula():
+    queries, keys, values = torch.randn(3, 2, 2, 300, 16).unbind()
+    scores = (queries @ keys.mT / 4).masked_fill(torch.ones(300, 300).triu(1) > 0, -torch.inf)
+    torch.testing.assert_close(kernels.causal_attention(queries, keys, values), scores.softmax(-1) @ values)

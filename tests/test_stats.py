@@ -103,7 +103,7 @@ def test_a_cell_that_a_draw_empties_gets_no_weight():
 
 
 def test_an_unsteady_vertex_gets_no_interval():
-    found = wells([planted(0.02 * (K - 4.6) ** 2 - 0.6, noise=0.15)])
+    found = wells([planted(0.02 * (K - 4) ** 2 - 0.6, noise=0.15)])
     assert found.status() == "ok" and found.draws_without_well() > 0.05
     assert math.isnan(found.location().low) and 1 <= found.location().value <= 5
 

@@ -95,7 +95,15 @@ def test_two_jobs_under_ddp_give_exactly_two_runs(cli, tiny):
 
 
 def test_submitit_requeues_a_job_that_runs_out_of_time(cli, tiny, tmp_path):
-    sweep = cli("train", "-m", *tiny, "steps=60", "hydra/launcher=submitit_local", "hydra.launcher.timeout_min=1")
+    sweep = cli(
+        "train",
+        "-m",
+        *tiny,
+        "steps=400",
+        "validate_every=400",
+        "hydra/launcher=submitit_local",
+        "hydra.launcher.timeout_min=1",
+    )
     wait_for(lambda: training(cli))
     (controller,) = tmp_path.glob("runs/.sweeps/*/.submitit/*/*_submitted.pkl")
     os.kill(int(controller.name.partition("_")[0]), signal.SIGUSR2)  # it forwards the warning, as SLURM would
@@ -119,7 +127,7 @@ def test_a_dry_run_lists_each_named_study(cli, tmp_path, name, jobs):
     fewer = ["seed=0"] * (name != "laptop")
     output = cli("train", "-m", f"+sweep={name}", "dry_run=true", *fewer).succeeded()
     assert f"all {jobs // (3 if fewer else 1)}, one after another" in output and not (tmp_path / "runs").exists()
-    assert {"paper": "81,920,000", "laptop": "1,638,400   1.55e+13"}.get(name, "MB") in output
+    assert {"paper": "81,920,000", "laptop": "1,638,400 1.55e+13"}.get(name, "MB") in " ".join(output.split())
 
 
 def test_the_command_line_beats_a_study_and_the_scale_beats_the_main_file(cli, tiny):

@@ -62,7 +62,7 @@ def _parse(row: Any, place: str, notes: Notes) -> Document:
     split = str(row.get("split") or "").strip().lower()
     if split and split not in SPLIT_NAMES:
         raise ValueError(f"the split is '{split}', but must be train, validation, test or left out")
-    layout = row.get("layout") or "blank_lines"
+    layout: Any = row.get("layout") or "blank_lines"
     if layout not in get_args(Layout):
         raise ValueError(f"the layout is '{layout}', but must be one of {', '.join(get_args(Layout))}")
     if not isinstance(row.get("labels") or {}, dict):

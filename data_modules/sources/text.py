@@ -24,6 +24,7 @@ def read(settings: CorpusSettings, notes: Notes) -> Iterator[RawDocument]:
     splits = _named_splits(files, notes)
     for name, path in files.items():
         kind = file_format(path)
+        rows: Iterator[tuple[str, str]]
         if kind in records.FORMATS:
             rows = ((f"{name}, {place}", text) for place, text in records.read_column(path, settings, notes))
         else:

@@ -35,9 +35,17 @@ class Site:
         return later_rows[..., :size, self.at : self.stop].tril(-1).sum(dim=(-2, -1)) / (size * (size - 1) / 2)
 
 
-def find_sites(labels: Tensor, kind: str) -> list[Site]:
+def restarts_of(subject: Subject, window: Window, axis: str) -> list[int]:
+    """The tokens at which a nested sentence index begins again. After a one-sentence paragraph it does not change."""
+    if axis != "sentence":
+        return []
+    first = (window.true["sentence"] == 0) & (labels_of(subject, window, axis) == 0)
+    return (((window.true["paragraph"].diff() != 0) & first[1:]).nonzero().flatten() + 1).tolist()
+
+
+def find_sites(labels: Tensor, restarts: list[int], kind: str) -> list[Site]:
     """For `merge`, the boundaries between long enough segments; for `split`, the middles of long enough ones."""
-    edges = [0, *(labels.diff().nonzero().flatten() + 1).tolist(), len(labels)]
+    edges = sorted({0, *(labels.diff().nonzero().flatten() + 1).tolist(), *restarts, len(labels)})
     if kind == "split":
         sites = [Site(start, (start + stop) // 2, stop) for start, stop in pairwise(edges)]
     else:
@@ -48,7 +56,7 @@ def find_sites(labels: Tensor, kind: str) -> list[Site]:
 
 def choose_sites(subject: Subject, window: Window, axis: str, kind: str, most: int) -> list[Site]:
     """A seeded choice. A smaller `most` gives the first of a larger one's."""
-    sites = find_sites(labels_of(subject, window, axis), kind)
+    sites = find_sites(labels_of(subject, window, axis), restarts_of(subject, window, axis), kind)
     order = derive_rng(subject.seed, kind, window.document, window.start).permutation(len(sites))
     return [sites[index] for index in order[:most]]
 
@@ -59,6 +67,7 @@ class Editor:
     def __init__(self, subject: Subject, window: Window, axis: str, stop: int | None = None) -> None:
         self.subject, self.axis = subject, axis
         self.tokens, self.coords = window.tokens[:stop], window.coords[:stop]
+        self._restarts = restarts_of(subject, window, axis)
         self._prefix = Prefix()
 
     def unedited(self) -> Iterator[Tensor]:
@@ -73,7 +82,8 @@ class Editor:
     def edited(self, at: int, displacements: list[int], stop: int | None = None) -> Iterator[Tensor]:
         """By layer, [displacements, heads, queries from `at` to `stop`, keys]."""
         column = self.subject.axes.index(self.axis)
-        coords = torch.stack([set_displacement(self.coords[:stop], column, at, d) for d in displacements])
+        until = next((restart for restart in self._restarts if restart > at), None)
+        coords = torch.stack([set_displacement(self.coords[:stop], column, at, d, until) for d in displacements])
         return self.subject.attention_by_layer(self.tokens[:stop], coords, at, self._prefix)
 
     def log_attention(self, at: int, displacements: list[int]) -> Iterator[Tensor]:

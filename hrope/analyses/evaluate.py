@@ -96,7 +96,8 @@ def evaluate(settings: EvaluateSettings) -> Results:
     ]
     measure_all(tasks, devices)
 
-    records, exhibits = [], []
+    records = []
+    exhibits: list[Exhibit] = []
     for name, analysis in analyses.items():
         obstacles = {group: analysis.excuse(group.first) for group in study.groups}
         groups = [group for group, obstacle in obstacles.items() if obstacle is None]

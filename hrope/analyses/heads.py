@@ -66,7 +66,7 @@ class Heads(UsesWell):
                     curve = cells.pooled_curve(Cells(sums[None], cells.arms[0].pairs[None]))
                     estimates = {
                         "u_min": Estimate(np.fmin.reduce(curve), n_documents=documents),
-                        "merge": Estimate(merge[layer, head], n_documents=np.count_nonzero(data["merges"])),
+                        "merge": Estimate(float(merge[layer, head]), n_documents=int((data["merges"] > 0).sum())),
                     }
                     for quantity, estimate in estimates.items():
                         yield Row(group, quantity, estimate, head, note="exploratory", single=True, layer=layer)

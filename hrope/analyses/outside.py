@@ -23,7 +23,8 @@ class WindowValues(PerDocument):
 
     def measure(self, subject: Subject, document: HeldOutDocument) -> Arrays:
         plugin = Plugin.model_validate_json(self.plugin)
-        function, totals = plugin.load(), {}
+        function = plugin.load()
+        totals: dict[str, tuple[float, int]] = {}
         for window in windows_of(subject, document.load(), document.name):
             values = function(subject, window)
             if not isinstance(values, Mapping):

@@ -1,6 +1,7 @@
 """Does the well change when the paragraphs of a document are put in a random order?"""
 
 from collections.abc import Iterator, Sequence
+from typing import get_args
 
 from pydantic import PositiveInt
 
@@ -14,7 +15,7 @@ from hrope.analyses.study import Study
 from hrope.analyses.subject import Subject
 from hrope.analyses.well import UsesWell, WellCells
 from hrope.stats.curves import Cells
-from hrope.stats.well import Wells
+from hrope.stats.well import Depth, Wells
 
 
 def reorder(document: TokenStream, order: Sequence[int]) -> TokenStream:
@@ -59,11 +60,11 @@ class Shuffle(UsesWell):
         for whole in groups:
             for group, single in pooled_and_single(whole):
                 wells = self._wells(study, [group], not single)
-                for depth in ("u_star", "u_min"):
+                for depth in get_args(Depth):
                     change, status = wells.contrast([1, -1], depth)
                     yield Row(group, f"{depth}_change", change, status=status, single=single)
         for pair in pairs:
             wells = self._wells(study, [pair.model, pair.control], True)
-            for depth in ("u_star", "u_min"):
+            for depth in get_args(Depth):
                 gap, status = wells.contrast([1, -1, -1, 1], depth)
                 yield Row(pair, f"{depth}_change_gap", gap, status=status)

@@ -1,7 +1,7 @@
 """The subjects of one evaluation, and the base class of the analyses that question them."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, ClassVar, Self
@@ -35,7 +35,7 @@ class Study:
         self.settings = settings
         self.groups = form_groups(subjects)
         self.pairs, self.notices = form_pairs(self.groups)
-        self.data = lru_cache(maxsize=48)(self._data)
+        self.data: Callable[..., Arrays] = lru_cache(maxsize=48)(self._data)
         self._samples: dict[int, Sample] = {}
         self._optimistic: set[str] = set()
         # Models that could be compared see the same windows, even if their scales' defaults differ.

@@ -85,7 +85,8 @@ def _explain(error: Exception, name: str, overrides: list[str]) -> HropeError:
     text = str(error)
     if isinstance(error, MissingConfigException) and error.missing_cfg_file and "/" in error.missing_cfg_file:
         group, _, option = error.missing_cfg_file.rpartition("/")
-        return unknown_choice(group, option, error.options or [])
+        # Hydra names no options for an entry of a list.
+        return unknown_choice(group, option, error.options or sorted(f.stem for f in (CONF / group).glob("*.yaml")))
     if "Ambiguous value" in text or "Sweep overrides" in text or "Sweep parameters" in text:
         return HropeError(
             "A list of values with commas needs -m, which runs them all. One list is written 'key=[a,b]'."

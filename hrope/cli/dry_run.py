@@ -1,6 +1,7 @@
 """List a sweep's jobs and their cost, without preparing a corpus or training."""
 
 from functools import cache
+from typing import Any
 
 from hrope.cli.console import print_table
 from hrope.config import TrainSettings
@@ -14,7 +15,7 @@ def show(jobs: list[tuple[str, TrainSettings]]) -> int:
     from hrope.training.hardware import choose_hardware, matmul_flops
 
     measured = cache(matmul_flops)
-    rows = []
+    rows: list[tuple[Any, ...]] = []
     for name, settings in jobs:
         hardware, vocab = choose_hardware(settings), _vocab_size(settings)
         flops = settings.tokens * flops_per_token(settings.model, vocab)

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from hrope.model.kernels import add_weight_gradient, product
+
 _CPU_CHUNK, _GPU_CHUNK = 512, 4096
 _ALIGNMENT = 64  # tensor cores want the vocabulary to be a multiple of this
 
@@ -57,16 +59,17 @@ def _through_head(
     with torch.autocast(device, enabled=False):
         for start in range(0, len(hidden), size):
             rows, wanted = hidden[start : start + size].to(dtype), targets[start : start + size, None]
-            logits = torch.mm(rows, head.T, out=buffer[: len(rows)])
+            logits = product(rows, head, buffer[: len(rows)])
             loss, for_logits = softmax_step(logits, wanted, vocab)
             counted = wanted >= 0
             losses.append((loss * counted).squeeze(1))
             if gradients is not None:
-                gradients[0][start : start + size] = (for_logits @ head) * counted
+                gradients[0][start : start + size] = product(for_logits, head.T) * counted
                 if in_place:
-                    gradients[1].addmm_(for_logits.T, rows * counted)
+                    add_weight_gradient(gradients[1], rows * counted, for_logits)
                 else:
                     gradients[1].add_((for_logits.T @ (rows * counted))[:vocab])
+            del logits, for_logits  # before the next chunk's exist
     return torch.cat(losses)
 
 

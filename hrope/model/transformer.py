@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from data_modules.base import derive_seed
 from hrope.config import ModelSettings
+from hrope.model.kernels import Linear, causal_attention
 from hrope.model.loss import chunked_cross_entropy
 from hrope.positions.rotary import Rotation
 from hrope.positions.schemes import INIT_STD, build_scheme
@@ -20,11 +21,11 @@ class Block(nn.Module):
         super().__init__()
         width, self.heads = settings.width, settings.heads
         self.attention_norm = nn.LayerNorm(width, bias=False)
-        self.qkv = nn.Linear(width, 3 * width, bias=False)
-        self.attention_out = nn.Linear(width, width, bias=False)
+        self.qkv = Linear(width, 3 * width)
+        self.attention_out = Linear(width, width)
         self.mlp_norm = nn.LayerNorm(width, bias=False)
-        self.mlp_in = nn.Linear(width, 4 * width, bias=False)
-        self.mlp_out = nn.Linear(4 * width, width, bias=False)
+        self.mlp_in = Linear(width, 4 * width)
+        self.mlp_out = Linear(4 * width, width)
         # Not on the attention weights: that would rule out the fused kernel, and they are what we measure.
         self.dropout = nn.Dropout(settings.dropout)
 
@@ -41,9 +42,9 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, rotate: Rotation | None, mask: Tensor | None) -> Tensor:
         queries, keys, values = self.project(x, rotate)
-        mask = mask if mask is None else mask.to(queries.dtype)
-        attended = functional.scaled_dot_product_attention(queries, keys, values, mask, is_causal=mask is None)
-        return self.update(x, attended)
+        if mask is None:
+            return self.update(x, causal_attention(queries, keys, values))
+        return self.update(x, functional.scaled_dot_product_attention(queries, keys, values, mask.to(queries.dtype)))
 
 
 class Transformer(nn.Module):

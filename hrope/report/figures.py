@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -128,8 +129,8 @@ def training(results: Results, palette: Palette) -> Iterator[Plate]:
     figure, axes = panels([corpus for corpus, _ in cases], columns=2)
     for ax, (corpus, column) in zip(axes, cases, strict=True):
         for (model, _), run in curves[curves["corpus"] == corpus].dropna(subset=column).groupby(["model", "run"]):
-            marks = {"marker": ""} if len(run) > 25 else {}
-            ax.plot(run["step"], run[column], **palette[str(model)] | marks, linewidth=1, alpha=0.8)
+            style: dict[str, Any] = palette[str(model)] | ({"marker": ""} if len(run) > 25 else {})
+            ax.plot(run["step"], run[column], **style, linewidth=1, alpha=0.8)
         ax.set(xlabel="step", ylabel=f"{'training' if column == 'train_loss' else 'validation'} loss, nats a token")
         ax.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     palette.legend(figure, curves["model"])

@@ -204,7 +204,8 @@ def position_tables(results: Results, palette: Palette) -> Iterator[Plate]:
     for left, right, e in zip(axes[::2], axes[1::2], exhibits, strict=True):
         points = e.data["components"]
         _heat_map(left, e.data["similarity"], 0, len(points) - 1, "position", "cosine")
-        figure.colorbar(right.scatter(*points.T, c=np.arange(len(points)), s=5, cmap="viridis"), label="position")
+        dots = right.scatter(points[:, 0], points[:, 1], c=np.arange(len(points)), s=5, cmap="viridis")
+        figure.colorbar(dots, label="position")
         right.set(xlabel="first principal component", ylabel="second principal component")
     yield Plate(
         "embeddings", "The position table: cosine similarity, and two principal components (first seed).", figure

@@ -53,8 +53,9 @@ class Tracker:
         import wandb
 
         tags = [tag[:64] for tag in (*description.get("tags", ()), *settings.tags) if tag]
+        description = description | {"tags": tags}
         self._run = wandb.init(
-            **description | {"tags": tags},
+            **description,
             project=settings.project,
             entity=settings.entity,
             dir=folder,

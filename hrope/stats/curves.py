@@ -41,7 +41,7 @@ def shared_pairs(counts: list[np.ndarray]) -> np.ndarray:
     if len(counts) == 1:
         return counts[0]
     with np.errstate(divide="ignore"):
-        return len(counts) / sum(1 / count for count in counts)
+        return np.divide(len(counts), sum(1 / count for count in counts))
 
 
 class Exact:
@@ -56,7 +56,7 @@ class Exact:
         self.displacement = column + 1
         self.base_distance, self.base_of_cell = np.unique(self.distance, return_inverse=True)
         self.to_curve = np.eye(reach)[column]  # [cells, reach]
-        self.supported = self.to_curve.any(axis=0)
+        self.supported: np.ndarray = np.any(self.to_curve, axis=0)
         present = np.any(
             [a.counts[:, self.distance, self.displacement] + a.counts[:, self.distance, 0] for a in arms],
             axis=0,
@@ -93,7 +93,7 @@ class Linear:
         self.arms, self.columns = arms, slice(1, reach + 1)
         counts = np.array([arm.counts.sum(axis=1)[:, self.columns] for arm in arms])
         enough = (counts.sum(axis=1) >= min_pairs) & (np.count_nonzero(counts, axis=1) >= min_documents)
-        self.supported = enough.all(axis=0)
+        self.supported: np.ndarray = np.all(enough, axis=0)
         self.contributes = np.any([arm.counts.any(axis=(1, 2)) for arm in arms], axis=0)[:, None] & self.supported
 
     def curves(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

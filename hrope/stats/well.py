@@ -133,7 +133,8 @@ class Wells:
 
     def contrast(self, factors: Sequence[float], depth: Depth) -> tuple[Estimate, Status]:
         """The sum of the conditions' depths times `factors`. Of U*, only if every one is a well."""
-        estimate = self.resampling.estimate(sum(f * self.replicates(c, depth) for c, f in enumerate(factors)))
+        terms = [factor * self.replicates(condition, depth) for condition, factor in enumerate(factors)]
+        estimate = self.resampling.estimate(np.sum(terms, axis=0))
         statuses = {self.status(c) for c, factor in enumerate(factors) if factor and depth == "u_star"}
         if "unsupported" in statuses or not len(self.fitted):
             return estimate.blank(), "unsupported"

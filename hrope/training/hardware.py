@@ -11,6 +11,7 @@ from pytorch_lightning.plugins.environments import LightningEnvironment, SLURMEn
 
 from data_modules.base import HropeError
 from hrope.config import TrainSettings
+from hrope.model.kernels import product
 from hrope.training.options import TrainerOptions
 
 _CPU_TOKENS, _GPU_TOKENS = 4096, 16_384  # in a micro-batch at width 512
@@ -67,6 +68,7 @@ def micro_batch_size(settings: TrainSettings, hardware: Hardware) -> int:
 def build_trainer(hardware: Hardware, accumulation: int, callbacks: list[pl.Callback]) -> pl.Trainer:
     options = hardware.options
     several = hardware.world_size > 1
+    extra: dict[str, Any] = {"enable_model_summary": False, **options.extra}
     try:
         return pl.Trainer(
             accelerator=hardware.accelerator,
@@ -82,7 +84,7 @@ def build_trainer(hardware: Hardware, accumulation: int, callbacks: list[pl.Call
             enable_checkpointing=False,
             enable_progress_bar=False,
             use_distributed_sampler=False,
-            **{"enable_model_summary": False} | options.extra,
+            **extra,
         )
     except Exception as error:  # Lightning rejects its arguments with several types
         raise HropeError(f"Lightning rejects the trainer.* settings: {error}") from error
@@ -96,7 +98,7 @@ def matmul_flops(accelerator: str, precision: str) -> float:
     seconds = []
     for _ in range(4):
         started = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
+        product(matrix, matrix)[0, 0].item()
         seconds.append(time.perf_counter() - started)
     return 2 * size**3 / min(seconds)
 

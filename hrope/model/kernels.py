@@ -1,0 +1,91 @@
+"""The linear layer and causal attention, in the forms that are fastest on a CPU. Other devices get the plain ones."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+_ROWS = 128  # oneDNN compiles a kernel for each shape, which only the regular ones repay
+_SMALL_WEIGHT = 2**22
+_QUERY_BLOCK, _KEY_BLOCK = 128, 512
+
+
+def _is_amd_with_avx512() -> bool:
+    """There MKL, which torch uses for float32, has half the speed of oneDNN, which torch also ships."""
+    info = Path("/proc/cpuinfo")
+    amd = info.exists() and "AuthenticAMD" in info.read_text()
+    return amd and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+PREFER_ONEDNN = _is_amd_with_avx512() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def _is_eager_cpu(x: Tensor) -> bool:
+    return x.is_cpu and not torch.compiler.is_compiling() and not torch.is_autocast_enabled("cpu")
+
+
+def _suits_onednn(x: Tensor) -> bool:
+    return PREFER_ONEDNN and _is_eager_cpu(x) and x.dtype == torch.float32 and math.prod(x.shape[:-1]) % _ROWS == 0
+
+
+def product(x: Tensor, weight: Tensor, buffer: Tensor | None = None) -> Tensor:
+    """x @ weight.T, where no gradient is needed. It may be written to `buffer`."""
+    if _suits_onednn(x):
+        return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+    return torch.matmul(x, weight.T, out=buffer)
+
+
+def _weight_gradient(x: Tensor, upstream: Tensor) -> Tensor:
+    """upstream.T @ x. oneDNN copies a transposed first operand, so that is the smaller one."""
+    inputs, outputs = x.flatten(0, -2).T, upstream.flatten(0, -2).contiguous().T
+    return product(outputs, inputs) if len(outputs) <= len(inputs) else product(inputs, outputs).T
+
+
+def add_weight_gradient(total: Tensor, x: Tensor, upstream: Tensor) -> None:
+    """total += upstream.T @ x, with no second tensor of that size if it is large."""
+    if _suits_onednn(x) and total.numel() <= _SMALL_WEIGHT:
+        total.add_(_weight_gradient(x, upstream))
+    else:
+        total.addmm_(upstream.T, x)
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return product(x, weight)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
+        x, weight = ctx.saved_tensors
+        return product(upstream, weight.T), _weight_gradient(x, upstream)
+
+
+class Linear(nn.Linear):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # Gradients of a model in eval mode are a user's own, who may want any part of autograd.
+        if _suits_onednn(x) and (self.training or not torch.is_grad_enabled()):
+            return _Product.apply(x, self.weight)
+        return super().forward(x)
+
+
+def causal_attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """All [batch, heads, time, head_dim]."""
+    time = queries.shape[2]
+    if not (_is_eager_cpu(queries) and _QUERY_BLOCK < time <= _KEY_BLOCK):
+        return functional.scaled_dot_product_attention(queries, keys, values, is_causal=True)
+    # The CPU kernel skips masked keys only in whole blocks, so in a short window it would skip none.
+    future = queries.new_full((time, time), -math.inf).triu(1)
+    parts: list[Tensor] = []
+    for block, mask in zip(queries.split(_QUERY_BLOCK, dim=2), future.split(_QUERY_BLOCK), strict=True):
+        stop = _QUERY_BLOCK * (len(parts) + 1)
+        part = functional.scaled_dot_product_attention(block, keys[:, :, :stop], values[:, :, :stop], mask[:, :stop])
+        parts.append(part.transpose(1, 2))
+    return torch.cat(parts, dim=1).transpose(1, 2)

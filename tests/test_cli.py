@@ -80,3 +80,11 @@ def test_odd_paths_and_names_stay_text(cli, tiny, prose, tmp_path, multirun):
     assert len(list((tmp_path / root).glob("hierarchical-text-tiny-007-seed0-*"))) == 1
     cli("evaluate", f"runs={root}", "analysis=loss", "out=1e3", "logger=none").succeeded()
     assert (tmp_path / "1e3/report.html").exists()
+
+
+def test_a_terminal_that_cannot_show_the_text_gets_escapes(cli, prose):
+    assert "\\xb6" in cli("prepare", "corpus=text", f"corpus.path={prose}", "scale=tiny", before=ascii_only).succeeded()
+
+
+def ascii_only():
+    sys.stdout.reconfigure(encoding="ascii", errors="strict")

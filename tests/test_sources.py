@@ -107,6 +107,7 @@ def test_a_guessed_encoding_is_reported_with_its_setting(tmp_path):
         ("a.txt.gz", gzip.compress(TEXT.encode())[:-9], r"Could not read .*a\.txt\.gz"),
         ("a.txt", b" \n\n", r"is empty"),
         ("a.csv", b"id,text\n", r"is empty"),
+        ("a.csv", b"id\n1\n2\n", r"line 2: it is not clear which column holds the text"),
         ("a.docx", b"PK", r"holds no file that corpus=text reads"),
     ],
 )

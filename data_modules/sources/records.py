@@ -65,13 +65,18 @@ def _plain(name: str) -> str:
     return name.strip().casefold()
 
 
+def _has_words(value: Any) -> bool:
+    """In a CSV file, a column of ids or dates is made of strings too."""
+    return isinstance(value, str) and any(map(str.isalpha, value))
+
+
 def _find_column(rows: list[Mapping[str, Any]], where: str, told: str | None) -> str:
     names = list(dict.fromkeys(name for row in rows for name in row))
     if told in names:
         return told
     wanted = [_plain(told)] if told else _USUAL_COLUMNS
     usual = [name for name in names if _plain(name) in wanted]
-    textual = [name for name in names if any(isinstance(row.get(name), str) for row in rows)]
+    textual = [name for name in names if any(_has_words(row.get(name)) for row in rows)]
     for candidates in ([name for name in usual if _plain(name) == "text"], usual, [] if told else textual):
         if len(candidates) == 1:
             return candidates[0]

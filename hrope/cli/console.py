@@ -1,5 +1,6 @@
 """What every command shares: its messages, and how it ends."""
 
+import io
 import logging
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -29,6 +30,8 @@ def command(body: Callable[[list[str]], int]) -> Callable[[], None]:
     @wraps(body)
     def main() -> None:
         log = show_messages()
+        if isinstance(sys.stdout, io.TextIOWrapper):  # corpus text may not fit the terminal's encoding
+            sys.stdout.reconfigure(errors="backslashreplace")
         sys.path.append(str(Path.cwd()))  # for a user's own modules; last, so that they shadow nothing
         try:
             sys.exit(body(sys.argv[1:]))

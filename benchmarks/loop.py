@@ -1,44 +1,50 @@
-"""The real training loop against the bare step, and the axial models against `rope`."""
+"""The real training loop against the bare step, and the axial models against `rope`.
+
+A bare step runs after each real one, so both meet the same noise. It is also the yardstick between the models.
+"""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
-import pandas as pd
+import numpy as np
+import pytorch_lightning as pl
 
-from benchmarks.harness import Finding, Timing, settings_for
+from benchmarks.harness import Finding, settings_for
 from benchmarks.step import steps
+from hrope.training.hardware import build_trainer
 from hrope.training.job import train
 
-_STEPS, _ROUNDS = 10, 5
+_ROUNDS = 7
+
+
+class _Alternate(pl.Callback):
+    def __init__(self, bare_step: Callable[[], None]) -> None:
+        self.bare_step = bare_step
+        self.clock: list[float] = []  # before and after each bare step
+
+    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+        self.clock.append(time.perf_counter())
+        self.bare_step()
+        self.clock.append(time.perf_counter())
+
+
+def _speeds(scratch: Path, model: str) -> np.ndarray:
+    """Over the bare step, per round. A round is the steps from one log row to the next; the first warms up."""
+    length = settings_for(scratch, "scale=laptop").log_every
+    overrides = f"model={model}", f"steps={(1 + _ROUNDS) * length + 1}", "validation_windows=1", "logger.mode=offline"
+    settings = settings_for(scratch, "scale=laptop", *overrides)
+    alternate = _Alternate(steps(True, settings, settings.corpus.vocab_size, settings.batch_size, 1, "cpu"))
+    with patch("hrope.training.fit.build_trainer", lambda *a: build_trainer(a[0], a[1], [*a[2], alternate])):
+        train(settings)
+    bare, real = np.diff(alternate.clock[:-1]).reshape(-1, length, 2).sum(axis=1)[1:].T
+    return bare / real
 
 
 def run(scratch: Path) -> Iterator[Finding]:
-    shared = (
-        "scale=laptop",
-        f"steps={_STEPS + 1}",
-        f"log_every={_STEPS + 1}",
-        "validation_windows=1",
-        "logger.mode=offline",
-    )
-    settings = settings_for(scratch, *shared)
-    bare_steps = steps(True, settings, settings.corpus.vocab_size, settings.batch_size, _STEPS, "cpu")
-    bare_steps()
-    timings = {name: Timing() for name in ("bare", "hierarchical", "random_axial", "rope")}
-    for number in range(_ROUNDS):
-        for name, timing in timings.items():
-            if name == "bare":
-                started = time.perf_counter()
-                bare_steps()
-                timing.seconds.append(time.perf_counter() - started)
-                continue
-            outcome = train(
-                settings_for(scratch / "loop", *shared, f"model={name}", f"seed={number}", f"cache_dir={scratch}/cache")
-            )
-            speed = pd.read_csv(Path(outcome.detail, "metrics.csv"))["tokens_per_second"].iloc[-1]  # after step 1
-            timing.seconds.append(_STEPS * settings.batch_size * settings.model.context / speed)
-    yield Finding(
-        "The real loop: speed over the bare step", timings["hierarchical"].speed_over(timings["bare"]), low=0.95
-    )
-    for name in ("hierarchical", "random_axial"):
-        yield Finding(f"`{name}`: speed over `rope`", timings[name].speed_over(timings["rope"]), low=0.95)
+    speeds = {model: _speeds(scratch, model) for model in ("hierarchical", "random_axial", "rope")}
+    yield Finding("The real loop: speed over the bare step", speeds["hierarchical"].tolist(), low=0.95)
+    for model in ("hierarchical", "random_axial"):
+        yield Finding(f"`{model}`: speed over `rope`", (speeds[model] / speeds["rope"]).tolist(), low=0.95)

@@ -91,7 +91,8 @@ def forest(results: Results, palette: Palette) -> Iterator[Plate]:
             ax.plot(row.value, y, color=style["color"], marker=style["marker"], markersize=5)
         ax.axvline(0, color="#bbbbbb", linewidth=0.8, zorder=0)
         ax.set_yticks(range(len(rows)), labels[title])
-        ax.set(ylim=(len(rows) - 0.4, -0.6), title=title)
+        ax.set_ylim(len(rows) - 0.4, -0.6)
+        ax.set_title(title, loc="left", fontweight="bold")
     axes[-1].set_xlabel("change of log attention")
     yield Plate("effects", "Each effect with its 95% interval. One that crosses zero is unresolved.", figure)
 

@@ -1,4 +1,4 @@
-"""Two shortcuts through Punkt that leave its results as they are. Importing this imports NLTK."""
+"""Shortcuts through Punkt that leave its results as they are. Importing this imports NLTK."""
 
 import re
 from functools import lru_cache, partial
@@ -12,6 +12,10 @@ class QuickToken(PunktToken):
     """Works out the type of each distinct word once."""
 
     _get_type = staticmethod(lru_cache(1 << 17)(partial(PunktToken._get_type, PunktToken(""))))
+
+    @property
+    def is_ellipsis(self) -> object:
+        return self.tok.startswith("..") and super().is_ellipsis
 
 
 class QuickTokenizer(PunktSentenceTokenizer):

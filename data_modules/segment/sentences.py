@@ -1,5 +1,6 @@
 """Sentences of prose: NLTK's Punkt, trained on the corpus, and CJK sentence marks."""
 
+import gc
 import re
 from collections.abc import Iterable
 from itertools import pairwise
@@ -43,11 +44,16 @@ def train_punkt(text: str) -> Parameters:
     from data_modules.segment.punkt import QuickToken
 
     trainer = PunktTrainer(token_cls=QuickToken)
+    collecting = gc.isenabled()
+    gc.disable()  # Punkt keeps an object for each word, which the collector would scan again and again
     try:
         trainer.train(text, finalize=True)
     except (ValueError, ZeroDivisionError):
         # Punkt's likelihood ratios are undefined on degenerate text, such as one repeated word.
         return train_punkt("")
+    finally:
+        if collecting:
+            gc.enable()
     return _as_data(trainer.get_params())
 
 

@@ -1,5 +1,10 @@
-"""The default analyses of the `laptop` study's nine runs. The runs train for one step: the cost is the same."""
+"""The default analyses of the `laptop` study's nine runs. The runs train for one step: the cost is the same.
 
+`python -m benchmarks.study <run> ...` times runs of your own instead, which must not have been measured yet.
+"""
+
+import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from itertools import product
@@ -14,8 +19,7 @@ from hrope.training.job import train
 
 
 def run(scratch: Path) -> Iterator[Finding]:
-    runs = list(product(("hierarchical", "random_axial", "rope"), range(3)))
-    for model, seed in runs:
+    for model, seed in product(("hierarchical", "random_axial", "rope"), range(3)):
         overrides = (
             "scale=laptop",
             "steps=1",
@@ -25,7 +29,12 @@ def run(scratch: Path) -> Iterator[Finding]:
             f"run_root={scratch}/study",
         )
         train(settings_for(scratch, *overrides))
-    settings = EvaluateSettings.model_validate(plain(compose("evaluate", [f"runs={scratch}/study", "logger=none"])))
+    yield from evaluate_timed(sorted(scratch.glob("study/*-seed*")), scratch)
+
+
+def evaluate_timed(runs: list[Path], scratch: Path) -> Iterator[Finding]:
+    defaults = plain(compose("evaluate", ["logger=none"]))
+    settings = EvaluateSettings.model_validate(defaults | {"runs": list(map(str, runs))})
 
     def timed() -> float:
         started = time.perf_counter()
@@ -38,3 +47,8 @@ def run(scratch: Path) -> Iterator[Finding]:
     shares = [seconds / (everything - seconds) for seconds in again]
     yield Finding("Statistics and report of a `laptop` study over its measuring", shares, high=0.2, detail=detail)
     yield Finding("Seconds for the default analyses, per run of that study", [everything / len(runs)], high=90)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        print(*evaluate_timed(list(map(Path, sys.argv[1:])), Path(folder)), sep="\n")

@@ -1,4 +1,5 @@
 import math
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -10,7 +11,7 @@ from data_modules.stream import TokenStream
 from data_modules.windows import document_windows, training_start
 from helpers import build, settings_of
 from hrope import load_run
-from hrope.positions.edits import merge, set_displacement, split
+from hrope.positions.edits import DISPLACEMENT_AFTER, set_displacement
 from hrope.positions.labels import Labeller
 
 # Two documents. The first: paragraphs of (2, 3) and (2) tokens. The second: (1, 2).
@@ -22,6 +23,8 @@ STREAM = TokenStream(
     {"section": np.array([0, 0, 1, 0, 0])},
     np.ones(10),
 )
+
+merge, split = (partial(set_displacement, displacement=DISPLACEMENT_AFTER[kind]) for kind in ("merge", "split"))
 
 
 @pytest.fixture(scope="module")

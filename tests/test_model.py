@@ -189,7 +189,7 @@ def test_the_gpu_path_compiles_whole_and_once_and_keeps_the_names():
 
 @pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="this torch has no oneDNN")
 def test_the_cpu_kernels_give_the_loss_and_gradients_of_the_plain_ones(monkeypatch):
-    model, (tokens, coords) = sharp_model("hierarchical", "model.width=128").train(), window(384)
+    model, (tokens, coords) = sharp_model("hierarchical", "model.width=128").train(), window(300)
     found = {}
     for fast in (True, False):
         monkeypatch.setattr(kernels, "PREFER_ONEDNN", fast)

@@ -16,9 +16,9 @@ from hrope.analyses.measurement import Arrays, Measurement, PerDocument, Sample,
 from hrope.analyses.rows import Row, gap_rows, mean_rows
 from hrope.analyses.study import AxisAnalysis, Exhibit, Study
 from hrope.analyses.subject import Subject
+from hrope.positions.edits import DISPLACEMENT_AFTER
 from hrope.stats.means import Term
 
-DISPLACEMENT_AFTER = {"merge": 0, "split": 1}
 FORMS = ("", "_anchored", "_residual")
 _PASSAGE_TOKENS = 48
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-_ROWS = 128  # oneDNN compiles a kernel for each shape, which only the regular ones repay
+_ROWS = 32  # oneDNN compiles a kernel for each shape, so rows are padded to a multiple of this
 _SMALL_WEIGHT = 2**22
 _QUERY_BLOCK, _KEY_BLOCK = 128, 512
 
@@ -28,14 +28,17 @@ def _is_eager_cpu(x: Tensor) -> bool:
 
 
 def _suits_onednn(x: Tensor) -> bool:
-    return PREFER_ONEDNN and _is_eager_cpu(x) and x.dtype == torch.float32 and math.prod(x.shape[:-1]) % _ROWS == 0
+    return PREFER_ONEDNN and _is_eager_cpu(x) and x.dtype == torch.float32 and math.prod(x.shape[:-1]) >= _ROWS
 
 
 def product(x: Tensor, weight: Tensor, buffer: Tensor | None = None) -> Tensor:
     """x @ weight.T, where no gradient is needed. It may be written to `buffer`."""
-    if _suits_onednn(x):
-        return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
-    return torch.matmul(x, weight.T, out=buffer)
+    if not _suits_onednn(x):
+        return torch.matmul(x, weight.T, out=buffer)
+    rows = x.flatten(0, -2)
+    padded = functional.pad(rows, (0, 0, 0, -len(rows) % _ROWS)) if len(rows) % _ROWS else rows
+    result = torch.ops.mkldnn._linear_pointwise(padded, weight, None, "none", [], "")
+    return result[: len(rows)].unflatten(0, x.shape[:-1])
 
 
 def _weight_gradient(x: Tensor, upstream: Tensor) -> Tensor:

@@ -2,6 +2,8 @@
 
 from torch import Tensor
 
+DISPLACEMENT_AFTER = {"merge": 0, "split": 1}
+
 
 def set_displacement(coords: Tensor, column: int, at: int, displacement: int, until: int | None = None) -> Tensor:
     """A copy of coords [time, axes] in which token `at` lies `displacement` beyond the token before it.
@@ -15,13 +17,3 @@ def set_displacement(coords: Tensor, column: int, at: int, displacement: int, un
     edited = coords.clone()
     edited[at:stop, column] += displacement - (labels[at] - labels[at - 1])
     return edited
-
-
-def merge(coords: Tensor, column: int, at: int) -> Tensor:
-    """Give the segment that starts at token `at` the index of the one before it."""
-    return set_displacement(coords, column, at, 0)
-
-
-def split(coords: Tensor, column: int, at: int) -> Tensor:
-    """Start a new segment at token `at`."""
-    return set_displacement(coords, column, at, 1)

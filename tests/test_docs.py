@@ -1,0 +1,20 @@
+import re
+import runpy
+
+from helpers import ROOT
+
+
+def test_the_tables_of_the_results_page_are_those_of_its_csv_files():
+    script = runpy.run_path(str(ROOT / "docs/study/publish.py"))
+    page = script["PAGE"].read_text(encoding="utf-8")
+    assert "<!-- table:" in page and script["page"]() == page
+
+
+def test_every_local_link_leads_to_a_file_and_a_heading():
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+            target = page.parent / file if file else page
+            assert target.exists(), f"{page.name}: {file}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M)
+                assert anchor in [heading.lower().replace(" ", "-") for heading in headings], f"{page.name}: {anchor}"

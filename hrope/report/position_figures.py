@@ -168,7 +168,7 @@ def _title(*parts: Any) -> str:
 
 def _heat_map(ax: Axes, values: np.ndarray, first: float, last: float, label: str, scale: str) -> None:
     half = (last - first) / max(1, len(values) - 1) / 2 or 0.5
-    image = ax.imshow(values, cmap="cividis", origin="lower", extent=(first - half, last + half) * 2)
+    image = ax.imshow(values, cmap="cividis", origin="lower", aspect="auto", extent=(first - half, last + half) * 2)
     ax.set(xlabel=label, ylabel=label)
     for axis in (ax.xaxis, ax.yaxis):
         axis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))

@@ -101,7 +101,7 @@ def draw_curves(ax: Axes, rows: pd.DataFrame, palette: Palette) -> None:
         style = palette[str(model)]
         ax.plot(curve["x"], curve["value"], **style)
         ax.fill_between(curve["x"], curve["ci_low"], curve["ci_high"], color=style["color"], alpha=0.15, linewidth=0)
-    ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
+    ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
 
 
 def curves_by_corpus(

@@ -14,9 +14,6 @@ train run_root=runs/variants "${wiki[@]}" model=hierarchical model.axes.paragrap
 train run_root=runs/variants "${wiki[@]}" model=periodic_axial
 
 # Every statistical setting is the default.
-evaluate() {
-  hrope-evaluate 'analysis=[loss,well,interventions,dose,shuffle,substitution,corpus_stats]' \
-    analysis.corpus_stats.embeddings=true split=test logger=none "$@"
-}
-evaluate runs=runs/main out=reports/main
-evaluate runs=runs out=reports/all
+hrope-evaluate runs=runs/main out=reports/main logger=none analysis.corpus_stats.embeddings=true \
+  'analysis=[loss,well,interventions,dose,shuffle,substitution,corpus_stats]'
+hrope-evaluate 'runs=[runs/main/*-wikitext2-*,runs/variants]' out=reports/variants logger=none 'analysis=[loss,well,dose]'

@@ -22,7 +22,13 @@ REAL, RANDOM = "hierarchical", "random_axial"
 _TABLE = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.S)
 _DEFAULTS = re.compile(r"indexing=nested(, )?|(, )?paragraph\.top=1\b")
 _UNSIGNED = re.compile(r"loss_[a-z]+$|loss$|location|spread|length_[a-z]+$|.*half_lag$")
-_FIGURES = {"main": ("well", "effects"), "all": ("dose",)}
+_FILES = {
+    "main/results.csv": "results.csv",
+    "main/figures/well.png": "well.png",
+    "main/figures/effects.png": "effects.png",
+    "variants/results.csv": "variants.csv",
+    "variants/figures/dose.png": "dose.png",
+}
 _AGREEMENT = {
     "default": "nothing",
     "code_prefix": "a line of Python as the prefix",
@@ -50,10 +56,8 @@ _PUBLISHED_GEOMETRY = {  # Qwen2.5-3B, layer 15; transport from layer 20 to 21
 
 
 def collect(reports: Path) -> None:
-    shutil.copyfile(reports / "all/results.csv", HERE / "results.csv")
-    for report, names in _FIGURES.items():
-        for name in names:
-            shutil.copyfile(reports / report / f"figures/{name}.png", HERE / f"{name}.png")
+    for source, name in _FILES.items():
+        shutil.copyfile(reports / source, HERE / name)
     parts = []
     for name in ("smollm2", "pythia", "gpt2", *(f"agreement_{case}" for case in _AGREEMENT)):
         table = pd.read_csv(reports / name / "results.csv", dtype=str).assign(report=name)
@@ -114,10 +118,10 @@ def _variants(study: Results) -> str:
     return markdown(["WikiText-2", "U*", "Location", "Lowest U", "Loss"], rows)
 
 
-def _places(study: Results) -> str:
-    models = [f"{REAL} [paragraph.top={top}]" for top in (0.5, 2)]
-    cases = [(model, corpus) for model in (REAL, RANDOM) for corpus in CORPORA] + [(m, "wikitext2") for m in models]
-    rows = ([m, c, study.cell("location", model=m, corpus=c), study.lowest_dose(m, c)] for m, c in cases)
+def _places(study: Results, variants: Results) -> str:
+    cases = [(study, model, corpus) for model in (REAL, RANDOM) for corpus in CORPORA]
+    cases += [(variants, f"{REAL} [paragraph.top={top}]", "wikitext2") for top in (0.5, 2)]
+    rows = ([m, c, found.cell("location", model=m, corpus=c), found.lowest_dose(m, c)] for found, m, c in cases)
     return markdown(["Model", "Corpus", "The well's location", "The lowest dose, and its change"], rows)
 
 
@@ -135,7 +139,7 @@ def _geometry(models: Results) -> str:
     return markdown(["Quantity", "SmolLM2-135M, layer 15", "pythia-70m, layer 3", "Published, Qwen2.5-3B"], rows)
 
 
-def tables(study: Results, models: Results) -> Mapping[str, Callable[[], str]]:
+def tables(study: Results, variants: Results, models: Results) -> Mapping[str, Callable[[], str]]:
     def among(rows: pd.DataFrame, pattern: str) -> pd.DataFrame:
         return rows[rows["quantity"].str.fullmatch(pattern)]
 
@@ -161,8 +165,8 @@ def tables(study: Results, models: Results) -> Mapping[str, Callable[[], str]]:
             *(("loss_gap", REAL, control) for control in (RANDOM, "rope")),
         ),
         "statistics": lambda: _statistics(study),
-        "places": lambda: _places(study),
-        "variants": lambda: _variants(study),
+        "places": lambda: _places(study, variants),
+        "variants": lambda: _variants(variants),
         "geometry": lambda: _geometry(models),
         "agreement": lambda: markdown(
             ["Changed", "Agreement"],
@@ -187,7 +191,7 @@ def tables(study: Results, models: Results) -> Mapping[str, Callable[[], str]]:
 
 
 def page() -> str:
-    makers = tables(Results(HERE / "results.csv"), Results(HERE / "pretrained.csv"))
+    makers = tables(*(Results(HERE / f"{name}.csv") for name in ("results", "variants", "pretrained")))
     return _TABLE.sub(lambda found: found[1] + makers[found[2]]() + found[3], PAGE.read_text(encoding="utf-8"))
 
 

@@ -106,7 +106,8 @@ def test_submitit_requeues_a_job_that_runs_out_of_time(cli, tiny, tmp_path):
     )
     wait_for(lambda: training(cli))
     (controller,) = tmp_path.glob("runs/.sweeps/*/.submitit/*/*_submitted.pkl")
-    os.kill(int(controller.name.partition("_")[0]), signal.SIGUSR2)  # it forwards the warning, as SLURM would
+    task = subprocess.check_output(["pgrep", "-P", controller.name.partition("_")[0]])
+    os.kill(int(task), signal.SIGUSR2)  # the warning that SLURM sends before the time limit
     assert "1 finished" in sweep.succeeded()
     assert "Resuming at step" in "".join(log.read_text() for log in controller.parent.glob("*.err"))
 

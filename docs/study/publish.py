@@ -70,8 +70,8 @@ class Results:
     """The rows that pool seeds, with the default settings left out of the models' labels."""
 
     def __init__(self, path: Path) -> None:
-        table = pd.read_csv(path)
-        self.rows = table[table["run"].isna()].fillna({"control": "", "note": "", "model": ""})
+        table = pd.read_csv(path, dtype={"model": str, "control": str})
+        self.rows = table[table["run"].isna()].fillna({"model": "", "control": ""})
         for column in ("model", "control"):
             self.rows[column] = self.rows[column].map(lambda label: _DEFAULTS.sub("", label).removesuffix(" []"))
 

@@ -167,6 +167,13 @@ def tables(study: Results, variants: Results, models: Results) -> Mapping[str, C
         "statistics": lambda: _statistics(study),
         "places": lambda: _places(study, variants),
         "variants": lambda: _variants(variants),
+        "indexing": lambda: _single(
+            pd.concat(
+                variants.where(quantity="gap", model=REAL + indexing, control=RANDOM + indexing)
+                for indexing in ("", " [indexing=global]")
+            ),
+            True,
+        ),
         "geometry": lambda: _geometry(models),
         "agreement": lambda: markdown(
             ["Changed", "Agreement"],

@@ -11,7 +11,8 @@ tag: null  # starts a separate run with otherwise equal settings
 init_from: null  # a run folder or weights file to start from
 run_root: runs
 
-optim:
+optim:  # AdamW. For another, add +optim._target_=torch.optim.SGD and its arguments, such as +optim.momentum=0.9
+  schedule: cosine  # after the warm-up; or linear, constant
   final_lr_fraction: 0.1
   betas: [0.9, 0.95]
   weight_decay: 0.1
@@ -21,15 +22,15 @@ snapshots: []  # steps whose weights are kept
 log_every: 10
 probe_documents: 16  # validation documents for the well depth during training; 0 turns it off
 micro_batch_size: null  # null: what suits the device
-activation_checkpointing: false
+activation_checkpointing: false  # true; auto: if the activations would not fit
 compile: auto  # on CUDA
 dry_run: false
 
-trainer:  # other arguments of Lightning's Trainer work too
+trainer:  # other arguments of Lightning's Trainer work too, such as callbacks, profiler and fast_dev_run
   accelerator: auto
   devices: 1
   num_nodes: 1
-  precision: auto
+  precision: auto  # 32-true, bf16-mixed, 16-mixed
   strategy: auto
 
 hydra:

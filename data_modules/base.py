@@ -4,9 +4,10 @@ import difflib
 import hashlib
 import json
 from collections.abc import Iterable
+from pathlib import Path
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 
 class HropeError(Exception):
@@ -41,3 +42,14 @@ def unknown_choice(kind: str, given: str, choices: Iterable[str], also_near: Ite
     nearest = nearest or difflib.get_close_matches(given, names + others, n=1)
     hint = f" Did you mean '{nearest[0]}'?" if nearest else ""
     return HropeError(f"Unknown {kind} '{given}'.{hint} Choices: {', '.join(names)}.")
+
+
+def refuse_if_newer(path: Path, error: Exception) -> None:
+    """A stored file with a key or a choice that we do not know is not damaged: a later release wrote it."""
+    for fault in error.errors() if isinstance(error, ValidationError) else ():
+        if fault["type"] in ("extra_forbidden", "literal_error"):
+            key = ".".join(str(part) for part in fault["loc"] if "[" not in str(part))  # without names of types
+            raise HropeError(
+                f"{path} was written by a newer hrope: this one does not know {key}={fault['input']}. "
+                "Upgrade hrope to open it."
+            ) from None

@@ -54,6 +54,8 @@ class _Builder:
         self.axes: Counter[str] = Counter()
 
     def build(self, dump: BinaryIO | None) -> None:
+        # First, so that a mistyped name does not come to light after hours of reading.
+        named = None if self.settings.tokenizer == "bpe" else tokenizer.load_named(self.settings.tokenizer)
         entries = self._read()
         if self.settings.source not in ("wikitext", "segmented"):  # these say what a document is
             entries = cut_long_documents(entries, self.spool, self.notes)
@@ -63,7 +65,7 @@ class _Builder:
                 "There is no training split: Punkt and any new tokenizer were fitted to the held-out "
                 "documents, and no model can be trained on this store."
             )
-        fitted = self._fit(splits["train"] or entries)
+        fitted = self._fit(splits["train"] or entries, named)
 
         task = self.progress.add_task("Encoding", total=len(entries))
         writers = {}
@@ -117,7 +119,7 @@ class _Builder:
                 self.notes.count(f"documents read as {_LAYOUT_WORDS[layout]} (corpus.layout={layout})", count)
         return entries
 
-    def _fit(self, entries: list[Entry]) -> Tokenizer:
+    def _fit(self, entries: list[Entry], named: Tokenizer | None) -> Tokenizer:
         task = self.progress.add_task("Fitting the tokenizer and Punkt", total=None)
         punkt: Callable[[], sentences.Parameters]
         if self.settings.sentences == "punkt_tab":
@@ -126,10 +128,7 @@ class _Builder:
             prose = (d for d in map(self.spool.get, entries) if d.layout != "python")
             sample = sentences.training_text(p.text for d in prose for p in d.paragraphs if p.kind != "heading")
             punkt = self.pool.begin(sentences.train_punkt, sample)
-        if self.settings.tokenizer == "bpe":
-            fitted = tokenizer.train_bpe(self._tokenizer_sample(entries), self.settings.vocab_size)
-        else:
-            fitted = tokenizer.load_named(self.settings.tokenizer)
+        fitted = named or tokenizer.train_bpe(self._tokenizer_sample(entries), self.settings.vocab_size)
         (self.folder / TOKENIZER_FILE).write_bytes(fitted.to_str().encode())
         write_json(self.folder / PUNKT_FILE, punkt())
         self.progress.update(task, total=1, completed=1)

@@ -1,16 +1,22 @@
 """The LightningDataModule. A batch is a function of the seed and the step, not of any loader's state."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+import math
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import pytorch_lightning as pl
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
+from data_modules.base import HropeError
 from data_modules.store import Store
 from data_modules.stream import TokenStream
+from data_modules.waiting import STOP_SIGNALS
 from data_modules.windows import Feed, check_trainable, training_start, validation_starts
 
 IGNORED = -100
@@ -72,27 +78,120 @@ def _batch(stream: TokenStream, feed: Feed, context: int, windows: list[tuple[in
     return Batch(*(torch.from_numpy(np.stack(column)).long() for column in zip(*rows, strict=True)))
 
 
+class ValidationBatches(Dataset[Batch]):
+    """One process's share of the validation windows. No window is repeated to even out the shares.
+
+    Every process must take the same number of batches, so a short share ends in one without targets.
+    """
+
+    def __init__(self, stream: TokenStream, feed: Feed, plan: BatchPlan, starts: list[int]) -> None:
+        self.stream, self.feed, self.plan, self.starts = stream, feed, plan, starts
+
+    def __len__(self) -> int:
+        return math.ceil(len(self.starts) / (self.plan.world_size * self.plan.micro_batch_size))
+
+    def __getitem__(self, index: int) -> Batch:
+        plan, size = self.plan, self.plan.micro_batch_size
+        mine = self.starts[plan.rank :: plan.world_size][index * size : (index + 1) * size]
+        batch = _batch(self.stream, self.feed, plan.context, [(start, ("validation", start)) for start in mine or [0]])
+        return batch if mine else batch._replace(targets=torch.full_like(batch.targets, IGNORED))
+
+
+class _InOrder(DistributedSampler[int]):
+    """`length` indices from `first()` on. Lightning would share out the batches again under any other type."""
+
+    def __init__(self, length: int, first: Callable[[], int] = lambda: 0) -> None:
+        self.length, self.first = length, first
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __iter__(self) -> Iterator[int]:
+        first = self.first()
+        return iter(range(first, first + self.length))
+
+
+class _Loader(DataLoader[Batch]):
+    """A loader that tells Lightning that it resumes. It needs no state for that: it starts at the Trainer's step."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+
+def _obey_only_the_parent(_worker: int) -> None:
+    """SLURM and `timeout` signal every process of a job. The loader's worker must live until the job has saved."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+
+    def wait() -> None:
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    threading.Thread(target=wait, daemon=True).start()
+
+
 class CorpusDataModule(pl.LightningDataModule):
+    """The training and validation batches of a corpus store.
+
+    One epoch holds all the steps of the plan, and a further epoch brings further batches. A step always has
+    `plan.batch_size` windows, which are shared out over the Trainer's devices and accumulated batches.
+    """
+
     def __init__(self, store: Store, feed: Feed, plan: BatchPlan, validation_windows: int | None) -> None:
         super().__init__()
-        self.feed, self.plan = feed, plan
+        self.feed, self.plan, self._given_plan = feed, plan, plan
         self.training = MicroBatches(store.split("train").stream, feed, plan)
         self._validation = store.split("validation").stream
         self._starts = validation_starts(len(self._validation), plan.context, validation_windows)
 
+    def setup(self, stage: str) -> None:
+        """Fit the plan to the Trainer. One that does not accumulate gets the plan's accumulation."""
+        trainer, plan = self.trainer, self._given_plan
+        if trainer is None:
+            return
+        if trainer.world_size > 1:
+            plan = replace(plan, rank=trainer.global_rank, world_size=trainer.world_size)
+        if trainer.accumulate_grad_batches == 1:
+            trainer.accumulate_grad_batches = max(1, plan.accumulation)
+        parts = plan.world_size * trainer.accumulate_grad_batches
+        if plan.batch_size % parts:
+            raise HropeError(
+                f"batch_size={plan.batch_size} cannot be shared out evenly over {plan.world_size} device(s) and "
+                f"{trainer.accumulate_grad_batches} accumulated batch(es). Make it a multiple of {parts}."
+            )
+        self.plan = self.training.plan = replace(plan, micro_batch_size=plan.batch_size // parts)
+
     def train_dataloader(self) -> DataLoader[Batch]:
+        trainer = self.trainer
+        sampler = _InOrder(len(self.training), lambda: trainer.global_step * self.plan.accumulation if trainer else 0)
         # On a GPU a worker prepares pinned batches ahead; on a CPU it would only compete for the cores.
-        cuda = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
-        return DataLoader(self.training, batch_size=None, num_workers=int(cuda), pin_memory=cuda)
+        cuda = trainer is not None and trainer.strategy.root_device.type == "cuda"
+        return _Loader(
+            self.training,
+            batch_size=None,
+            sampler=sampler,
+            num_workers=int(cuda),
+            pin_memory=cuda,
+            worker_init_fn=_obey_only_the_parent,
+        )
+
+    def val_dataloader(self) -> DataLoader[Batch]:
+        batches = ValidationBatches(self._validation, self.feed, self.plan, self._starts)
+        return DataLoader(batches, batch_size=None, sampler=_InOrder(len(batches)))
 
     def validation_batches(self) -> Iterator[Batch]:
-        """This process's share of the validation windows. No window is repeated to even out the shares."""
-        mine = [(start, ("validation", start)) for start in self._starts[self.plan.rank :: self.plan.world_size]]
-        size = self.plan.micro_batch_size
-        for first in range(0, len(mine), size):
-            yield _batch(self._validation, self.feed, self.plan.context, mine[first : first + size])
+        return iter(self.val_dataloader())
+
+    @property
+    def validation_targets(self) -> int:
+        """How many tokens a whole validation predicts, over all processes."""
+        return sum(min(self.plan.context, len(self._validation) - 1 - start) for start in self._starts)
 
     @property
     def validation_bytes(self) -> int:
+        """The bytes of text in those tokens."""
         sizes = self._validation.sizes
         return sum(int(sizes[start + 1 : start + 1 + self.plan.context].sum()) for start in self._starts)

@@ -7,9 +7,9 @@ from functools import cache, cached_property
 from pathlib import Path
 
 import numpy as np
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
-from data_modules.base import HropeError, unknown_choice
+from data_modules.base import HropeError, refuse_if_newer, unknown_choice
 from data_modules.disk import atomic_write
 from data_modules.encoder import PUNKT_FILE, TOKENIZER_FILE, Encoder
 from data_modules.settings import SPLITS, CorpusSettings, Layout
@@ -92,7 +92,8 @@ class Store:
             raise HropeError(
                 f"{folder} is no corpus store: it has no {INFO_FILE}. hrope-prepare builds one and prints its path."
             ) from None
-        except (OSError, ValueError, KeyError, TypeError, ValidationError) as error:
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            refuse_if_newer(folder / INFO_FILE, error)
             raise _damaged(self.folder, f"{INFO_FILE} is unreadable") from error
         self.encoder = Encoder(folder, self.info.settings)
         self.split = cache(self._open_split)

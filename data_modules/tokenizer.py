@@ -7,7 +7,7 @@ from pathlib import Path
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from data_modules.base import HropeError
-from data_modules.waiting import within_deadline
+from data_modules.hub_errors import explain_hub_error
 
 END_OF_TEXT = "<|endoftext|>"
 _END_OF_TEXT_NAMES = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
@@ -60,15 +60,13 @@ def local_file(name: str) -> Path | None:
 
 def load_named(name: str) -> Tokenizer:
     """A tokenizer from a file or the Hub, stripped of what would add or drop tokens."""
+    file = local_file(name) or _download(_ALIASES.get(name, name))
     try:
-        tokenizer = Tokenizer.from_file(str(local_file(name) or _download(_ALIASES.get(name, name))))
-    except HropeError:
-        raise
+        tokenizer = Tokenizer.from_file(str(file))
     except Exception as error:  # tokenizers raises plain Exception
         raise HropeError(
-            f"Could not load the tokenizer '{name}' ({' '.join(str(error).split())[:200]}). Check the name "
-            "and your connection, name a local file with corpus.tokenizer=<tokenizer.json>, or train one "
-            "with corpus.tokenizer=bpe."
+            f"{file} is no tokenizer ({' '.join(str(error).split())[:200]}). Name another with "
+            "corpus.tokenizer=<tokenizer.json>, or train one with corpus.tokenizer=bpe."
         ) from error
     tokenizer.no_padding()
     tokenizer.no_truncation()
@@ -79,13 +77,13 @@ def load_named(name: str) -> Tokenizer:
 
 
 def _download(repository: str) -> str:
-    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
+    from huggingface_hub import hf_hub_download
 
-    cached = try_to_load_from_cache(repository, "tokenizer.json")
-    if isinstance(cached, str):
-        return cached
-    within_deadline(lambda: get_hf_file_metadata(hf_hub_url(repository, "tokenizer.json")), 15)
-    return hf_hub_download(repository, "tokenizer.json")
+    try:
+        return hf_hub_download(repository, "tokenizer.json")
+    except Exception as error:  # the Hub client and the network each raise their own
+        instead = "work without the Hub: corpus.tokenizer=bpe or =<tokenizer.json>, with corpus.path=<your files>"
+        raise explain_hub_error(error, f"the tokenizer {repository}", "corpus.tokenizer", instead) from error
 
 
 def end_of_text(tokenizer: Tokenizer) -> int:

@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 T = TypeVar("T")
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR2)  # submitit warns of a time limit with USR2
 
 
 def within_deadline(call: Callable[[], T], seconds: float = 10) -> T:

@@ -5,21 +5,38 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from data_modules.base import HropeError
+    from data_modules.datamodule import CorpusDataModule
     from data_modules.heldout import Window
-    from hrope.api import analyze, figures
+    from hrope.api import analyze, build, figures
     from hrope.positions.labels import LabelRequest
     from hrope.positions.rotary import HierarchicalRotary
     from hrope.runs.run import Run, load_run
+    from hrope.training.module import LanguageModel
 
-__all__ = ["HierarchicalRotary", "HropeError", "LabelRequest", "Run", "Window", "analyze", "figures", "load_run"]
+__all__ = [
+    "CorpusDataModule",
+    "HierarchicalRotary",
+    "HropeError",
+    "LabelRequest",
+    "LanguageModel",
+    "Run",
+    "Window",
+    "analyze",
+    "build",
+    "figures",
+    "load_run",
+]
 
 _HOMES = {
+    "CorpusDataModule": "data_modules.datamodule",
     "HierarchicalRotary": "hrope.positions.rotary",
     "HropeError": "data_modules.base",
     "LabelRequest": "hrope.positions.labels",
+    "LanguageModel": "hrope.training.module",
     "Run": "hrope.runs.run",
     "Window": "data_modules.heldout",
     "analyze": "hrope.api",
+    "build": "hrope.api",
     "figures": "hrope.api",
     "load_run": "hrope.runs.run",
 }

@@ -1,8 +1,9 @@
-"""The analyses for notebooks and scripts."""
+"""Training and the analyses, for notebooks and scripts."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -12,8 +13,39 @@ from hrope.config import EvaluateSettings
 from hrope.report.outputs import draw
 from hrope.validation import parse_settings
 
+if TYPE_CHECKING:
+    from data_modules.datamodule import CorpusDataModule
+    from hrope.training.module import LanguageModel
+
 Runs = str | Path | Sequence[str | Path] | None
 Analyses = str | Sequence[str] | Mapping[str, Mapping[str, Any]]
+
+
+# The keys of `train.py` that describe its Trainer and its run folder.
+_TRAINER_KEYS = {
+    *("trainer", "logger", "run_root", "tag", "dry_run", "snapshots", "probe_documents", "evaluation"),
+    *("validate_every", "checkpoint_every", "log_every"),
+}
+
+
+def build(*overrides: str) -> "tuple[LanguageModel, CorpusDataModule]":
+    """The LightningModule and LightningDataModule that `train.py` would train, for a Trainer of your own.
+
+    `overrides` are those of `train.py`, such as "model=random_axial". The corpus is prepared now.
+    One epoch holds all the `steps`, so `Trainer(max_epochs=1)` trains as the command does.
+    """
+    from hrope.cli.arguments import parse_arguments
+    from hrope.cli.compose import check_store_alone, compose, train_settings
+    from hrope.training.parts import build_parts
+    from hrope.training.plan import plan_job
+
+    arguments = parse_arguments(list(overrides))
+    if idle := [key for key in arguments.keys() if key.partition(".")[0] in _TRAINER_KEYS]:  # noqa: SIM118
+        logging.getLogger("hrope").warning("hrope.build makes no Trainer, so it has no use for %s.", ", ".join(idle))
+    config = compose("train", arguments.overrides)
+    check_store_alone(arguments, config)
+    settings = train_settings(config, ())
+    return build_parts(plan_job(settings), settings.micro_batch_size or settings.batch_size, world_size=1)
 
 
 def analyze(runs: Runs, analysis: Analyses = "well", **settings: Any) -> pd.DataFrame:

@@ -8,23 +8,32 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from pydantic import (
+    ConfigDict,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationError,
     field_validator,
     model_validator,
 )
 
 from data_modules.base import Settings
-from data_modules.plugins import Plugin
+from data_modules.plugins import Plugin, plugins_in
 from data_modules.settings import CorpusSettings, Indexing
 
 BUILT_IN_AXES = ("paragraph", "sentence", "token")
 Fraction = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 RuleName = Literal["real", "random", "resampled", "periodic", "constant", "reading_order", "none"]
+
+_SHORT_PRECISIONS = {"32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
+# Lightning's callbacks that only watch. Any other may change a run's result, so it is part of its identity.
+_WATCHING_CALLBACKS = {
+    *("DeviceStatsMonitor", "LearningRateMonitor", "ModelCheckpoint", "OnExceptionCheckpoint", "Timer"),
+    *("ModelSummary", "RichModelSummary", "RichProgressBar", "TQDMProgressBar"),
+}
 
 
 class AxisSettings(Settings):
@@ -105,12 +114,32 @@ class ModelSettings(Settings):
 
 
 class OptimSettings(Settings):
-    lr: PositiveFloat = 6e-4
-    warmup_steps: NonNegativeInt = 200
-    final_lr_fraction: Fraction = 0.1
-    betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
-    weight_decay: NonNegativeFloat = 0.1
-    clip: PositiveFloat | None = 1.0
+    """The optimiser and its schedule. With `_target_`, any further keys become that optimiser's arguments."""
+
+    model_config = ConfigDict(extra="allow", serialize_by_alias=True)
+
+    target: str | None = Field(None, alias="_target_")  # such as torch.optim.SGD; None is fused AdamW
+    lr: PositiveFloat = 6e-4  # the peak rate
+    warmup_steps: NonNegativeInt = 200  # of a linear rise to the peak, under every schedule
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"  # what follows the warm-up
+    final_lr_fraction: Fraction = 0.1  # of the peak, where a cosine or linear decay ends
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)  # for any optimiser that has them
+    weight_decay: NonNegativeFloat = 0.1  # on the matrices alone
+    clip: PositiveFloat | None = 1.0  # the largest norm of the whole gradient
+
+    def is_default(self, key: str) -> bool:
+        return getattr(self, key) == OptimSettings.model_fields[key].default
+
+    @model_validator(mode="after")
+    def _nothing_is_ignored(self) -> "OptimSettings":
+        if self.target is None and self.model_extra:
+            key, value = next(iter(self.model_extra.items()))
+            raise ValidationError.from_exception_data(
+                "optim", [{"type": "extra_forbidden", "loc": (key,), "input": value}]
+            )
+        if self.schedule == "constant" and self.final_lr_fraction != 1 and not self.is_default("final_lr_fraction"):
+            raise ValueError("optim.schedule=constant has no decay, so optim.final_lr_fraction would do nothing")
+        return self
 
 
 class EvaluationDefaults(Settings):
@@ -122,10 +151,10 @@ class EvaluationDefaults(Settings):
 
 
 class LoggerSettings(Settings):
-    name: Literal["wandb", "none"] = "none"
-    project: str = "hrope"
+    name: Literal["wandb", "tensorboard", "none"] = "none"
+    project: str | None = None  # None: wandb's own setting, or else "hrope"
     entity: str | None = None
-    mode: Literal["auto", "online", "offline"] = "auto"
+    mode: Literal["auto", "online", "offline"] = "auto"  # auto: wandb's own setting, and offline without a login
     tags: tuple[str, ...] = ()
 
 
@@ -143,10 +172,11 @@ class TrainSettings(Settings):
 
     # The rest says where and how a run is computed, and is no part of its identity.
     scale_name: str = "custom"
+    variant: str = ""  # the overrides that set this run apart, such as "optim.lr=0.001"; wandb's names show them
     run_root: str = "runs"
     cache_dir: str | None = None
     micro_batch_size: PositiveInt | None = None
-    activation_checkpointing: bool = False
+    activation_checkpointing: bool | Literal["auto"] = False
     compile: bool | Literal["auto"] = "auto"
     checkpoint_every: PositiveInt = 250
     snapshots: tuple[NonNegativeInt, ...] = ()
@@ -160,6 +190,41 @@ class TrainSettings(Settings):
     @property
     def tokens(self) -> int:
         return self.steps * self.batch_size * self.model.context
+
+    @property
+    def active_callbacks(self) -> list[dict[str, Any]]:
+        """The configured callbacks that may change the result, as EarlyStopping does."""
+
+        def only_watches(target: str) -> bool:
+            return target.startswith("pytorch_lightning.") and target.rpartition(".")[2] in _WATCHING_CALLBACKS
+
+        return [entry for entry in self.trainer.get("callbacks", ()) if not only_watches(entry["_target_"])]
+
+    @property
+    def outside_code(self) -> list[Plugin]:
+        """The label rules, optimiser and callbacks whose source is part of the identity.
+
+        That leaves out torch's and Lightning's own, so that a run is still found after an upgrade.
+        """
+        named = plugins_in([self.optim.model_dump(), self.active_callbacks])
+        return [*self.model.plugins, *(p for p in named if not p.target.startswith(("torch.", "pytorch_lightning.")))]
+
+    @field_validator("trainer")
+    @classmethod
+    def _one_spelling(cls, trainer: dict[str, Any]) -> dict[str, Any]:
+        """Equal settings must give one identity: precisions get their long names, and callbacks become a list."""
+        trainer = dict(trainer)
+        if str(trainer.get("precision")) in _SHORT_PRECISIONS:
+            trainer["precision"] = _SHORT_PRECISIONS[str(trainer["precision"])]
+        callbacks = trainer.pop("callbacks", None) or []
+        if isinstance(callbacks, dict):  # a single one, or several by name
+            callbacks = [callbacks] if "_target_" in callbacks else list(filter(None, callbacks.values()))
+        if not all(isinstance(entry, dict) and isinstance(entry.get("_target_"), str) for entry in callbacks):
+            raise ValueError(
+                "each of trainer.callbacks needs a _target_, as in "
+                "'+trainer.callbacks=[{_target_:pytorch_lightning.callbacks.EarlyStopping,monitor:val_loss}]'"
+            )
+        return trainer | ({"callbacks": callbacks} if callbacks else {})
 
     @model_validator(mode="after")
     def _snapshots_are_reached(self) -> "TrainSettings":
@@ -186,6 +251,12 @@ class EvaluateSettings(Settings):
     allow_code: bool = False
     cache_dir: str | None = None
     logger: LoggerSettings = LoggerSettings()
+
+    @model_validator(mode="after")
+    def _logger_takes_tables(self) -> "EvaluateSettings":
+        if self.logger.name == "tensorboard":
+            raise ValueError("logger=tensorboard is for training. An evaluation takes logger=wandb or logger=none")
+        return self
 
     @property
     def run_folders(self) -> tuple[str, ...]:

@@ -50,4 +50,4 @@ def _fields_at(kind: Any, path: list[str]) -> list[str]:
         if key in kind.model_fields:  # else it is a key of a dict, whose value type we already have
             annotation = kind.model_fields[key].annotation
             kind = next(t for t in (annotation, *get_args(annotation)) if hasattr(t, "model_fields"))
-    return list(kind.model_fields)
+    return [field.alias or name for name, field in kind.model_fields.items()]

@@ -1,5 +1,5 @@
 # @package _global_
-# The published study on SLURM, one GPU a job. It needs the `slurm` extra.
+# The published study on SLURM, with trainer.devices GPUs a node. It needs the `slurm` extra.
 defaults:
   - paper
   - override /hydra/launcher: submitit_slurm
@@ -8,7 +8,7 @@ defaults:
 hydra:
   launcher:
     partition: null
-    gpus_per_node: 1
+    gpus_per_node: ${trainer.devices}
     nodes: ${trainer.num_nodes}
     tasks_per_node: ${trainer.devices}
     cpus_per_task: 8

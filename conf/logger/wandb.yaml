@@ -1,5 +1,5 @@
 name: wandb
-project: hrope
+project: null  # null: wandb's own setting, such as WANDB_PROJECT, or else hrope
 entity: null
-mode: auto  # online if you are logged in, else offline
+mode: auto  # wandb's own setting, and offline unless you are logged in; or online, offline
 tags: []

@@ -10,4 +10,4 @@ validate_every: 1000
 validation_windows: 512
 checkpoint_every: 250
 evaluation: {min_pairs: 2000, max_windows: 8, max_documents: 500}
-activation_checkpointing: true
+activation_checkpointing: auto

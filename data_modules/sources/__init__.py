@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from itertools import groupby
 from pathlib import Path
 
+from data_modules.base import HropeError
 from data_modules.document import Document, Notes, RawDocument
 from data_modules.plugins import Plugin
 from data_modules.settings import CorpusSettings
@@ -39,6 +40,10 @@ def input_files(settings: CorpusSettings) -> dict[str, Path]:
         return local.find_files(settings.path)
     if settings.source == "stdlib":
         return stdlib.files()
+    if settings.source in ("text", "segmented"):
+        raise HropeError(f"corpus={settings.name} reads local files. Name them with corpus.path=<path>.")
+    if settings.source in ("hub", "wikitext") and settings.id is None:
+        raise HropeError("Name a data set with corpus.id=<owner/name>, or local files with corpus.path=<path>.")
     if settings.id is not None and Path(settings.id).is_dir():
         return local.find_files(settings.id)
     return {}

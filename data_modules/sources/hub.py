@@ -1,15 +1,15 @@
 """A data set of the Hugging Face Hub, streamed through `datasets` up to the token budget."""
 
+import logging
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from data_modules.base import HropeError
 from data_modules.document import Notes, RawDocument
+from data_modules.hub_errors import explain_hub_error
 from data_modules.settings import CorpusSettings
 from data_modules.sources import records, text
 from data_modules.sources.local import SPLIT_NAMES
-from data_modules.waiting import within_deadline
 
 # The tokenizer may not exist yet, so the stream is cut by size, generously, and later by tokens.
 _CHARS_PER_TOKEN = 7
@@ -44,12 +44,14 @@ def _within_budget(
 
 def open_splits(settings: CorpusSettings, notes: Notes) -> dict[str, Iterator[tuple[str, str]]]:
     """Per split, a lazy stream of (id, text)."""
-    if settings.id is None:
-        raise HropeError("Name a data set with corpus.id=<owner/name>, or local files with corpus.path=<path>.")
+    import datasets
+
+    assert settings.id is not None
+    logging.getLogger("hrope").info("Fetching %s (corpus.path= reads local files instead)", settings.id)
     try:
-        streams = _load(settings.id, settings)
+        streams = datasets.load_dataset(settings.id, settings.config, revision=settings.revision, streaming=True)
     except Exception as error:  # datasets, the Hub client and the network each raise their own
-        raise _unreachable(settings, error) from error
+        raise _unavailable(settings, error) from error
     named = {name: SPLIT_NAMES[name] for name in streams if name in SPLIT_NAMES}
     if not named and len(streams) == 1:
         named = dict.fromkeys(streams, "train")
@@ -66,28 +68,18 @@ def open_splits(settings: CorpusSettings, notes: Notes) -> dict[str, Iterator[tu
     }
 
 
-def _load(name: str, settings: CorpusSettings) -> Any:
-    if not Path(name).is_dir():
-        from huggingface_hub import dataset_info
-
-        # `datasets` retries for minutes where there is no network.
-        within_deadline(lambda: dataset_info(name, revision=settings.revision))
-    import datasets
-
-    return datasets.load_dataset(name, settings.config, revision=settings.revision, streaming=True)
-
-
 def _rows(stream: Any, split: str, settings: CorpusSettings) -> Iterator[records.Row]:
     try:
         for number, row in enumerate(stream, start=1):
             yield f"{split} row {number}", row
     except Exception as error:
-        raise _unreachable(settings, error) from error
+        raise _unavailable(settings, error) from error
 
 
-def _unreachable(settings: CorpusSettings, error: Exception) -> HropeError:
-    cause = " ".join(str(error).split())[:300]
-    return HropeError(
-        f"Could not load the data set {settings.id} ({type(error).__name__}: {cause}). Check its id, config "
-        "and your connection to the Hub, or read local files: corpus.path=<file, folder or glob>."
+def _unavailable(settings: CorpusSettings, error: Exception) -> HropeError:
+    return explain_hub_error(
+        error,
+        f"the data set {settings.id}",
+        "corpus.id, corpus.config and corpus.revision",
+        "read local files with corpus.path=<file, folder or glob>",
     )

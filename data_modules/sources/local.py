@@ -50,8 +50,7 @@ def _below(folder: Path) -> list[Path]:
 
 def readable_files(settings: CorpusSettings, formats: Collection[str], notes: Notes) -> dict[str, Path]:
     """The files of `corpus.path` in one of `formats`. A file named on its own is always tried."""
-    if settings.path is None:
-        raise HropeError(f"corpus={settings.name} reads local files. Name them with corpus.path=<path>.")
+    assert settings.path is not None
     files = find_files(settings.path)
     if Path(settings.path).expanduser().is_file():
         return files

@@ -36,7 +36,9 @@ class CellSums:
     """Adds up a(i, j) by distance and displacement, on the device. `rows` keeps several apart, such as heads."""
 
     def __init__(self, context: int, displacements: int, device: str, rows: int = 1) -> None:
-        self.device = "cpu" if device == "mps" else device  # MPS has no float64
+        # MPS has no float64, and CUDA has no deterministic form of a weighted bincount.
+        on_host = torch.device(device).type == "mps" or torch.are_deterministic_algorithms_enabled()
+        self.device = "cpu" if on_host else device
         self.shape = context, displacements + 2
         self.size = context * (displacements + 2)
         self._sums = torch.zeros(rows, self.size, dtype=torch.float64, device=self.device)

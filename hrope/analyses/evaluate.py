@@ -64,6 +64,7 @@ class Results:
     notices: list[str]
     left_out: dict[str, str]
     settings: EvaluateSettings
+    runs: list[Run]
 
     def warn(self) -> None:
         for message in (*(f"Left out {folder}: {why}" for folder, why in self.left_out.items()), *self.notices):
@@ -111,7 +112,8 @@ def evaluate(settings: EvaluateSettings) -> Results:
             records.append(record)
         exhibits += analysis.exhibits(study, groups)
     models, training = _describe_runs(study)
-    return Results(_table(records), models, training, exhibits, notices + study.notices, left_out, settings)
+    runs = [subject for subject in subjects if isinstance(subject, Run)]
+    return Results(_table(records), models, training, exhibits, notices + study.notices, left_out, settings, runs)
 
 
 def _table(records: list[dict[str, object]]) -> pd.DataFrame:

@@ -2,12 +2,13 @@
 
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import hydra
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
@@ -15,6 +16,9 @@ from omegaconf.errors import OmegaConfBaseException
 
 from data_modules.base import HropeError, unknown_choice
 from hrope.cli.arguments import Arguments
+
+if TYPE_CHECKING:
+    from hrope.config import TrainSettings
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # a wheel, or a checkout
@@ -35,11 +39,16 @@ def inform(name: str, arguments: Arguments) -> int:
 
 
 def compose(name: str, overrides: list[str]) -> DictConfig:
-    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-        try:
-            return hydra.compose(name, overrides, return_hydra_config=True)
-        except (HydraException, OmegaConfBaseException, ValueError) as error:
-            raise _explain(error, name, overrides) from None
+    callers = GlobalHydra.instance().hydra  # `hrope.build` may be called inside a user's own Hydra program
+    GlobalHydra.instance().clear()
+    try:
+        with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+            try:
+                return hydra.compose(name, overrides, return_hydra_config=True)
+            except (HydraException, OmegaConfBaseException, ValueError) as error:
+                raise _explain(error, name, overrides) from None
+    finally:
+        GlobalHydra.instance().hydra = callers
 
 
 def plain(config: DictConfig) -> dict[str, Any]:
@@ -51,6 +60,17 @@ def plain(config: DictConfig) -> dict[str, Any]:
         raise HropeError(f"Impossible setting: {' '.join(str(error).split())}") from None
     del data["paths"]
     return dict(data)
+
+
+def train_settings(config: DictConfig, overrides: Iterable[str]) -> "TrainSettings":
+    """The typed settings of a job, with a `variant` that names the overrides that shape its result."""
+    from hrope.config import TrainSettings  # here, so that --help stays quick
+    from hrope.runs.description import name_variant
+    from hrope.validation import parse_settings
+
+    settings = parse_settings(TrainSettings, plain(config))
+    keys = [override.partition("=")[0].lstrip("+~") for override in overrides]
+    return settings.model_copy(update={"variant": settings.variant or name_variant(settings, keys)})
 
 
 def sweep_axes(overrides: list[str]) -> dict[str, list[str]]:
@@ -73,7 +93,7 @@ def combinations(axes: Mapping[str, list[str]]) -> list[list[str]]:
     return [list(job) for job in product(*axes.values())]
 
 
-def check_store_alone(arguments: Arguments, data: Mapping[str, Any]) -> None:
+def check_store_alone(arguments: Arguments, data: Mapping[str, Any] | DictConfig) -> None:
     """A prepared store has its settings baked in; another given beside it would be ignored in silence."""
     if (data.get("corpus") or {}).get("store") is not None:
         for key in arguments.keys():  # noqa: SIM118

@@ -16,8 +16,9 @@ from data_modules.base import HropeError
 from data_modules.waiting import when_orphaned
 from hrope.cli.console import show_messages
 from hrope.config import TrainSettings
-from hrope.training.job import Outcome, train
+from hrope.training.job import train
 from hrope.training.options import TrainerOptions
+from hrope.training.plan import Outcome
 
 if TYPE_CHECKING:
     from hrope.runs.run import Run

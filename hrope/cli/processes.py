@@ -12,19 +12,19 @@ from pathlib import Path
 
 from joblib import cpu_count
 
+from data_modules.waiting import STOP_SIGNALS
 from hrope.cli.job import SETTINGS_FILE, serve_job
 from hrope.config import TrainSettings
-from hrope.training.job import Outcome
 from hrope.training.options import TrainerOptions
-from hrope.training.stopping import STOP_SIGNALS, StopRequest
+from hrope.training.plan import Outcome
+from hrope.training.stopping import StopRequest
 
 _GRACE_SECONDS = 10  # for the other processes of a job, once one has failed
 
 
 def ranks_to_start(options: TrainerOptions) -> int:
     """0 where there is one device, or where torchrun or SLURM has already started a process for each."""
-    started = "LOCAL_RANK" in os.environ or int(os.environ.get("SLURM_NTASKS", 1)) > 1
-    return 0 if started or options.device_count * options.num_nodes == 1 else options.device_count
+    return 0 if options.started_by() or options.processes == 1 else options.device_count
 
 
 def launch(
@@ -44,6 +44,7 @@ def launch(
         port = os.environ.get("MASTER_PORT") or str(_free_port())
         shared = environments[0] | {
             "MASTER_PORT": port,
+            "WORLD_SIZE": str(options.processes),
             "MASTER_ADDR": os.environ.get("MASTER_ADDR", "127.0.0.1"),
         }
         environments = [shared | {"LOCAL_RANK": str(rank)} for rank in range(ranks)]

@@ -8,10 +8,11 @@ import subprocess
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from json import loads
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 from hydra.core.hydra_config import HydraConfig
@@ -21,15 +22,14 @@ from omegaconf import DictConfig
 
 from data_modules.base import HropeError
 from data_modules.disk import write_error, write_json
+from data_modules.waiting import STOP_SIGNALS
 from hrope.cli.arguments import quoted
-from hrope.cli.compose import plain, run_hydra
+from hrope.cli.compose import run_hydra, train_settings
 from hrope.cli.console import print_table, show_messages
 from hrope.cli.processes import launch
 from hrope.config import TrainSettings
-from hrope.training.job import Outcome
 from hrope.training.options import TrainerOptions
-from hrope.training.stopping import STOP_SIGNALS
-from hrope.validation import parse_settings
+from hrope.training.plan import Outcome, plan_job
 
 log = logging.getLogger("hrope")
 
@@ -67,7 +67,7 @@ class Sweep:
             signal.signal(signal.SIGINT, self.stop)
         if self.outcome(number) is None and not self.is_stopping():
             log.info("Job %d of %d: %s", number + 1, len(self.names), self.names[number])
-            settings = parse_settings(TrainSettings, plain(config))
+            settings = train_settings(config, HydraConfig.get().overrides.task)
             with self._own_devices(TrainerOptions.of(settings).device_count) as environment:
                 outcome, received = launch(settings, environment, self.jobs_at_once, self.is_stopping)
             if outcome.status == "failed":
@@ -115,13 +115,15 @@ class Sweep:
 
 
 def run(jobs: list[tuple[str, TrainSettings]], overrides: list[str], launcher: DictConfig) -> int:
+    kind = next((name for name in ("joblib", "submitit") if name in launcher._target_), "basic")
+    if kind == "submitit":
+        _prepare_for_cluster([settings for _, settings in jobs], launcher)
     root = Path(jobs[0][1].run_root).expanduser().resolve() / ".sweeps"
     try:
         root.mkdir(parents=True, exist_ok=True)
         folder = Path(tempfile.mkdtemp(dir=root))
     except OSError as error:
         raise write_error(root, error) from error
-    kind = next((name for name in ("joblib", "submitit") if name in launcher._target_), "basic")
     argv = ["--multirun", *overrides, f"hydra.sweep.dir={quoted(str(folder))}"]
     jobs_at_once = min(effective_n_jobs(launcher.n_jobs), len(jobs)) if kind == "joblib" else 1
     if kind == "joblib":
@@ -137,7 +139,8 @@ def run(jobs: list[tuple[str, TrainSettings]], overrides: list[str], launcher: D
     for number in STOP_SIGNALS:
         signal.signal(number, on_signal)
     try:
-        _launch_all(sweep, argv)
+        with _waiting_for_every_job() if kind == "submitit" else nullcontext():
+            _launch_all(sweep, argv)
     except Exception as error:  # whatever the launcher did, the table is owed
         log.error("The launcher stopped: %s", error)
     return _summarise(sweep)
@@ -155,6 +158,40 @@ def _launch_all(sweep: Sweep, argv: list[str]) -> None:
         except TerminatedWorkerError:
             log.warning("A worker was killed. The unfinished jobs continue from their checkpoints.")
     run_hydra("train", task, argv)
+
+
+def _prepare_for_cluster(jobs: list[TrainSettings], launcher: DictConfig) -> None:
+    """Check that the jobs fit the request, and build their corpora here: a GPU node often has no network."""
+    for settings in jobs:
+        options = TrainerOptions.of(settings)
+        tasks = launcher.tasks_per_node, launcher.nodes
+        if not isinstance(options.devices, int) or tasks not in ((options.devices, options.num_nodes), (1, 1)):
+            raise HropeError(
+                "All jobs of a submitit sweep get the same resources, so give trainer.devices and trainer.num_nodes "
+                "one number each, equal to hydra.launcher.tasks_per_node and hydra.launcher.nodes."
+            )
+    for settings in {(job.corpus.model_dump_json(), job.cache_dir): job for job in jobs}.values():
+        plan_job(settings)
+
+
+@contextmanager
+def _waiting_for_every_job() -> Iterator[None]:
+    """Hydra's launcher raises at the first job that left no result, while later ones may still be training."""
+    from submitit import AutoExecutor
+
+    submit = AutoExecutor.map_array
+
+    def submit_and_wait(*arguments: Any) -> Any:
+        jobs = submit(*arguments)
+        for job in jobs:
+            job.wait()
+        return jobs
+
+    AutoExecutor.map_array = submit_and_wait  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        AutoExecutor.map_array = submit  # type: ignore[method-assign]
 
 
 def _cancel_slurm_jobs(folder: Path) -> None:

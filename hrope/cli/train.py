@@ -2,7 +2,7 @@
 
 from data_modules.base import HropeError
 from hrope.cli.arguments import Arguments, parse_arguments
-from hrope.cli.compose import check_store_alone, combinations, compose, inform, plain, sweep_axes
+from hrope.cli.compose import check_store_alone, combinations, compose, inform, sweep_axes, train_settings
 from hrope.cli.console import command
 
 
@@ -14,9 +14,7 @@ def main(argv: list[str]) -> int:
 
 def _train(arguments: Arguments) -> int:
     from hrope.cli import dry_run, job, sweep  # here, so that --help stays quick
-    from hrope.config import TrainSettings
     from hrope.training.options import TrainerOptions
-    from hrope.validation import parse_settings
 
     axes = sweep_axes(arguments.overrides)
     if not arguments.multirun and (lists := [key for key, values in axes.items() if len(values) > 1]):
@@ -29,9 +27,9 @@ def _train(arguments: Arguments) -> int:
     # Every job's settings are checked before any job starts.
     jobs = []
     for overrides in combinations(axes):
-        data = plain(compose("train", overrides))
-        check_store_alone(arguments, data)
-        settings = parse_settings(TrainSettings, data)
+        config = compose("train", overrides)
+        check_store_alone(arguments, config)
+        settings = train_settings(config, overrides)
         TrainerOptions.of(settings).check_names()
         varying = [o for o, values in zip(overrides, axes.values(), strict=True) if len(values) > 1]
         jobs.append((" ".join(varying) or settings.model.name, settings))

@@ -58,11 +58,11 @@ class Transformer(nn.Module):
         seed: int = 0,
     ) -> None:
         super().__init__()
-        self.settings = settings
+        self.settings, self.auto_bases = settings, dict(auto_bases or {})
         self.activation_checkpointing = False
         self._compiled_hidden: Callable[[Tensor, Tensor], Tensor] | None = None
         self.embedding = nn.Embedding(vocab_size, settings.width)
-        self.positions = build_scheme(settings, auto_bases or {})
+        self.positions = build_scheme(settings, self.auto_bases)
         self.dropout = nn.Dropout(settings.dropout)
         self.blocks = nn.ModuleList(Block(settings) for _ in range(settings.layers))
         self.final_norm = nn.LayerNorm(settings.width, bias=False)
@@ -109,6 +109,6 @@ class Transformer(nn.Module):
         hidden = (compiled or self.hidden)(tokens, coords).flatten(0, 1)
         return chunked_cross_entropy(hidden, self.embedding.weight, targets.flatten(), compiled is not None)
 
-    def compile_training(self) -> None:
+    def compile_training(self, enabled: bool = True) -> None:
         """Compile what a training step runs, in place, so that the weights keep their names."""
-        self._compiled_hidden = torch.compile(self.hidden, fullgraph=True, dynamic=False)
+        self._compiled_hidden = torch.compile(self.hidden, fullgraph=True, dynamic=False) if enabled else None

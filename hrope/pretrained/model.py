@@ -37,7 +37,7 @@ class Pretrained:
         self.description = Description(name, "pretrained")
         self.measurements = cache_root(settings.cache_dir) / "measurements"
         try:
-            self._tokenizer = load_named(self._location)  # first, since it does not wait long for a network
+            self._tokenizer = load_named(self._location)
         except HropeError as error:
             raise HropeError(
                 f"pretrained={name} is neither a folder with a tokenizer.json nor a model that the Hub would "

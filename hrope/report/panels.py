@@ -1,10 +1,11 @@
-"""wandb: an evaluation as a run of its own, and a ready dashboard."""
+"""wandb: the results of an evaluation, and a ready dashboard."""
 
 from pathlib import Path
 from typing import Any
 
 from hrope.analyses.evaluate import Results
-from hrope.runs.tracking import Tracker
+from hrope.runs.run import Run
+from hrope.runs.tracking import Tracker, wandb_description
 
 SECTIONS = {
     "Loss": ("train_loss", "val_loss", "val_perplexity", "val_bits_per_byte"),
@@ -15,19 +16,36 @@ SECTIONS = {
 
 
 def log_evaluation(results: Results, out: Path, figures: dict[str, Path]) -> None:
-    def contents() -> dict[str, Any]:
+    """A wandb run with the numbers of each evaluated run, then one with the figures and the whole table."""
+
+    def images() -> dict[str, Any]:
+        import wandb
+
+        return {f"figures/{name}": wandb.Image(str(path)) for name, path in figures.items()}
+
+    def table() -> dict[str, Any]:
         import wandb
 
         cells = results.table.astype(object).where(results.table.notna(), None)
-        table = wandb.Table(columns=list(cells), data=cells.to_numpy().tolist())
-        return {"results": table} | {f"figures/{name}": wandb.Image(str(path)) for name, path in figures.items()}
+        return {"results": wandb.Table(columns=list(cells), data=cells.to_numpy().tolist())}
 
-    config = results.settings.model_dump(mode="json")
-    tracker = Tracker(
-        results.settings.logger, out, name=f"evaluate-{out.name}", group="evaluate", job_type="evaluate", config=config
-    )
-    tracker.log(contents)
+    config, tracker = results.settings.model_dump(mode="json"), Tracker(results.settings.logger, out)
+    for run in results.runs:  # beside its config, any result can be plotted against any setting
+        description = wandb_description(run.manifest, run.folder, job_type="results")
+        description["config"]["evaluated"] = config | {"step": run.step, "corpus": run.corpus.info.settings.name}
+        tracker.start(**description)
+        tracker.log(_headline_results(results, run))
+    tracker.start(name=f"evaluate-{out.name}", group="evaluate", job_type="evaluate", config=config)
+    tracker.log(lambda: images() | table())
     tracker.finish(0)
+
+
+def _headline_results(results: Results, run: Run) -> dict[str, Any]:
+    """A run's own results that are one number each, under names such as well/u_star."""
+    table = results.table
+    rows = table[(table["run"] == run.name) & table["value"].notna() & table["x"].isna() & table["layer"].isna()]
+    rows = rows.drop_duplicates(["analysis", "quantity"], keep=False)  # geometry has some for each axis
+    return {"step": run.step} | {f"{row.analysis}/{row.quantity}": row.value for row in rows.itertuples()}
 
 
 def build_workspace(entity: str, project: str) -> Any:

@@ -18,6 +18,7 @@ RESULT_SETTINGS = {
     "validation_windows",
     "tag",
 }
+_LONGEST_GROUP = 128  # wandb's limit
 
 
 def weights_file(folder: Path, checkpoint: str | int) -> Path:
@@ -38,7 +39,7 @@ def initial_weights_file(init_from: str) -> Path:
 def inputs_of(settings: TrainSettings, corpus_fingerprint: str) -> Inputs:
     return Inputs(
         corpus_fingerprint=corpus_fingerprint,
-        code={plugin.target: plugin.source_digest() for plugin in settings.model.plugins},
+        code={plugin.target: plugin.source_digest() for plugin in settings.outside_code},
         initial_weights=settings.init_from and file_digest(initial_weights_file(settings.init_from))[:16],
     )
 
@@ -50,8 +51,10 @@ def identity(settings: TrainSettings, inputs: Inputs, without: tuple[str, ...] =
         exclude={"model": {"controls"}},
         exclude_defaults=True,
     )
-    if (precision := str(settings.trainer.get("precision", "auto"))) != "auto":
-        chosen["precision"] = "32-true" if precision == "32" else precision
+    if (precision := settings.trainer.get("precision", "auto")) != "auto":
+        chosen["precision"] = precision
+    if callbacks := settings.active_callbacks:
+        chosen["callbacks"] = callbacks
     chosen |= inputs.model_dump(include=set(Inputs.model_fields), exclude_defaults=True)
     return digest({key: value for key, value in chosen.items() if value != {}})[:10]
 
@@ -69,5 +72,6 @@ def run_folder(settings: TrainSettings, inputs: Inputs) -> Path:
 
 
 def group_name(settings: TrainSettings, inputs: Inputs) -> str:
-    """Shared by the runs that differ in their seed alone."""
-    return readable_name(settings, identity(settings, inputs, without=("seed",))[:6])
+    """The name that runs share if they differ in their seed alone. The hash tells apart what the words do not."""
+    words = "-".join(filter(None, (readable_name(settings), settings.variant)))
+    return f"{words[: _LONGEST_GROUP - 7]}-{identity(settings, inputs, without=('seed',))[:6]}"

@@ -5,15 +5,15 @@ import platform
 import subprocess
 from importlib import metadata
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from data_modules.base import HropeError
+from data_modules.base import HropeError, refuse_if_newer
 from data_modules.disk import write_json
 from hrope.config import TrainSettings
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST_FILE = "run.json"
 METRICS_FILE = "metrics.csv"
 RESUME_FILE = "resume.pt"
@@ -45,6 +45,7 @@ class Manifest(Inputs):
     last_validation_loss: float | None = None
     versions: dict[str, str] = {}
     commit: str | None = None
+    wandb_id: str | None = None  # of the online wandb run that a resumed job continues
 
     def overfitting(self) -> str | None:
         """A warning, if the last validation loss is well above the best."""
@@ -66,14 +67,25 @@ def read_manifest(folder: Path) -> Manifest:
         data = json.loads(path.read_bytes())
         if data["format_version"] > FORMAT_VERSION:
             raise HropeError(f"{path} was written by a newer hrope. Upgrade hrope to open it.")
-        return Manifest.model_validate(data)
+        return Manifest.model_validate(_migrated(data))
     except (FileNotFoundError, NotADirectoryError):
         raise HropeError(f"{folder} is no run folder: it has no {MANIFEST_FILE}.") from None
     except (OSError, ValueError, KeyError, TypeError) as error:
+        refuse_if_newer(path, error)
         raise HropeError(
             f"{path} is damaged ({type(error).__name__}). Restore it, or delete that file and run the "
             "training command again, which continues from the last checkpoint."
         ) from error
+
+
+def _migrated(data: dict[str, Any]) -> dict[str, Any]:
+    """An older run.json as today's format would have it. Each format's step leads to the next."""
+    if data["format_version"] == 1:
+        logger = data["config"]["logger"]
+        if logger["project"] == "hrope":  # format 1 wrote that where the user had named none
+            logger["project"] = None
+        data["format_version"] = 2
+    return data
 
 
 def installed_versions() -> dict[str, str]:

@@ -1,162 +1,251 @@
-"""Put the model, data, callbacks and Trainer of a job together, and train."""
+"""One training job from top to bottom: the module and data, the callbacks and loggers, the Trainer, the fit."""
 
 import logging
+import re
+import signal
 import warnings
-from contextlib import ExitStack, suppress
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
-from pytorch_lightning.utilities.exceptions import SIGTERMException
+import pytorch_lightning as pl
+from pytorch_lightning.callbacks import ModelCheckpoint, ProgressBar
+from pytorch_lightning.loggers import Logger
+from pytorch_lightning.plugins import MixedPrecision
+from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from data_modules.base import HropeError
-from data_modules.datamodule import BatchPlan, CorpusDataModule
+from data_modules.plugins import instantiate
 from hrope.model.cost import flops_per_token
-from hrope.model.transformer import Transformer
-from hrope.runs.identity import group_name
-from hrope.runs.manifest import CORPUS_FOLDER, RESUME_FILE, Manifest, installed_versions, source_commit
+from hrope.runs.manifest import CORPUS_FOLDER, METRICS_FILE, RESUME_FILE, Manifest, installed_versions, source_commit
 from hrope.runs.run import Run
-from hrope.runs.tracking import Tracker
+from hrope.runs.tracking import Tracker, wandb_description
 from hrope.runs.weights import load_weights
 from hrope.training.advice import estimated_hours, warn_of_budget
-from hrope.training.checkpoint import Row, read_checkpoint
-from hrope.training.hardware import Hardware, build_trainer, micro_batch_size, peak_flops
-from hrope.training.job import Job, Outcome, Probe
-from hrope.training.module import LanguageModel
-from hrope.training.monitor import Monitor, Outputs
-from hrope.training.parts import ModelParts
+from hrope.training.checkpoint import AtomicCheckpointIO, Row, read_run_state
+from hrope.training.hardware import choose_hardware, micro_batch_size, peak_flops
+from hrope.training.loggers import MetricsFile, TrackerLogger, check_tensorboard, tensorboard_logger
+from hrope.training.optimizer import build_optimizer
+from hrope.training.parts import build_parts
+from hrope.training.plan import Job, Outcome
 from hrope.training.progress import ProgressDisplay
-from hrope.training.records import Records
+from hrope.training.recorder import Interrupted, Outputs, Recorder
+from hrope.training.records import RunFiles
 from hrope.training.stopping import StopRequest
 
 log = logging.getLogger("hrope")
 
+# What Lightning says of a set-up that we have already chosen, and announce ourselves.
+_BANNERS = re.compile(
+    r"\W*(Tip:|[GT]PU available|LOCAL_RANK|Initializing distributed|distributed_backend|Restor|Using \w+ Automatic"
+    r"|You are using a CUDA|`Trainer|Running in `fast_dev_run`|Trainer already configured)"
+)
+_NEEDLESS_WARNINGS = (
+    *("does not have many workers", "LeafSpec", "`srun` command is available", "smaller than the logging interval"),
+    *(
+        "sync_dist=True",
+        "exists and is not empty",
+        "Be aware that when using `ckpt_path`",
+        "GPU available but not used",
+    ),
+)
 
-def fit(job: Job, parts: ModelParts, hardware: Hardware, probe: Probe | None) -> Outcome:
-    settings, model = job.settings, parts.model
-    checkpoint = read_checkpoint(job.folder / RESUME_FILE, job.identity)
-    if checkpoint:
-        load_weights(model, checkpoint["model"], job.folder / RESUME_FILE)
-    first_step = checkpoint["step"] if checkpoint else 0
-    micro = micro_batch_size(settings, hardware)
-    plan = BatchPlan(
-        settings.seed, settings.model.context, settings.batch_size, micro, settings.steps,
-        first_step, hardware.rank, hardware.world_size,
-    )  # fmt: skip
-    # A trial of a few steps should not spend longer on validation than on training.
-    windows = settings.validation_windows and min(settings.validation_windows, settings.steps * settings.batch_size)
-    data = CorpusDataModule(job.store, parts.labeller, plan, windows)
-    module = LanguageModel(model, settings.optim, plan, checkpoint["optimizer"] if checkpoint else None)
-    module.totals = checkpoint["totals"] if checkpoint else module.totals
-    rows = checkpoint["rows"] if checkpoint else []
-    del checkpoint  # its copy of the weights
-    model.activation_checkpointing = settings.activation_checkpointing
-    if settings.compile is True or (settings.compile == "auto" and hardware.accelerator == "cuda"):
-        model.compile_training()
 
+class Training:
+    """A job whose settings have all proved usable. Nothing is written until `run`."""
+
+    def __init__(self, job: Job, probe: Callable[[Run], Row] | None) -> None:
+        self.job, self.settings, self.probe = job, job.settings, probe
+        self.hardware = choose_hardware(job.settings)
+        micro = micro_batch_size(job.settings, self.hardware)
+        self.module, self.data = build_parts(job, micro, self.hardware.world_size)
+        self.module.reports_itself = False
+        self.tracker = Tracker(self.settings.logger, job.folder.parent)
+        build_optimizer(self.module.model, self.settings.optim)  # raises if it rejects its settings
+        if self.settings.logger.name == "tensorboard":
+            check_tensorboard()
+        with _quiet_lightning():
+            self.trainer = self._build_trainer()
+
+    def _build_trainer(self) -> pl.Trainer:
+        hardware, options, accumulation = self.hardware, self.hardware.options, self.data.plan.accumulation
+        callbacks = instantiate(options.callbacks)
+        for entry, callback in zip(options.callbacks, callbacks, strict=True):
+            if not isinstance(callback, pl.Callback):
+                raise HropeError(f"{entry['_target_']} in trainer.callbacks is no pytorch_lightning.Callback.")
+            if isinstance(callback, ModelCheckpoint) and callback.dirpath is None:
+                callback.dirpath = str(self.job.folder.resolve() / "checkpoints")
+        self.recorder = Recorder(self.job, self.module)
+        plugins = [hardware.environment, AtomicCheckpointIO(accumulation)]
+        if hardware.precision != "32-true":  # by its name alone, 16-mixed would silently become bf16 on a CPU
+            plugins.append(MixedPrecision(hardware.precision, hardware.accelerator))  # type: ignore[arg-type]
+        changeable: dict[str, Any] = {"enable_model_summary": False, "num_sanity_val_steps": 0}
+        try:
+            return pl.Trainer(
+                accelerator=hardware.accelerator,
+                devices=options.devices if isinstance(options.devices, list) else options.device_count,
+                num_nodes=options.num_nodes,
+                strategy="ddp" if hardware.world_size > 1 else "auto",
+                plugins=plugins,
+                callbacks=[*callbacks, self.recorder],
+                accumulate_grad_batches=accumulation,
+                max_epochs=1,  # it holds all the steps
+                val_check_interval=self.settings.validate_every * accumulation,  # Lightning counts micro-batches
+                check_val_every_n_epoch=None,
+                log_every_n_steps=self.settings.log_every,
+                fast_dev_run=options.fast_dev_run,
+                logger=False,  # `run` opens them
+                enable_autolog_hparams=False,
+                enable_progress_bar=any(isinstance(callback, ProgressBar) for callback in callbacks),
+                default_root_dir=self.job.folder,
+                **changeable | instantiate(options.extra),
+            )
+        except (MisconfigurationException, TypeError, ValueError) as error:
+            raise HropeError(f"Lightning rejects the trainer.* settings: {error}") from error
+
+    def run(self) -> Outcome:
+        """Train from the checkpoint in the job's folder, or from the start."""
+        job, recorder, resume_file = self.job, self.recorder, self.job.folder / RESUME_FILE
+        rows = []
+        if state := read_run_state(resume_file, job.identity):
+            load_weights(self.module.model, state["model"], resume_file)
+            rows, self.module.totals = state["rows"], state["totals"].clone()
+            recorder.saved_step = state["step"]
+            recorder.finished = state["finished"] or state["step"] == self.settings.steps
+        del state  # it maps a file that will be replaced
+        recorder.metrics = MetricsFile(job.folder / METRICS_FILE if self.hardware.rank == 0 else None, rows)
+        recorder.metrics.save()
+        files = self._open_files() if self.hardware.rank == 0 else None
+        if recorder.finished:  # it was killed between the checkpoint and the manifest, or has lost its weights
+            if files:
+                files.publish(recorder.saved_step, rows, finished=True)
+            return Outcome("finished", str(job.folder))
+
+        outcome = Outcome("failed", "the job ended unexpectedly", 1)
+        with ExitStack() as stack:
+            stack.enter_context(_quiet_lightning())
+            stop = stack.enter_context(recorder.stop)
+            stack.callback(lambda: self._close(files, outcome))
+            try:
+                if files:
+                    recorder.outputs = self._announce(files)
+                self.trainer.loggers = [*(self._open_loggers(files) if files else ()), recorder.metrics]
+                if recorder.outputs:
+                    stack.enter_context(recorder.outputs.display)
+                if not stop.signal:
+                    self._fit(stop)
+            except Exception as error:
+                outcome = Outcome("failed", str(error), 1)
+                raise
+            outcome = self._outcome(stop)
+        return outcome
+
+    def _open_files(self) -> RunFiles:
+        job, earlier = self.job, self.job.earlier_manifest()
+        if earlier and self.recorder.saved_step and earlier.precision != self.hardware.precision:
+            log.warning(
+                "This run began in %s and now continues in %s, the default on this device.",
+                *(earlier.precision, self.hardware.precision),
+            )
+        job.store.copy_held_out(job.folder / CORPUS_FOLDER)
+        manifest = Manifest(
+            **job.inputs.model_dump(),
+            identity=job.identity,
+            step=self.recorder.saved_step,
+            config=job.settings,
+            auto_bases=self.module.model.auto_bases,
+            parameters=sum(weight.numel() for weight in self.module.parameters()),
+            precision=self.hardware.precision,
+            device=self.hardware.name,
+            versions=installed_versions(),
+            commit=source_commit(),
+            wandb_id=earlier.wandb_id if earlier else None,
+        )
+        return RunFiles(job.folder, manifest, self.module.model)
+
+    def _announce(self, files: RunFiles) -> Outputs:
+        """Say what is about to be trained, and for how long."""
+        job, settings, hardware, first_step = self.job, self.settings, self.hardware, self.recorder.saved_step
+        files.manifest.write(job.folder)
+        log.info(
+            "%s %s: %s parameters, %s on %s",
+            f"Resuming at step {first_step}" if first_step else "Training",
+            job.folder, f"{files.manifest.parameters:,}", hardware.precision, hardware.name,
+        )  # fmt: skip
+        per_token, peak = flops_per_token(settings.model, job.store.info.vocab_size), peak_flops(hardware)
+        tokens_per_step = settings.batch_size * settings.model.context
+        hours = estimated_hours(per_token * tokens_per_step * (settings.steps - first_step), peak, hardware.accelerator)
+        warn_of_budget(settings, job.store.info.splits["train"].tokens, hours, hardware.accelerator)
+        own_bar = hardware.options.enable_progress_bar and self.trainer.progress_bar_callback is None
+        display = ProgressDisplay(first_step, settings.steps, tokens_per_step, own_bar)
+        return Outputs(files, display, self._probe_live_model, peak / per_token)
+
+    def _open_loggers(self, files: RunFiles) -> Iterator[Logger]:
+        folder, manifest, tracker = self.job.folder, files.manifest, self.tracker
+        if self.settings.logger.name == "tensorboard":
+            logger = tensorboard_logger(folder, self.recorder.saved_step)
+            logger.log_hyperparams(self.settings.model_dump(mode="json"))
+            yield logger
+        tracker.start(manifest.wandb_id, **wandb_description(manifest, folder))
+        if tracker.online_id not in (None, manifest.wandb_id):  # a new wandb run, perhaps for an old job
+            manifest.wandb_id = tracker.online_id
+            manifest.write(folder)
+            tracker.log_past(folder)
+        if tracker.run is not None:
+            yield TrackerLogger(tracker)
+
+    def _fit(self, stop: StopRequest) -> None:
+        resume_file = self.job.folder / RESUME_FILE if self.recorder.saved_step else None
+        try:
+            with suppress(Interrupted):
+                self.trainer.fit(self.module, datamodule=self.data, ckpt_path=resume_file)
+        except SIGTERMException:  # it came before our handler had replaced Lightning's
+            stop.signal = signal.SIGTERM
+        except (MisconfigurationException, RuntimeError) as error:
+            if isinstance(error, MisconfigurationException) or str(error).startswith("Early stopping conditioned"):
+                raise HropeError(f"Lightning rejects the trainer.* settings: {error}") from error
+            raise
+
+    def _probe_live_model(self) -> Row:
+        if self.probe is None or not self.settings.probe_documents:
+            return {}
+        run = Run(self.job.folder, device=str(self.module.device), allow_code=True)
+        run.model = self.module.model  # Lightning has it in eval mode during a validation
+        return self.probe(run)
+
+    def _outcome(self, stop: StopRequest) -> Outcome:
+        folder, step = self.job.folder, self.recorder.saved_step
+        if not self.recorder.finished:
+            detail = f"{folder} stopped at step {step}; the same command continues it"
+            return Outcome("interrupted", detail, 128 + stop.signal if stop.signal else 1)
+        if step < self.settings.steps and self.hardware.rank == 0:
+            log.info("A callback ended the run at step %d of %d.", step, self.settings.steps)
+        return Outcome("finished", str(folder))
+
+    def _close(self, files: RunFiles | None, outcome: Outcome) -> None:
+        if files:
+            files.note_end(outcome)
+            if outcome.status == "finished" and (message := files.manifest.overfitting()):
+                log.warning("%s", message)
+        self.tracker.finish(outcome.exit_code)
+
+
+@contextmanager
+def _quiet_lightning() -> Iterator[None]:
+    """Hide Lightning's banners, but not what a profiler or a verbose callback has to say."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return not _BANNERS.match(record.getMessage())
+
+    names = "utilities.rank_zero", "accelerators.cuda", "utilities.distributed"
+    loggers = [
+        logging.getLogger(f"{top}.{name}") for top in ("pytorch_lightning", "lightning_fabric") for name in names
+    ]
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
-        _quieten_lightning()
-        stop = stack.enter_context(StopRequest())
-        monitor = Monitor(settings, data, stop, None)
-        trainer = build_trainer(hardware, plan.accumulation, [monitor])
-        if hardware.rank == 0:
-            records = _open_records(job, parts, hardware, rows)
-            if first_step == settings.steps:  # it was killed between the checkpoint and the manifest
-                records.publish(model, first_step)
-            else:
-                monitor.outputs = _open_outputs(job, records, model, hardware, first_step, probe)
-                stack.enter_context(monitor.outputs.display)
-        try:
-            if first_step < settings.steps and not stop.signal:
-                trainer.fit(module, datamodule=data)
-        except SIGTERMException:  # it came before our handler had replaced Lightning's
-            stop.signal = 15
-        except Exception as error:
-            _close(monitor.outputs, Outcome("failed", str(error), 1))
-            raise
-        outcome = _outcome(job, first_step + trainer.global_step, stop.signal)
-        _close(monitor.outputs, outcome)
-    return outcome
-
-
-def _outcome(job: Job, step: int, signal: int) -> Outcome:
-    if step == job.settings.steps:
-        return Outcome("finished", str(job.folder))
-    detail = f"{job.folder} stopped at step {step}; the same command continues it"
-    return Outcome("interrupted", detail, 128 + signal if signal else 1)
-
-
-def _open_records(job: Job, parts: ModelParts, hardware: Hardware, rows: list[Row]) -> Records:
-    job.store.copy_held_out(job.folder / CORPUS_FOLDER)
-    manifest = Manifest(
-        **job.inputs.model_dump(),
-        identity=job.identity,
-        config=job.settings,
-        auto_bases=parts.auto_bases,
-        parameters=sum(weight.numel() for weight in parts.model.parameters()),
-        precision=hardware.precision,
-        device=hardware.name,
-        versions=installed_versions(),
-        commit=source_commit(),
-    )
-    return Records(job.folder, manifest, rows)
-
-
-def _open_outputs(
-    job: Job, records: Records, model: Transformer, hardware: Hardware, first_step: int, probe: Probe | None
-) -> Outputs:
-    settings, manifest = job.settings, records.manifest
-    manifest.step = first_step
-    manifest.write(job.folder)
-    log.info(
-        "%s %s: %s parameters, %s on %s",
-        f"Resuming at step {first_step}" if first_step else "Training",
-        job.folder, f"{manifest.parameters:,}", hardware.precision, hardware.name,
-    )  # fmt: skip
-    per_token, peak = flops_per_token(settings.model, job.store.info.vocab_size), peak_flops(hardware)
-    tokens_per_step = settings.batch_size * settings.model.context
-    hours = estimated_hours(per_token * tokens_per_step * (settings.steps - first_step), peak, hardware.accelerator)
-    warn_of_budget(settings, job.store.info.splits["train"].tokens, hours, hardware.accelerator)
-    tracker = Tracker(
-        settings.logger,
-        job.folder,
-        name=job.folder.name,
-        group=group_name(settings, job.inputs),
-        job_type="train",
-        tags=[settings.model.name, settings.corpus.name, settings.scale_name, settings.tag],
-        config=settings.model_dump(mode="json") | job.inputs.model_dump() | {"parameters": manifest.parameters},
-    )
-    display = ProgressDisplay(first_step, settings.steps, tokens_per_step, hardware.options.enable_progress_bar)
-    return Outputs(records, tracker, display, partial(_probe_live, job, model, probe), peak / per_token)
-
-
-def _probe_live(job: Job, model: Transformer, probe: Probe | None) -> Row:
-    if probe is None or not job.settings.probe_documents:
-        return {}
-    run = Run(job.folder, device=str(model.embedding.weight.device), allow_code=True)
-    run.model = model.eval()
-    try:
-        return probe(run)
-    finally:
-        model.train()
-
-
-def _close(outputs: Outputs | None, outcome: Outcome) -> None:
-    if outputs is None:
-        return
-    records = outputs.records
-    if outcome.status in ("interrupted", "failed"):
-        records.manifest.status = outcome.status
-        records.manifest.error = outcome.detail if outcome.status == "failed" else None
-        with suppress(HropeError):  # on a full disk the first error is the one to report
-            records.manifest.write(records.folder)
-    elif message := records.manifest.overfitting():
-        log.warning("%s", message)
-    outputs.tracker.finish(outcome.exit_code)
-
-
-def _quieten_lightning() -> None:
-    """Its banners and tips concern a set-up that we have already chosen."""
-    for name in ("pytorch_lightning", "lightning_fabric"):
-        logging.getLogger(name).setLevel(logging.WARNING)
-    for text in ("does not have many workers", "LeafSpec", "`srun` command is available"):
-        warnings.filterwarnings("ignore", message=f".*{text}")
+        for text in _NEEDLESS_WARNINGS:
+            warnings.filterwarnings("ignore", message=f".*{text}")
+        for logger in loggers:
+            logger.addFilter(is_news)
+            stack.callback(logger.removeFilter, is_news)
+        yield

@@ -1,11 +1,11 @@
-"""Choose the device and precision, check the `trainer.*` settings, and build the Trainer."""
+"""The device, precision and micro-batch of a job, and the peak speed that its MFU is a share of."""
 
 import os
+import re
 import time
 from dataclasses import dataclass
 from typing import Any
 
-import pytorch_lightning as pl
 import torch
 from pytorch_lightning.plugins.environments import LightningEnvironment, SLURMEnvironment
 
@@ -15,6 +15,19 @@ from hrope.model.kernels import product
 from hrope.training.options import TrainerOptions
 
 _CPU_TOKENS, _GPU_TOKENS = 4096, 16_384  # in a micro-batch at width 512
+_USABLE_MEMORY = 0.7  # the rest is for the loss's chunks, the allocator and the driver
+_DTYPES = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+# The maker's dense FLOP/s in half precision, by the GPU's whole name. Lightning's table matches parts of names,
+# and so takes an L40S for an L4, and an RTX A4000 for an A40.
+_RATED_FLOPS = {
+    r"NVIDIA H100 80GB HBM3|NVIDIA H200": 989.4e12,
+    r"NVIDIA H100 PCIe": 756e12,
+    r"NVIDIA A100[- ](SXM4-\d+GB|PCIE-\d+GB|80GB PCIe)": 312e12,
+    r"NVIDIA L40S": 362e12,
+    r"NVIDIA L4": 121e12,
+    r"Tesla V100-SXM2-\d+GB": 125e12,
+    r"Tesla T4": 65e12,
+}
 
 
 @dataclass(frozen=True)
@@ -42,18 +55,27 @@ def choose_hardware(settings: TrainSettings) -> Hardware:
         raise HropeError(
             f"trainer.accelerator={accelerator} is not available here. Choices: auto, {', '.join(present)}."
         )
-    precision = options.precision
-    if precision == "auto":
-        bf16 = accelerator == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        precision = "bf16-mixed" if bf16 else "32-true"
+    precision = _fastest_precision(accelerator) if options.precision == "auto" else options.precision
 
-    if int(os.environ.get("SLURM_NTASKS", 1)) > 1 and "LOCAL_RANK" not in os.environ:
-        environment: Any = SLURMEnvironment(auto_requeue=False)
+    if options.started_by() == "srun":
+        try:
+            environment: Any = SLURMEnvironment(auto_requeue=False)
+            environment.validate_settings(options.device_count, options.num_nodes)
+        except (RuntimeError, ValueError) as error:
+            raise HropeError(f"Lightning rejects this SLURM job: {error}") from error
         rank = environment.global_rank()
     else:
         environment = LightningEnvironment()
-        rank = environment.node_rank() * options.device_count + environment.local_rank()
-    return Hardware(accelerator, precision, rank, options.device_count * options.num_nodes, environment, options)
+        rank = environment.node_rank() * options.device_count + environment.local_rank() if options.processes > 1 else 0
+    return Hardware(accelerator, precision, rank, options.processes, environment, options)
+
+
+def _fastest_precision(accelerator: str) -> str:
+    if accelerator != "cuda":
+        return "32-true"
+    if torch.cuda.is_bf16_supported(including_emulation=False):
+        return "bf16-mixed"
+    return "16-mixed" if torch.cuda.get_device_capability()[0] >= 7 else "32-true"  # tensor cores came with the V100
 
 
 def micro_batch_size(settings: TrainSettings, hardware: Hardware) -> int:
@@ -65,50 +87,30 @@ def micro_batch_size(settings: TrainSettings, hardware: Hardware) -> int:
     return max(n for n in range(1, share + 1) if share % n == 0 and (n == 1 or n * settings.model.context <= tokens))
 
 
-def build_trainer(hardware: Hardware, accumulation: int, callbacks: list[pl.Callback]) -> pl.Trainer:
-    options = hardware.options
-    several = hardware.world_size > 1
-    extra: dict[str, Any] = {"enable_model_summary": False, **options.extra}
-    try:
-        return pl.Trainer(
-            accelerator=hardware.accelerator,
-            devices=options.devices if isinstance(options.devices, list) else options.device_count,
-            num_nodes=options.num_nodes,
-            precision=hardware.precision,  # type: ignore[arg-type]
-            strategy="ddp" if several else "auto",
-            plugins=[hardware.environment],
-            accumulate_grad_batches=accumulation,
-            callbacks=callbacks,
-            max_epochs=1,
-            logger=False,
-            enable_checkpointing=False,
-            enable_progress_bar=False,
-            use_distributed_sampler=False,
-            **extra,
-        )
-    except Exception as error:  # Lightning rejects its arguments with several types
-        raise HropeError(f"Lightning rejects the trainer.* settings: {error}") from error
+def fits_in_memory(size: int, device: torch.device) -> bool:
+    """Whether a device has room to train with that many bytes."""
+    if device.type == "cuda":
+        return size < _USABLE_MEMORY * torch.cuda.get_device_properties(device).total_memory
+    return size < _USABLE_MEMORY * os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def matmul_flops(accelerator: str, precision: str) -> float:
     """The FLOP/s of a large matrix product on one device: the practical peak, measured now."""
     size = 1024 if accelerator == "cpu" else 8192
-    dtype = torch.bfloat16 if precision == "bf16-mixed" else torch.float32
-    matrix = torch.ones(size, size, device=accelerator, dtype=dtype)
+    matrix = torch.ones(size, size, device=accelerator, dtype=_DTYPES[precision])
     seconds = []
     for _ in range(4):
         started = time.perf_counter()
         product(matrix, matrix)[0, 0].item()
         seconds.append(time.perf_counter() - started)
+        if len(seconds) > 1 and sum(seconds) > 2:  # a device without that precision is very slow at it
+            break
     return 2 * size**3 / min(seconds)
 
 
 def peak_flops(hardware: Hardware) -> float:
-    """What MFU is a share of: the maker's figure for a GPU that Lightning knows, else the measured peak."""
-    rated = None
-    if hardware.accelerator == "cuda":
-        from lightning_fabric.utilities.throughput import get_available_flops
-
-        dtype = torch.bfloat16 if hardware.precision == "bf16-mixed" else torch.float32
-        rated = get_available_flops(torch.device("cuda"), dtype)
-    return (rated or matmul_flops(hardware.accelerator, hardware.precision)) * hardware.world_size
+    """What MFU is a share of: the maker's figure for a GPU in `_RATED_FLOPS`, else the measured peak."""
+    rated = next((flops for name, flops in _RATED_FLOPS.items() if re.fullmatch(name, hardware.name)), None)
+    if rated is None or hardware.precision == "32-true":
+        rated = matmul_flops(hardware.accelerator, hardware.precision)
+    return rated * hardware.world_size

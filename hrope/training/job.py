@@ -1,101 +1,73 @@
-"""One training job: find its folder, then skip, start or resume it."""
+"""Skip a finished job, or hand it to `fit`. Lightning takes seconds to import, so a skipped job does without."""
 
 import logging
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from filelock import FileLock, Timeout
 
 from data_modules.base import HropeError
-from data_modules.cache import open_store
 from data_modules.disk import PARTIAL_SUFFIX, write_error
-from data_modules.store import Store
-from data_modules.windows import check_trainable
-from hrope.config import TrainSettings
-from hrope.runs.identity import identity, inputs_of, run_folder, weights_file
-from hrope.runs.manifest import MANIFEST_FILE, Inputs, read_manifest
+from hrope.config import LoggerSettings, TrainSettings
+from hrope.runs.identity import weights_file
+from hrope.runs.manifest import read_manifest
+from hrope.runs.tracking import Tracker, under_agent, wandb_description
+from hrope.training.options import TrainerOptions
+from hrope.training.plan import Job, Outcome, plan_job
 
 if TYPE_CHECKING:
     from hrope.runs.run import Run
 
 log = logging.getLogger("hrope")
 
-Probe = Callable[["Run"], dict[str, float]]
 _LOCK_SECONDS = 5  # a job that was just stopped may still be saving
 
 
-@dataclass(frozen=True)
-class Outcome:
-    status: Literal["finished", "skipped", "interrupted", "failed", "not started"]
-    detail: str = ""
-    exit_code: int = 0
+def train(settings: TrainSettings, probe: "Callable[[Run], dict[str, float]] | None" = None) -> Outcome:
+    """Skip, start or resume a job. `probe` measures the live model at each validation, for the metrics."""
+    if TrainerOptions.of(settings).fast_dev_run:
+        return _try_out(settings, probe)
+    return _train(plan_job(settings), probe)
 
 
-@dataclass(frozen=True)
-class Job:
-    settings: TrainSettings
-    store: Store
-    inputs: Inputs
-    folder: Path
-
-    @property
-    def identity(self) -> str:
-        return identity(self.settings, self.inputs)
-
-    def is_finished(self) -> bool:
-        if not (self.folder / MANIFEST_FILE).exists():
-            return False
-        manifest = read_manifest(self.folder)
-        if manifest.identity != self.identity:
-            raise HropeError(f"{self.folder} holds a run with other settings. Move it away, or use tag=<name>.")
-        return manifest.status == "finished" and is_whole(weights_file(self.folder, "last"))
-
-
-def is_whole(weights: Path) -> bool:
-    from safetensors import SafetensorError, safe_open
-
-    try:
-        with safe_open(weights, "np"):
-            return True
-    except (OSError, SafetensorError):
-        return False
-
-
-def plan_job(settings: TrainSettings) -> Job:
-    """Prepares the corpus, since its content is part of the run's identity. Needs no torch."""
-    store = open_store(settings.corpus, settings.cache_dir)
-    if settings.corpus.store is not None:
-        corpus = store.info.settings.model_copy(update={"store": settings.corpus.store})
-        settings = settings.model_copy(update={"corpus": corpus})
-    for warning in store.info.warnings:
-        log.warning("%s", warning)
-    check_trainable(len(store.split("train").stream), settings.model.context)
-    store.split("validation")
-    inputs = inputs_of(settings, store.info.fingerprint)
-    return Job(settings, store, inputs, run_folder(settings, inputs))
-
-
-def train(settings: TrainSettings, probe: Probe | None = None) -> Outcome:
-    """`probe` measures the live model at each validation; its values join the metrics."""
-    job = plan_job(settings)
+def _train(job: Job, probe: "Callable[[Run], dict[str, float]] | None") -> Outcome:
     if job.is_finished():
         return _skipped(job)
 
-    from hrope.training.fit import fit
-    from hrope.training.hardware import choose_hardware
-    from hrope.training.parts import build_model
+    from hrope.training.fit import Training
 
-    hardware = choose_hardware(job.settings)
-    parts = build_model(job)  # before the folder exists, so that bad settings leave nothing behind
+    training = Training(job, probe)  # before the folder exists, so that bad settings leave nothing behind
     with ExitStack() as stack:
-        if hardware.rank == 0:
+        if training.hardware.rank == 0:
             stack.enter_context(_own(job.folder))
             if job.is_finished():
                 return _skipped(job)
-        return fit(job, parts, hardware, probe)
+        return training.run()
+
+
+def _try_out(settings: TrainSettings, probe: "Callable[[Run], dict[str, float]] | None") -> Outcome:
+    """`trainer.fast_dev_run=n`: a whole job of n micro-batches, in a folder that is then removed."""
+    from hrope.training.hardware import choose_hardware, micro_batch_size
+
+    hardware = choose_hardware(settings)
+    steps, micro = int(hardware.options.fast_dev_run), micro_batch_size(settings, hardware)
+    with tempfile.TemporaryDirectory() as scratch:
+        brief = {
+            "steps": steps,
+            "validate_every": steps,
+            "batch_size": micro * hardware.world_size,
+            "micro_batch_size": micro,
+            "trainer": settings.trainer | {"accumulate_grad_batches": None},
+            "probe_documents": min(settings.probe_documents, 2),
+            "snapshots": (),
+            "run_root": scratch,
+            "logger": LoggerSettings(),
+        }
+        outcome = _train(plan_job(settings.model_copy(update=brief)), probe)
+    return Outcome(outcome.status, "a fast_dev_run, of which nothing was kept", outcome.exit_code)
 
 
 def _skipped(job: Job) -> Outcome:
@@ -103,11 +75,18 @@ def _skipped(job: Job) -> Outcome:
     missing = [step for step in job.settings.snapshots if not weights_file(job.folder, step).exists()]
     if missing:
         log.warning("That run kept no snapshot of the steps %s. Train again with tag=<name> to get them.", missing)
+    if under_agent():  # the sweep's server waits for this job's metric
+        tracker = Tracker(job.settings.logger, job.folder.parent)
+        manifest = read_manifest(job.folder).model_copy(update={"config": job.settings})
+        tracker.start(**wandb_description(manifest, job.folder))
+        tracker.log_past(job.folder)
+        tracker.finish(0)
     return Outcome("skipped", str(job.folder))
 
 
 @contextmanager
 def _own(folder: Path) -> Iterator[None]:
+    """Keep other processes out of a run's folder, and clear what a killed one left half written."""
     lock = FileLock(folder / ".lock")
     try:
         folder.mkdir(parents=True, exist_ok=True)

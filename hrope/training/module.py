@@ -1,92 +1,200 @@
-"""The LightningModule: the loss of a step, the optimiser and its schedule, and validation."""
+"""The LightningModule: a training step, validation, and the optimiser with its schedule."""
 
+import logging
 import math
 from collections.abc import Iterable
-from typing import Any
+from dataclasses import asdict
+from typing import Any, Literal
 
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 
-from data_modules.base import derive_seed
-from data_modules.datamodule import Batch, BatchPlan
-from hrope.config import OptimSettings
+from data_modules.base import HropeError, derive_seed
+from data_modules.datamodule import Batch, BatchPlan, CorpusDataModule
+from hrope.config import ModelSettings, OptimSettings
+from hrope.model.cost import training_bytes
 from hrope.model.transformer import Transformer
+from hrope.training.hardware import fits_in_memory
+from hrope.training.optimizer import Schedule, build_optimizer, learning_rate
 
+__all__ = ["LanguageModel", "build_optimizer", "learning_rate"]
 
-def learning_rate(step: int, steps: int, optim: OptimSettings) -> float:
-    """For the update that completes `step`, counted from 1: a linear rise, then a cosine."""
-    if step <= optim.warmup_steps:
-        return optim.lr * step / optim.warmup_steps
-    cosine = (1 + math.cos(math.pi * (step - optim.warmup_steps) / (steps - optim.warmup_steps))) / 2
-    return optim.lr * (optim.final_lr_fraction + (1 - optim.final_lr_fraction) * cosine)
-
-
-def build_optimizer(model: Transformer, optim: OptimSettings) -> torch.optim.AdamW:
-    """Weight decay is for matrices; norms and learnable frequencies are free of it."""
-    groups = [
-        {"params": [p for p in model.parameters() if p.ndim >= 2], "weight_decay": optim.weight_decay},
-        {"params": [p for p in model.parameters() if p.ndim < 2], "weight_decay": 0.0},
-    ]
-    return torch.optim.AdamW(groups, lr=optim.lr, betas=optim.betas, fused=True)
+log = logging.getLogger("hrope")
 
 
 class LanguageModel(pl.LightningModule):
-    """Nothing here reads a value back from the device, so that a GPU never waits within a step."""
+    """Trains a `Transformer` on the batches of a `CorpusDataModule`. `hrope.build` makes both.
 
-    totals: Tensor  # since the last row of metrics: summed loss, summed gradient norm, steps
+    It logs `train_loss` and `grad_norm` at each step, and `val_loss`, `val_perplexity` and `val_bits_per_byte`
+    at each validation. `load_from_checkpoint` passes the first three arguments as plain dicts.
+
+    Args:
+        model: the transformer, which stays at hand as `self.model`.
+        optim: the optimiser and its schedule.
+        plan: gives the seed of the dropout, and the steps that the schedule spans.
+        optimizer_state: to continue from `plan.first_step` without a Lightning checkpoint.
+        compiled: whether training steps use `torch.compile`. "auto" tries it on CUDA.
+        recompute: whether to compute activations again in the backward pass. "auto" does if they would not fit.
+    """
+
+    # Since the last row of metrics: the summed loss, the summed gradient norm, and the steps in each sum.
+    totals: Tensor
 
     def __init__(
         self,
-        model: Transformer,
-        optim: OptimSettings,
-        plan: BatchPlan,
-        optimizer_state: dict[str, Any] | None,
+        model: Transformer | dict[str, Any],
+        optim: OptimSettings | dict[str, Any],
+        plan: BatchPlan | dict[str, int],
+        optimizer_state: dict[str, Any] | None = None,
+        compiled: bool | Literal["auto"] = False,
+        recompute: bool | Literal["auto"] = False,
     ) -> None:
         super().__init__()
-        self.model, self.optim, self.plan = model, optim, plan
-        self._optimizer_state = optimizer_state
-        self.totals = torch.zeros(3)
+        if isinstance(model, dict):
+            model = Transformer(ModelSettings(**model["settings"]), model["vocab_size"], model["auto_bases"])
+        self.model, self.optim = model, OptimSettings.model_validate(optim)
+        self.plan = BatchPlan(**plan) if isinstance(plan, dict) else plan
+        self.compiled, self.recompute, self._optimizer_state = compiled, recompute, optimizer_state
+        self._is_first_batch = True
+        self.totals = torch.zeros(4)
+        self.last_rate = 0.0
+        self.last_validation: dict[str, float] = {}  # what was logged, but in double precision
+        # hrope's own jobs turn this off, and report means instead: a bar would wait for the GPU at every step.
+        self.reports_itself = True
+        shape = {
+            "settings": model.settings.model_dump(mode="json"),
+            "vocab_size": model.embedding.num_embeddings,
+            "auto_bases": model.auto_bases,
+        }
+        self.save_hyperparameters({"model": shape, "optim": self.optim.model_dump(), "plan": asdict(self.plan)})
 
     @property
     def step(self) -> int:
-        """Updates so far, those before a resume included."""
-        return self.plan.first_step + self.trainer.global_step
+        """The number of updates so far, those before a resume included."""
+        return self.plan.first_step + self.global_step
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
+    @property
+    def scaler(self) -> torch.amp.GradScaler | None:
+        """What scales the loss under `16-mixed`, so that small gradients survive."""
+        return getattr(self.trainer.precision_plugin, "scaler", None)
+
+    def forward(self, tokens: Tensor, coords: Tensor) -> Tensor:
+        """Logits [batch, time, vocab]."""
+        return self.model(tokens, coords)
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
         optimizer = build_optimizer(self.model, self.optim)
+        schedule = Schedule(optimizer, self.optim, self.plan.steps, self.plan.first_step)
         if self._optimizer_state is not None:
             optimizer.load_state_dict(self._optimizer_state)
+            schedule.load_state_dict(schedule.state_dict())
             self._optimizer_state = None
-        return optimizer
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     def on_train_start(self) -> None:
         self.totals = self.totals.to(self.device)
+        self._is_first_batch = True
 
     def training_step(self, batch: Batch, batch_index: int) -> Tensor:
-        micro_step = batch_index % self.plan.accumulation
-        if self.model.settings.dropout:
-            torch.manual_seed(derive_seed(self.plan.seed, "dropout", self.step, micro_step, self.plan.rank))
-        loss = self.model.loss(*batch) / batch.targets.numel()
-        self.totals[0] += loss.detach() / self.plan.accumulation
+        accumulation = self.trainer.accumulate_grad_batches
+        loss_of = self._first_loss if self._is_first_batch else self._loss
+        loss = loss_of(batch, batch_index % accumulation)
+        self.totals[0] += loss.detach() / accumulation
+        self._log("train_loss", loss, on_bar=True)
         return loss
 
-    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        self.totals[1] += torch.nn.utils.clip_grad_norm_(self.parameters(), self.optim.clip or math.inf)
+    def _loss(self, batch: Batch, micro_step: int) -> Tensor:
+        if self.model.settings.dropout:
+            rank = self.global_rank or self.plan.rank
+            torch.manual_seed(derive_seed(self.plan.seed, "dropout", self.step, micro_step, rank))
+        return self.model.loss(*batch) / batch.targets.numel()
+
+    def _first_loss(self, batch: Batch, micro_step: int) -> Tensor:
+        """Settles how to compute. Only a real step shows whether a machine can compile: it may lack Triton."""
+        self._is_first_batch = False
+        if self.recompute:
+            vocab_size, precision = self.model.embedding.num_embeddings, str(self.trainer.precision)
+            size = training_bytes(self.model.settings, vocab_size, len(batch.tokens), precision)
+            self.model.activation_checkpointing = self.recompute is True or not fits_in_memory(size, self.device)
+        if not self.compiled or (self.compiled == "auto" and self.device.type != "cuda"):
+            return self._loss(batch, micro_step)
+        try:
+            self.model.compile_training()
+            return self._loss(batch, micro_step)
+        except Exception as error:  # the compiler's errors share no base class
+            cause = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+        self.model.compile_training(False)
+        loss = self._loss(batch, micro_step)  # a fault that is not the compiler's is raised again here
+        if self.compiled is True:
+            raise HropeError(f"torch.compile failed ({cause}). Set compile=false to train without it.")
+        self.compiled = False
+        log.warning("torch.compile failed (%s). Training eagerly, which is slower.", cause)
+        return loss
+
+    def configure_gradient_clipping(
+        self,
+        optimizer: torch.optim.Optimizer,
+        gradient_clip_val: float | None = None,
+        gradient_clip_algorithm: str | None = None,
+    ) -> None:
+        """Clip at `optim.clip`, or as the Trainer says if it has a `gradient_clip_val`."""
+        if self.scaler and getattr(optimizer, "_step_supports_amp_scaling", False):
+            self.scaler.unscale_(optimizer)  # Lightning leaves that to a fused optimiser, which comes too late
+        limit = (self.optim.clip if gradient_clip_val is None else gradient_clip_val) or math.inf
+        by_value = gradient_clip_algorithm == "value"
+        norm = torch.nn.utils.clip_grad_norm_(self.parameters(), math.inf if by_value else limit)
+        if by_value:
+            torch.nn.utils.clip_grad_value_(self.parameters(), limit)
+        self._log("grad_norm", norm)
+        self.last_rate = optimizer.param_groups[0]["lr"]
+        # The scaler skips a step whose gradient overflows, and lowers its scale. That is no divergence.
+        self.totals[1] += norm.nan_to_num(0, 0) if self.scaler else norm
         self.totals[2] += 1
-        for group in optimizer.param_groups:
-            group["lr"] = learning_rate(self.step + 1, self.plan.steps, self.optim)
+        self.totals[3] += norm.isfinite()
+
+    def on_validation_epoch_start(self) -> None:
+        self._validation_sums = self._no_sums()
+
+    def validation_step(self, batch: Batch, batch_index: int) -> None:
+        self._add_loss(self._validation_sums, batch)
+
+    def on_validation_epoch_end(self) -> None:
+        total, count = self._over_processes(self._validation_sums)
+        values = {"val_loss": total / count, "val_perplexity": math.exp(min(total / count, 700))}
+        data = getattr(self.trainer, "datamodule", None)
+        if isinstance(data, CorpusDataModule) and count == data.validation_targets:  # else the bytes are unknown
+            values["val_bits_per_byte"] = total / math.log(2) / max(1, data.validation_bytes)
+        for axis, frequencies in self.model.positions.frequencies().items():
+            if self.model.settings.axes[axis].learnable:
+                values |= {f"frequency/{axis}/{k}": value for k, value in enumerate(frequencies.tolist())}
+        self.last_validation = values
+        for name, value in values.items():
+            self._log(name, torch.tensor(value), on_bar=name == "val_loss")
 
     @torch.no_grad()
     def validation_totals(self, batches: Iterable[Batch]) -> tuple[float, int]:
-        """The summed loss and the number of targets, over all processes."""
+        """The summed loss and the number of targets of any batches, over all processes."""
+        sums, was_training = self._no_sums(), self.model.training
         self.model.eval()
-        totals = torch.zeros(2, dtype=torch.float32 if self.device.type == "mps" else torch.float64, device=self.device)
         for batch in batches:
-            tokens, coords, targets = (tensor.to(self.device) for tensor in batch)
             with self.trainer.precision_plugin.forward_context():
-                totals[0] += self.model.loss(tokens, coords, targets)
-            totals[1] += (targets >= 0).sum()
-        self.model.train()
-        loss, count = self.trainer.strategy.reduce(totals, reduce_op="sum").tolist()
+                self._add_loss(sums, Batch(*(tensor.to(self.device) for tensor in batch)))
+        self.model.train(was_training)
+        return self._over_processes(sums)
+
+    def _no_sums(self) -> Tensor:
+        return torch.zeros(2, dtype=torch.float32 if self.device.type == "mps" else torch.float64, device=self.device)
+
+    def _add_loss(self, sums: Tensor, batch: Batch) -> None:
+        sums[0] += self.model.loss(*batch)
+        sums[1] += (batch.targets >= 0).sum()
+
+    def _over_processes(self, sums: Tensor) -> tuple[float, int]:
+        loss, count = self.trainer.strategy.reduce(sums, reduce_op="sum").tolist()
         return loss, round(count)
+
+    def _log(self, name: str, value: Tensor, on_bar: bool = False) -> None:
+        to_loggers = None if self.reports_itself else False  # None: if the Trainer has any
+        self.log(name, value, prog_bar=on_bar and self.reports_itself, logger=to_loggers, batch_size=1)

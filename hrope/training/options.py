@@ -1,9 +1,11 @@
 """The `trainer.*` settings, checked before any long work."""
 
 import inspect
+import logging
+import os
 from typing import Any, Literal
 
-from pydantic import ConfigDict, NonNegativeInt, PositiveInt, field_validator
+from pydantic import ConfigDict, NonNegativeInt, PositiveInt
 
 from data_modules.base import HropeError, Settings, unknown_choice
 from hrope.config import TrainSettings
@@ -12,15 +14,18 @@ from hrope.validation import parse_settings
 # Lightning options that would change a result behind the back of the run's identity, or do nothing here.
 _OURS = {
     "steps": ("max_steps", "min_steps", "max_epochs", "min_epochs", "limit_train_batches", "overfit_batches"),
-    "scale=tiny": ("fast_dev_run",),
     "optim.clip": ("gradient_clip_val", "gradient_clip_algorithm"),
-    "validate_every": ("val_check_interval", "check_val_every_n_epoch", "num_sanity_val_steps"),
+    "validate_every": ("val_check_interval", "check_val_every_n_epoch"),
     "validation_windows": ("limit_val_batches",),
     "log_every": ("log_every_n_steps",),
-    "logger": ("logger", "callbacks", "barebones"),
+    "logger": ("logger", "barebones"),
     "checkpoint_every": ("enable_checkpointing",),
     "run_root": ("default_root_dir",),
     "trainer.devices": ("use_distributed_sampler", "plugins"),
+}
+_IDLE = {
+    *("enable_autolog_hparams", "inference_mode", "limit_predict_batches", "limit_test_batches", "model_registry"),
+    *("reload_dataloaders_every_n_epochs", "sync_batchnorm"),
 }
 
 
@@ -30,19 +35,17 @@ class TrainerOptions(Settings):
     accelerator: Literal["auto", "cpu", "cuda", "gpu", "mps"] = "auto"
     devices: PositiveInt | list[NonNegativeInt] | Literal["auto", -1] = 1
     num_nodes: PositiveInt = 1
-    precision: Literal["auto", "32-true", "bf16-mixed"] = "auto"
+    precision: Literal["auto", "32-true", "bf16-mixed", "16-mixed"] = "auto"
     strategy: Literal["auto", "ddp"] = "auto"
     accumulate_grad_batches: PositiveInt | None = None
     enable_progress_bar: bool = True
-
-    @field_validator("precision", mode="before")
-    @classmethod
-    def _short_form(cls, value: object) -> object:
-        return "32-true" if str(value) == "32" else value
+    fast_dev_run: bool | NonNegativeInt = False
+    callbacks: list[dict[str, Any]] = []
 
     @property
     def extra(self) -> dict[str, Any]:
-        return self.model_extra or {}
+        """The keys that go to Lightning as they are."""
+        return {key: value for key, value in (self.model_extra or {}).items() if key not in _IDLE}
 
     @property
     def device_count(self) -> int:
@@ -55,8 +58,31 @@ class TrainerOptions(Settings):
 
         return 1 if self.accelerator == "cpu" else max(1, torch.cuda.device_count())
 
+    @property
+    def processes(self) -> int:
+        return self.device_count * self.num_nodes
+
+    def started_by(self) -> Literal["torchrun", "srun"] | None:
+        """What has already started one process for each device, if anything. hrope's launcher acts as torchrun."""
+        if "LOCAL_RANK" in os.environ:
+            starter: Literal["torchrun", "srun"] = "torchrun"
+            started = int(os.environ.get("WORLD_SIZE", self.processes))
+        elif _is_one_of_several_slurm_tasks():
+            starter, started = "srun", int(os.environ["SLURM_NTASKS"])
+        else:
+            return None
+        if started != self.processes:
+            raise HropeError(
+                f"{starter} has started {started} processes, but trainer.devices={self.device_count} on "
+                f"trainer.num_nodes={self.num_nodes} needs {self.processes}. Start one for each device, or set "
+                "those two keys to match."
+            )
+        return starter
+
     def check_names(self) -> None:
         """Only an unusual key is worth the seconds that Lightning takes to import."""
+        for key in sorted(_IDLE & (self.model_extra or {}).keys()):
+            logging.getLogger("hrope").warning("trainer.%s has no effect on an hrope run.", key)
         if self.extra:
             from pytorch_lightning import Trainer
 
@@ -70,8 +96,7 @@ class TrainerOptions(Settings):
         for ours, theirs in _OURS.items():
             for key in options.extra.keys() & set(theirs):
                 raise HropeError(f"hrope sets trainer.{key} itself. Use {ours} instead.")
-        processes = options.device_count * options.num_nodes
-        parts = processes * (options.accumulate_grad_batches or 1) * (settings.micro_batch_size or 1)
+        parts = options.processes * (options.accumulate_grad_batches or 1) * (settings.micro_batch_size or 1)
         if settings.micro_batch_size and options.accumulate_grad_batches:
             raise HropeError("Give micro_batch_size or trainer.accumulate_grad_batches; each decides the other.")
         if settings.batch_size % parts:
@@ -82,3 +107,13 @@ class TrainerOptions(Settings):
                 f"{', '.join(map(str, divisors))}."
             )
         return options
+
+
+def _is_one_of_several_slurm_tasks() -> bool:
+    if int(os.environ.get("SLURM_NTASKS", 1)) == 1:
+        return False
+    from pytorch_lightning.plugins.environments import SLURMEnvironment
+
+    # Lightning's test also holds for the shell of salloc and the script of sbatch, where no task is running yet.
+    in_batch_script = os.environ.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in os.environ
+    return SLURMEnvironment.detect() and "SLURM_PROCID" in os.environ and not in_batch_script

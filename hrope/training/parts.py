@@ -1,10 +1,9 @@
-"""The untrained model of a job, and its labels."""
-
-from dataclasses import dataclass
+"""The LightningModule and the LightningDataModule of a job, before any training."""
 
 import numpy as np
 
 from data_modules.base import HropeError
+from data_modules.datamodule import BatchPlan, CorpusDataModule
 from data_modules.disk import file_digest
 from data_modules.encoder import TOKENIZER_FILE
 from data_modules.windows import validation_starts
@@ -14,19 +13,13 @@ from hrope.positions.schemes import unwrapped_base
 from hrope.runs.identity import initial_weights_file
 from hrope.runs.manifest import CORPUS_FOLDER
 from hrope.runs.weights import load_weights, read_weights
-from hrope.training.job import Job
+from hrope.training.module import LanguageModel
+from hrope.training.plan import Job
 
 _WINDOWS_FOR_SPAN = 1000
 
 
-@dataclass(frozen=True)
-class ModelParts:
-    model: Transformer
-    labeller: Labeller
-    auto_bases: dict[str, float]
-
-
-def build_model(job: Job) -> ModelParts:
+def build_parts(job: Job, micro_batch_size: int, world_size: int) -> tuple[LanguageModel, CorpusDataModule]:
     settings = job.settings
     labeller = Labeller(settings.model, job.store.info.lengths, settings.seed)
     bases = {
@@ -37,7 +30,20 @@ def build_model(job: Job) -> ModelParts:
     model = Transformer(settings.model, job.store.info.vocab_size, bases, settings.seed)
     if settings.init_from is not None:
         _start_from(settings.init_from, model, job)
-    return ModelParts(model, labeller, bases)
+    plan = BatchPlan(
+        settings.seed,
+        settings.model.context,
+        settings.batch_size,
+        micro_batch_size,
+        settings.steps,
+        world_size=world_size,
+    )
+    # A trial of a few steps should not spend longer on validation than on training.
+    windows = settings.validation_windows and min(settings.validation_windows, settings.steps * settings.batch_size)
+    module = LanguageModel(
+        model, settings.optim, plan, compiled=settings.compile, recompute=settings.activation_checkpointing
+    )
+    return module, CorpusDataModule(job.store, labeller, plan, windows)
 
 
 def _widest_span(job: Job, axis: str) -> int:

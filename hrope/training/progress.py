@@ -33,10 +33,13 @@ class ProgressDisplay:
         if not self._bar.disable:
             self._bar.stop()
 
-    def advance(self, step: int) -> None:
+    def advance(self, step: int, row: Row) -> None:
+        """`row` is empty at a step that logs nothing."""
         self._bar.update(self._task, completed=step)
+        if row:
+            self._show(row)
 
-    def show(self, row: Row) -> None:
+    def _show(self, row: Row) -> None:
         self._latest |= row
         step, speed = int(row["step"]), row["tokens_per_second"]
         left = timedelta(seconds=round((self._steps - step) * self._tokens_per_step / speed))

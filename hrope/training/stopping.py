@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import distributed
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR2)  # submitit warns of a time limit with USR2
+from data_modules.waiting import STOP_SIGNALS
 
 
 class StopRequest:

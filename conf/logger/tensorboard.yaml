@@ -1,0 +1,1 @@
+name: tensorboard  # to see all runs: tensorboard --logdir runs

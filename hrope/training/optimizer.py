@@ -1,0 +1,69 @@
+"""The optimiser and the schedule of its learning rate."""
+
+import inspect
+import math
+from typing import Any
+
+import torch
+from torch import nn
+
+from data_modules.base import HropeError
+from data_modules.plugins import Plugin, instantiate
+from hrope.config import OptimSettings
+
+
+def build_optimizer(model: nn.Module, optim: OptimSettings) -> torch.optim.Optimizer:
+    """Fused AdamW, or the optimiser that `optim._target_` names. Only the matrices get weight decay."""
+    groups = [
+        {"params": [p for p in model.parameters() if p.ndim >= 2], "weight_decay": optim.weight_decay},
+        {"params": [p for p in model.parameters() if p.ndim < 2], "weight_decay": 0.0},
+    ]
+    if optim.target is None:
+        return torch.optim.AdamW(groups, lr=optim.lr, betas=optim.betas, fused=True)
+
+    make, arguments = Plugin(_target_=optim.target).load(), instantiate(optim.model_extra)
+    if "betas" in inspect.signature(make).parameters or not optim.is_default("betas"):
+        arguments["betas"] = optim.betas
+    try:
+        optimizer = make(groups, lr=optim.lr, **arguments)
+    except Exception as error:  # whatever that code raises for arguments that it does not like
+        raise HropeError(f"{optim.target} rejects the optim.* settings ({type(error).__name__}: {error}).") from error
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise HropeError(f"optim._target_={optim.target} gives no torch optimiser. Name one, such as torch.optim.SGD.")
+    if optim.weight_decay and "weight_decay" not in optimizer.defaults:
+        raise HropeError(f"{optim.target} has no weight decay. Set optim.weight_decay=0.")
+    return optimizer
+
+
+def learning_rate(step: int, steps: int, optim: OptimSettings, peak: float | None = None) -> float:
+    """The rate of the update that completes `step`, counted from 1. Beyond `steps` it stays at its last value."""
+    peak, step = optim.lr if peak is None else peak, min(step, steps)
+    if step <= optim.warmup_steps:
+        return peak * step / optim.warmup_steps
+    if optim.schedule == "constant":
+        return peak
+    done, decay_steps = step - optim.warmup_steps, steps - optim.warmup_steps
+    left = (1 + math.cos(math.pi * done / decay_steps)) / 2 if optim.schedule == "cosine" else 1 - done / decay_steps
+    return peak * (optim.final_lr_fraction + (1 - optim.final_lr_fraction) * left)
+
+
+class Schedule(torch.optim.lr_scheduler.LRScheduler):
+    """Applies `learning_rate` at every step. Each parameter group's own rate is its peak."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, optim: OptimSettings, steps: int, first_step: int = 0) -> None:
+        self.optim, self.steps, self.first_step = optim, steps, first_step
+        super().__init__(optimizer)
+
+    def get_lr(self) -> list[Any]:
+        step = self.first_step + self.last_epoch + 1  # torch calls a step an epoch
+        return [learning_rate(step, self.steps, self.optim, float(peak)) for peak in self.base_lrs]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"last_epoch": self.last_epoch}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Also sets the rates, since a restored optimiser may hold those of the step before."""
+        self.last_epoch = state_dict["last_epoch"]
+        self._last_lr = self.get_lr()
+        for group, rate in zip(self.optimizer.param_groups, self._last_lr, strict=True):
+            group["lr"] = rate

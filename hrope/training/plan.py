@@ -1,0 +1,72 @@
+"""What a training job is, where its folder lies and how it can end. None of this needs torch."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from safetensors import SafetensorError, safe_open
+
+from data_modules.base import HropeError
+from data_modules.cache import open_store
+from data_modules.store import Store
+from data_modules.windows import check_trainable
+from hrope.config import TrainSettings
+from hrope.runs.identity import identity, inputs_of, run_folder, weights_file
+from hrope.runs.manifest import MANIFEST_FILE, Inputs, Manifest, read_manifest
+
+log = logging.getLogger("hrope")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: Literal["finished", "skipped", "interrupted", "failed", "not started"]
+    detail: str = ""
+    exit_code: int = 0
+
+
+@dataclass(frozen=True)
+class Job:
+    settings: TrainSettings
+    store: Store
+    inputs: Inputs
+    folder: Path
+
+    @property
+    def identity(self) -> str:
+        return identity(self.settings, self.inputs)
+
+    def earlier_manifest(self) -> Manifest | None:
+        """That of an earlier start of this job, if there was one."""
+        if not (self.folder / MANIFEST_FILE).exists():
+            return None
+        manifest = read_manifest(self.folder)
+        if manifest.identity != self.identity:
+            raise HropeError(f"{self.folder} holds a run with other settings. Move it away, or use tag=<name>.")
+        return manifest
+
+    def is_finished(self) -> bool:
+        manifest = self.earlier_manifest()
+        return manifest is not None and manifest.status == "finished" and _is_whole(weights_file(self.folder, "last"))
+
+
+def _is_whole(weights: Path) -> bool:
+    try:
+        with safe_open(weights, "np"):
+            return True
+    except (OSError, SafetensorError):
+        return False
+
+
+def plan_job(settings: TrainSettings) -> Job:
+    """Prepares the corpus, since its content is part of the run's identity."""
+    store = open_store(settings.corpus, settings.cache_dir)
+    if settings.corpus.store is not None:
+        corpus = store.info.settings.model_copy(update={"store": settings.corpus.store})
+        settings = settings.model_copy(update={"corpus": corpus})
+    for warning in store.info.warnings:
+        log.warning("%s", warning)
+    check_trainable(len(store.split("train").stream), settings.model.context)
+    store.split("validation")
+    inputs = inputs_of(settings, store.info.fingerprint)
+    return Job(settings, store, inputs, run_folder(settings, inputs))

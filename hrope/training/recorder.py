@@ -1,0 +1,164 @@
+"""The callback that makes a Lightning fit into a run: after each step it may log a row, save, or stop."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.callbacks import Checkpoint, Timer
+
+from data_modules.base import HropeError
+from hrope.runs.manifest import RESUME_FILE
+from hrope.training.checkpoint import Row, RunState
+from hrope.training.loggers import MetricsFile
+from hrope.training.module import LanguageModel
+from hrope.training.plan import Job
+from hrope.training.progress import ProgressDisplay
+from hrope.training.records import RunFiles
+from hrope.training.stopping import StopRequest
+
+
+class Interrupted(Exception):
+    """Leaves the fit once the checkpoint is saved. `trainer.should_stop` would add a validation to the run."""
+
+
+@dataclass
+class Outputs:
+    """What only the first process of a job has."""
+
+    files: RunFiles
+    display: ProgressDisplay
+    probe: Callable[[], Row]  # further values for the row of a validation
+    tokens_per_second_at_peak: float
+
+
+class Recorder(Checkpoint):
+    """Lightning calls a `Checkpoint` after the other callbacks, so this one saves their state and sees them stop."""
+
+    def __init__(self, job: Job, module: LanguageModel) -> None:
+        self.job, self.module = job, module
+        self.metrics, self.stop = MetricsFile(None, []), StopRequest()
+        self.outputs: Outputs | None = None
+        self.saved_step, self.finished = 0, False  # as the checkpoint on disk has them
+        self._ending = False  # whether a callback has asked to end the run, which waits for the end of the step
+        self._out_of_time = False  # whether trainer.max_time has passed, which only interrupts the run
+        self._row: Row = {}
+        self._totals: torch.Tensor | None = None  # set while our own checkpoint is being saved
+        self._timed_from = 0, 0.0  # a step, and the clock at its end
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self.stop.listen()
+        if self.outputs and self.module.step == 0 and 0 in self.job.settings.snapshots:
+            self.outputs.files.save_weights(0, 0)
+        self._timed_from = self.module.step, time.perf_counter()
+
+    def on_train_batch_end(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if trainer.should_stop:
+            timers = [callback for callback in trainer.callbacks if isinstance(callback, Timer)]  # type: ignore[attr-defined]
+            left = [seconds for timer in timers if (seconds := timer.time_remaining()) is not None]
+            self._out_of_time = trainer.strategy.broadcast(min(left, default=1) <= 0)
+            self._ending |= not self._out_of_time
+            trainer.should_stop = False
+        if (batch_idx + 1) % trainer.accumulate_grad_batches:
+            return
+        settings, step = self.job.settings, self.module.step
+        trainer.should_stop = self._ending or step == settings.steps  # Lightning validates before it stops
+        validates = trainer.should_stop or step % settings.validate_every == 0
+        self._row = self._training_row() if validates or step == 1 or step % settings.log_every == 0 else {}
+        if not validates:
+            self._end_step(trainer)
+
+    def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if trainer.sanity_checking:
+            return
+        self._row |= self.module.last_validation
+        if not math.isfinite(self._row["val_loss"]):
+            raise self._diverged("validation loss")
+        if self.outputs:
+            self._row |= self.outputs.probe()
+            self.outputs.files.keep_if_best(self._row, self.metrics.rows)
+        self._end_step(trainer)
+
+    def _end_step(self, trainer: pl.Trainer) -> None:
+        settings, step = self.job.settings, self.module.step
+        if self._row:
+            for logger in {*trainer.loggers, self.metrics}:  # fast_dev_run takes the Trainer's loggers away
+                logger.log_metrics(self._row, step)
+            self.metrics.save()
+            self._timed_from = step, time.perf_counter()
+        if step in settings.snapshots:
+            self._finite_totals()
+            if self.outputs:
+                self.outputs.files.save_weights(step, step)
+        interrupted = self.stop.agreed() or self._out_of_time
+        if interrupted or trainer.should_stop or step % settings.checkpoint_every == 0:
+            self._save(trainer)
+        if self.outputs:
+            self.outputs.display.advance(step, self._row)
+        if interrupted and not self.finished:
+            raise Interrupted
+
+    def _training_row(self) -> Row:
+        """The means since the row before."""
+        settings, step = self.job.settings, self.module.step
+        loss, norm, steps, steps_with_norm = self._finite_totals().tolist()
+        self.module.totals.zero_()
+        tokens_per_step = settings.batch_size * settings.model.context
+        speed = (step - self._timed_from[0]) * tokens_per_step / (time.perf_counter() - self._timed_from[1])
+        row = {
+            "step": step,
+            "tokens": step * tokens_per_step,
+            "train_loss": loss / steps,
+            "learning_rate": float(self.module.last_rate),
+            "tokens_per_second": round(speed, 1),
+        }
+        if steps_with_norm:
+            row["grad_norm"] = norm / steps_with_norm
+        if self.outputs:
+            row["mfu"] = round(speed / self.outputs.tokens_per_second_at_peak, 4)
+        return row
+
+    def _save(self, trainer: pl.Trainer) -> None:
+        self._totals = self._finite_totals()
+        if not torch.stack([weight.isfinite().all() for weight in self.module.parameters()]).all():
+            raise self._diverged("size of the weights")
+        trainer.save_checkpoint(self.job.folder / RESUME_FILE, weights_only=False)
+        self._totals = None
+        if self.outputs:
+            self.outputs.files.publish(self.module.step, self.metrics.rows, trainer.should_stop)
+        self.saved_step, self.finished = self.module.step, trainer.should_stop
+
+    def on_save_checkpoint(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if self._totals is not None:
+            checkpoint |= RunState(
+                identity=self.job.identity,
+                step=self.module.step,
+                finished=trainer.should_stop,
+                totals=self._totals,
+                rows=self.metrics.rows,
+                model=self.module.model.state_dict(),
+                optimizer=checkpoint["optimizer_states"][0],
+            )
+
+    def _finite_totals(self) -> torch.Tensor:
+        """The module's totals, averaged over the processes. Nothing is logged or saved without this check."""
+        totals = self.module.trainer.strategy.reduce(self.module.totals.clone(), reduce_op="mean").cpu()
+        # A loss scale that has fallen below 1 means that every step overflows, and is skipped.
+        if not totals.isfinite().all() or (self.module.scaler and self.module.scaler.get_scale() < 1):
+            raise self._diverged("training loss or its gradient")
+        return totals
+
+    def _diverged(self, what: str) -> HropeError:
+        kept = f"last.safetensors keeps the weights of step {self.saved_step}"
+        return HropeError(
+            f"The {what} was no longer finite at step {self.module.step}, so the run has stopped; "
+            f"{kept if self.saved_step else 'no weights had been saved yet'}. "
+            "Lower optim.lr or raise optim.warmup_steps."
+        )

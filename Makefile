@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: install demo test lint benchmark
+.PHONY: install demo test lint benchmark gpu-check
 
 install: .venv/.installed
 
@@ -21,6 +21,9 @@ lint: .venv/.developing
 
 benchmark: .venv/.developing
 	$(BIN)/python -m benchmarks
+
+gpu-check: .venv/.installed
+	$(BIN)/python -m benchmarks.gpu_check
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from hrope.cli.compose import compose, plain
+from hrope.cli.compose import compose, train_settings
 from hrope.config import TrainSettings
 
 # Makes the work to be timed. Work that returns a number has timed itself.
@@ -90,4 +90,4 @@ def in_turns(contenders: Mapping[str, Contender], rounds: int) -> dict[str, Timi
 def settings_for(scratch: Path, *overrides: str) -> TrainSettings:
     """On the standard library, which needs no download."""
     common = ["corpus=python_stdlib", f"run_root={scratch}/runs", f"cache_dir={scratch}/cache", "probe_documents=0"]
-    return TrainSettings.model_validate(plain(compose("train", [*common, *overrides])))
+    return train_settings(compose("train", [*common, *overrides]), ())

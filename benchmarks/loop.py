@@ -7,15 +7,14 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import pytorch_lightning as pl
 
 from benchmarks.harness import Finding, settings_for
 from benchmarks.step import steps
-from hrope.training.hardware import build_trainer
-from hrope.training.job import train
+from hrope.training.fit import Training
+from hrope.training.plan import plan_job
 
 _ROUNDS = 7
 
@@ -37,8 +36,9 @@ def _speeds(scratch: Path, model: str) -> np.ndarray:
     overrides = f"model={model}", f"steps={(1 + _ROUNDS) * length + 1}", "validation_windows=1", "logger.mode=offline"
     settings = settings_for(scratch, "scale=laptop", *overrides)
     alternate = _Alternate(steps(True, settings, settings.corpus.vocab_size, settings.batch_size, 1, "cpu"))
-    with patch("hrope.training.fit.build_trainer", lambda *a: build_trainer(a[0], a[1], [*a[2], alternate])):
-        train(settings)
+    training = Training(plan_job(settings), probe=None)
+    training.trainer.callbacks.insert(0, alternate)  # type: ignore[attr-defined]
+    training.run()
     bare, real = np.diff(alternate.clock[:-1]).reshape(-1, length, 2).sum(axis=1)[1:].T
     return bare / real
 

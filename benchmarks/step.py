@@ -14,7 +14,7 @@ from hrope.model import kernels
 from hrope.model.cost import flops_per_token
 from hrope.model.transformer import Transformer
 from hrope.training.hardware import choose_hardware, peak_flops
-from hrope.training.module import build_optimizer
+from hrope.training.optimizer import build_optimizer
 
 _MATRIX, _PRODUCTS = 4096, 2
 

@@ -31,7 +31,7 @@ RuleName = Literal["real", "random", "resampled", "periodic", "constant", "readi
 _SHORT_PRECISIONS = {"32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 # Lightning's callbacks that only watch. Any other may change a run's result, so it is part of its identity.
 _WATCHING_CALLBACKS = {
-    *("DeviceStatsMonitor", "LearningRateMonitor", "ModelCheckpoint", "OnExceptionCheckpoint", "Timer"),
+    *("DeviceStatsMonitor", "LearningRateMonitor", "ModelCheckpoint", "Timer"),
     *("ModelSummary", "RichModelSummary", "RichProgressBar", "TQDMProgressBar"),
 }
 
@@ -118,7 +118,7 @@ class OptimSettings(Settings):
 
     model_config = ConfigDict(extra="allow", serialize_by_alias=True)
 
-    target: str | None = Field(None, alias="_target_")  # such as torch.optim.SGD; None is fused AdamW
+    target: str | None = Field(default=None, alias="_target_")  # such as torch.optim.SGD; None is fused AdamW
     lr: PositiveFloat = 6e-4  # the peak rate
     warmup_steps: NonNegativeInt = 200  # of a linear rise to the peak, under every schedule
     schedule: Literal["cosine", "linear", "constant"] = "cosine"  # what follows the warm-up

@@ -2,6 +2,8 @@ import os
 
 # Two test workers share the cores. Set before torch and NumPy are imported.
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+# The tests run on the CPU on any machine, and wandb must not look for a cloud's metadata server.
+os.environ.update(CUDA_VISIBLE_DEVICES="", WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL="http://127.0.0.1:9")
 
 import shutil
 from pathlib import Path
@@ -9,7 +11,11 @@ from pathlib import Path
 import pytest
 
 import hrope
-from helpers import Commands, write_prose
+from helpers import Commands, hide_apple_gpu, write_prose
+from services import Services
+
+hide_apple_gpu()
+_WANDB_SETTINGS = {"WANDB_MODE", "WANDB_API_KEY", "WANDB_BASE_URL", "WANDB_PROJECT", "WANDB_ENTITY", "WANDB_DIR"}
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -53,6 +59,17 @@ def cli(tmp_path):
     commands = Commands(tmp_path)
     yield commands
     commands.end_all()
+
+
+@pytest.fixture
+def services(tmp_path, cli):
+    """The Hub and wandb on loopback. The commands of `cli` find them, and have a home folder of their own."""
+    with Services(tmp_path / "hub") as server:
+        folders = {name: str(tmp_path / "home" / name) for name in ("HF_HOME", "HROPE_CACHE", "WANDB_CONFIG_DIR")}
+        unset = dict.fromkeys(name for name in os.environ if name.startswith("HF_") or name in _WANDB_SETTINGS)
+        (tmp_path / "home").mkdir()
+        cli.environment = unset | server.environment | folders | {"NETRC": str(tmp_path / "home/netrc")}
+        yield server
 
 
 @pytest.fixture

@@ -12,10 +12,51 @@ import sys
 import time
 from pathlib import Path
 
+import pandas as pd
+
 import hrope
 
 ROOT = Path(__file__).parents[1]
 FEW = {"max_documents": 8, "max_windows": 1, "bootstrap_draws": 50, "workers": 1}
+
+
+def hide_apple_gpu():
+    """No variable hides it, as CUDA_VISIBLE_DEVICES hides the others."""
+    import torch
+
+    if torch.backends.mps.is_available():
+        torch.backends.mps.is_available = lambda: False
+
+
+def metrics(folder):
+    return pd.read_csv(folder / "metrics.csv")
+
+
+def manifest(folder):
+    return json.loads((folder / "run.json").read_text())
+
+
+def weights(folder, name="last"):
+    from safetensors.torch import load_file
+
+    return load_file(folder / f"{name}.safetensors")
+
+
+def logged_step(folder):
+    """The last step in the metrics of any run under `folder`/runs."""
+    lines = [line for file in folder.glob("runs/*/metrics.csv") for line in file.read_text().splitlines()[1:]]
+    return max((int(line.split(",")[0]) for line in lines), default=0)
+
+
+def callbacks(*entries):
+    """The override for these callbacks, each "Name,key:value". A name without a module is one of Lightning's."""
+    full = (entry if "." in entry.partition(",")[0] else f"pytorch_lightning.callbacks.{entry}" for entry in entries)
+    return "+trainer.callbacks=[" + ",".join(f"{{_target_:{entry}}}" for entry in full) + "]"
+
+
+def stop_at(step):
+    """For `callbacks`: a SIGTERM during that step."""
+    return f"benchmarks.gpu_check.StopAt,step:{step}"
 
 
 def analyze(runs, analysis, **settings):
@@ -87,6 +128,10 @@ def _run_command(name, arguments, folder, log, environment, before):
     os.dup2(descriptor, 2)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.argv = [name, *arguments]
+    hide_apple_gpu()
+    if {"HF_ENDPOINT", "HF_HUB_OFFLINE"} & os.environ.keys():  # the Hub's client reads those when it is imported
+        for module in [module for module in sys.modules if module.startswith("huggingface_hub")]:
+            del sys.modules[module]
     if before:
         before()
     try:
@@ -134,18 +179,26 @@ class Commands:
     """Forks from a server that has the slow imports done, which saves ten seconds a command."""
 
     def __init__(self, folder):
-        self.folder, self.started = folder, []
+        self.folder, self.started, self.environment = folder, [], {}
         self.context = multiprocessing.get_context("forkserver")
         self.context.set_forkserver_preload(["hrope.training.fit", "hrope.report.outputs", "nltk", "wandb", "hydra"])
 
     def __call__(self, name, *arguments, before=None, **environment):
         log = self.folder / f".log-{len(self.started)}"
         log.touch()
-        job = name, list(map(str, arguments)), self.folder, log, os.environ | environment, before
+        job = name, list(map(str, arguments)), self.folder, log, os.environ | self.environment | environment, before
         process = self.context.Process(target=_run_command, args=job)
         process.start()
         self.started.append(Command(process, log))
         return self.started[-1]
+
+    def program(self, name, *arguments, **environment):
+        """Run an installed program, such as wandb, to its end."""
+        variables = {k: v for k, v in (os.environ | self.environment | environment).items() if v is not None}
+        command = [Path(sys.executable).with_name(name), *map(str, arguments)]
+        result = subprocess.run(command, cwd=self.folder, env=variables, capture_output=True, text=True, timeout=300)
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result.stdout
 
     def runs(self):
         return sorted(path.parent for path in self.folder.glob("runs/*/run.json"))

@@ -43,7 +43,7 @@ class Services(ThreadingHTTPServer):
         self.repos, self.url = Path(repos), f"http://127.0.0.1:{self.server_port}"
         self.runs = {}  # by wandb id
         self.hub_requests = []
-        self.trouble = []  # for each of the next Hub requests: a status to answer with, or seconds (a float) to wait
+        self.trouble = {}  # by a part of its path, what one Hub request meets: a status, or seconds (a float) of delay
         own = ("HF_ENDPOINT", "WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL")
         self.environment = {
             **dict.fromkeys((*own, "http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"), self.url),
@@ -128,7 +128,7 @@ class _Handler(BaseHTTPRequestHandler):
         if not asked:
             return 404, b"", {}
         self.server.hub_requests.append(path)
-        trouble = self.server.trouble.pop(0) if self.server.trouble else 0.0
+        trouble = self.server.trouble.pop(next((part for part in self.server.trouble if part in path), ""), 0.0)
         if isinstance(trouble, int):
             return trouble, {"error": "not now"}, {"Retry-After": 0, "RateLimit": '"api";r=0;t=0'}
         time.sleep(trouble)

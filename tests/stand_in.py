@@ -61,9 +61,11 @@ class _Rules(TorchFunctionMode):
         elif target and isinstance(target[0], Tensor):
             wanted, dtype = _on_gpu(target[0]), target[0].dtype
         else:
-            device, dtype, *_ = torch._C._nn._parse_to(*target, **keywords)
+            device, dtype, *_ = torch._C._nn._parse_to(*target, **{k: v for k, v in keywords.items() if k != "copy"})
             wanted = _on_gpu(tensor) if device is None else device.type != "cpu"
-        return self._mark(tensor.to(dtype or tensor.dtype, copy=wanted != _on_gpu(tensor)), wanted)
+        return self._mark(
+            tensor.to(dtype or tensor.dtype, copy=keywords.get("copy") or wanted != _on_gpu(tensor)), wanted
+        )
 
     def _mark(self, result, on_gpu):
         for tensor in (leaf for leaf in tree_leaves(result) if on_gpu and isinstance(leaf, Tensor)):

@@ -1,8 +1,8 @@
 import os
 import shutil
-import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -35,7 +35,11 @@ from helpers import ROOT
         ("train micro_batch_size=5", "one of: 1, 2, 4, 8, 16"),
         ("train trainer.max_steps=5", "Use steps"),
         ("train trainer.devcies=2", "Did you mean 'trainer.devices'?"),
-        ("train trainer.precision=16", "'bf16-mixed'"),
+        ("train trainer.precision=64", "'16-mixed'"),
+        ("train +optim.momentun=0.9", "Choices: optim._target_, optim.betas"),
+        ("train optim.schedule=constant optim.final_lr_fraction=0", "would do nothing"),
+        ("train trainer.callbacks=[EarlyStopping]", "needs a _target_"),
+        ("evaluate logger=tensorboard", "is for training"),
         ("train corpus=text", "corpus.path="),
         ("train corpus.path=nowhere", "does not exist"),
         ("train corpus.store=nowhere corpus.headings=drop", "no effect on a prepared store"),
@@ -57,19 +61,22 @@ def test_a_mistake_gets_one_message_before_any_work(cli, tmp_path, arguments, ex
     assert not (tmp_path / "runs").exists()
 
 
-def test_a_hub_that_never_answers_leads_to_advice_on_local_files(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        environment = os.environ | {"HF_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}"}
-        command = [sys.executable, ROOT / "train.py", "model=random_axial", "corpus=wikitext2", "steps=2"]
-        result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
-    assert result.returncode == 1 and "corpus.path=" in result.stderr and "Traceback" not in result.stderr
+@pytest.mark.parametrize(("typed", "offered"), [("model=ran", "model=random_axial"), ("optim.sch", "optim.schedule=")])
+def test_tab_completion_in_bash(typed, offered):
+    script = f"""eval "$(hrope-train -sc install=bash)"
+        COMP_LINE='hrope-train {typed}'; COMP_POINT=${{#COMP_LINE}}; COMP_CWORD=1
+        hydra_bash_completion; echo "${{COMPREPLY[@]}}" """
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    assert subprocess.check_output(["bash", "-c", script], env=environment, text=True).split() == [offered]
 
 
 def test_help_lists_the_choices_without_importing_torch():
     result = subprocess.run(
         [sys.executable, "-X", "importtime", ROOT / "train.py", "--help"], capture_output=True, text=True
     )
-    assert "random_axial" in result.stdout and "sweep: frequency" in result.stdout and "| torch\n" not in result.stderr
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "hydra" in imported
+    assert "random_axial" in result.stdout and "sweep: frequency" in result.stdout and "torch" not in imported
 
 
 @pytest.mark.parametrize("multirun", [[], ["-m"]])

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 import hrope
-from helpers import ROOT
+from helpers import ROOT, metrics, weights
 from hrope.config import TrainSettings
 from hrope.training.job import train
 
@@ -44,3 +44,36 @@ def test_an_old_store_still_gives_the_old_identity_and_an_old_checkpoint_resumes
         pd.read_csv(folder / "metrics.csv")["train_loss"].tolist() for folder in (interrupted, finished)
     )
     assert resumed == pytest.approx(straight, rel=1e-5)
+
+
+def test_a_run_that_format_1_left_in_mid_step_resumes_by_the_same_command(cli, tmp_path):
+    """It was killed at step 9, two steps after its checkpoint, with gradient accumulation."""
+    shutil.copytree(ROOT / "tests/formats/1", tmp_path, dirs_exist_ok=True)
+    command = """train model=random_axial scale=tiny corpus=text corpus.store=store logger=none run_root=killed
+        model.layers=1 model.heads=1 model.width=16 model.context=64 steps=14 micro_batch_size=2 validate_every=4
+        checkpoint_every=7 log_every=3 probe_documents=0"""
+    assert "Resuming at step 7" in cli(*command.split()).succeeded()
+    (folder,), expected = (tmp_path / "killed").iterdir(), tmp_path / "killed_expected"
+    torch.testing.assert_close(weights(folder), weights(expected), atol=1e-4, rtol=0)
+    columns = ["step", "train_loss", "learning_rate", "grad_norm", "val_loss"]
+    pd.testing.assert_frame_equal(metrics(folder)[columns], metrics(expected)[columns], rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("file", "edit"),
+    [
+        ("run.json", lambda data: data.update(format_version=99)),
+        ("run.json", lambda data: data["config"].update(colour="red")),
+        ("run.json", lambda data: data["config"]["optim"].update(epsilon=1e-8)),
+        ("run.json", lambda data: data["config"]["model"]["axes"]["token"].update(rule="spiral")),
+        ("corpus/store.json", lambda data: data["settings"].update(language="hi")),
+    ],
+)
+def test_a_file_from_a_newer_release_is_not_called_damaged(old, file, edit):
+    (folder,) = (old / "finished").iterdir()
+    data = json.loads((folder / file).read_text())
+    edit(data)
+    (folder / file).write_text(json.dumps(data))
+    with pytest.raises(hrope.HropeError, match="written by a newer hrope") as caught:
+        hrope.load_run(folder)
+    assert "damaged" not in str(caught.value) and "delete" not in str(caught.value)

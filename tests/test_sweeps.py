@@ -1,14 +1,11 @@
 import json
 import os
 import signal
-import struct
 import subprocess
 
-import pandas as pd
 import pytest
-import yaml
 
-from helpers import ROOT, settings_of, wait_for
+from helpers import settings_of, wait_for
 
 ENDLESS = ["seed=0,1,2", "steps=100000", "checkpoint_every=1000"]
 JOBLIB = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]
@@ -147,106 +144,54 @@ def test_the_large_scales_have_their_sizes(scale, parameters):
     assert parameter_count(settings_of(f"scale={scale}").model, 50_257) == pytest.approx(parameters, rel=0.01)
 
 
-def test_the_wandb_sweep_file_passes_arguments_that_we_accept():
-    sweep = yaml.safe_load((ROOT / "sweeps/wandb/sweep.yaml").read_text())
-    assert sweep["command"][-1] == "${args_no_hyphens}"
-    chosen = (f"{key}={spec.get('value') or spec['values'][-1]}" for key, spec in sweep["parameters"].items())
-    assert settings_of(*chosen).model.name == "random_axial"
-
-
-def read_wandb(file):
-    """The records of a .wandb file: after a header, a LevelDB log of protobuf messages."""
-    from wandb.proto.wandb_internal_pb2 import Record
-
-    data, offset, pending, records = file.read_bytes(), 7, b"", {}
-    while offset + 7 <= len(data):
-        if -offset % 32768 in range(1, 7):
-            offset += -offset % 32768
-            continue
-        _, length, kind = struct.unpack_from("<IHB", data, offset)
-        pending, offset = pending + data[offset + 7 : offset + 7 + length], offset + 7 + length
-        if kind in (1, 4):
-            record, pending = Record.FromString(pending), b""
-            records.setdefault(record.WhichOneof("record_type"), []).append(record)
-
-    def items(entries):
-        return {entry.key or "/".join(entry.nested_key): json.loads(entry.value_json) for entry in entries}
-
-    run = records["run"][0].run
-    return (
-        run,
-        items(run.config.update),
-        [items(r.history.item) for r in records["history"]],
-        records["exit"][0].exit.exit_code,
+def test_a_dead_submitit_job_does_not_end_the_sweep(cli, tiny, tmp_path):
+    sweep = cli("train", "-m", *tiny, "steps=100000,200", "validate_every=200", "hydra/launcher=submitit_local")
+    wait_for(lambda: list(tmp_path.glob("runs/.sweeps/*/.submitit/*/*_submitted.pkl")))
+    first = min(
+        int(file.name.partition("_")[0]) for file in tmp_path.glob("runs/.sweeps/*/.submitit/*/*_submitted.pkl")
     )
+    wait_for(lambda: [pid for pid, parent in sweep.living().items() if parent == first])
+    os.kill(next(pid for pid, parent in sweep.living().items() if parent == first), signal.SIGKILL)
+    assert "1 finished, 0 skipped, 1 failed" in sweep.failed() and "left no outcome" in sweep.output
 
 
-def test_a_sweep_writes_one_offline_wandb_run_per_job_and_evaluate_one_more(cli, tiny, tmp_path):
-
-    options = ["logger=wandb", "probe_documents=8", "model=hierarchical,random_axial", "seed=0,1"]
-    output = cli("train", "-m", *tiny, *options, WANDB_MODE=None, WANDB_API_KEY=None, NETRC="absent").succeeded()
-    assert output.count("wandb sync") == 4
-    groups, ids = {}, set()
-    for folder, manifest in zip(cli.runs(), manifests(cli), strict=True):
-        run, config, history, code = read_wandb(*folder.glob("wandb/offline-run-*/*.wandb"))
-        assert (config["seed"], config["model"], code) == (manifest["config"]["seed"], manifest["config"]["model"], 0)
-        assert run.display_name == folder.name and config["model"]["name"] in run.tags
-        expected = pd.read_csv(folder / "metrics.csv")
-        assert len(history) == len(expected) and expected.iloc[-1].notna().all()
-        assert {key: history[-1][key] for key in expected} == pytest.approx(expected.iloc[-1].to_dict())
-        groups.setdefault(run.run_group, []).append(config["model"]["name"])
-        ids.add(run.run_id)
-    assert sorted(groups.values()) == [["hierarchical"] * 2, ["random_axial"] * 2] and len(ids) == 4
-
-    cli("evaluate", "analysis=loss", "workers=1", "max_documents=5").succeeded()
-    run, _, history, _ = read_wandb(*tmp_path.glob("reports/latest/wandb/offline-run-*/*.wandb"))
-    assert run.job_type == "evaluate" and {"results/_type", "figures/training/_type"} <= history[0].keys()
+def test_a_slurm_sweep_follows_the_devices_and_prepares_its_corpora_before_it_submits(cli, tiny, tmp_path):
+    """The stand-in for sbatch notes what it is given and which stores exist by then, and refuses the job."""
+    (tmp_path / "bin").mkdir()
+    for name in ("sbatch", "srun"):
+        (tmp_path / "bin" / name).write_text(
+            '#!/bin/sh\ncat "$1" > submitted.txt; ls cache/stores >> submitted.txt; exit 1\n'
+        )
+        (tmp_path / "bin" / name).chmod(0o755)
+    arguments = "train", "+sweep=slurm", *tiny, "seed=0", "model=rope", "cache_dir=cache"
+    assert "one number each" in cli(*arguments, "trainer.devices=[0,1]").failed()
+    cli(*arguments, "trainer.devices=2", PATH=f"{tmp_path / 'bin'}:{os.environ['PATH']}").failed()
+    submitted = (tmp_path / "submitted.txt").read_text()
+    assert "--gpus-per-node=2" in submitted and "--ntasks-per-node=2" in submitted and "\ntext-" in submitted
 
 
-def test_each_segment_of_a_resumed_run_has_its_own_wandb_id_and_exit_code(cli, tiny):
-    arguments = "train", *tiny, "logger=wandb", "steps=60"
-    first = cli(*arguments)
-    wait_for(lambda: training(cli))
-    os.kill(first.pid, signal.SIGTERM)
-    assert first.code == 143
-    cli(*arguments).succeeded()
-    segments = [read_wandb(file) for file in cli.runs()[0].glob("wandb/offline-run-*/*.wandb")]
-    assert sorted(code for *_, code in segments) == [0, 143]
-    assert len({run.run_id for run, *_ in segments}) == 2 and len({run.run_group for run, *_ in segments}) == 1
+TASKS = {"SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "2", "SLURM_JOB_NAME": "study", "SLURM_JOB_ID": "7"}
+FIRST_TASK = TASKS | {"SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_NODEID": "0"}
 
 
-def test_wandb_dying_in_mid_run_does_not_end_it(cli, tiny):
-    command = cli("train", *tiny, "logger=wandb", "steps=60", "log_every=1", before=short_wandb_waits)
-    wait_for(lambda: training(cli))
-
-    table = subprocess.run(["ps", "-A", "-o", "pid=,ppid=,comm="], capture_output=True, text=True).stdout
-    helpers = [
-        int(pid)
-        for pid, parent, name, *_ in map(str.split, table.splitlines())
-        if int(parent) == command.pid and "wandb" in name
-    ]
-    os.kill(*helpers, signal.SIGKILL)
-    assert "wandb" in command.succeeded().partition("Warning")[2] and manifests(cli)[0]["status"] == "finished"
+@pytest.mark.parametrize(
+    ("environment", "devices"),
+    [(TASKS, 1), (FIRST_TASK | {"SLURM_JOB_NAME": "interactive"}, 1), (FIRST_TASK | {"ENVIRONMENT": "BATCH"}, 2)],
+    ids=["salloc", "interactive", "sbatch"],
+)
+def test_in_a_slurm_job_without_srun_the_command_starts_its_own_processes(cli, tiny, environment, devices):
+    cli("train", *tiny, f"trainer.devices={devices}", **environment).succeeded()
+    assert [m["status"] for m in manifests(cli)] == ["finished"]
 
 
-def short_wandb_waits():
-    from hrope.runs import tracking
-
-    tracking._START_SECONDS = tracking._FINISH_SECONDS = 3
-
-
-def test_a_login_without_a_server_falls_back_to_offline(cli, tiny):
+def test_the_tasks_of_srun_train_one_run_together_or_are_refused(cli, tiny):
     from hrope.cli.processes import _free_port
 
-    login = {"WANDB_MODE": None, "WANDB_API_KEY": "0" * 40, "WANDB_BASE_URL": f"http://127.0.0.1:{_free_port()}"}
-    output = cli("train", *tiny, "logger=wandb", before=short_wandb_waits, **login).succeeded()
-    assert "Could not start wandb online" in output and "wandb sync" in output
-
-
-def test_the_dashboard_plots_metrics_that_runs_log(cli, trained):
-    from hrope.report.panels import build_workspace
-
-    logged = (trained() / "metrics.csv").read_text().splitlines()[0].split(",")
-    view = json.dumps(build_workspace("team", "project")._to_model().model_dump(mode="json"))
-    assert all(f'"{metric}"' in view for metric in set(logged) - {"tokens"})
-    assert "wandb login" in cli("dashboard", "team", WANDB_API_KEY=None, NETRC="absent").failed()
+    shared = FIRST_TASK | {"ENVIRONMENT": "BATCH", "SLURM_STEP_ID": "0", "MASTER_PORT": str(_free_port())}
+    tasks = [shared | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank} for rank in "01"]
+    for task, starter in (*((task, "srun") for task in tasks), ({"LOCAL_RANK": "1", "WORLD_SIZE": "2"}, "torchrun")):
+        assert f"{starter} has started 2 processes, but trainer.devices=1" in cli("train", *tiny, **task).failed()
+    assert not cli.runs()
+    outputs = [command.succeeded() for command in [cli("train", *tiny, "trainer.devices=2", **task) for task in tasks]]
+    assert ["Training runs/" in output for output in outputs] == [True, False]
+    assert [m["status"] for m in manifests(cli)] == ["finished"]

@@ -1,4 +1,3 @@
-import json
 import math
 import os
 import resource
@@ -9,36 +8,30 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from safetensors.torch import load_file
 from torch.nn import functional
 
 import hrope
 from data_modules.datamodule import BatchPlan, MicroBatches
-from helpers import settings_of, wait_for
+from helpers import (
+    callbacks,
+    logged_step,
+    made_up_documents,
+    manifest,
+    metrics,
+    settings_of,
+    stop_at,
+    wait_for,
+    weights,
+    write_lines,
+)
 from hrope.model.transformer import Transformer
 from hrope.runs.identity import identity
 from hrope.runs.manifest import Inputs
-from hrope.training.job import plan_job, train
+from hrope.training.job import train
+from hrope.training.plan import plan_job
 
 LONG = ["model=random_axial", "model.dropout=0.1", "steps=45", "checkpoint_every=4", "log_every=3", "validate_every=10"]
 REPRODUCIBLE = ["step", "train_loss", "learning_rate", "grad_norm", "val_loss"]
-
-
-def metrics(folder):
-    return pd.read_csv(folder / "metrics.csv")
-
-
-def manifest(folder):
-    return json.loads((folder / "run.json").read_text())
-
-
-def weights(folder, name="last"):
-    return load_file(folder / f"{name}.safetensors")
-
-
-def logged_step(folder):
-    lines = [line for file in folder.glob("runs/*/metrics.csv") for line in file.read_text().splitlines()[1:]]
-    return max((int(line.split(",")[0]) for line in lines), default=0)
 
 
 def test_training_equals_a_plain_pytorch_loop(tiny, trained):
@@ -125,6 +118,20 @@ def test_a_setting_added_later_leaves_the_identity_alone_at_its_default():
     assert identity(Later(**data | {"optim": data["optim"] | {"epsilon": 0.1}}), inputs) != identity(today, inputs)
 
 
+def test_kills_under_ddp_resume_to_the_same_bits(cli, tiny, tmp_path):
+    arguments = "train", *tiny, *LONG, "trainer.devices=2", "micro_batch_size=1", "validation_windows=1"
+    for step, number in ((3, signal.SIGTERM), (21, signal.SIGKILL)):
+        command = cli(*arguments)
+        wait_for(lambda: logged_step(tmp_path) >= step)  # noqa: B023
+        os.killpg(command.pid, number)
+        assert command.code == (-9 if number == signal.SIGKILL else 143), command.output
+    assert "Resuming at step" in cli(*arguments).succeeded()
+    cli(*arguments, "run_root=straight").succeeded()
+    (folder,), (straight,) = cli.runs(), (tmp_path / "straight").iterdir()
+    torch.testing.assert_close(weights(folder), weights(straight), atol=0, rtol=0)
+    np.testing.assert_allclose(metrics(folder)[REPRODUCIBLE], metrics(straight)[REPRODUCIBLE], rtol=1e-6)
+
+
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT], ids=lambda number: number.name)
 def test_a_killed_run_resumes_to_the_same_bits(cli, tiny, trained, tmp_path, number):
     for step in (1, 10, 27):
@@ -159,9 +166,7 @@ def test_a_finished_run_is_skipped_and_two_processes_never_share_one(cli, tiny, 
 def stop_at_step_two(tiny, tmp_path, monkeypatch):
     settings = settings_of(*tiny, f"run_root={tmp_path}/runs")
     with monkeypatch.context() as patch:
-        patch.setattr(
-            "hrope.training.progress.ProgressDisplay.advance", lambda _, step: signal.raise_signal(signal.SIGTERM)
-        )
+        patch.setattr("hrope.training.progress.ProgressDisplay.advance", lambda *_: signal.raise_signal(signal.SIGTERM))
         assert train(settings).exit_code == 143
     return settings, plan_job(settings).folder
 
@@ -192,6 +197,16 @@ def test_a_full_disk_gets_a_message_and_spoils_nothing(cli, tiny, trained, tmp_p
     torch.testing.assert_close(weights(folder), weights(trained()), atol=0, rtol=0)
 
 
+def test_a_run_resumes_with_another_micro_batch(tiny, trained, tmp_path):
+    options = ["steps=9", "validate_every=3", "log_every=2"]
+    for micro, status in ((1, "interrupted"), (4, "interrupted"), (2, "finished")):
+        stops = callbacks(stop_at(3), stop_at(5))  # at a validation, and between two
+        settings = settings_of(*tiny, *options, f"run_root={tmp_path}", f"micro_batch_size={micro}", stops)
+        assert train(settings).status == status
+    (folder,) = tmp_path.iterdir()
+    np.testing.assert_allclose(metrics(folder)[REPRODUCIBLE], metrics(trained(*options))[REPRODUCIBLE], rtol=1e-4)
+
+
 def test_lost_last_weights_come_back_from_the_checkpoint(tiny, trained, tmp_path):
     folder = shutil.copytree(trained(), tmp_path / trained().name)
     (folder / "last.safetensors").write_bytes(b"")
@@ -211,8 +226,15 @@ def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_weights(tiny, t
     assert all(weight.isfinite().all() for weight in weights(folder).values())
 
 
-def test_best_weights_and_the_warnings_of_many_passes_and_overfitting(cli, tiny):
-    options = ["corpus.max_tokens=300", "model.context=64", "steps=80", "validate_every=10", "optim.lr=0.03"]
+def test_best_weights_and_the_warnings_of_many_passes_and_overfitting(cli, tiny, tmp_path):
+    """The training text lacks every letter of the validation text, so learning it must raise the validation loss."""
+    rows = [
+        {"split": split, "paragraphs": [[" ".join(paragraph).translate(letters)] for paragraph in document]}
+        for split, letters in (("train", {}), ("validation", {code: code + 0x3E0 for code in range(32, 127)}))
+        for document in made_up_documents(1)
+    ]
+    corpus = "corpus=segmented", f"corpus.path={write_lines(tmp_path / 'two_scripts.jsonl', rows)}"
+    options = [*corpus, "model.context=64", "steps=80", "validate_every=10"]
     output = cli("train", *tiny, *options).succeeded()
     assert "passes over" in output and "overfitted" in output and "tokens/s" in output and " left" in output
     (folder,) = cli.runs()

@@ -1,12 +1,13 @@
 """A data set of the Hugging Face Hub, streamed through `datasets` up to the token budget."""
 
 import logging
+import time
 from collections.abc import Iterator
 from typing import Any
 
 from data_modules.base import HropeError
 from data_modules.document import Notes, RawDocument
-from data_modules.hub_errors import explain_hub_error
+from data_modules.hub_errors import explain_hub_error, is_busy
 from data_modules.settings import CorpusSettings
 from data_modules.sources import records, text
 from data_modules.sources.local import SPLIT_NAMES
@@ -44,14 +45,9 @@ def _within_budget(
 
 def open_splits(settings: CorpusSettings, notes: Notes) -> dict[str, Iterator[tuple[str, str]]]:
     """Per split, a lazy stream of (id, text)."""
-    import datasets
-
     assert settings.id is not None
     logging.getLogger("hrope").info("Fetching %s (corpus.path= reads local files instead)", settings.id)
-    try:
-        streams = datasets.load_dataset(settings.id, settings.config, revision=settings.revision, streaming=True)
-    except Exception as error:  # datasets, the Hub client and the network each raise their own
-        raise _unavailable(settings, error) from error
+    streams = _load(settings)
     named = {name: SPLIT_NAMES[name] for name in streams if name in SPLIT_NAMES}
     if not named and len(streams) == 1:
         named = dict.fromkeys(streams, "train")
@@ -66,6 +62,19 @@ def open_splits(settings: CorpusSettings, notes: Notes) -> dict[str, Iterator[tu
         split: records.select_column(_rows(streams[name], name, settings), settings.id, settings, notes)
         for name, split in named.items()
     }
+
+
+def _load(settings: CorpusSettings, pauses: tuple[int, ...] = (2, 20)) -> Any:
+    """`datasets` repeats every request to a busy Hub but one, its look-up of the repository. `pauses` cover that."""
+    import datasets
+
+    try:
+        return datasets.load_dataset(settings.id, settings.config, revision=settings.revision, streaming=True)
+    except Exception as error:  # datasets, the Hub client and the network each raise their own
+        if not (pauses and is_busy(error)):
+            raise _unavailable(settings, error) from error
+    time.sleep(pauses[0])
+    return _load(settings, pauses[1:])
 
 
 def _rows(stream: Any, split: str, settings: CorpusSettings) -> Iterator[records.Row]:

@@ -26,7 +26,8 @@ if TYPE_CHECKING:
 SETTINGS_FILE = "settings.json"
 
 
-def _probe(run: "Run") -> dict[str, float]:
+def probe(run: "Run") -> dict[str, float]:
+    """The well's depth for the metrics. Training may not import the analyses, so it is handed this."""
     from hrope.analyses.probe import probe_well
 
     return probe_well(run)
@@ -36,7 +37,7 @@ def run_alone(settings: TrainSettings) -> int:
     from hrope.cli.processes import launch, ranks_to_start
 
     alone = ranks_to_start(TrainerOptions.of(settings)) == 0
-    outcome = train(settings, _probe) if alone else launch(settings)[0]
+    outcome = train(settings, probe) if alone else launch(settings)[0]
     if outcome.status == "failed":
         raise HropeError(outcome.detail)
     if outcome.status != "skipped":
@@ -53,7 +54,7 @@ def serve_job(folder: Path, parent: int, threads: int) -> NoReturn:
         import torch
 
         torch.set_num_threads(threads)
-        outcome = train(TrainSettings.model_validate_json((folder / SETTINGS_FILE).read_bytes()), _probe)
+        outcome = train(TrainSettings.model_validate_json((folder / SETTINGS_FILE).read_bytes()), probe)
     except HropeError as error:
         outcome = Outcome("failed", str(error), 1)
     except Exception as error:

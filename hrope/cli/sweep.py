@@ -18,7 +18,7 @@ from filelock import FileLock, Timeout
 from hydra.core.hydra_config import HydraConfig
 from joblib import effective_n_jobs
 from joblib.externals.loky.process_executor import TerminatedWorkerError
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from data_modules.base import HropeError
 from data_modules.disk import write_error, write_json
@@ -164,8 +164,10 @@ def _prepare_for_cluster(jobs: list[TrainSettings], launcher: DictConfig) -> Non
     """Check that the jobs fit the request, and build their corpora here: a GPU node often has no network."""
     for settings in jobs:
         options = TrainerOptions.of(settings)
-        tasks = launcher.tasks_per_node, launcher.nodes
-        if not isinstance(options.devices, int) or tasks not in ((options.devices, options.num_nodes), (1, 1)):
+        tasks = [
+            OmegaConf.select(launcher, key, throw_on_resolution_failure=False) for key in ("tasks_per_node", "nodes")
+        ]
+        if tasks not in ([options.devices, options.num_nodes], [1, 1]):  # a single task starts its own processes
             raise HropeError(
                 "All jobs of a submitit sweep get the same resources, so give trainer.devices and trainer.num_nodes "
                 "one number each, equal to hydra.launcher.tasks_per_node and hydra.launcher.nodes."

@@ -72,7 +72,7 @@ class Tracker:
             log.warning("wandb stays offline (%s).", error)
         return ["offline"]
 
-    def _start(self, mode: str, continues: str | None, description: dict[str, Any]) -> None:
+    def _start(self, mode: Any, continues: str | None, description: dict[str, Any]) -> None:
         import wandb
 
         own = wandb.setup(wandb.Settings(silent=True)).settings  # from the environment and wandb's settings files
@@ -90,7 +90,7 @@ class Tracker:
             dir=os.environ.get("WANDB_DIR") or self.folder,
             mode=mode,
             id=None if under_agent() else continues or secrets.token_hex(6),
-            resume=continues and "allow",
+            resume="allow" if continues else None,
             settings=wandb.Settings(init_timeout=_START_SECONDS, silent=True, console="off"),
         )
         self.run.define_metric("*", step_metric="step")

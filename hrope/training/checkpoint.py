@@ -46,6 +46,8 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
         checkpoint = _load(Path(path))
+        if "identity" not in checkpoint:
+            raise HropeError(f"A callback wants to load {path}, but a run resumes only from its own resume.pt.")
         checkpoint["loops"] = {"fit_loop": _loop_after(checkpoint["step"], self.accumulation)}
         checkpoint["callbacks"].pop("Timer", None)  # trainer.max_time limits each start, not the whole run
         return checkpoint

@@ -1,6 +1,7 @@
 """Skip a finished job, or hand it to `fit`. Lightning takes seconds to import, so a skipped job does without."""
 
 import logging
+import os
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -75,7 +76,7 @@ def _skipped(job: Job) -> Outcome:
     missing = [step for step in job.settings.snapshots if not weights_file(job.folder, step).exists()]
     if missing:
         log.warning("That run kept no snapshot of the steps %s. Train again with tag=<name> to get them.", missing)
-    if under_agent():  # the sweep's server waits for this job's metric
+    if under_agent() and os.environ.get("LOCAL_RANK", "0") == "0":  # the sweep's server waits for this job's metric
         tracker = Tracker(job.settings.logger, job.folder.parent)
         manifest = read_manifest(job.folder).model_copy(update={"config": job.settings})
         tracker.start(**wandb_description(manifest, job.folder))

@@ -1,0 +1,165 @@
+"""`make gpu-check`: does hrope work on this GPU, and how fast? It needs no network, and leaves nothing behind."""
+
+import logging
+import shutil
+import signal
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pytorch_lightning as pl
+
+import hrope
+from benchmarks.harness import settings_for
+from hrope.cli.console import print_table, show_messages
+from hrope.cli.job import probe
+from hrope.model.cost import flops_per_token
+from hrope.runs.manifest import METRICS_FILE, read_manifest
+from hrope.training.advice import estimated_hours
+from hrope.training.hardware import choose_hardware, peak_flops
+from hrope.training.job import train
+
+log = logging.getLogger("hrope")
+
+# GPT-2's tokenizer would need a download, so one of its size is trained on the spot.
+PAPER = ("scale=paper", "corpus.tokenizer=bpe", "corpus.vocab_size=50257", "validation_windows=32")
+_TRAINING_SECONDS, _MOST_STEPS, _FEWEST_STEPS = 40, 400, 8  # of the main run; the others take a quarter
+_LOSS_TOLERANCE = 0.1  # between settings that round differently and draw other dropout masks
+_RESUME_TOLERANCE = 0.02  # a GPU does not repeat its own bits
+_ANALYSIS_TOLERANCE = 0.005
+_WELL = {"min_pairs": 20, "min_documents": 2}
+_ANALYSES: dict[str, dict[str, Any]] = {
+    **{name: {} for name in ("loss", "interventions", "substitution", "heads")},
+    "well": _WELL,
+    "dose": {"displacements": 3},
+    "shuffle": {"permutations": 1},
+}
+
+
+@dataclass(frozen=True)
+class Check:
+    what: str
+    passed: bool
+    detail: str
+    tokens_per_second: float | None = None
+    mfu: float | None = None
+
+
+class StopAt(pl.Callback):
+    """Sends this process a SIGTERM during a step, as a cluster would. A resumed run starts beyond that step."""
+
+    def __init__(self, step: int) -> None:
+        self.step = step
+
+    def on_train_batch_start(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
+        if trainer.global_step + 1 == self.step:
+            signal.raise_signal(signal.SIGTERM)
+
+
+def largest_difference(ours: pd.DataFrame, reference: pd.DataFrame) -> float:
+    """Between the values of two results tables: absolute, or relative where a value is above 1."""
+    keys = ["analysis", "model", "run", "quantity", "x", "layer", "status"]
+    if not ours[keys].equals(reference[keys]) or not ours["value"].isna().equals(reference["value"].isna()):
+        return np.inf
+    return float(((ours["value"] - reference["value"]).abs() / reference["value"].abs().clip(lower=1)).max())
+
+
+def run_checks(scratch: Path, base: Sequence[str], steps: int) -> Iterator[Check]:
+    """Train with the overrides `base`. A check that raises has failed, and the others go on."""
+    short = max(_FEWEST_STEPS, steps // 4)
+
+    @cache
+    def trained(steps: int, *overrides: str) -> Path:
+        schedule = f"steps={steps}", f"optim.warmup_steps={steps // 2}", f"log_every={max(1, steps // 8)}"
+        settings = settings_for(scratch, *base, "logger=none", "probe_documents=4", *schedule, *overrides)
+        if (outcome := train(settings, probe)).status == "interrupted":
+            if not settings.active_callbacks:  # so the signal was the user's
+                raise KeyboardInterrupt
+            return Path()
+        return Path(outcome.detail)
+
+    def metrics(folder: Path) -> pd.DataFrame:
+        return pd.read_csv(folder / METRICS_FILE)
+
+    def final_loss(folder: Path) -> float:
+        return float(metrics(folder)["val_loss"].iloc[-1])
+
+    def with_speed(what: str, folder: Path, passed: bool, detail: str) -> Check:
+        speed = metrics(folder).iloc[1:][["tokens_per_second", "mfu"]].median()  # the first row holds the compiling
+        return Check(what, passed, f"{read_manifest(folder).precision}; {detail}", *speed)
+
+    def learns(what: str, folder: Path) -> Check:
+        first, last = metrics(folder)["train_loss"].iloc[[0, -1]]
+        return with_speed(what, folder, last < first, f"the loss went from {first:.2f} to {last:.2f}")
+
+    def matches(what: str, folder: Path, tolerance: float = _LOSS_TOLERANCE) -> Check:
+        difference = abs(final_loss(folder) - final_loss(trained(short)))
+        return with_speed(what, folder, difference <= tolerance, f"val_loss is {difference:.4f} from the defaults'")
+
+    def resumes(what: str) -> Check:
+        stop = f"+trainer.callbacks=[{{_target_:benchmarks.gpu_check.StopAt,step:{short // 2}}}]"
+        if trained(short, stop) != Path():
+            return Check(what, False, "SIGTERM did not stop the run")
+        return matches(what, trained.__wrapped__(short, stop), _RESUME_TOLERANCE)
+
+    def analyses_agree(what: str) -> Check:
+        tables = []
+        for device in ("auto", "cpu"):  # each on a copy, since a run keeps its measurements
+            copy = scratch / device / trained(steps).name
+            shutil.copytree(trained(steps), copy, ignore=shutil.ignore_patterns("resume.pt"))
+            tables.append(hrope.analyze(copy, _ANALYSES, device=device, max_documents=3, max_windows=1, workers=1))
+        steady = [table[~table["quantity"].str.match("u_star|location|draws")] for table in tables]  # no fitted values
+        difference = largest_difference(*steady)
+        detail = f"{steady[0]['value'].count()} values differ by at most {difference:.1e}"
+        return Check(what, difference <= _ANALYSIS_TOLERANCE, detail)
+
+    checks: dict[str, Callable[[str], Check]] = {
+        f"defaults, {steps} steps": lambda what: learns(what, trained(steps)),
+        "analyses, against the CPU": analyses_agree,
+        "stop and resume": resumes,
+        "eager": lambda what: matches(what, trained(short, "compile=false", "tag=eager")),
+        "float32, eager": lambda what: matches(what, trained(short, "trainer.precision=32-true", "compile=false")),
+        "ALiBi": lambda what: learns(what, trained(short, "model=alibi")),
+    }
+    for what, check in checks.items():
+        log.info("Checking: %s", what)
+        try:
+            yield check(what)
+        except Exception as error:
+            yield Check(what, False, f"{type(error).__name__}: {' '.join(str(error).split())[:300]}")
+
+
+def main(base: Sequence[str] = PAPER, most_steps: int = _MOST_STEPS) -> int:
+    """0 if every check passed, or if there is no GPU to check."""
+    with tempfile.TemporaryDirectory() as scratch:
+        settings = settings_for(Path(scratch), *base)
+        hardware = choose_hardware(settings)
+        if hardware.accelerator == "cpu":
+            print("torch finds no GPU here, so nothing was checked. See Installing in docs/training.md.")
+            return 0
+        flops = flops_per_token(settings.model, settings.corpus.vocab_size) * settings.tokens / settings.steps
+        step_seconds = 3600 * estimated_hours(flops, peak_flops(hardware), hardware.accelerator)
+        steps = int(np.clip(_TRAINING_SECONDS / step_seconds, _FEWEST_STEPS, most_steps))
+        checks = list(run_checks(Path(scratch), base, steps))
+    print_table(
+        f"hrope on {hardware.name}, {settings.scale_name} shape",
+        ["check", "result", "tokens/s", "MFU", "detail"],
+        (
+            (c.what, "ok" if c.passed else "FAILED")
+            + ((f"{c.tokens_per_second:,.0f}", f"{c.mfu:.1%}") if c.tokens_per_second else ("", ""))
+            + (c.detail,)
+            for c in checks
+        ),
+    )
+    return int(not all(check.passed for check in checks))
+
+
+if __name__ == "__main__":
+    show_messages()
+    sys.exit(main())

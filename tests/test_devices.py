@@ -1,0 +1,220 @@
+"""What hrope does on a GPU, tried on the stand-ins."""
+
+import logging
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import hrope
+from benchmarks import gpu_check
+from helpers import callbacks, logged_step, manifest, metrics, settings_of, stop_at, wait_for, weights
+from hrope.analyses import attention
+from hrope.analyses.evaluate import ANALYSES
+from hrope.cli.job import probe
+from hrope.model.cost import training_bytes
+from hrope.model.transformer import Transformer
+from hrope.training.hardware import choose_hardware, fits_in_memory, micro_batch_size, peak_flops
+from hrope.training.job import train
+from stand_in import stand_in
+
+PROBED = ["model=random_axial", "probe_documents=4", "steps=6", "validate_every=3", "log_every=1"]
+LEARNED = ["step", "train_loss", "grad_norm", "val_loss", "well_u_min"]
+T4 = {"name": "Tesla T4", "capability": (7, 5), "memory": 16e9}
+EVERY_ANALYSIS = {name: {} for name in ANALYSES} | {
+    "well": {"min_pairs": 5, "min_documents": 2},
+    "dose": {"displacements": 3},
+    "shuffle": {"permutations": 1},
+    "length": {"factor": 1},
+    "retrieval": {"factor": 0.5, "span": 8},
+    "geometry": {"points": 12, "ladders": 2},
+}
+
+
+@pytest.fixture(autouse=True)
+def messages(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("hrope"), "propagate", True)
+    return caplog
+
+
+def train_in(root, *overrides):
+    """With a stop and a resume in the middle."""
+    settings = settings_of(*overrides, f"run_root={root}", callbacks(stop_at(4)))
+    assert train(settings, probe).exit_code == 143
+    return Path(train(settings, probe).detail)
+
+
+def analyses_on(device, folders, place):
+    for folder in folders:
+        shutil.copytree(folder, place / folder.name)
+    table = hrope.analyze(place, EVERY_ANALYSIS, device=device, max_documents=4, bootstrap_draws=10, workers=1)
+    # Geometry's fits amplify rounding without bound; what it measures on the device is kept.
+    measured = table["quantity"].isin(["norm", "relative_norm", "agreement", "design_spectrum"])
+    return table[(table["analysis"] != "geometry") | measured].reset_index(drop=True)
+
+
+def check_against_the_cpu(kind, tiny, sharp, tmp_path):
+    folders = [sharp(f"model={model}") for model in ("hierarchical", "learned", "alibi")]
+    with stand_in(kind) as gpu:
+        folder = train_in(tmp_path / "gpu", *tiny, *PROBED)
+        after_training = gpu.operations
+        table = analyses_on("auto", folders, tmp_path / "gpu analyses")
+    assert 0 < after_training < gpu.operations
+
+    reference = train_in(tmp_path / "cpu", *tiny, *PROBED)
+    half = kind == "cuda"
+    assert (manifest(folder)["precision"], manifest(folder)["status"]) == (
+        "bf16-mixed" if half else "32-true",
+        "finished",
+    )
+    assert metrics(folder)["well_u_min"].count() == 2
+    np.testing.assert_allclose(metrics(folder)[LEARNED], metrics(reference)[LEARNED], atol=0.02 if half else 1e-4)
+    torch.testing.assert_close(weights(folder), weights(reference), atol=0.03 if half else 1e-3, rtol=0)
+    assert set(table.dropna(subset="value")["analysis"]) == set(ANALYSES)
+    assert gpu_check.largest_difference(table, analyses_on("cpu", folders, tmp_path / "cpu analyses")) < 1e-3
+
+
+@pytest.mark.parametrize("kind", ["cuda", "mps"])
+def test_default_training_a_resume_and_every_analysis_match_the_cpu(kind, tiny, sharp, tmp_path, messages):
+    check_against_the_cpu(kind, tiny, sharp, tmp_path)
+    assert ("Training eagerly" in messages.text) == (kind == "cuda")  # the stand-in has no compiler
+
+
+def sums_on_the_device(self, context, displacements, device, rows=1):
+    self._sums = torch.zeros(rows, dtype=torch.float64, device=device)
+
+
+def labels_left_on_the_cpu(self, labels):
+    self._cells = labels - torch.arange(len(labels), device=self.device)
+
+
+@pytest.mark.parametrize(
+    ("kind", "method", "fault", "message"),
+    [("mps", "__init__", sums_on_the_device, "float64"), ("cuda", "open_window", labels_left_on_the_cpu, "mixes")],
+)
+def test_a_planted_device_fault_fails_that_test(kind, method, fault, message, tiny, sharp, tmp_path, monkeypatch):
+    monkeypatch.setattr(attention.CellSums, method, fault)
+    with pytest.raises((TypeError, RuntimeError), match=message):
+        check_against_the_cpu(kind, tiny, sharp, tmp_path)
+
+
+def enter_cuda():
+    global _gpu  # it must not be collected
+    _gpu = stand_in("cuda")
+    _gpu.__enter__()
+
+
+def test_on_cuda_a_sigterm_to_the_whole_process_group_saves(cli, tiny, tmp_path):
+    command = cli("train", *tiny, "steps=100000", "validate_every=1000", "log_every=1", before=enter_cuda)
+    wait_for(lambda: logged_step(tmp_path) > 1)
+    assert len(command.living()) > 1  # the loader has a worker
+    os.killpg(command.pid, signal.SIGTERM)
+    assert command.code == 143, command.output
+    assert manifest(*cli.runs())["status"] == "interrupted" and hrope.load_run(*cli.runs()).step > 1
+    wait_for(lambda: not command.living(), 30)
+
+
+def test_deterministic_training_can_probe_the_well_on_cuda(tiny, tmp_path):
+    settings = settings_of(*tiny, "probe_documents=4", "+trainer.deterministic=true", f"run_root={tmp_path}")
+    try:
+        with stand_in("cuda"):
+            assert metrics(Path(train(settings, probe).detail))["well_u_min"].count() == 1
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_a_t4_trains_in_float16_and_clips_the_true_gradient(tiny, trained, tmp_path):
+    options = "steps=6", "log_every=1", "optim.clip=0.1", "micro_batch_size=2", "model.context=64"
+    with stand_in("cuda", **T4):
+        folder = train_in(tmp_path, *tiny, *options)
+    assert manifest(folder)["precision"] == "16-mixed"
+    columns = ["train_loss", "grad_norm", "val_loss"]
+    np.testing.assert_allclose(metrics(folder)[columns], metrics(trained(*options))[columns], rtol=0.01)
+
+
+@pytest.mark.parametrize(("overflows", "status"), [(2, "finished"), (1000, "failed")])
+def test_float16_skips_an_overflowing_step_but_not_all_of_them(tiny, tmp_path, monkeypatch, overflows, status):
+    loss, calls = Transformer.loss, iter(range(10_000))
+
+    def overflowing(model, *batch):
+        result = loss(model, *batch)
+        if result.requires_grad and next(calls) < overflows:
+            result.register_hook(lambda gradient: gradient * torch.inf)
+        return result
+
+    monkeypatch.setattr(Transformer, "loss", overflowing)
+    options = "trainer.precision=16", "steps=20", "validate_every=20", "model.context=16", f"run_root={tmp_path}"
+    try:
+        train(settings_of(*tiny, *options))
+    except hrope.HropeError as error:
+        assert "no longer finite" in str(error)
+    (folder,) = tmp_path.iterdir()
+    assert (manifest(folder)["status"], manifest(folder)["precision"]) == (status, "16-mixed")
+    assert metrics(folder)["grad_norm"].max() < 10 or status == "failed"
+
+
+def test_at_the_compilers_limit_auto_trains_eagerly_and_true_says_what_to_do(tiny, trained, messages):
+    """The real compiler, with the limit on its variants of one function already reached."""
+    import pytorch_lightning as pl
+
+    module, data = hrope.build(*(option for option in tiny if option.startswith(("scale", "corpus", "steps"))))
+    module.compiled = True
+    trainer = pl.Trainer(accelerator="cpu", max_steps=1, logger=False, enable_checkpointing=False)
+    with torch._dynamo.config.patch(recompile_limit=0), pytest.raises(hrope.HropeError, match=r"Limit.*compile=false"):
+        trainer.fit(module, data)
+
+
+@pytest.mark.parametrize(
+    ("name", "precision", "peak"),
+    [
+        ("NVIDIA H100 80GB HBM3", "auto", 989.4e12),
+        ("NVIDIA L40S", "auto", 362e12),
+        ("NVIDIA L4", "auto", 121e12),
+        ("NVIDIA L4", "32-true", "measured"),
+        ("NVIDIA RTX A4000", "auto", "measured"),
+        ("NVIDIA A100-SXM4-40GB MIG 1g.5gb", "auto", "measured"),
+    ],
+)
+def test_mfu_is_a_share_of_this_gpus_own_peak(name, precision, peak):
+    with stand_in("cuda", name):
+        found = peak_flops(choose_hardware(settings_of(f"trainer.precision={precision}")))
+    assert found == (1e12 if peak == "measured" else peak)
+
+
+@pytest.mark.parametrize(("scale", "memory", "fits"), [("125m", 16e9, True), ("1b", 80e9, True), ("1b", 24e9, False)])
+def test_the_large_scales_recompute_only_what_would_not_fit(scale, memory, fits):
+    settings = settings_of(f"scale={scale}")
+    with stand_in("cuda", memory=memory):
+        size = training_bytes(
+            settings.model, 50_257, micro_batch_size(settings, choose_hardware(settings)), "bf16-mixed"
+        )
+        assert settings.activation_checkpointing == "auto" and fits_in_memory(size, torch.device("cuda")) == fits
+
+
+@pytest.mark.parametrize(("memory", "recomputes"), [(80e9, False), (1e6, True)])
+def test_auto_recomputation_reaches_the_model(tiny, tmp_path, monkeypatch, memory, recomputes):
+    calls = []
+    monkeypatch.setattr("hrope.model.transformer.checkpoint", lambda block, *a, **_: calls.append(1) or block(*a))
+    with stand_in("cuda", memory=memory):
+        train(settings_of(*tiny, "steps=1", "activation_checkpointing=auto", f"run_root={tmp_path}"))
+    assert bool(calls) == recomputes
+
+
+def test_gpu_check_at_a_tiny_size(tiny, capsys):
+    assert gpu_check.main(tiny, 8) == 0 and "no GPU" in capsys.readouterr().out
+    with stand_in("cuda"):
+        code = gpu_check.main([*tiny, "model.context=128"], 8)
+    table = capsys.readouterr().out
+    assert code == 0 and table.count(" ok ") == 6 and table.count("%") == 5 and "H100" in table, table
+
+
+def test_gpu_check_notices_a_device_that_computes_wrongly(tiny, tmp_path, monkeypatch):
+    log_of = attention.floored_log
+    monkeypatch.setattr(attention, "floored_log", lambda weights: log_of(weights * (1 if weights.is_cpu else weights)))
+    with stand_in("mps"):
+        checks = gpu_check.run_checks(tmp_path, tiny, 2)
+        assert [next(checks).passed, next(checks).passed] == [True, False]

@@ -8,12 +8,12 @@ import torch
 
 from benchmarks.baseline import GPT2_VOCAB, neox
 from benchmarks.harness import Finding, in_turns, settings_for
-from hrope.analyses.attention import CellSums, log_mean_attention
-from hrope.analyses.boundaries import choose_sites
 from hrope.analyses.dose import Dose
 from hrope.analyses.interventions import Interventions
-from hrope.analyses.measurement import PerDocument, Sample, windows_of
 from hrope.config import ModelSettings
+from hrope.evaluation.attention import CellSums, log_mean_attention
+from hrope.evaluation.boundaries import choose_sites
+from hrope.evaluation.measurement import PerDocument, Sample
 from hrope.model.capture import attention_by_layer
 from hrope.model.transformer import Transformer
 from hrope.runs.run import load_run
@@ -52,7 +52,7 @@ def _edits(folder: str, analysis: Dose | Interventions, whole: bool) -> Callable
             measurement.measure(subject, document)
 
     def one_pass_per_edit() -> None:
-        for window in (w for d in documents for w in windows_of(subject, d.load(), d.name)):
+        for window in (w for d in documents for w in subject.windows_of(d.load(), d.name)):
             merges, splits = (
                 len(choose_sites(subject, window, "paragraph", kind, analysis.boundaries))
                 for kind in ("merge", "split")

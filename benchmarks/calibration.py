@@ -8,7 +8,7 @@ import numpy as np
 from joblib import Parallel, delayed
 
 from benchmarks.harness import Finding
-from data_modules.summary import pair_counts
+from hrope.report.corpus import pair_counts
 from hrope.stats.curves import Cells
 from hrope.stats.intervals import Sampling
 from hrope.stats.well import WellRules, Wells

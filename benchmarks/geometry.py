@@ -7,9 +7,8 @@ from pathlib import Path
 import torch
 
 from benchmarks.harness import Finding, in_turns
-from hrope.analyses.displacement import Displacements
 from hrope.analyses.geometry import Geometry
-from hrope.config import EvaluateSettings
+from hrope.analyses.geometry.displacement import Displacements
 from hrope.pretrained.model import Pretrained
 
 _MODEL = "EleutherAI/pythia-70m"
@@ -17,7 +16,7 @@ _SAMPLE = (100, 350, 600)
 
 
 def _states(filler: bool) -> Callable[[], None]:
-    subject = Pretrained(_MODEL, EvaluateSettings())
+    subject = Pretrained(_MODEL)
     prefix, phrases = Geometry().texts(subject)
     measurement = Displacements(axis="token", prefix=prefix, phrases=phrases, pooling="last", grid=_SAMPLE)
 

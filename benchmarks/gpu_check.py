@@ -17,13 +17,13 @@ import pytorch_lightning as pl
 
 import hrope
 from benchmarks.harness import settings_for
-from hrope.cli.console import print_table, show_messages
-from hrope.cli.job import probe
+from hrope.core.console import print_table, show_messages
+from hrope.launch.processes import probe
 from hrope.model.cost import flops_per_token
 from hrope.runs.manifest import METRICS_FILE, read_manifest
-from hrope.training.advice import estimated_hours
-from hrope.training.hardware import choose_hardware, peak_flops
+from hrope.training.hardware import choose_hardware, estimated_hours, peak_flops
 from hrope.training.job import train
+from hrope.training.options import TrainerOptions
 
 log = logging.getLogger("hrope")
 
@@ -139,7 +139,7 @@ def main(base: Sequence[str] = PAPER, most_steps: int = _MOST_STEPS) -> int:
     """0 if every check passed, or if there is no GPU to check."""
     with tempfile.TemporaryDirectory() as scratch:
         settings = settings_for(Path(scratch), *base)
-        hardware = choose_hardware(settings)
+        hardware = choose_hardware(TrainerOptions.of(settings))
         if hardware.accelerator == "cpu":
             print("torch finds no GPU here, so nothing was checked. See Installing in docs/training.md.")
             return 0

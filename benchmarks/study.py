@@ -11,9 +11,10 @@ from itertools import product
 from pathlib import Path
 
 from benchmarks.harness import Finding, settings_for
-from hrope.analyses.evaluate import evaluate
+from hrope.analyses import choose_analyses
 from hrope.cli.compose import compose, plain
 from hrope.config import EvaluateSettings
+from hrope.evaluation.engine import evaluate
 from hrope.report.outputs import write_report
 from hrope.training.job import train
 
@@ -38,7 +39,7 @@ def evaluate_timed(runs: list[Path], scratch: Path) -> Iterator[Finding]:
 
     def timed() -> float:
         started = time.perf_counter()
-        write_report(evaluate(settings), scratch / "report")
+        write_report(evaluate(settings, choose_analyses(settings.analysis)), scratch / "report")
         return time.perf_counter() - started
 
     everything = timed()

@@ -13,11 +13,11 @@ import pytorch_lightning as pl
 import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
-from data_modules.base import HropeError
 from data_modules.store import Store
-from data_modules.stream import TokenStream
-from data_modules.waiting import STOP_SIGNALS
+from data_modules.store.stream import TokenStream
 from data_modules.windows import Feed, check_trainable, training_start, validation_starts
+from hrope.core.errors import HropeError
+from hrope.core.processes import STOP_SIGNALS
 
 IGNORED = -100
 
@@ -138,6 +138,10 @@ class CorpusDataModule(pl.LightningDataModule):
 
     One epoch holds all the steps of the plan, and a further epoch brings further batches. A step always has
     `plan.batch_size` windows, which are shared out over the Trainer's devices and accumulated batches.
+
+    >>> _, data = hrope.build("corpus=text", f"corpus.path={texts}", "scale=tiny")
+    >>> next(iter(data.train_dataloader())).coords.shape  # windows, tokens, axes
+    torch.Size([4, 256, 3])
     """
 
     def __init__(self, store: Store, feed: Feed, plan: BatchPlan, validation_windows: int | None) -> None:

@@ -5,18 +5,23 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from data_modules.base import unknown_choice
 from data_modules.settings import Indexing
 from data_modules.store import Split, Store
-from data_modules.stream import TokenStream
+from data_modules.store.stream import TokenStream
 from data_modules.windows import Feed
+from hrope.core.errors import unknown_choice
 
 SPLIT_CHOICES = {"test": ["test"], "validation": ["validation"], "both": ["validation", "test"]}
 
 
 @dataclass(frozen=True)
 class Window:
-    """A stretch of one held-out document."""
+    """A stretch of one held-out document, as the analyses see it.
+
+    >>> window = next(hrope.load_run(folder).windows("test"))
+    >>> window.document, window.start, window.true["paragraph"][0]
+    ('test/0', 0, tensor(0))
+    """
 
     document: str  # such as "test/17"
     start: int  # the offset of its first token in that document

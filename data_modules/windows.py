@@ -5,8 +5,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from data_modules.base import HropeError, derive_rng
-from data_modules.stream import TokenStream
+from data_modules.store.stream import TokenStream
+from hrope.core.errors import HropeError
+from hrope.core.seeds import derive_rng
 
 SHORTEST_TAIL = 64
 

@@ -4,10 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from data_modules.base import HropeError
     from data_modules.datamodule import CorpusDataModule
     from data_modules.heldout import Window
     from hrope.api import analyze, build, figures
+    from hrope.core.errors import HropeError
     from hrope.positions.labels import LabelRequest
     from hrope.positions.rotary import HierarchicalRotary
     from hrope.runs.run import Run, load_run

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from hrope.analyses.evaluate import ANALYSES, Results, evaluate
+from hrope.analyses import NAMES, analysis_class, choose_analyses
 from hrope.config import EvaluateSettings
-from hrope.report.outputs import draw
-from hrope.validation import parse_settings
+from hrope.core.settings import parse_settings
+from hrope.evaluation.engine import Results, evaluate
+from hrope.report.figures import draw
 
 if TYPE_CHECKING:
     from data_modules.datamodule import CorpusDataModule
@@ -33,6 +34,10 @@ def build(*overrides: str) -> "tuple[LanguageModel, CorpusDataModule]":
 
     `overrides` are those of `train.py`, such as "model=random_axial". The corpus is prepared now.
     One epoch holds all the `steps`, so `Trainer(max_epochs=1)` trains as the command does.
+
+    >>> module, data = hrope.build("model=random_axial", "corpus=text", f"corpus.path={texts}", "scale=tiny")
+    >>> module.plan.steps, len(data.train_dataloader())
+    (20, 20)
     """
     from hrope.cli.arguments import parse_arguments
     from hrope.cli.compose import check_store_alone, compose, train_settings
@@ -53,29 +58,36 @@ def analyze(runs: Runs, analysis: Analyses = "well", **settings: Any) -> pd.Data
 
     `analysis` is a name, several, or a dict from names to their settings. Further keywords are
     those of `evaluate.py` (`split="validation"`) or of the chosen analyses (`min_pairs=500`).
+
+    >>> hrope.analyze(folder, "loss", max_documents=8)["quantity"].unique().tolist()
+    ['loss', 'perplexity', 'bits_per_byte']
     """
     return _evaluate(runs, analysis, settings).table
 
 
 def figures(runs: Runs, analysis: Analyses = "well", **settings: Any) -> dict[str, Figure]:
-    """The report's figures by name, for the same arguments as `analyze`."""
-    return {plate.name: plate.figure for plate in draw(_evaluate(runs, analysis, settings))}
+    """The report's figures by name, for the same arguments as `analyze`.
+
+    >>> hrope.figures(folder, "loss", max_documents=8)["training"].savefig("training.pdf")
+    """
+    return {shown.name: shown.figure for shown in draw(_evaluate(runs, analysis, settings))}
 
 
 def _evaluate(runs: Runs, analysis: Analyses, settings: dict[str, Any]) -> Results:
     names = [analysis] if isinstance(analysis, str) else list(analysis)
     chosen = {name: dict(analysis[name]) if isinstance(analysis, Mapping) else {} for name in names}
     general = {key: str(value) if isinstance(value, Path) else value for key, value in settings.items()}
-    for name in chosen.keys() & ANALYSES.keys():
-        fields = ANALYSES[name].model_fields
+    for name in chosen.keys() & NAMES:
+        fields = analysis_class(name).model_fields
         for key in settings:
             if key in fields:
                 chosen[name][key] = settings[key]
                 general.pop(key, None)
-            elif "well" in fields and key in ANALYSES["well"].model_fields:
+            elif "well" in fields and key in analysis_class("well").model_fields:
                 chosen[name].setdefault("well", {})[key] = settings[key]
                 general.pop(key, None)
     places = runs if runs is None else [str(runs)] if isinstance(runs, str | Path) else list(map(str, runs))
-    results = evaluate(parse_settings(EvaluateSettings, general | {"runs": places, "analysis": chosen}))
+    parsed = parse_settings(EvaluateSettings, general | {"runs": places, "analysis": chosen})
+    results = evaluate(parsed, choose_analyses(parsed.analysis))
     results.warn()
     return results

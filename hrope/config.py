@@ -19,11 +19,10 @@ from pydantic import (
     model_validator,
 )
 
-from data_modules.base import Settings
-from data_modules.plugins import Plugin, plugins_in
-from data_modules.settings import CorpusSettings, Indexing
+from data_modules.settings import BUILT_IN_AXES, CorpusSettings, Indexing
+from hrope.core.plugins import Plugin, plugins_in
+from hrope.core.settings import Settings
 
-BUILT_IN_AXES = ("paragraph", "sentence", "token")
 Fraction = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 RuleName = Literal["real", "random", "resampled", "periodic", "constant", "reading_order", "none"]
@@ -37,33 +36,34 @@ _WATCHING_CALLBACKS = {
 
 
 class AxisSettings(Settings):
-    share: Fraction
+    share: Fraction  # of a head's rotary planes, which this axis turns
+    # Plane k of n has the frequency top * base ** (-k / n).
     base: Annotated[float, Field(ge=1)] | Literal["auto"] = 100.0
-    top: PositiveFloat = 1.0
-    rule: RuleName | Plugin = "real"
-    learnable: bool = False
+    top: PositiveFloat = 1.0  # the fastest frequency, in radians per unit of the coordinate
+    rule: RuleName | Plugin = "real"  # how its labels are made from the true ones; see positions/labels.py
+    learnable: bool = False  # whether its frequencies are trained
 
 
 class ModelSettings(Settings):
-    name: str = "hierarchical"
-    controls: tuple[str, ...] = ()
-    scheme: Literal["rotary", "learned", "sinusoidal", "alibi", "none"] = "rotary"
-    indexing: Indexing = "nested"
-    axes: dict[str, AxisSettings] = {
+    name: str = "hierarchical"  # what folders and reports call this model
+    controls: tuple[str, ...] = ()  # the names of the models that an evaluation compares it with
+    scheme: Literal["rotary", "learned", "sinusoidal", "alibi", "none"] = "rotary"  # how position enters
+    indexing: Indexing = "nested"  # nested: sentences count from their paragraph, and tokens from their sentence
+    axes: dict[str, AxisSettings] = {  # the coordinates that the model is fed, by name
         "paragraph": AxisSettings(share=0.25),
         "sentence": AxisSettings(share=0.25),
         "token": AxisSettings(share=0.5, base=10_000),
     }
-    layers: PositiveInt = 8
-    heads: PositiveInt = 8
-    width: PositiveInt = 512
-    context: Annotated[int, Field(ge=2)] = 1024
-    dropout: BelowOne = 0.1
+    layers: PositiveInt = 8  # transformer blocks
+    heads: PositiveInt = 8  # attention heads in each block
+    width: PositiveInt = 512  # of the residual stream
+    context: Annotated[int, Field(ge=2)] = 1024  # the tokens in a training window
+    dropout: BelowOne = 0.1  # on the embeddings and on what each block adds, not on attention
 
     @field_validator("axes")
     @classmethod
     def _fixed_order(cls, axes: dict[str, AxisSettings]) -> dict[str, AxisSettings]:
-        """The columns of the coordinates: the built-in axes, then any others by name."""
+        """Put the axes in the order of the coordinates' columns: the built-in ones, then any others by name."""
         absent = AxisSettings(share=0, rule="none")
         return {name: axes.get(name, absent) for name in (*BUILT_IN_AXES, *sorted(axes))}
 
@@ -145,47 +145,47 @@ class OptimSettings(Settings):
 class EvaluationDefaults(Settings):
     """What suits a run's scale. `evaluate.py` uses these where it is told nothing else."""
 
-    min_pairs: PositiveInt = 2000
-    max_windows: PositiveInt | None = 16
-    max_documents: PositiveInt | None = 500
+    min_pairs: PositiveInt = 2000  # of tokens, that a cell of the well needs
+    max_windows: PositiveInt | None = 16  # measured in each document; None: all
+    max_documents: PositiveInt | None = 500  # held-out documents that are measured; None: all
 
 
 class LoggerSettings(Settings):
-    name: Literal["wandb", "tensorboard", "none"] = "none"
+    name: Literal["wandb", "tensorboard", "none"] = "none"  # metrics.csv is written with each
     project: str | None = None  # None: wandb's own setting, or else "hrope"
-    entity: str | None = None
+    entity: str | None = None  # a wandb user or team; None: wandb's own setting
     mode: Literal["auto", "online", "offline"] = "auto"  # auto: wandb's own setting, and offline without a login
-    tags: tuple[str, ...] = ()
+    tags: tuple[str, ...] = ()  # for wandb, besides the model, corpus and scale
 
 
 class TrainSettings(Settings):
     model: ModelSettings = ModelSettings()
     corpus: CorpusSettings = CorpusSettings()
     optim: OptimSettings = OptimSettings()
-    seed: NonNegativeInt = 0
-    steps: PositiveInt = 5000
-    batch_size: PositiveInt = 16
-    validate_every: PositiveInt = 250
-    validation_windows: PositiveInt | None = 256
-    init_from: str | None = None
-    tag: str | None = None
+    seed: NonNegativeInt = 0  # of the initial weights, the batches, the dropout and any random labels
+    steps: PositiveInt = 5000  # updates of the weights
+    batch_size: PositiveInt = 16  # windows in a step, over all devices
+    validate_every: PositiveInt = 250  # steps; the last step is validated too
+    validation_windows: PositiveInt | None = 256  # evenly spread over the validation split; None: all of it
+    init_from: str | None = None  # a run folder or weights file to start from
+    tag: str | None = None  # starts a separate run with otherwise equal settings
 
     # The rest says where and how a run is computed, and is no part of its identity.
-    scale_name: str = "custom"
+    scale_name: str = "custom"  # what folders and reports call this size
     variant: str = ""  # the overrides that set this run apart, such as "optim.lr=0.001"; wandb's names show them
-    run_root: str = "runs"
-    cache_dir: str | None = None
-    micro_batch_size: PositiveInt | None = None
-    activation_checkpointing: bool | Literal["auto"] = False
-    compile: bool | Literal["auto"] = "auto"
-    checkpoint_every: PositiveInt = 250
-    snapshots: tuple[NonNegativeInt, ...] = ()
-    log_every: PositiveInt = 10
-    probe_documents: NonNegativeInt = 16
-    dry_run: bool = False
+    run_root: str = "runs"  # the folder that holds the run folders
+    cache_dir: str | None = None  # for corpus stores; None: $HROPE_CACHE, else ~/.cache/hrope
+    micro_batch_size: PositiveInt | None = None  # windows on a device at once; None: what suits it
+    activation_checkpointing: bool | Literal["auto"] = False  # saves memory; auto: if they would not fit
+    compile: bool | Literal["auto"] = "auto"  # whether to use torch.compile; auto: on CUDA, if it works
+    checkpoint_every: PositiveInt = 250  # steps between saves of resume.pt
+    snapshots: tuple[NonNegativeInt, ...] = ()  # steps whose weights are kept
+    log_every: PositiveInt = 10  # steps between rows of metrics
+    probe_documents: NonNegativeInt = 16  # on which each validation looks at the well; 0: it does not
+    dry_run: bool = False  # list the jobs and their cost instead of training
     evaluation: EvaluationDefaults = EvaluationDefaults()
     logger: LoggerSettings = LoggerSettings()
-    trainer: dict[str, Any] = {}
+    trainer: dict[str, Any] = {}  # see TrainerOptions in training/options.py
 
     @property
     def tokens(self) -> int:
@@ -234,22 +234,22 @@ class TrainSettings(Settings):
 
 
 class EvaluateSettings(Settings):
-    runs: str | tuple[str, ...] | None = None
-    pretrained: str | None = None
-    pretrained_context: Annotated[int, Field(ge=2)] = 512
+    runs: str | tuple[str, ...] | None = None  # folders or globs; None: runs/, unless `pretrained` is given
+    pretrained: str | None = None  # the Hub id or folder of a transformers model
+    pretrained_context: Annotated[int, Field(ge=2)] = 512  # the length of that model's windows
     corpus: CorpusSettings | None = None  # in place of each run's own
-    analysis: dict[str, dict[str, Any]] = {}
-    split: Literal["test", "validation", "both"] = "test"
-    checkpoint: Literal["last", "best"] | NonNegativeInt = "last"
-    max_windows: PositiveInt | Literal["all"] | None = None  # None: as the runs' scale says
-    max_documents: PositiveInt | Literal["all"] | None = None
-    bootstrap_draws: NonNegativeInt = 2000
-    seed: NonNegativeInt = 0
-    out: str = "reports/latest"
-    device: str = "auto"
-    workers: PositiveInt | None = None
-    allow_code: bool = False
-    cache_dir: str | None = None
+    analysis: dict[str, dict[str, Any]] = {}  # by name, each with its own settings
+    split: Literal["test", "validation", "both"] = "test"  # the held-out text that is measured
+    checkpoint: Literal["last", "best"] | NonNegativeInt = "last"  # which weights; a number is a step
+    max_windows: PositiveInt | Literal["all"] | None = None  # of a document; None: as the runs' scale says
+    max_documents: PositiveInt | Literal["all"] | None = None  # None: as the runs' scale says
+    bootstrap_draws: NonNegativeInt = 2000  # for boot_low and boot_high, beside the main interval
+    seed: NonNegativeInt = 0  # of the bootstrap and of geometry's random choices
+    out: str = "reports/latest"  # the report's folder
+    device: str = "auto"  # or cpu, mps, cuda, cuda:<index>
+    workers: PositiveInt | None = None  # processes; None: one for each GPU, or for every four cores
+    allow_code: bool = False  # whether a run may import the outside label rule that it names
+    cache_dir: str | None = None  # as in training
     logger: LoggerSettings = LoggerSettings()
 
     @model_validator(mode="after")
@@ -263,11 +263,6 @@ class EvaluateSettings(Settings):
         if self.runs is None:
             return () if self.pretrained else ("runs",)
         return (self.runs,) if isinstance(self.runs, str) else self.runs
-
-    def corpus_for(self, tokenizer: str) -> CorpusSettings:
-        """The other corpus under a model's own tokenizer. Only its held-out part is used."""
-        assert self.corpus is not None
-        return self.corpus.model_copy(update={"tokenizer": tokenizer, "max_tokens": self.corpus.max_tokens or 500_000})
 
 
 @dataclass(frozen=True)

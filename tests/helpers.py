@@ -102,7 +102,7 @@ def settings_of(*overrides):
 
 
 def build(path, **settings):
-    from data_modules.cache import open_store
+    from data_modules.build.cache import open_store
     from data_modules.settings import CorpusSettings
 
     dump = settings.pop("dump", None)

@@ -8,9 +8,9 @@ from torch.nn import functional
 
 import hrope
 from helpers import FEW, analyze, values, write_lines, write_prose
-from hrope.analyses.boundaries import choose_sites
-from hrope.analyses.measurement import Sample
 from hrope.analyses.shuffle import reorder
+from hrope.evaluation.boundaries import choose_sites
+from hrope.evaluation.measurement import Sample
 from hrope.runs.run import Run
 
 

@@ -13,19 +13,20 @@ import torch
 import hrope
 from benchmarks import gpu_check
 from helpers import callbacks, logged_step, manifest, metrics, settings_of, stop_at, wait_for, weights
-from hrope.analyses import attention
-from hrope.analyses.evaluate import ANALYSES
-from hrope.cli.job import probe
+from hrope.analyses import NAMES
+from hrope.evaluation import attention
+from hrope.launch.processes import probe
 from hrope.model.cost import training_bytes
 from hrope.model.transformer import Transformer
 from hrope.training.hardware import choose_hardware, fits_in_memory, micro_batch_size, peak_flops
 from hrope.training.job import train
+from hrope.training.options import TrainerOptions
 from stand_in import stand_in
 
 PROBED = ["model=random_axial", "probe_documents=4", "steps=6", "validate_every=3", "log_every=1"]
 LEARNED = ["step", "train_loss", "grad_norm", "val_loss", "well_u_min"]
 T4 = {"name": "Tesla T4", "capability": (7, 5), "memory": 16e9}
-EVERY_ANALYSIS = {name: {} for name in ANALYSES} | {
+EVERY_ANALYSIS = {name: {} for name in NAMES} | {
     "well": {"min_pairs": 5, "min_documents": 2},
     "dose": {"displacements": 3},
     "shuffle": {"permutations": 1},
@@ -74,7 +75,7 @@ def check_against_the_cpu(kind, tiny, sharp, tmp_path):
     assert metrics(folder)["well_u_min"].count() == 2
     np.testing.assert_allclose(metrics(folder)[LEARNED], metrics(reference)[LEARNED], atol=0.02 if half else 1e-4)
     torch.testing.assert_close(weights(folder), weights(reference), atol=0.03 if half else 1e-3, rtol=0)
-    assert set(table.dropna(subset="value")["analysis"]) == set(ANALYSES)
+    assert set(table.dropna(subset="value")["analysis"]) == set(NAMES)
     assert gpu_check.largest_difference(table, analyses_on("cpu", folders, tmp_path / "cpu analyses")) < 1e-3
 
 
@@ -181,7 +182,7 @@ def test_at_the_compilers_limit_auto_trains_eagerly_and_true_says_what_to_do(tin
 )
 def test_mfu_is_a_share_of_this_gpus_own_peak(name, precision, peak):
     with stand_in("cuda", name):
-        found = peak_flops(choose_hardware(settings_of(f"trainer.precision={precision}")))
+        found = peak_flops(choose_hardware(TrainerOptions(precision=precision)))
     assert found == (1e12 if peak == "measured" else peak)
 
 
@@ -190,7 +191,10 @@ def test_the_large_scales_recompute_only_what_would_not_fit(scale, memory, fits)
     settings = settings_of(f"scale={scale}")
     with stand_in("cuda", memory=memory):
         size = training_bytes(
-            settings.model, 50_257, micro_batch_size(settings, choose_hardware(settings)), "bf16-mixed"
+            settings.model,
+            50_257,
+            micro_batch_size(settings, choose_hardware(TrainerOptions.of(settings))),
+            "bf16-mixed",
         )
         assert settings.activation_checkpointing == "auto" and fits_in_memory(size, torch.device("cuda")) == fits
 

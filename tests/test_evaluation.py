@@ -1,4 +1,5 @@
 import math
+import re
 import shutil
 
 import numpy as np
@@ -8,21 +9,27 @@ import torch
 import hrope
 from data_modules.heldout import HeldOutDocument
 from data_modules.store import Split
-from data_modules.stream import join_paragraphs
+from data_modules.store.stream import join_paragraphs
 from helpers import FEW, analyze, values, write_prose
-from hrope.analyses.evaluate import evaluate
+from hrope.analyses import choose_analyses
 from hrope.analyses.well import WellCells
 from hrope.config import EvaluateSettings
+from hrope.evaluation.engine import evaluate
 from hrope.model.transformer import Block
 
 
 def test_attention_analyses_run_no_head_and_a_second_evaluation_no_model(sharp, monkeypatch):
     folder, names = sharp(), ["well", "shuffle", "interventions", "dose", "heads"]
-    monkeypatch.setattr("hrope.model.loss._through_head", None)
-    monkeypatch.setattr("hrope.model.transformer.Transformer.forward", None)
-    first = analyze(folder, names, min_documents=2)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        first = analyze(folder, names, min_documents=2, max_documents=3)
+    products = [event.input_shapes for event in profile.events() if re.search("mm|linear", event.name)]
+    assert products and not [
+        shapes for shapes in products if 512 in {n for shape in shapes for n in shape}
+    ]  # the vocabulary
     monkeypatch.setattr(Block, "project", None)
-    second = analyze(folder, names, min_documents=3, min_pairs=50, fit_range=3, estimator="linear", seed=1)
+    second = analyze(
+        folder, names, max_documents=3, min_documents=3, min_pairs=50, fit_range=3, estimator="linear", seed=1
+    )
     assert values(first, "merge") == values(second, "merge") and values(first, "u") != values(second, "u")
     with pytest.raises(TypeError):
         analyze(folder, "well", split="validation")
@@ -81,7 +88,9 @@ def test_groups_are_labelled_by_what_differs_and_unmatched_pairs_are_flagged(tra
     )
     (damaged / "last.safetensors").write_bytes(b"broken")
     (unfinished / "run.json").write_text((unfinished / "run.json").read_text().replace('"finished"', '"running"'))
-    results = evaluate(EvaluateSettings(runs=tuple(map(str, [*folders, tmp_path])), analysis={"loss": {}}, **FEW))
+    results = evaluate(
+        EvaluateSettings(runs=tuple(map(str, [*folders, tmp_path])), **FEW), choose_analyses({"loss": {}})
+    )
     rows = results.table[results.table["run"] == ""]
     assert {(r.model, r.n_seeds, r.interval) for r in rows[rows["quantity"] == "loss"].itertuples()} >= {
         ("hierarchical [paragraph.top=1]", 3, "documents and seeds"),

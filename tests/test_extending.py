@@ -1,7 +1,10 @@
 """A user's own axes, rules, corpora and analyses: from the examples, and from the installed wheel."""
 
+import doctest
+import inspect
 import json
 import os
+import re
 import shutil
 import site
 import subprocess
@@ -9,11 +12,20 @@ import sys
 import venv
 import zipfile
 
+import numpy as np
 import pandas as pd
 import pytest
+import pytorch_lightning as pl
+import torch
 
 import hrope
-from helpers import ROOT, as_text, made_up_documents
+from data_modules.settings import CorpusSettings
+from helpers import ROOT, analyze, as_text, made_up_documents, values
+from hrope import config
+from hrope.analyses import NAMES, analysis_class
+from hrope.core.settings import Settings
+from hrope.pretrained.model import Pretrained
+from hrope.training.options import TrainerOptions
 
 
 @pytest.fixture
@@ -73,7 +85,43 @@ def test_the_notebook_runs(trained, tmp_path):
 
 def test_every_public_name_exists_and_is_documented():
     manual = (ROOT / "docs/extending.md").read_text()
-    assert all(getattr(hrope, name).__doc__ and f"hrope.{name}" in manual for name in hrope.__all__)
+    assert all(f"hrope.{name}" in manual for name in hrope.__all__)
+
+
+@pytest.mark.parametrize("name", hrope.__all__)
+def test_the_example_in_each_public_docstring_runs(name, trained, prose, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    known = {"hrope": hrope, "np": np, "pl": pl, "torch": torch, "folder": trained(), "texts": prose}
+    examples = doctest.DocTestParser().get_doctest(getattr(hrope, name).__doc__, known, name, None, 0)
+    failed, attempted = doctest.DocTestRunner().run(examples)
+    assert attempted and not failed
+
+
+def test_every_setting_is_explained_where_it_is_declared():
+    kinds = [*(k for k in vars(config).values() if isinstance(k, type) and issubclass(k, Settings)), TrainerOptions]
+    for kind in (*kinds, *map(analysis_class, NAMES)):
+        for name, field in kind.model_fields.items():
+            source = "".join(inspect.getsource(base) for base in kind.__mro__ if issubclass(base, Settings))
+            is_table = isinstance(field.default, Settings) or name == "target"  # whose own fields are explained
+            assert is_table or re.search(
+                rf"# .*\n    {name}: |\n    {name}: .*  # ", re.sub(r"(?m)(?<=\S)  # .*", "  # ", source)
+            ), name
+
+
+def test_the_example_analysis_runs_on_a_pretrained_model(prose, monkeypatch):
+    """Its value equals the same share of the attention that transformers itself returns."""
+    monkeypatch.syspath_prepend(ROOT / "examples/extension")
+    monkeypatch.delitem(sys.modules, "my_ideas", raising=False)
+    name, corpus = "distilbert/distilgpt2", {"path": str(prose), "max_tokens": 1000}
+    chosen = {"mine": {"_target_": "my_ideas.own_paragraph"}}
+    table = analyze(None, chosen, pretrained=name, corpus=corpus, pretrained_context=64, max_documents=1)
+    del sys.modules["my_ideas"]
+    subject = Pretrained(name, 64, CorpusSettings(**corpus))
+    window = next(subject.windows())
+    with torch.no_grad():
+        attention = torch.cat(subject.model(window.tokens[None], output_attentions=True).attentions).mean(dim=(0, 1))
+    same = window.true["paragraph"][:, None] == window.true["paragraph"]
+    assert not same.all() and values(table, "share") == pytest.approx([(attention * same).sum().item() / 64])
 
 
 def test_the_installed_wheel_studies_a_fourth_axis_in_an_empty_folder(tmp_path):

@@ -6,12 +6,11 @@ from torch.nn import functional
 
 import hrope
 from helpers import build
-from hrope.analyses.displacement import Displacements
 from hrope.analyses.embeddings import describe_table
 from hrope.analyses.geometry import Geometry
-from hrope.analyses.measurement import Sample
-from hrope.analyses.rows import Key
-from hrope.config import EvaluateSettings
+from hrope.analyses.geometry.displacement import Displacements
+from hrope.evaluation.measurement import Sample
+from hrope.evaluation.rows import Key
 from hrope.pretrained.model import Pretrained
 from hrope.runs.run import Run
 from hrope.stats import subspace
@@ -58,12 +57,12 @@ def test_a_planted_anisotropic_transport_is_recovered_and_noise_is_not():
 
 def test_held_out_displacements_never_reach_a_basis_or_a_fit():
     """The held-out rows point where no training row does. Any leak would explain some of them."""
-    from hrope.analyses.geometry import _fits, _transports
+    from hrope.analyses.geometry import fit_layers, transport_layers
 
     rng, held_out = np.random.default_rng(0), MASKS["random"]
     p = np.where(held_out[:, None] == (np.arange(40) < 20), rng.normal(size=(251, 40)), 0)
-    ((_, fit),) = _fits({1: p}, [DESIGN, DESIGN], {"random": held_out})
-    transport = next(_transports({1: p, 2: 2 * p}, 20, held_out))[1]
+    ((_, fit),) = fit_layers({1: p}, [DESIGN, DESIGN], {"random": held_out})
+    transport = next(transport_layers({1: p, 2: 2 * p}, 20, held_out))[1]
     assert fit["vector_cosine"] == fit["perturbed_best"] == 0
     assert transport["transport_projection_error"] == pytest.approx(1) == transport["transport_full_error"]
 
@@ -95,7 +94,7 @@ def assert_jump_equals_filler(subject):
 
 
 def test_the_jump_equals_masked_filler_on_a_real_pretrained_model():
-    subject = Pretrained("EleutherAI/pythia-70m", EvaluateSettings())
+    subject = Pretrained("EleutherAI/pythia-70m")
     assert_jump_equals_filler(subject)
     assert subject.frequencies()["token"].tolist() == pytest.approx(
         (1e4 ** (-np.arange(8) / 8)).tolist()
@@ -143,7 +142,7 @@ def test_each_family_with_small_random_weights(family, prose, tmp_path):
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
     build(prose).encoder.tokenizer.save(str(tmp_path / "tokenizer.json"))
-    subject = Pretrained(str(tmp_path), EvaluateSettings())
+    subject = Pretrained(str(tmp_path))
 
     tokens, coords = torch.arange(1, 40), torch.arange(39)[None, :, None].expand(1, -1, 3)
     theirs = subject.model(tokens[None], labels=tokens[None], output_attentions=True)

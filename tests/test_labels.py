@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from data_modules.datamodule import BatchPlan, CorpusDataModule, MicroBatches
-from data_modules.stream import TokenStream
+from data_modules.store.stream import TokenStream
 from data_modules.windows import document_windows, training_start
 from helpers import build, settings_of
 from hrope import load_run

@@ -1,15 +1,22 @@
 import html.parser
 import math
+from dataclasses import replace
 
 import pandas as pd
 import pytest
 from matplotlib.figure import Figure
 
 import hrope
-from hrope.analyses.rows import COLUMNS
-from hrope.report.answers import questions
-from hrope.report.style import Palette
-from hrope.report.tables import Table, latex
+import hrope.analyses
+from helpers import FEW
+from hrope.analyses import analysis_class, choose_analyses
+from hrope.config import EvaluateSettings
+from hrope.evaluation.engine import evaluate
+from hrope.evaluation.findings import Findings, Table
+from hrope.evaluation.plots import Palette
+from hrope.evaluation.rows import COLUMNS, NOT_MATCHED, Flag
+from hrope.report.outputs import write_report
+from hrope.report.tables import latex
 
 NAME = "=<img src=x>$\\frac_&%"
 
@@ -101,13 +108,14 @@ def test_the_position_figures_come_as_matplotlib_figures(trained):
         assert isinstance(figure, Figure) and all(ax.get_xlabel() and ax.get_ylabel() for ax in panels)
 
 
-def verdict(analysis, **quantities):
+def answer_to(analysis, flags=(), **quantities):
     rows = []
     for quantity, (low, high, *status) in quantities.items():
         row = {"analysis": analysis, "quantity": quantity, "value": (low + high) / 2, "ci_low": low, "ci_high": high}
         rows.append(dict.fromkeys(COLUMNS, "") | row | {"status": (*status, "ok")[0], "n_documents": 9, "n_seeds": 3})
-    ((answer,),) = (question.answers for question in questions(pd.DataFrame(rows)))
-    return answer.verdict
+    table = pd.DataFrame(rows).assign(interval_caveat="", flags=[flags] * len(rows))
+    (answer,) = analysis_class(analysis)().answers(Findings(table, None, [], None))
+    return answer
 
 
 @pytest.mark.parametrize(
@@ -131,11 +139,51 @@ def verdict(analysis, **quantities):
     ],
 )
 def test_answers_follow_the_intervals(analysis, quantities, expected):
-    assert verdict(analysis, **quantities).startswith(expected)
+    assert answer_to(analysis, **quantities).verdict.startswith(expected)
+
+
+def test_a_warning_follows_its_flag_and_not_its_wording():
+    reworded = replace(NOT_MATCHED, sentence="unlike in {}")("optim.lr")
+    assert "unlike in optim.lr" in answer_to("loss", (reworded,), loss_gap=(0.01, 0.02)).evidence
+    lookalike = Flag("other", "not matched: they differ in {}")("nothing")
+    assert "not matched" not in answer_to("loss", (lookalike,), loss_gap=(0.01, 0.02)).evidence
+
+
+def test_a_new_module_among_the_analyses_brings_its_own_figure_table_and_verdict(trained, tmp_path, monkeypatch):
+    (tmp_path / "count.py").write_text("""
+from hrope.analyses.loss import HeldOutLoss, Loss
+from hrope.evaluation.findings import answer
+from hrope.evaluation.plots import ReportFigure, panels
+from hrope.evaluation.rows import mean_rows
+from hrope.stats.intervals import Term
+
+class Count(Loss):
+    name = "count"
+
+    def summarise(self, study, groups, pairs):
+        def terms(subject):
+            return [Term(tokens := study.data(subject, HeldOutLoss())["tokens"], tokens > 0)]
+        return mean_rows(study, groups, "tokens", terms)
+
+    def answers(self, findings):
+        return [answer("How long?", row, "Long enough.", "Counted") for row in findings.pooled().itertuples()]
+
+    def tables(self, findings):
+        return [findings.table("count", "Tokens a document", {"tokens": "tokens"})]
+
+    def figures(self, findings):
+        return [ReportFigure("count", "An empty panel.", panels(["tokens"])[0])]
+""")
+    monkeypatch.setattr("hrope.analyses.__path__", [*hrope.analyses.__path__, str(tmp_path)])
+    monkeypatch.setattr("hrope.analyses.NAMES", ["count"])
+    results = evaluate(EvaluateSettings(runs=str(trained()), **FEW), choose_analyses({"count": {}}))
+    page = write_report(results, tmp_path / "out").read_text()
+    assert all(text in page for text in ("How long?", "Long enough.", "Tokens a document", "An empty panel."))
 
 
 def test_a_model_keeps_its_colour_whatever_stands_beside_it():
-    few, many = Palette(["random_axial"]), Palette(["mine", "rope", "random_axial [a=1]", "random_axial [a=2]"])
+    variants = dict.fromkeys(["random_axial [a=1]", "random_axial [a=2]"], "random_axial")
+    few, many = Palette({"random_axial": "random_axial"}), Palette({"mine": "mine", "rope": "rope"} | variants)
     assert few["random_axial"]["color"] == many["random_axial [a=2]"]["color"] != many["mine"]["color"]
     assert many["random_axial [a=1]"] != many["random_axial [a=2]"]
 

@@ -6,15 +6,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from data_modules.base import HropeError
-from data_modules.document import Notes, RawDocument
-from data_modules.offsets import WordCache, tokens_with_offsets
 from data_modules.segment import find_paragraphs
+from data_modules.segment.document import Notes, RawDocument
 from data_modules.segment.layout import detect_layout
 from data_modules.segment.python import FALLBACK
 from data_modules.segment.sentences import SentenceSplitter, train_punkt
-from data_modules.tokenizer import chunks
+from data_modules.store.offsets import WordCache, chunks, tokens_with_offsets
 from helpers import build, write_lines
+from hrope.core.errors import HropeError
 
 
 def paragraphs(text, layout, notes=None):

@@ -10,11 +10,11 @@ import pyarrow
 import pytest
 
 from data_modules import sources
-from data_modules.base import HropeError
-from data_modules.document import Notes
 from data_modules.segment import find_paragraphs
+from data_modules.segment.document import Notes
 from data_modules.settings import CorpusSettings
 from helpers import as_text, build, made_up_documents, settings_of, write_lines
+from hrope.core.errors import HropeError
 
 TEXT = (
     "“Café au lait,” she said; it was a long\nway to the river, and nobody\nwalked it.\n\nWe drove – it took an hour.\n"

@@ -7,9 +7,16 @@ from scipy import stats
 from benchmarks import calibration
 from hrope.stats import persistence
 from hrope.stats.curves import Cells
-from hrope.stats.intervals import Estimate, Sampling, across_seeds, shortfall
-from hrope.stats.means import Term, estimate_terms
-from hrope.stats.spread import range_ratio, value_range
+from hrope.stats.intervals import (
+    Estimate,
+    Sampling,
+    Term,
+    across_seeds,
+    estimate_terms,
+    range_ratio,
+    shortfall,
+    value_range,
+)
 from hrope.stats.well import WellRules, Wells, default_range, fit_parabolas
 
 RULES = WellRules(min_pairs=10, min_documents=5, fit_range=5)

@@ -7,10 +7,10 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from data_modules.base import HropeError
 from data_modules.store import Store
-from data_modules.summary import pair_counts
 from helpers import as_text, build, made_up_documents, wait_for, write_lines, write_prose
+from hrope.core.errors import HropeError
+from hrope.report.corpus import pair_counts
 
 
 def dumped(path, **settings):

@@ -1,7 +1,10 @@
 import json
+import multiprocessing
 import os
 import signal
 import subprocess
+import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -64,26 +67,35 @@ def test_a_killed_joblib_worker_costs_no_job(cli, tiny):
 
 
 def test_jobs_side_by_side_get_their_own_gpus(tmp_path, monkeypatch):
-    from hrope.cli.sweep import Sweep
+    from hrope.launch.sweep import Sweep
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
     sweep = Sweep(tmp_path, [], "joblib", 2, os.getpid())
-    with sweep._own_devices(2) as first:
-        with sweep._own_devices(2) as second:
+    with sweep.own_devices(2) as first:
+        with sweep.own_devices(2) as second:
             assert [first, second] == [{"CUDA_VISIBLE_DEVICES": "4,5"}, {"CUDA_VISIBLE_DEVICES": "6,7"}]
-        with sweep._own_devices(2) as third:
+        with sweep.own_devices(2) as third:
             assert third == second
 
 
-def test_a_job_also_runs_in_a_fresh_interpreter_as_on_a_gpu(cli, tiny):
-    assert "1 finished" in cli("train", "-m", *tiny, before=without_inherited_imports).succeeded()
+def test_on_a_mac_or_a_gpu_a_job_runs_in_a_fresh_interpreter_also_under_joblib(cli, tiny, tmp_path):
+    (tmp_path / "as_on_a_gpu.py").write_text(
+        "import sys\n"
+        "from hrope.positions.labels import real\n"
+        "def rule(request):\n"
+        "    open('started_as', 'w').write(' '.join(sys.orig_argv))\n"
+        "    return real(request)\n"
+    )
+    rule = "model.axes.paragraph.rule={_target_:as_on_a_gpu.rule}"
+    assert "1 finished" in cli("train", "-m", *tiny, rule, before=as_on_a_mac).succeeded()
+    assert "multiprocessing.spawn" in (tmp_path / "started_as").read_text()
 
 
-def without_inherited_imports():
-    from hrope.cli import processes
+def as_on_a_mac():
+    import hrope.launch.processes
 
-    processes._can_inherit_imports = lambda: False
-    processes.serve_job = None
+    multiprocessing.set_start_method("loky", force=True)  # as in a worker of joblib's
+    hrope.launch.processes.sys = SimpleNamespace(platform="darwin", stdout=sys.stdout)
 
 
 def test_two_jobs_under_ddp_give_exactly_two_runs(cli, tiny):
@@ -185,9 +197,9 @@ def test_in_a_slurm_job_without_srun_the_command_starts_its_own_processes(cli, t
 
 
 def test_the_tasks_of_srun_train_one_run_together_or_are_refused(cli, tiny):
-    from hrope.cli.processes import _free_port
+    from hrope.launch.processes import free_port
 
-    shared = FIRST_TASK | {"ENVIRONMENT": "BATCH", "SLURM_STEP_ID": "0", "MASTER_PORT": str(_free_port())}
+    shared = FIRST_TASK | {"ENVIRONMENT": "BATCH", "SLURM_STEP_ID": "0", "MASTER_PORT": str(free_port())}
     tasks = [shared | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank} for rank in "01"]
     for task, starter in (*((task, "srun") for task in tasks), ({"LOCAL_RANK": "1", "WORLD_SIZE": "2"}, "torchrun")):
         assert f"{starter} has started 2 processes, but trainer.devices=1" in cli("train", *tiny, **task).failed()

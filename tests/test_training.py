@@ -258,9 +258,9 @@ def test_two_processes_match_one(cli, tiny, trained):
 
 
 def test_two_nodes_meet_and_stop_together(cli, tiny, tmp_path):
-    from hrope.cli.processes import _free_port
+    from hrope.launch.processes import free_port
 
-    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port())}
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     arguments = "train", *tiny, "steps=100000", "trainer.num_nodes=2", "trainer.accelerator=cpu"
     nodes = [cli(*arguments, **meeting, NODE_RANK=str(rank)) for rank in range(2)]
     wait_for(lambda: logged_step(tmp_path))

@@ -2,8 +2,8 @@
 
 import re
 
-from data_modules.document import Document, Notes, RawDocument
 from data_modules.segment import prose, python
+from data_modules.segment.document import Document, Notes, RawDocument
 
 # Python's str.isspace() accepts more than these; the rest stay inside their line.
 _LINE_ENDS = re.compile("\r\n?|[\x0b\x85\u2028]")

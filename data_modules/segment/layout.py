@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Iterable
 from itertools import pairwise
 
-from data_modules.document import Notes
 from data_modules.segment import clean_lines
+from data_modules.segment.document import Notes
 from data_modules.settings import Layout
 
 SAMPLE_CHARS = 200_000

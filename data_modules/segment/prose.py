@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
 
-from data_modules.document import Paragraph
+from data_modules.segment.document import Paragraph
 
 SEPARATOR = "\n\n"
 CJK = re.compile("[\u3000-\u30ff\u3400-\u9fff\uff00-\uffef]")

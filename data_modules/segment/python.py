@@ -4,7 +4,7 @@ import tokenize
 import warnings
 from itertools import groupby
 
-from data_modules.document import Notes, Paragraph
+from data_modules.segment.document import Notes, Paragraph
 
 FALLBACK = "Python files that do not tokenise, split by physical lines"
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any
 
-from data_modules.base import HropeError
+from hrope.core.errors import HropeError
 
 TRAINING_CHARS = 2_000_000
 _CJK_MARK = r"[。！？｡][。！？｡」』）》】〉”’]*"

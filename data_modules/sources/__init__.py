@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterator
 from itertools import groupby
 from pathlib import Path
 
-from data_modules.base import HropeError
-from data_modules.document import Document, Notes, RawDocument
-from data_modules.plugins import Plugin
+from data_modules.segment.document import Document, Notes, RawDocument
 from data_modules.settings import CorpusSettings
 from data_modules.sources import hub, local, segmented, stdlib, text, wikitext
+from data_modules.sources.decoding import Reading
+from hrope.core.errors import HropeError
+from hrope.core.plugins import Plugin
 
-Reader = Callable[[CorpusSettings, Notes], Iterator[RawDocument | Document]]
+Reader = Callable[[CorpusSettings, Reading], Iterator[RawDocument | Document]]
 
 READERS: dict[str, Reader] = {
     "wikitext": wikitext.read,
@@ -23,13 +24,14 @@ READERS: dict[str, Reader] = {
 
 def read(settings: CorpusSettings, notes: Notes) -> Iterator[RawDocument | Document]:
     if not isinstance(settings.source, Plugin):
-        yield from READERS[settings.source](settings, notes)
+        reading = Reading(notes, settings.encoding, settings.column, settings.max_document_mb)
+        yield from READERS[settings.source](settings, reading)
         return
     items = settings.source.load()(settings.path)
     rows = ((f"item {number}", item) for number, item in enumerate(items, start=1))
     for is_text, group in groupby(rows, key=lambda row: isinstance(row[1], str)):
         if is_text:
-            yield from text.documents(group, settings.source.target, None, settings, notes)
+            yield from text.documents(group, settings.source.target, None, settings.layout, notes)
         else:
             yield from segmented.documents(group, settings.source.target, notes)
 

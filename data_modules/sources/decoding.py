@@ -7,13 +7,14 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
-from data_modules.base import HropeError
-from data_modules.document import Notes
+from data_modules.segment.document import Notes
 from data_modules.settings import CorpusSettings
 from data_modules.sources.local import file_format, open_binary
+from hrope.core.errors import HropeError
 
 _BLOCK = 1 << 20
 _MARKS = {  # UTF-32 first: its little-endian mark begins with UTF-16's
@@ -27,11 +28,32 @@ _CONTROL = re.compile(rb"[\x00-\x08\x0e-\x19\x1c-\x1f]")
 _CODING_COMMENT = re.compile(rb"(?:.*\n)??[ \t\f]*#.*?coding[:=][ \t]*([-\w.]+)")
 
 
+@dataclass(frozen=True)
+class Reading:
+    """The few corpus settings that reading a file needs, and where to note what was done."""
+
+    notes: Notes
+    encoding: str | None = None
+    column: str | None = None
+    max_document_mb: float = CorpusSettings().max_document_mb
+
+    @property
+    def size_limit(self) -> int:
+        return int(self.max_document_mb * 1e6)
+
+    def check_size(self, text: str, where: str) -> None:
+        if len(text) > self.size_limit:
+            raise HropeError(
+                f"{where}: one document may have {self.max_document_mb:g} million characters, and this has "
+                "more. Divide it into several files or rows, or raise corpus.max_document_mb."
+            )
+
+
 @contextmanager
-def open_text(path: Path, settings: CorpusSettings, notes: Notes) -> Iterator[TextIO]:
+def open_text(path: Path, reading: Reading) -> Iterator[TextIO]:
     """A stream with universal newlines. Faults of the file surface as errors that name it."""
     try:
-        encoding = _choose_encoding(path, settings.encoding, notes)
+        encoding = _choose_encoding(path, reading.encoding, reading.notes)
         try:
             with io.TextIOWrapper(open_binary(path), encoding=encoding) as stream:
                 yield stream
@@ -45,24 +67,12 @@ def open_text(path: Path, settings: CorpusSettings, notes: Notes) -> Iterator[Te
         raise HropeError(f"Could not read {path}: {error}. Replace the file or leave it out.") from error
 
 
-def read_text(path: Path, settings: CorpusSettings, notes: Notes) -> str:
+def read_text(path: Path, reading: Reading) -> str:
     """A whole file that is one document."""
-    with open_text(path, settings, notes) as stream:
-        text = stream.read(size_limit(settings) + 1)
-    check_size(text, str(path), settings)
+    with open_text(path, reading) as stream:
+        text = stream.read(reading.size_limit + 1)
+    reading.check_size(text, str(path))
     return text
-
-
-def size_limit(settings: CorpusSettings) -> int:
-    return int(settings.max_document_mb * 1e6)
-
-
-def check_size(text: str, where: str, settings: CorpusSettings) -> None:
-    if len(text) > size_limit(settings):
-        raise HropeError(
-            f"{where}: one document may have {settings.max_document_mb:g} million characters, and this has "
-            "more. Divide it into several files or rows, or raise corpus.max_document_mb."
-        )
 
 
 def _choose_encoding(path: Path, told: str | None, notes: Notes) -> str:

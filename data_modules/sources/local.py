@@ -10,9 +10,9 @@ from collections.abc import Callable, Collection
 from pathlib import Path, PurePath
 from typing import IO, Any
 
-from data_modules.base import HropeError
-from data_modules.document import Notes
+from data_modules.segment.document import Notes
 from data_modules.settings import CorpusSettings
+from hrope.core.errors import HropeError
 
 _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _ARROW_CODECS = {".zst": "zstd", ".zstd": "zstd"}

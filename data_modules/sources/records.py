@@ -8,39 +8,35 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from data_modules.base import HropeError
-from data_modules.document import Notes
-from data_modules.settings import CorpusSettings
-from data_modules.sources.decoding import check_size, open_text, size_limit
+from data_modules.sources.decoding import Reading, open_text
 from data_modules.sources.local import file_format, open_binary
+from hrope.core.errors import HropeError
 
 FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _USUAL_COLUMNS = ("text", "content", "body", "document", "article", "code")
 _DELIMITERS = ",;\t|"
 
-Row = tuple[str, Any]  # where it is in its file, and its value
+FileRow = tuple[str, Any]  # where it is in its file, and its value
 
 
-def read_column(path: Path, settings: CorpusSettings, notes: Notes) -> Iterator[tuple[str, str]]:
+def read_column(path: Path, reading: Reading) -> Iterator[tuple[str, str]]:
     """Each row's place and text. Empty and null rows give an empty text."""
     kind = file_format(path)
     if kind == ".parquet":
         rows = _parquet_rows(path)
     elif kind in (".csv", ".tsv"):
-        rows = _csv_rows(path, settings, notes)
+        rows = _csv_rows(path, reading)
     else:
-        rows = json_rows(path, settings, notes)
-    return select_column(rows, str(path), settings, notes)
+        rows = json_rows(path, reading)
+    return select_column(rows, str(path), reading)
 
 
-def select_column(
-    rows: Iterator[Row], origin: str, settings: CorpusSettings, notes: Notes
-) -> Iterator[tuple[str, str]]:
+def select_column(rows: Iterator[FileRow], origin: str, reading: Reading) -> Iterator[tuple[str, str]]:
     first = list(islice(rows, 100))
     tables = [row for _, row in first if isinstance(row, Mapping) and row]
-    column = _find_column(tables, f"{origin}, {first[0][0]}", settings.column) if tables else None
+    column = _find_column(tables, f"{origin}, {first[0][0]}", reading.column) if tables else None
     if column is not None:
-        notes.count(f"inputs read from the column '{column}'")
+        reading.notes.count(f"inputs read from the column '{column}'")
     for place, row in chain(first, rows):
         value = row
         if isinstance(row, Mapping):
@@ -57,7 +53,7 @@ def select_column(
                 f"{origin}, {place}: expected text but found {type(value).__name__}. "
                 "Mend the row, or name the column of text with corpus.column=<name>."
             )
-        check_size(value or "", f"{origin}, {place}", settings)
+        reading.check_size(value or "", f"{origin}, {place}")
         yield place, value or ""
 
 
@@ -85,10 +81,10 @@ def _find_column(rows: list[Mapping[str, Any]], where: str, told: str | None) ->
     raise HropeError(f"{where}: {problem}. Choose one with corpus.column=<name>. Candidates: {listed}.")
 
 
-def json_rows(path: Path, settings: CorpusSettings, notes: Notes) -> Iterator[Row]:
+def json_rows(path: Path, reading: Reading) -> Iterator[FileRow]:
     """The rows of JSON Lines, or of a .json file that is a list or wraps one."""
-    with open_text(path, settings, notes) as stream:
-        longest = 6 * size_limit(settings) + 1000  # a character may be written as an escape of six
+    with open_text(path, reading) as stream:
+        longest = 6 * reading.size_limit + 1000  # a character may be written as an escape of six
         lines = enumerate(iter(lambda: stream.readline(longest), ""), start=1)
         filled = ((number, line) for number, line in lines if line.strip())
         head = list(islice(filled, 2))
@@ -100,7 +96,7 @@ def json_rows(path: Path, settings: CorpusSettings, notes: Notes) -> Iterator[Ro
             return
         for number, line in chain(head, filled):
             if len(line) >= longest:
-                check_size(line, f"{path}, line {number}", settings)
+                reading.check_size(line, f"{path}, line {number}")
             yield f"line {number}", _parse(line.lstrip("\ufeff").rstrip(), path, number)
 
 
@@ -139,12 +135,12 @@ def _unwrap(value: Any) -> list[Any]:
     return [value]
 
 
-def _csv_rows(path: Path, settings: CorpusSettings, notes: Notes) -> Iterator[Row]:
+def _csv_rows(path: Path, reading: Reading) -> Iterator[FileRow]:
     csv.field_size_limit(2**31 - 1)  # check_size enforces our limit, with a better message
-    with open_text(path, settings, notes) as stream:
+    with open_text(path, reading) as stream:
         top = list(islice(stream, 20))
-        skipped, delimiter = _find_header(top, file_format(path), settings.column)
-        notes.count("skipped lines above a table's header", sum(bool(line.strip()) for line in top[:skipped]))
+        skipped, delimiter = _find_header(top, file_format(path), reading.column)
+        reading.notes.count("skipped lines above a table's header", sum(bool(line.strip()) for line in top[:skipped]))
         reader = csv.reader(chain(top[skipped:], stream), delimiter=delimiter, strict=True)
         line = skipped + 1
         try:
@@ -158,7 +154,7 @@ def _csv_rows(path: Path, settings: CorpusSettings, notes: Notes) -> Iterator[Ro
                     filled = any(cell.strip() for cell in cells)
                     yield f"line {line}", dict(zip(header, cells, strict=False)) if filled else None
                 else:
-                    notes.count("skipped repeats of a table's header")
+                    reading.notes.count("skipped repeats of a table's header")
                 line = skipped + reader.line_num + 1
         except csv.Error as error:
             raise HropeError(
@@ -193,7 +189,7 @@ def _find_header(lines: list[str], kind: str, column: str | None) -> tuple[int, 
     return (filled[0], widest(filled[0])) if filled else (0, default)
 
 
-def _parquet_rows(path: Path) -> Iterator[Row]:
+def _parquet_rows(path: Path) -> Iterator[FileRow]:
     import pyarrow
     import pyarrow.parquet
 

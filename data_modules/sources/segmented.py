@@ -5,15 +5,14 @@ from collections.abc import Iterator
 from itertools import accumulate, pairwise
 from typing import Any, get_args
 
-from data_modules.base import HropeError
-from data_modules.document import Document, Notes, Paragraph
+from data_modules.segment.document import Document, Notes, Paragraph
 from data_modules.segment.prose import SEPARATOR
 from data_modules.segment.sentences import needs_no_space
-from data_modules.settings import CorpusSettings, Layout
+from data_modules.settings import BUILT_IN_AXES, CorpusSettings, Layout
+from data_modules.sources.decoding import Reading
 from data_modules.sources.local import SPLIT_NAMES, readable_files
-from data_modules.sources.records import Row, json_rows
-
-_BUILT_IN_AXES = ("paragraph", "sentence", "token")
+from data_modules.sources.records import FileRow, json_rows
+from hrope.core.errors import HropeError
 
 
 def dump_line(document: Document) -> str:
@@ -37,12 +36,12 @@ def _shortest(values: list[int]) -> int | list[int]:
     return values[0] if len(set(values)) == 1 else values
 
 
-def read(settings: CorpusSettings, notes: Notes) -> Iterator[Document]:
-    for name, path in readable_files(settings, (".jsonl", ".ndjson", ".json"), notes).items():
-        yield from documents(json_rows(path, settings, notes), name, notes)
+def read(settings: CorpusSettings, reading: Reading) -> Iterator[Document]:
+    for name, path in readable_files(settings, (".jsonl", ".ndjson", ".json"), reading.notes).items():
+        yield from documents(json_rows(path, reading), name, reading.notes)
 
 
-def documents(rows: Iterator[Row], origin: str, notes: Notes) -> Iterator[Document]:
+def documents(rows: Iterator[FileRow], origin: str, notes: Notes) -> Iterator[Document]:
     for place, row in rows:
         try:
             yield _parse({} if row is None else row, f"{origin}, {place}", notes)
@@ -90,7 +89,7 @@ def _spaced(sentences: list[str]) -> list[str]:
 
 def _labels(axis: str, values: Any, paragraphs: list[list[str]]) -> list[list[int]]:
     """A label per sentence. Integers are coordinates; names count up whenever they change."""
-    if axis in _BUILT_IN_AXES or not (axis.isascii() and axis.isidentifier()):
+    if axis in BUILT_IN_AXES or not (axis.isascii() and axis.isidentifier()):
         raise ValueError(f"'{axis}' cannot name labels; use a plain word other than paragraph, sentence, token")
     if not isinstance(values, list) or len(values) != len(paragraphs):
         raise ValueError(f"the labels '{axis}' need one entry for each of the {len(paragraphs)} paragraphs")

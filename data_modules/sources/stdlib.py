@@ -5,10 +5,10 @@ import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
-from data_modules.document import Notes, RawDocument
+from data_modules.segment.document import RawDocument
 from data_modules.settings import CorpusSettings
 from data_modules.sources import text
-from data_modules.sources.decoding import read_text
+from data_modules.sources.decoding import Reading, read_text
 
 # Installed packages, tests (which many builds omit) and generated tables.
 _LEFT_OUT = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "pydoc_data"}
@@ -23,9 +23,9 @@ def files() -> dict[str, Path]:
     return {path.relative_to(root).as_posix(): path for path in sorted(found) if path.is_file()}
 
 
-def read(settings: CorpusSettings, notes: Notes) -> Iterator[RawDocument]:
+def read(settings: CorpusSettings, reading: Reading) -> Iterator[RawDocument]:
     if settings.path is not None:
-        yield from text.read(settings, notes)
+        yield from text.read(settings, reading)
         return
     for name, path in files().items():
-        yield RawDocument(read_text(path, settings, notes), "python", name)
+        yield RawDocument(read_text(path, reading), "python", name)

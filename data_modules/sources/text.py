@@ -4,12 +4,13 @@ import re
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
+from typing import Literal
 
-from data_modules.document import Notes, RawDocument
+from data_modules.segment.document import Notes, RawDocument
 from data_modules.segment.layout import SAMPLE_CHARS, detect_layout
 from data_modules.settings import CorpusSettings, Layout
 from data_modules.sources import records
-from data_modules.sources.decoding import read_text
+from data_modules.sources.decoding import Reading, read_text
 from data_modules.sources.local import file_format, readable_files, split_of
 
 _LAYOUT_OF_FORMAT: dict[str, Layout] = {".md": "markdown", ".markdown": "markdown", ".py": "python"}
@@ -19,33 +20,28 @@ _GUTENBERG_START = re.compile(r"^\*{3} ?START OF TH(?:E|IS) PROJECT GUTENBERG[^*
 _GUTENBERG_END = re.compile(r"^(?:\*{3} ?END OF TH(?:E|IS) |End of (?:the |this )?)PROJECT GUTENBERG", re.M | re.I)
 
 
-def read(settings: CorpusSettings, notes: Notes) -> Iterator[RawDocument]:
-    files = readable_files(settings, FORMATS if settings.layout != "python" else _CODE_FORMATS, notes)
-    splits = _named_splits(files, notes)
+def read(settings: CorpusSettings, reading: Reading) -> Iterator[RawDocument]:
+    files = readable_files(settings, FORMATS if settings.layout != "python" else _CODE_FORMATS, reading.notes)
+    splits = _named_splits(files, reading.notes)
     for name, path in files.items():
         kind = file_format(path)
         rows: Iterator[tuple[str, str]]
         if kind in records.FORMATS:
-            rows = ((f"{name}, {place}", text) for place, text in records.read_column(path, settings, notes))
+            rows = ((f"{name}, {place}", text) for place, text in records.read_column(path, reading))
         else:
-            rows = iter([(name, read_text(path, settings, notes))])
-        yield from documents(rows, name, splits.get(name), settings, notes, _LAYOUT_OF_FORMAT.get(kind))
+            rows = iter([(name, read_text(path, reading))])
+        yield from documents(rows, name, splits.get(name), settings.layout, reading.notes, _LAYOUT_OF_FORMAT.get(kind))
 
 
 _CODE_FORMATS = (".py", *records.FORMATS)
 
 
 def documents(
-    rows: Iterator[tuple[str, str]],
-    origin: str,
-    split: str | None,
-    settings: CorpusSettings,
-    notes: Notes,
-    layout: Layout | None = None,
-) -> Iterator[RawDocument]:
-    """Documents from (id, text) rows, in the layout that is told, known or found in the first of them."""
-    if settings.layout != "auto":
-        layout = settings.layout
+    rows: Iterator[tuple[str, str]], origin: str, split: str | None, told: Literal["auto"] | Layout, notes: Notes,
+    known: Layout | None = None,
+) -> Iterator[RawDocument]:  # fmt: skip
+    """Documents from (id, text) rows, in the layout that is `told`, else `known`, else found in the first rows."""
+    layout = known if told == "auto" else told
     if layout != "python":
         rows = ((place, strip_gutenberg(text, notes)) for place, text in rows)
     sample, size = [], 0

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pandas as pd
 
+from hrope.evaluation.findings import estimate
 from hrope.report import published
-from hrope.report.select import estimate
 
 HERE = Path(__file__).parent
 PAGE = HERE.parent / "results.md"

@@ -10,19 +10,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from data_modules.base import HropeError
 from data_modules.heldout import HeldOutDocument
-from hrope.analyses.groups import Group, Pair, partition
-from hrope.analyses.measurement import Arrays, Measurement, PerDocument
-from hrope.analyses.rows import Row
-from hrope.analyses.study import Study
-from hrope.analyses.subject import Subject
-from hrope.analyses.well import UsesWell
+from hrope.analyses.well import AnalysisOfWells
+from hrope.core.errors import HropeError
+from hrope.evaluation.findings import Answer, Findings, estimate, flag_of
+from hrope.evaluation.groups import Group, Pair, partition
+from hrope.evaluation.measurement import Arrays, Measurement, PerDocument
+from hrope.evaluation.rows import Flag, ResultRow
+from hrope.evaluation.study import Study
+from hrope.model.subject import Subject
 from hrope.stats import persistence
 from hrope.stats.intervals import Resampling, estimate_sum
 
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-DEEPER, SHALLOWER = "larger where the well is deeper", "larger where the well is shallower"
+SEPARATES, DOES_NOT_SEPARATE = Flag("separates", "separates them"), Flag("does_not_separate", "does not separate them")
+DEEPER = Flag("deeper", "larger where the well is deeper")
+SHALLOWER = Flag("shallower", "larger where the well is shallower")
+ORDER_UNKNOWN = Flag("order_unknown", "the order of the depths is not known")
 _MOST_PARAGRAPHS, _LONGEST = 200, 4096
 _WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\d_]{3,}")
 _FUNCTION_WORDS = frozenset(
@@ -70,16 +74,16 @@ def _embedder(device: str) -> Any:
         ) from error
 
 
-class CorpusStats(UsesWell):
+class CorpusStats(AnalysisOfWells):
     name = "corpus_stats"
 
-    embeddings: bool = False
+    embeddings: bool = False  # adds three statistics, which need the pretrained extra and a download
 
     def measurements(self, subject: Subject) -> list[Measurement]:
-        """The text's own statistics need only one subject per corpus, which `summarise` picks."""
+        """Only the wells. The text's own statistics need one subject per corpus, which `summarise` picks."""
         return self.well.measurements(subject)
 
-    def summarise(self, study: Study, groups: list[Group], pairs: list[Pair]) -> Iterator[Row]:
+    def summarise(self, study: Study, groups: list[Group], pairs: list[Pair]) -> Iterator[ResultRow]:
         corpora = []
         for peers in partition(groups, lambda group: group.corpus):
             corpus = replace(peers[0], label="")
@@ -88,16 +92,28 @@ class CorpusStats(UsesWell):
             statistics = _statistics(data, resampling)
             corpora.append((corpus, resampling, statistics))
             for name, replicates in statistics.items():
-                yield Row(corpus, name, resampling.estimate(replicates[:, None]), axis="")
+                yield ResultRow(corpus, name, resampling.estimate(replicates[:, None]), axis="")
         for (a, sample_a, of_a), (b, sample_b, of_b) in combinations(corpora, 2):
             deeper = self._deeper(study, groups, a.corpus, b.corpus)
             for name in of_a:
                 difference = estimate_sum([(sample_a, of_a[name][:, None]), (sample_b, -of_b[name][:, None])])
-                order = "the order of the depths is not known"
+                order = ORDER_UNKNOWN
                 if deeper is not None:
                     order = DEEPER if (difference.value > 0) == (deeper == a.corpus) else SHALLOWER
-                note = f"separates them; {order}" if difference.resolved else "does not separate them"
-                yield Row(Pair(a, b, ""), f"{name}_difference", difference, note=note, axis="")
+                flags = (SEPARATES, order) if difference.resolved else (DOES_NOT_SEPARATE,)
+                yield ResultRow(Pair(a, b), f"{name}_difference", difference, flags=flags, axis="")
+
+    def answers(self, findings: Findings) -> Iterator[Answer]:
+        rows = findings.pooled()
+        for quantity, pairs in rows[rows["control"] != ""].groupby("quantity", sort=False):
+            orders, verdict = [flag_of(row, DEEPER, SHALLOWER) for row in pairs.itertuples()], "Unresolved."
+            if DEEPER in orders and SHALLOWER in orders:
+                verdict = "No: it orders some pairs of corpora one way and some the other."
+            elif None not in orders:
+                verdict = f"Yes, it is {orders[0]}{', but any two corpora have some order' * (len(orders) == 1)}."
+            evidence = ". ".join(f"{r.corpus} less {r.control}: {estimate(r)}, {r.note}" for r in pairs.itertuples())
+            question = "Does a statistic of the corpora give the order of their depths?"
+            yield Answer(question, str(quantity).removesuffix("_difference"), verdict, evidence + ".")
 
     def _deeper(self, study: Study, groups: list[Group], a: str, b: str) -> str | None:
         """The corpus in which a model with real labels has the deeper well, if that is resolved."""
@@ -107,12 +123,8 @@ class CorpusStats(UsesWell):
                 first, second = (self.well.wells(study, group.at_seeds(seeds), bootstrap=False) for group in family)
                 if first.status() != "ok" or second.status() != "ok":
                     return None
-                difference = estimate_sum(
-                    [
-                        (first.resampling, first.replicates(0, "u_star")),
-                        (second.resampling, -second.replicates(0, "u_star")),
-                    ]
-                )
+                depths = [wells.replicates(0, "u_star") for wells in (first, second)]
+                difference = estimate_sum([(first.resampling, depths[0]), (second.resampling, -depths[1])])
                 return family[difference.value > 0].corpus if difference.resolved else None
         return None
 

@@ -9,13 +9,16 @@ import torch
 from pydantic import PositiveInt
 
 from data_modules.heldout import HeldOutDocument
-from hrope.analyses.boundaries import Editor, choose_sites
-from hrope.analyses.groups import Group, Pair
-from hrope.analyses.measurement import Arrays, Measurement, PerDocument, windows_of
-from hrope.analyses.rows import Row, mean_rows
-from hrope.analyses.study import AxisAnalysis, Study
-from hrope.analyses.subject import Subject
-from hrope.stats.means import Term
+from hrope.evaluation.analysis import AxisAnalysis
+from hrope.evaluation.boundaries import Editor, choose_sites
+from hrope.evaluation.findings import Answer, Findings, answer, estimate, sign, verdict_by_sign
+from hrope.evaluation.groups import Group, Pair
+from hrope.evaluation.measurement import Arrays, Measurement, PerDocument
+from hrope.evaluation.plots import ReportFigure, curves_by_corpus
+from hrope.evaluation.rows import ResultRow, mean_rows
+from hrope.evaluation.study import Study
+from hrope.model.subject import Subject
+from hrope.stats.intervals import Term
 
 
 class DoseResponse(PerDocument):
@@ -27,7 +30,7 @@ class DoseResponse(PerDocument):
     def measure(self, subject: Subject, document: HeldOutDocument) -> Arrays:
         doses = list(range(self.displacements + 1))
         sums, count = np.zeros(len(doses)), 0
-        for window in islice(windows_of(subject, document.load(), document.name), self.windows):
+        for window in islice(subject.windows_of(document.load(), document.name), self.windows):
             for site in choose_sites(subject, window, self.axis, "merge", self.boundaries):
                 count += 1
                 if subject.sees(self.axis):
@@ -41,17 +44,34 @@ class DoseResponse(PerDocument):
 class Dose(AxisAnalysis):
     name = "dose"
 
-    boundaries: PositiveInt = 1
-    displacements: PositiveInt = 12
-    windows: PositiveInt | None = 1
+    boundaries: PositiveInt = 1  # that are edited in each window
+    displacements: PositiveInt = 12  # the largest that is set
+    windows: PositiveInt | None = 1  # of each document; None: all that max_windows allows
 
     def measurements(self, subject: Subject) -> list[Measurement]:
         return [DoseResponse(**self.model_dump())]
 
-    def summarise(self, study: Study, groups: list[Group], pairs: list[Pair]) -> Iterator[Row]:
+    def summarise(self, study: Study, groups: list[Group], pairs: list[Pair]) -> Iterator[ResultRow]:
         def terms(dose: int, subject: Subject) -> list[Term]:
             data = study.data(subject, *self.measurements(subject))
             return [Term(data["sums"][:, dose], data["count"])]
 
         for dose in range(self.displacements + 1):
             yield from mean_rows(study, groups, "dose", partial(terms, dose), x=dose)
+
+    def answers(self, findings: Findings) -> Iterator[Answer]:
+        for _, curve in findings.pooled("dose").groupby(["corpus", "model"], sort=False):
+            if curve["value"].fillna(0).any():
+                row = min(curve[curve["x"] > 0].itertuples(), key=lambda row: row.value)
+                rivals = ", ".join(f"{r.x:g}" for r in curve.itertuples() if r.x != row.x and r.ci_low <= row.ci_high)
+                overlap = f"; the intervals at {rivals} overlap that one" if rivals and sign(row) < 0 else ""
+                verdicts = f"Yes, most at a displacement of {row.x:g}.", "No, every displacement raises it."
+                evidence = f"The lowest change from displacement 0 is {estimate(row)}{overlap}"
+                question = "Does displacement alone lower attention, on the same pairs of tokens?"
+                yield answer(question, row, verdict_by_sign(row, *verdicts), evidence)
+
+    def figures(self, findings: Findings) -> Iterator[ReportFigure]:
+        if len(rows := findings.pooled("dose").dropna(subset="value")):
+            labels = f"{self.axis} displacement, as set", "change of log attention"
+            caption = "The same pairs of tokens across one boundary, with only the displacement changed."
+            yield ReportFigure("dose", caption, curves_by_corpus(rows, findings.palette, *labels)[0])

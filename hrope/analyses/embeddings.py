@@ -1,15 +1,17 @@
 """What does an additive position table look like, and how well does it interpolate?"""
 
 from collections.abc import Callable, Iterator
-from typing import ClassVar
 
 import numpy as np
 
-from hrope.analyses.groups import Group, Pair
-from hrope.analyses.measurement import Arrays, Measurement, Sample
-from hrope.analyses.rows import Key, Row, seed_rows
-from hrope.analyses.study import Analysis, Exhibit, Study
-from hrope.analyses.subject import Subject
+from hrope.evaluation.analysis import Analysis
+from hrope.evaluation.findings import Findings
+from hrope.evaluation.groups import Group, Pair
+from hrope.evaluation.measurement import Arrays, Measurement, Sample
+from hrope.evaluation.plots import ReportFigure, heat_map, panel_title, panels, quantity_figure
+from hrope.evaluation.rows import Key, ResultRow, seed_rows
+from hrope.evaluation.study import Study
+from hrope.model.subject import Subject
 from hrope.stats.subspace import cosine_gram, mean_cosine, relative_error
 
 _COMPONENTS, _SHOWN_POSITIONS = 32, 512
@@ -46,9 +48,8 @@ def describe_table(table: np.ndarray) -> dict[Key, float]:
 
 class Embeddings(Analysis):
     name = "embeddings"
-    needs_corpus: ClassVar[bool] = False
 
-    def obstacle(self, subject: Subject) -> str | None:
+    def why_not_applicable(self, subject: Subject) -> str | None:
         return None if subject.is_additive else "The model adds no position table to its embeddings."
 
     def measurements(self, subject: Subject) -> list[Measurement]:
@@ -57,13 +58,27 @@ class Embeddings(Analysis):
     def _table(self, study: Study, subject: Subject) -> np.ndarray:
         return study.data(subject, PositionTable())["table"].astype(np.float64)
 
-    def summarise(self, study: Study, groups: list[Group], pairs: list[Pair]) -> Iterator[Row]:
+    def summarise(self, study: Study, groups: list[Group], pairs: list[Pair]) -> Iterator[ResultRow]:
         for group in groups:
             yield from seed_rows(group, [describe_table(self._table(study, subject)) for subject in group.subjects])
 
-    def exhibits(self, study: Study, groups: list[Group]) -> Iterator[Exhibit]:
-        for group in groups:
-            table = self._table(study, group.first)
-            similarity = cosine_gram(table[:: -(-len(table) // _SHOWN_POSITIONS)])
-            data = {"similarity": similarity, "components": principal_components(table)[0][:, :2]}
-            yield Exhibit("embeddings", group.corpus, group.label, data)
+    def figures(self, findings: Findings) -> Iterator[ReportFigure]:
+        if not (groups := findings.groups):
+            return
+        figure, axes = panels([panel_title(g.corpus, g.label) for g in groups for _ in range(2)], 2, (4.0, 3.2))
+        for left, right, group in zip(axes[::2], axes[1::2], groups, strict=True):
+            table = self._table(findings.study, group.first)
+            stride, points = -(-len(table) // _SHOWN_POSITIONS), principal_components(table)[0]
+            heat_map(left, cosine_gram(table[::stride]), 0, len(table) - 1, "position", "cosine")
+            dots = right.scatter(points[:, 0], points[:, 1], c=np.arange(len(points)), s=5, cmap="viridis")
+            figure.colorbar(dots, label="position")
+            right.set(xlabel="first principal component", ylabel="second principal component")
+        caption = "The position table: cosine similarity, and two principal components (first seed)."
+        yield ReportFigure("embeddings", caption, figure)
+
+        shown, caption = (findings.pooled(), findings.palette), "The spectrum of the position table."
+        labels = {"singular_value": "singular value", "explained_variance": "share of the variance"}
+        yield from quantity_figure("embeddings_spectrum", caption, *shown, "component", labels, ["singular_value"])
+        caption = "How near the midpoint of two positions lands to the true position between them."
+        labels = {"interpolation_cosine": "cosine", "interpolation_error": "relative error"}
+        yield from quantity_figure("embeddings_interpolation", caption, *shown, "distance to each neighbour", labels)

@@ -6,21 +6,24 @@ import numpy as np
 import torch
 
 from data_modules.heldout import HeldOutDocument
-from hrope.analyses.attention import CellSums, floored_log, labels_of
-from hrope.analyses.boundaries import Editor, choose_sites
-from hrope.analyses.groups import Group, Pair
-from hrope.analyses.measurement import Arrays, Measurement, PerDocument, windows_of
-from hrope.analyses.rows import Row
-from hrope.analyses.study import Study
-from hrope.analyses.subject import Subject
-from hrope.analyses.well import UsesWell
+from hrope.analyses.well import AnalysisOfWells
+from hrope.evaluation.attention import CellSums, floored_log, labels_of
+from hrope.evaluation.boundaries import Editor, choose_sites
+from hrope.evaluation.findings import Findings
+from hrope.evaluation.groups import Group, Pair
+from hrope.evaluation.measurement import Arrays, Measurement, PerDocument
+from hrope.evaluation.plots import ReportFigure, panels
+from hrope.evaluation.rows import Flag, ResultRow
+from hrope.evaluation.study import Study
+from hrope.model.subject import Subject
 from hrope.stats.curves import Cells, Exact
-from hrope.stats.intervals import Estimate
-from hrope.stats.means import divide
+from hrope.stats.intervals import Estimate, divide
+
+EXPLORATORY = Flag("exploratory", "exploratory")
 
 
 class HeadCells(PerDocument):
-    """Sums per head are kept over all documents only: per document they would run to gigabytes."""
+    """Each head's cells and merge effect, summed over all documents: per document they would run to gigabytes."""
 
     axis: str
     displacements: int
@@ -29,7 +32,7 @@ class HeadCells(PerDocument):
         layers, heads = subject.attention_shape
         cells = CellSums(subject.context, self.displacements, subject.device, layers * heads)
         merge, merges = np.zeros((layers, heads)), 0
-        for window in windows_of(subject, document.load(), document.name):
+        for window in subject.windows_of(document.load(), document.name):
             cells.open_window(labels_of(subject, window, self.axis))
             sites = choose_sites(subject, window, self.axis, "merge", 1)
             merges += len(sites)
@@ -48,13 +51,13 @@ class HeadCells(PerDocument):
         return {"total_sums": sums, "counts": counts, "total_merge": merge, "merges": np.array(merges)}
 
 
-class Heads(UsesWell):
+class Heads(AnalysisOfWells):
     name = "heads"
 
     def measurements(self, subject: Subject) -> list[Measurement]:
         return [HeadCells(**self.well.cells(subject).model_dump())]
 
-    def summarise(self, study: Study, groups: list[Group], pairs: list[Pair]) -> Iterator[Row]:
+    def summarise(self, study: Study, groups: list[Group], pairs: list[Pair]) -> Iterator[ResultRow]:
         for whole in groups:
             for subject in whole.subjects:
                 group, data = whole.at_seeds([subject.seed]), study.data(subject, *self.measurements(subject))
@@ -69,4 +72,28 @@ class Heads(UsesWell):
                         "merge": Estimate(float(merge[layer, head]), n_documents=int((data["merges"] > 0).sum())),
                     }
                     for quantity, estimate in estimates.items():
-                        yield Row(group, quantity, estimate, head, note="exploratory", single=True, layer=layer)
+                        yield ResultRow(group, quantity, estimate, head, flags=(EXPLORATORY,), single=True, layer=layer)
+
+    def figures(self, findings: Findings) -> Iterator[ReportFigure]:
+        for quantity, name in (("u_min", "lowest U"), ("merge", "merge effect")):
+            rows, maps = findings.rows[findings.rows["quantity"] == quantity], {}
+            for group in findings.groups:
+                own = rows[
+                    (rows["run"] == group.first.name)
+                    & (rows["model"] == group.label)
+                    & (rows["corpus"] == group.corpus)
+                ]
+                if own["value"].fillna(0).any():
+                    maps[f"{group.corpus}: {group.label}"] = own.pivot(
+                        index="layer", columns="x", values="value"
+                    ).to_numpy(float)
+            if maps:
+                limit = max(np.nanmax(np.abs(values)) for values in maps.values())
+                figure, axes = panels(list(maps), size=(3.3, 2.9))
+                for ax, values in zip(axes, maps.values(), strict=True):
+                    image = ax.imshow(values, cmap="RdBu_r", vmin=-limit, vmax=limit, aspect="auto", origin="lower")
+                    ax.set(xlabel="head", ylabel="layer")
+                    ax.locator_params(nbins="auto", integer=True, min_n_ticks=1)
+                figure.colorbar(image, ax=axes, label=name, aspect=25)
+                caption = f"The {name} of each head, at each model's first seed. Exploratory."
+                yield ReportFigure(f"heads_{quantity}", caption, figure)

@@ -1,5 +1,6 @@
 """What do a fake merge and a fake split do to the attention across that boundary?"""
 
+import textwrap
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -9,18 +10,27 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from data_modules.heldout import HeldOutDocument, Window
-from hrope.analyses.attention import log_mean_attention
-from hrope.analyses.boundaries import Editor, Site, choose_sites
-from hrope.analyses.groups import Group, Pair
-from hrope.analyses.measurement import Arrays, Measurement, PerDocument, Sample, windows_of
-from hrope.analyses.rows import Row, gap_rows, mean_rows
-from hrope.analyses.study import AxisAnalysis, Exhibit, Study
-from hrope.analyses.subject import Subject
-from hrope.positions.edits import DISPLACEMENT_AFTER
-from hrope.stats.means import Term
+from hrope.evaluation.analysis import AxisAnalysis
+from hrope.evaluation.attention import log_mean_attention
+from hrope.evaluation.boundaries import Editor, choose_sites
+from hrope.evaluation.findings import Answer, Findings, Table, answer, estimate, sign
+from hrope.evaluation.groups import Group, Pair
+from hrope.evaluation.measurement import Arrays, Measurement, PerDocument, Sample
+from hrope.evaluation.plots import ReportFigure, panels
+from hrope.evaluation.rows import ResultRow, gap_rows, mean_rows
+from hrope.evaluation.study import Study
+from hrope.model.subject import Subject
+from hrope.positions.edits import DISPLACEMENT_AFTER, Site
+from hrope.stats.intervals import Term
 
 FORMS = ("", "_anchored", "_residual")
 _PASSAGE_TOKENS = 48
+_VERDICTS = {  # by the signs of the merge's effect and the split's
+    (1, -1): "Yes: a merge raises attention across the boundary, and a split lowers it.",
+    (-1, 1): "Yes: a merge lowers attention across the boundary, and a split raises it.",
+    (1, 1): "No: both raise it.",
+    (-1, -1): "No: both lower it.",
+}
 
 
 def effects(change: Tensor, site: Site) -> list[float]:
@@ -46,7 +56,7 @@ class EditEffects(PerDocument):
     def measure(self, subject: Subject, document: HeldOutDocument) -> Arrays:
         sums = {kind: np.zeros(len(FORMS)) for kind in DISPLACEMENT_AFTER}
         counts = dict.fromkeys(DISPLACEMENT_AFTER, 0)
-        for window in windows_of(subject, document.load(), document.name):
+        for window in subject.windows_of(document.load(), document.name):
             edits = [
                 (kind, s) for kind in counts for s in choose_sites(subject, window, self.axis, kind, self.boundaries)
             ]
@@ -70,7 +80,7 @@ class Passage(Measurement):
     def parts(self, subject: Subject, sample: Sample) -> list[Callable[[], Arrays]]:
         def first_passage() -> Arrays:
             for document in sample.documents(subject):
-                for window in windows_of(subject, document.load(), document.name):
+                for window in subject.windows_of(document.load(), document.name):
                     for site in choose_sites(subject, window, self.axis, "merge", 1):
                         return self._measure(subject, window, site)
             return {}
@@ -92,14 +102,16 @@ class Passage(Measurement):
 
 class Interventions(AxisAnalysis):
     name = "interventions"
+    gaps = {"merge_gap": "merge", "split_gap": "split"}
+    effects = {"merge": "Fake merge", "split": "Fake split"}
 
-    boundaries: PositiveInt = 1
+    boundaries: PositiveInt = 1  # how many merges, and how many splits, are made in each window
 
     def measurements(self, subject: Subject) -> list[Measurement]:
         passage = [Passage(axis=self.axis)] if subject.sees(self.axis) else []
         return [EditEffects(axis=self.axis, boundaries=self.boundaries), *passage]
 
-    def summarise(self, study: Study, groups: list[Group], pairs: list[Pair]) -> Iterator[Row]:
+    def summarise(self, study: Study, groups: list[Group], pairs: list[Pair]) -> Iterator[ResultRow]:
         def terms(kind: str, form: int, subject: Subject) -> list[Term]:
             data = study.data(subject, self.measurements(subject)[0])
             return [Term(data[kind][:, form], data[f"{kind}_count"])]
@@ -109,8 +121,40 @@ class Interventions(AxisAnalysis):
                 yield from mean_rows(study, groups, kind + suffix, partial(terms, kind, form))
                 yield from gap_rows(study, pairs, f"{kind}{suffix}_gap", partial(terms, kind, form))
 
-    def exhibits(self, study: Study, groups: list[Group]) -> Iterator[Exhibit]:
-        for group in groups:
-            if group.first.sees(self.axis) and (data := study.data(group.first, Passage(axis=self.axis))):
-                yield Exhibit("passage", group.corpus, group.label, data)
+    def answers(self, findings: Findings) -> Iterator[Answer]:
+        for found in findings.by_subject("merge", "split"):
+            merge, split = found["merge"], found["split"]
+            verdict = _VERDICTS.get((sign(merge), sign(split)), "Unresolved.")
+            if merge.ci_low == merge.ci_high == split.ci_low == split.ci_high == 0:
+                verdict = f"Neither has any effect: the model has no {self.axis} coordinate."
+            question = "Do a fake merge and a fake split move attention in opposite directions?"
+            yield answer(question, merge, verdict, f"Merge {estimate(merge)}, split {estimate(split)}")
+
+    def tables(self, findings: Findings) -> Iterator[Table]:
+        columns = {name: name.replace("_", ", ") for name in ("merge", "split", "merge_anchored", "split_anchored")}
+        yield findings.table("interventions", "Fake merge and split", columns, signed=columns)
+
+    def figures(self, findings: Findings) -> Iterator[ReportFigure]:
+        for group in findings.groups:
+            if group.first.sees(self.axis) and (data := findings.study.data(group.first, Passage(axis=self.axis))):
+                yield _passage_figure(data, f"{group.corpus}: {group.label}")
                 return
+
+
+def _passage_figure(data: Arrays, title: str) -> ReportFigure:
+    at, future = int(data["at"][0]), np.triu(np.ones_like(data["before"], dtype=bool))
+    before, after = (np.ma.array(data[key], mask=future) for key in ("before", "after"))
+    figure, axes = panels(["before the merge", "after the merge", "after less before"], size=(3.6, 3.1))
+    low, high = np.quantile(before.compressed(), [0.01, 0.99])
+    for ax, values in zip(axes, (before, after), strict=False):
+        image = ax.imshow(values, cmap="cividis", vmin=low, vmax=high)
+    figure.colorbar(image, ax=axes[:2], label="log attention", shrink=0.85)
+    limit = float(np.abs(after - before).max()) or 1.0
+    image = axes[2].imshow(after - before, cmap="RdBu_r", vmin=-limit, vmax=limit)
+    figure.colorbar(image, ax=axes[2], label="change", shrink=0.85)
+    for ax in axes:
+        ax.plot([-0.5, at - 0.5, at - 0.5], [at - 0.5, at - 0.5, len(before) - 0.5], color="black", linewidth=0.8)
+        ax.set(xlabel="key token", ylabel="query token")
+    figure.suptitle(textwrap.shorten(title, 140))
+    caption = "One passage. The box holds the pairs across the boundary that is merged."
+    return ReportFigure("passage", caption, figure, data["text"].tolist())

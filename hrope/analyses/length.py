@@ -10,14 +10,18 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from data_modules.heldout import HeldOutDocument
-from hrope.analyses.groups import Group, Pair
-from hrope.analyses.measurement import Arrays, Measurement, PerDocument
-from hrope.analyses.rows import Row, mean_rows
-from hrope.analyses.study import Analysis, Study
-from hrope.analyses.subject import Subject
-from hrope.stats.means import Term
+from hrope.evaluation.analysis import Analysis
+from hrope.evaluation.findings import Findings
+from hrope.evaluation.groups import Group, Pair
+from hrope.evaluation.measurement import Arrays, Measurement, PerDocument
+from hrope.evaluation.plots import ReportFigure, quantity_figure
+from hrope.evaluation.rows import Flag, ResultRow, mean_rows
+from hrope.evaluation.study import Study
+from hrope.model.subject import Subject
+from hrope.stats.intervals import Term
 
-BEYOND_TABLE = "a learned table has no such position without interpolation"
+BEYOND_TABLE = Flag("beyond_table", "a learned table has no such position without interpolation")
+TOO_SHORT = Flag("too_short", "no held-out document {}")
 _BINS_PER_CONTEXT = 4
 
 
@@ -33,7 +37,7 @@ def interpolated(subject: Subject, coords: Tensor) -> Tensor:
 
 
 class LossByPosition(PerDocument):
-    """Only documents that fill the whole length count, so that every position sees the same ones."""
+    """The loss in bins of position. Only documents that fill the whole length count, so every bin sees the same."""
 
     factor: int
 
@@ -57,15 +61,16 @@ class LossByPosition(PerDocument):
 class Length(Analysis):
     name = "length"
 
-    factor: PositiveInt = 4
+    factor: PositiveInt = 4  # the length that is measured, in training contexts
 
-    def obstacle(self, subject: Subject) -> str | None:
-        return None if subject.training_context else "The context that this model was trained on is not known."
+    def why_not_applicable(self, subject: Subject) -> str | None:
+        unknown = None if subject.training_context else "The context that this model was trained on is not known."
+        return super().why_not_applicable(subject) or unknown
 
     def measurements(self, subject: Subject) -> list[Measurement]:
         return [LossByPosition(factor=self.factor)]
 
-    def summarise(self, study: Study, groups: list[Group], pairs: list[Pair]) -> Iterator[Row]:
+    def summarise(self, study: Study, groups: list[Group], pairs: list[Pair]) -> Iterator[ResultRow]:
         def terms(row: int, place: int, subject: Subject) -> list[Term]:
             data = study.data(subject, *self.measurements(subject))
             return [Term(data["sums"][:, row, place], data["counts"][:, row, place])]
@@ -77,7 +82,12 @@ class Length(Analysis):
                     end = (place + 1) * context / _BINS_PER_CONTEXT
                     for result in mean_rows(study, [group], quantity, partial(terms, row, place), x=end):
                         if row == 0 and limit and end > limit:
-                            result = replace(result, status="not_applicable", note=BEYOND_TABLE)
+                            result = replace(result, status="not_applicable", flags=(BEYOND_TABLE,))
                         elif not result.estimate.n_documents:
-                            result = replace(result, note=f"no held-out document has {self.factor * context} tokens")
+                            result = replace(result, flags=(TOO_SHORT(f"has {self.factor * context} tokens"),))
                         yield result
+
+    def figures(self, findings: Findings) -> Iterator[ReportFigure]:
+        caption = "Loss by position, out to a multiple of the training context."
+        labels = {"loss": "loss, nats a token", "loss_interpolated": "loss with interpolation"}
+        return quantity_figure("length", caption, findings.pooled(), findings.palette, "position (end of bin)", labels)

@@ -8,14 +8,18 @@ from itertools import islice
 import numpy as np
 
 from data_modules.heldout import HeldOutDocument
-from hrope.analyses.groups import Group, Pair
-from hrope.analyses.measurement import Arrays, Measurement, PerDocument, windows_of
-from hrope.analyses.rows import Row, gap_rows, mean_rows
-from hrope.analyses.study import Analysis, Study
-from hrope.analyses.subject import Subject
-from hrope.stats.means import Term
+from hrope.evaluation.analysis import Analysis
+from hrope.evaluation.findings import Answer, Findings, Table, answer, estimate, verdict_by_sign
+from hrope.evaluation.groups import Group, Pair
+from hrope.evaluation.measurement import Arrays, Measurement, PerDocument
+from hrope.evaluation.rows import Flag, ResultRow, gap_rows, mean_rows
+from hrope.evaluation.study import Study
+from hrope.model.subject import Subject
+from hrope.stats.intervals import Term
 
-LOOK_AHEAD = "a sentence splitter looks a word ahead, so coordinates hold a little that flat models lack"
+LOOK_AHEAD = Flag(
+    "look_ahead", "a sentence splitter looks a word ahead, so coordinates hold a little that flat models lack"
+)
 
 
 class HeldOutLoss(PerDocument):
@@ -24,7 +28,7 @@ class HeldOutLoss(PerDocument):
 
     def measure(self, subject: Subject, document: HeldOutDocument) -> Arrays:
         text, totals = document.load(), np.zeros(3)
-        for window in islice(windows_of(subject, text, document.name, self.rule), self.windows):
+        for window in islice(subject.windows_of(text, document.name, self.rule), self.windows):
             losses = subject.token_losses(window.tokens, window.coords)
             totals += losses.sum().item(), len(losses), text.sizes[window.start + 1 :][: len(losses)].sum()
         return dict(zip(("nats", "tokens", "bytes"), totals, strict=True))
@@ -32,11 +36,12 @@ class HeldOutLoss(PerDocument):
 
 class Loss(Analysis):
     name = "loss"
+    gaps = {"loss_gap": "loss"}
 
     def measurements(self, subject: Subject) -> list[Measurement]:
         return [HeldOutLoss()]
 
-    def summarise(self, study: Study, groups: list[Group], pairs: list[Pair]) -> Iterator[Row]:
+    def summarise(self, study: Study, groups: list[Group], pairs: list[Pair]) -> Iterator[ResultRow]:
         def nats_per_token(subject: Subject) -> list[Term]:
             data = study.data(subject, HeldOutLoss())
             return [Term(data["nats"], data["tokens"])]
@@ -53,3 +58,13 @@ class Loss(Analysis):
             yield replace(row, quantity="perplexity", estimate=replace(row.estimate, **ends))
         yield from mean_rows(study, groups, "bits_per_byte", bits_per_byte)
         yield from gap_rows(study, pairs, "loss_gap", nats_per_token, LOOK_AHEAD)
+
+    def answers(self, findings: Findings) -> Iterator[Answer]:
+        question = "Does the model predict held-out text better than its control?"
+        for row in findings.pooled("loss_gap").itertuples():
+            verdict = verdict_by_sign(row, "Yes, better.", "No, worse.")
+            yield answer(question, row, verdict, f"The gap is {estimate(row)} nats a token; {LOOK_AHEAD}")
+
+    def tables(self, findings: Findings) -> Iterator[Table]:
+        columns = {"loss": "nats a token", "perplexity": "perplexity", "bits_per_byte": "bits a byte"}
+        yield findings.table("loss", "Held-out loss", columns)

@@ -9,21 +9,26 @@ import numpy as np
 from pydantic import Field, PositiveFloat
 
 from data_modules.heldout import HeldOutDocument
-from data_modules.stream import TokenStream, join_paragraphs
-from hrope.analyses.groups import Group, Pair
-from hrope.analyses.length import BEYOND_TABLE, interpolated
-from hrope.analyses.measurement import Arrays, Measurement, PerDocument
-from hrope.analyses.rows import Row, mean_rows
-from hrope.analyses.study import Analysis, Study
-from hrope.analyses.subject import Subject
-from hrope.stats.means import Term
+from data_modules.store.stream import TokenStream, join_paragraphs
+from hrope.analyses.length import BEYOND_TABLE, TOO_SHORT, interpolated
+from hrope.evaluation.analysis import Analysis
+from hrope.evaluation.findings import Findings
+from hrope.evaluation.groups import Group, Pair
+from hrope.evaluation.measurement import Arrays, Measurement, PerDocument
+from hrope.evaluation.plots import ReportFigure, quantity_figure
+from hrope.evaluation.rows import ResultRow, mean_rows
+from hrope.evaluation.study import Study
+from hrope.model.subject import Subject
+from hrope.stats.intervals import Term
 
 _STEPS = 6  # each stretch is twice the one before
 
 
 class RepeatSavings(PerDocument):
-    """The stretch is the document's opening. The span, and the decoy that takes the place of its first
-    copy in the control, open two later paragraphs."""
+    """The loss saved on a span's second copy, when a stretch of the document's opening lies between the copies.
+
+    The comparison has a decoy in place of the first copy. Span and decoy open two later paragraphs.
+    """
 
     span: int
     stretches: tuple[int, ...]
@@ -43,7 +48,7 @@ class RepeatSavings(PerDocument):
         return {"saved": np.nan_to_num(saved), "counts": np.isfinite(saved).astype(np.int32)}
 
     def _losses(self, subject: Subject, parts: list[TokenStream], name: str) -> np.ndarray:
-        """On the last part, plain and interpolated. Its first token is left out: nothing announces a repeat."""
+        """The last part's loss, plain and interpolated, without its first token: nothing announces a repeat."""
         text, losses = join_paragraphs(parts), np.full(2, np.nan)
         window = subject.window(text, name, 0, len(text))
         if len(text) <= (subject.position_limit or len(text)):
@@ -60,8 +65,8 @@ class RepeatSavings(PerDocument):
 class Retrieval(Analysis):
     name = "retrieval"
 
-    span: Annotated[int, Field(ge=2)] = 32
-    factor: PositiveFloat = 2
+    span: Annotated[int, Field(ge=2)] = 32  # the number of tokens that are repeated
+    factor: PositiveFloat = 2  # the longest stretch between the two copies, in contexts
 
     def _savings(self, subject: Subject) -> RepeatSavings:
         stretches = {0, *(int(self.factor * subject.context) >> step for step in range(_STEPS))}
@@ -70,7 +75,7 @@ class Retrieval(Analysis):
     def measurements(self, subject: Subject) -> list[Measurement]:
         return [self._savings(subject)]
 
-    def summarise(self, study: Study, groups: list[Group], pairs: list[Pair]) -> Iterator[Row]:
+    def summarise(self, study: Study, groups: list[Group], pairs: list[Pair]) -> Iterator[ResultRow]:
         def terms(row: int, column: int, subject: Subject) -> list[Term]:
             data = study.data(subject, self._savings(subject))
             return [Term(data["saved"][:, row, column], data["counts"][:, row, column])]
@@ -81,7 +86,15 @@ class Retrieval(Analysis):
                 for column, stretch in enumerate(stretches):
                     for result in mean_rows(study, [group], quantity, partial(terms, row, column), x=stretch):
                         if row == 0 and limit and stretch + 2 * self.span > limit:
-                            result = replace(result, status="not_applicable", note=BEYOND_TABLE)
+                            result = replace(result, status="not_applicable", flags=(BEYOND_TABLE,))
                         elif not result.estimate.n_documents:
-                            result = replace(result, note="no held-out document is long enough")
+                            result = replace(result, flags=(TOO_SHORT("is long enough"),))
                         yield result
+
+    def figures(self, findings: Findings) -> Iterator[ReportFigure]:
+        caption = "The loss saved on a repeated span, against a context with another span in place of the first copy."
+        labels = (
+            "tokens between the copies",
+            {"saved": "saved, nats a token", "saved_interpolated": "saved, with interpolation"},
+        )
+        return quantity_figure("retrieval", caption, findings.pooled(), findings.palette, *labels, baseline=0)

@@ -1,13 +1,18 @@
-"""The command line, made fit for Hydra's parser."""
+"""What every command shares: reading its command line for Hydra, and ending with a message and an exit code."""
 
 import argparse
+import io
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import wraps
 from pathlib import Path
 from typing import NoReturn
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
-from data_modules.base import HropeError
+from hrope.core.console import show_messages
+from hrope.core.errors import HropeError
 
 # Their values are text. Hydra would reject `é`, `=`, brackets or `~` in them, and read 007 as a number.
 _TEXT_KEYS = {
@@ -98,3 +103,24 @@ def _exists(value: str) -> bool:
         return Path(value).expanduser().exists()
     except (OSError, RuntimeError):  # too long for a file name, or ~nobody
         return False
+
+
+def command(body: Callable[[list[str]], int]) -> Callable[[], None]:
+    """Make an entry point. A fault that the user can mend ends in one message, not a traceback."""
+
+    @wraps(body)
+    def main() -> None:
+        log = show_messages()
+        if isinstance(sys.stdout, io.TextIOWrapper):  # corpus text may not fit the terminal's encoding
+            sys.stdout.reconfigure(errors="backslashreplace")
+        sys.path.append(str(Path.cwd()))  # for a user's own modules; last, so that they shadow nothing
+        try:
+            sys.exit(body(sys.argv[1:]))
+        except HropeError as error:
+            log.error("%s", error)
+            sys.exit(1)
+        except KeyboardInterrupt:
+            log.info("Interrupted. The same command continues from what was saved.")
+            sys.exit(130)
+
+    return main

@@ -14,8 +14,8 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from data_modules.base import HropeError, unknown_choice
 from hrope.cli.arguments import Arguments
+from hrope.core.errors import HropeError, unknown_choice
 
 if TYPE_CHECKING:
     from hrope.config import TrainSettings
@@ -65,8 +65,8 @@ def plain(config: DictConfig) -> dict[str, Any]:
 def train_settings(config: DictConfig, overrides: Iterable[str]) -> "TrainSettings":
     """The typed settings of a job, with a `variant` that names the overrides that shape its result."""
     from hrope.config import TrainSettings  # here, so that --help stays quick
-    from hrope.runs.description import name_variant
-    from hrope.validation import parse_settings
+    from hrope.core.settings import parse_settings
+    from hrope.runs.identity import name_variant
 
     settings = parse_settings(TrainSettings, plain(config))
     keys = [override.partition("=")[0].lstrip("+~") for override in overrides]
@@ -94,7 +94,7 @@ def combinations(axes: Mapping[str, list[str]]) -> list[list[str]]:
 
 
 def check_store_alone(arguments: Arguments, data: Mapping[str, Any] | DictConfig) -> None:
-    """A prepared store has its settings baked in; another given beside it would be ignored in silence."""
+    """Refuse corpus settings beside `corpus.store`: a prepared store has its own, so they would be ignored."""
     if (data.get("corpus") or {}).get("store") is not None:
         for key in arguments.keys():  # noqa: SIM118
             if key.startswith("corpus.") and key != "corpus.store":

@@ -2,8 +2,8 @@
 
 import argparse
 
-from data_modules.base import HropeError
-from hrope.cli.console import command
+from hrope.cli.arguments import command
+from hrope.core.errors import HropeError
 
 
 @command
@@ -14,7 +14,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--dry-run", action="store_true", help="build it and list its panels, without saving")
     arguments = parser.parse_args(argv)
 
-    from data_modules.waiting import within_deadline
+    from hrope.core.processes import within_deadline
     from hrope.report.panels import build_workspace
     from hrope.runs.tracking import logged_in
 

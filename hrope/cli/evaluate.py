@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from data_modules.base import HropeError
-from hrope.cli.arguments import parse_arguments
+from hrope.cli.arguments import command, parse_arguments
 from hrope.cli.compose import check_store_alone, compose, inform, plain
-from hrope.cli.console import command, print_table
+from hrope.core.console import print_table
+from hrope.core.errors import HropeError
 
 
 @command
@@ -17,19 +17,20 @@ def main(argv: list[str]) -> int:
         raise HropeError("One evaluation covers all runs and analyses; leave out -m.")
 
     from hrope.config import EvaluateSettings
-    from hrope.validation import parse_settings
+    from hrope.core.settings import parse_settings
 
     data = plain(compose("evaluate", arguments.overrides))
     check_store_alone(arguments, data)
     settings = parse_settings(EvaluateSettings, data)
 
-    from hrope.analyses.evaluate import evaluate
+    from hrope.analyses import choose_analyses
+    from hrope.evaluation.engine import evaluate
     from hrope.report.outputs import check_writable, write_report
     from hrope.report.tables import main_tables
 
     out = Path(settings.out).expanduser()
     check_writable(out)
-    results = evaluate(settings)
+    results = evaluate(settings, choose_analyses(settings.analysis))
     report = write_report(results, out)
     for table in main_tables(results):
         print_table(table.title, table.header, table.rows)

@@ -1,9 +1,8 @@
 """train.py and hrope-train."""
 
-from data_modules.base import HropeError
-from hrope.cli.arguments import Arguments, parse_arguments
+from hrope.cli.arguments import Arguments, command, parse_arguments
 from hrope.cli.compose import check_store_alone, combinations, compose, inform, sweep_axes, train_settings
-from hrope.cli.console import command
+from hrope.core.errors import HropeError
 
 
 @command
@@ -13,7 +12,8 @@ def main(argv: list[str]) -> int:
 
 
 def _train(arguments: Arguments) -> int:
-    from hrope.cli import dry_run, job, sweep  # here, so that --help stays quick
+    from hrope.cli import sweep  # here, so that --help stays quick
+    from hrope.launch import dry_run, processes
     from hrope.training.options import TrainerOptions
 
     axes = sweep_axes(arguments.overrides)
@@ -38,4 +38,4 @@ def _train(arguments: Arguments) -> int:
         return dry_run.show(jobs)
     if arguments.multirun:
         return sweep.run(jobs, arguments.overrides, hydra_settings.launcher)
-    return job.run_alone(jobs[0][1])
+    return processes.run_alone(jobs[0][1])

@@ -14,7 +14,7 @@ _QUERY_BLOCK, _KEY_BLOCK = 128, 512
 
 
 def _is_amd_with_avx512() -> bool:
-    """There MKL, which torch uses for float32, has half the speed of oneDNN, which torch also ships."""
+    """On such a CPU, torch's default library (MKL) has half the speed of oneDNN, which torch also ships."""
     info = Path("/proc/cpuinfo")
     amd = info.exists() and "AuthenticAMD" in info.read_text()
     return amd and torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -80,7 +80,7 @@ class Linear(nn.Linear):
 
 
 def causal_attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    """All [batch, heads, time, head_dim]."""
+    """Causal attention over queries, keys and values of the shape [batch, heads, time, head_dim]."""
     time = queries.shape[2]
     if not (_is_eager_cpu(queries) and _QUERY_BLOCK < time <= _KEY_BLOCK):
         return functional.scaled_dot_product_attention(queries, keys, values, is_causal=True)

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from data_modules.base import derive_seed
 from hrope.config import ModelSettings
+from hrope.core.seeds import derive_seed
 from hrope.model.kernels import Linear, causal_attention
 from hrope.model.loss import chunked_cross_entropy
 from hrope.positions.rotary import Rotation
@@ -48,7 +48,7 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
-    """tokens: [batch, time]; coords: [batch, time, axes]"""
+    """The language model. Its methods take tokens [batch, time] and their coords [batch, time, axes]."""
 
     def __init__(
         self,

@@ -1,8 +1,13 @@
-"""Fake merges and splits: edits of one coordinate that leave the tokens and the other axes alone."""
+"""Fake merges and splits: where they can be made, and how. They change one coordinate, and leave the tokens alone."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import pairwise
 
 from torch import Tensor
 
 DISPLACEMENT_AFTER = {"merge": 0, "split": 1}
+SHORTEST_PART = 16
 
 
 def set_displacement(coords: Tensor, column: int, at: int, displacement: int, until: int | None = None) -> Tensor:
@@ -17,3 +22,40 @@ def set_displacement(coords: Tensor, column: int, at: int, displacement: int, un
     edited = coords.clone()
     edited[at:stop, column] += displacement - (labels[at] - labels[at - 1])
     return edited
+
+
+@dataclass(frozen=True)
+class Site:
+    """A place for an edit. The earlier part is the tokens `start` to `at`, the later part `at` to `stop`."""
+
+    start: int
+    at: int
+    stop: int
+
+    def across(self, later_rows: Tensor) -> Tensor:
+        """The mean over later queries and earlier keys. later_rows: [..., queries from `at`, keys]"""
+        return later_rows[..., : self.stop - self.at, self.start : self.at].mean(dim=(-2, -1))
+
+    def within(self, later_rows: Tensor) -> Tensor:
+        """The mean over the same queries' pairs inside their own part."""
+        size = self.stop - self.at
+        return later_rows[..., :size, self.at : self.stop].tril(-1).sum(dim=(-2, -1)) / (size * (size - 1) / 2)
+
+
+def find_restarts(axis: str, labels: Tensor, true: Mapping[str, Tensor]) -> list[int]:
+    """The tokens at which a nested sentence index begins again. After a one-sentence paragraph it does not change."""
+    if axis != "sentence":
+        return []
+    first = (true["sentence"] == 0) & (labels == 0)
+    return (((true["paragraph"].diff() != 0) & first[1:]).nonzero().flatten() + 1).tolist()
+
+
+def find_sites(labels: Tensor, restarts: list[int], kind: str) -> list[Site]:
+    """For `merge`, the boundaries between long enough segments; for `split`, the middles of long enough ones."""
+    edges = sorted({0, *(labels.diff().nonzero().flatten() + 1).tolist(), *restarts, len(labels)})
+    if kind == "split":
+        sites = [Site(start, (start + stop) // 2, stop) for start, stop in pairwise(edges)]
+    else:
+        triples = zip(edges, edges[1:], edges[2:], strict=False)
+        sites = [Site(start, at, stop) for start, at, stop in triples if labels[at] > labels[at - 1]]
+    return [site for site in sites if min(site.at - site.start, site.stop - site.at) >= SHORTEST_PART]

@@ -6,16 +6,23 @@ from typing import Literal, Protocol
 
 import numpy as np
 
-from data_modules.base import HropeError, derive_rng
-from data_modules.plugins import Plugin
-from hrope.config import BUILT_IN_AXES, ModelSettings
+from data_modules.settings import BUILT_IN_AXES
+from hrope.config import ModelSettings
+from hrope.core.errors import HropeError
+from hrope.core.plugins import Plugin
+from hrope.core.seeds import derive_rng
 
 Lengths = Mapping[int, int]  # how often each length in tokens occurs
 
 
 @dataclass(frozen=True)
 class LabelRequest:
-    """What a label rule may use. It returns an integer for each token of the window."""
+    """What a label rule is given. The rule returns an integer for each token of the window.
+
+    >>> request = hrope.LabelRequest("paragraph", np.zeros(4), {"paragraph": np.arange(4)}, 0.1, {}, rng=None)
+    >>> request.true[request.axis] // 2  # a rule that gives two paragraphs one label
+    array([0, 0, 1, 1])
+    """
 
     axis: str
     tokens: np.ndarray
@@ -81,7 +88,7 @@ class Structured(Protocol):
 
 
 class Labeller:
-    """Applies each axis's rule. `lengths` are the training split's, per axis."""
+    """Makes a window's coordinates by each axis's rule. `lengths` are those of the training segments, per axis."""
 
     def __init__(self, settings: ModelSettings, lengths: Mapping[str, Lengths], seed: int) -> None:
         self.settings, self.lengths, self.seed = settings, lengths, seed

@@ -6,7 +6,8 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from data_modules.base import HropeError
+from hrope.core.devices import widest_float
+from hrope.core.errors import HropeError
 
 
 def frequency_ladder(planes: int, base: float, top: float) -> Tensor:
@@ -43,6 +44,10 @@ class HierarchicalRotary(nn.Module):
     Axis `a` gets the next `planes[a]` planes, with the frequencies `tops[a] * bases[a] ** (-k / n)`.
     Planes that are left over, or whose `top` is 0, are not rotated. By default the axes are
     paragraph, sentence and token, with a quarter, a quarter and a half of the head.
+
+    >>> queries = keys = torch.ones(1, 2, 5, 64)  # [batch, heads, time, head_dim]
+    >>> hrope.HierarchicalRotary(head_dim=64)(queries, keys, coords=torch.zeros(1, 5, 3))[0].equal(queries)
+    True
     """
 
     fixed_frequencies: Tensor
@@ -89,7 +94,7 @@ class HierarchicalRotary(nn.Module):
         """coords: [batch, time, axes] or [time, axes], whole or fractional."""
         if coords.shape[-1] != len(self.planes):
             raise HropeError(f"coords must end in {len(self.planes)} axes, but have the shape {list(coords.shape)}.")
-        exact = torch.float32 if coords.device.type == "mps" else torch.float64
+        exact = widest_float(coords.device)
         angles = coords.to(exact)[..., self.axis_of_plane] * self.frequencies().to(exact)
         return Rotation(angles.unsqueeze(-3), self.fixed_frequencies.dtype)
 

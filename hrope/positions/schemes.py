@@ -6,12 +6,12 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from data_modules.base import HropeError
-from hrope.config import BUILT_IN_AXES, ModelSettings
+from data_modules.settings import TOKEN_COLUMN
+from hrope.config import ModelSettings
+from hrope.core.errors import HropeError
 from hrope.positions.rotary import HierarchicalRotary, Rotation, frequency_ladder
 
 INIT_STD = 0.02
-_TOKEN = BUILT_IN_AXES.index("token")
 
 
 class PositionScheme(nn.Module):
@@ -62,7 +62,7 @@ class Learned(PositionScheme):
 
     def embedding(self, coords: Tensor) -> Tensor:
         """A fractional position lies on the line between its two neighbours."""
-        position, last = coords[..., _TOKEN], len(self.table) - 1
+        position, last = coords[..., TOKEN_COLUMN], len(self.table) - 1
         if not (self.training or torch.compiler.is_compiling()) and not 0 <= position.min() <= position.max() <= last:
             raise HropeError(
                 f"A learned table has the positions 0 to {last}, but was asked for {position.min().item():g} to "
@@ -81,7 +81,7 @@ class Sinusoidal(PositionScheme):
         self.ladder = frequency_ladder(settings.width // 2, 10_000, 1).tolist()  # no buffer: .to() would round it
 
     def embedding(self, coords: Tensor) -> Tensor:
-        angles = coords[..., _TOKEN, None].float() * torch.tensor(self.ladder, device=coords.device)
+        angles = coords[..., TOKEN_COLUMN, None].float() * torch.tensor(self.ladder, device=coords.device)
         # At amplitude 1 the table would drown token embeddings of our initial size.
         return torch.stack((angles.sin(), angles.cos()), dim=-1).flatten(-2) * (INIT_STD * math.sqrt(2))
 
@@ -95,7 +95,7 @@ class Alibi(PositionScheme):
         self.slopes += [2 ** (-4 * (2 * head + 1) / whole) for head in range(settings.heads - whole)]
 
     def bias(self, query_coords: Tensor, key_coords: Tensor) -> Tensor:
-        distance = query_coords[:, None, :, None, _TOKEN] - key_coords[:, None, None, :, _TOKEN]
+        distance = query_coords[:, None, :, None, TOKEN_COLUMN] - key_coords[:, None, None, :, TOKEN_COLUMN]
         return -torch.tensor(self.slopes, device=distance.device)[:, None, None] * distance.float()
 
 

@@ -7,35 +7,38 @@ from typing import Any
 
 import numpy as np
 import torch
+from tokenizers import Tokenizer
 from torch import Tensor
 
-from data_modules.base import HropeError, digest
-from data_modules.cache import cache_root, open_store
-from data_modules.disk import file_digest
+from data_modules.build.cache import cache_root, open_store
+from data_modules.build.tokenizer import load_named
 from data_modules.heldout import Window, cut_window
-from data_modules.store import Store
-from data_modules.stream import TokenStream
-from data_modules.tokenizer import load_named
-from hrope.config import BUILT_IN_AXES, Description, EvaluateSettings, EvaluationDefaults
+from data_modules.settings import BUILT_IN_AXES, TOKEN_COLUMN, CorpusSettings
+from data_modules.store.stream import TokenStream
+from hrope.config import Description, EvaluationDefaults
+from hrope.core.errors import HropeError
+from hrope.core.files import file_digest
+from hrope.core.seeds import digest
 from hrope.model.capture import Continuation, Prefix
 from hrope.model.loss import token_losses
+from hrope.model.subject import Subject
 from hrope.pretrained.layers import FAMILIES, walk
 
-_TOKEN = BUILT_IN_AXES.index("token")
 
-
-class Pretrained:
-    """It is fed reading order alone, so its displacements are those of the true paragraphs."""
+class Pretrained(Subject):
+    """A transformers model. It is fed reading order alone, so its displacements are those of the true paragraphs."""
 
     seed, step, training_context = 0, None, None
     defaults = EvaluationDefaults(min_pairs=200, max_windows=3, max_documents=120)
 
-    def __init__(self, name: str, settings: EvaluateSettings) -> None:
+    def __init__(
+        self, name: str, context: int = 512, corpus: CorpusSettings | None = None, cache_dir: str | None = None
+    ) -> None:
         folder = Path(name).expanduser()
         self.name, self._location = name, str(folder) if folder.is_dir() else name
         self.device, self.axes = "cpu", list(BUILT_IN_AXES)
         self.description = Description(name, "pretrained")
-        self.measurements = cache_root(settings.cache_dir) / "measurements"
+        self.measurements = cache_root(cache_dir) / "measurements"
         try:
             self._tokenizer = load_named(self._location)
         except HropeError as error:
@@ -48,15 +51,13 @@ class Pretrained:
             raise HropeError(f"{name} is a {self._config.model_type} model. Choices: {', '.join(FAMILIES)}.")
         self.attention_shape = self._config.num_hidden_layers, self._config.num_attention_heads
         self.position_limit: int | None = self._config.max_position_embeddings
-        self.context = min(settings.pretrained_context, self._config.max_position_embeddings)
-        self._store = None
-        if settings.corpus is not None:
-            self._store = open_store(settings.corpus_for(self._location), settings.cache_dir)
-            if self._store.encoder.tokenizer.get_vocab() != self._tokenizer.get_vocab():
-                raise HropeError(f"{self._store.folder} has another tokenizer than {name}. Give corpus.path= instead.")
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "model"}
+        self.context = min(context, self._config.max_position_embeddings)
+        self.is_rotary, self.is_additive = self._config.model_type != "gpt2", self._config.model_type == "gpt2"
+        self.has_corpus = corpus is not None
+        if corpus is not None:
+            self.corpus = open_store(corpus.for_evaluation(self._location), cache_dir)
+            if self.corpus.encoder.tokenizer.get_vocab() != self._tokenizer.get_vocab():
+                raise HropeError(f"{self.corpus.folder} has another tokenizer than {name}. Give corpus.path= instead.")
 
     def _load(self, kind: str, **options: Any) -> Any:
         try:
@@ -77,18 +78,6 @@ class Pretrained:
             raise HropeError(f"{self.name} has no weights for {', '.join(missing[:3])}. Name a whole language model.")
         return model.to(self.device).eval()
 
-    def release(self) -> None:
-        vars(self).pop("model", None)
-
-    @property
-    def has_corpus(self) -> bool:
-        return self._store is not None
-
-    @property
-    def corpus(self) -> Store:
-        assert self._store is not None
-        return self._store
-
     @cached_property
     def fingerprint(self) -> str:
         folder = Path(self._location)
@@ -101,21 +90,10 @@ class Pretrained:
             content = [
                 file_digest(f) for f in sorted(folder.iterdir()) if f.suffix in (".json", ".safetensors", ".bin")
             ]
-        return digest([content, self.context, self._store and self._store.info.fingerprint])
-
-    @property
-    def is_rotary(self) -> bool:
-        return self._config.model_type != "gpt2"
-
-    @property
-    def is_additive(self) -> bool:
-        return not self.is_rotary
+        return digest([content, self.context, self.corpus.info.fingerprint if self.has_corpus else None])
 
     def sees(self, axis: str) -> bool:
         return axis == "token"
-
-    def top_frequency(self, axis: str) -> float:
-        return 1.0
 
     def frequencies(self) -> dict[str, Tensor]:
         """The model's own buffer, so partial and scaled rotary encodings come out as they are applied."""
@@ -124,21 +102,19 @@ class Pretrained:
     def position_table(self) -> Tensor:
         return self.model.base_model.wpe.weight.detach()
 
-    def tokenise(self, text: str) -> list[int]:
+    @property
+    def tokenizer(self) -> Tokenizer:
         self._tokenizer.encode_special_tokens = False  # so that a prefix can name a start token
-        return self._tokenizer.encode(text, add_special_tokens=False).ids
-
-    def decode(self, tokens: Tensor) -> str:
-        return self._tokenizer.decode(tokens.tolist(), skip_special_tokens=False)
+        return self._tokenizer
 
     def window(
         self, document: TokenStream, name: str, start: int, stop: int, rule: tuple[str, str] | None = None
     ) -> Window:
-        coords = np.outer(np.arange(stop - start), np.arange(len(self.axes)) == _TOKEN)
+        coords = np.outer(np.arange(stop - start), np.arange(len(self.axes)) == TOKEN_COLUMN)
         return cut_window(document, name, start, stop, lambda *_: coords, "nested", self.axes)
 
     def _walk(self, tokens: Tensor, coords: Tensor, cache: Any = None) -> Iterator[tuple[Tensor, Tensor | None]]:
-        positions = coords[..., _TOKEN].to(self.device)
+        positions = coords[..., TOKEN_COLUMN].to(self.device)
         return walk(self.model, tokens.to(self.device).expand(positions.shape), positions, cache)
 
     def attention_by_layer(
@@ -148,7 +124,7 @@ class Pretrained:
 
     @torch.no_grad()
     def token_losses(self, tokens: Tensor, coords: Tensor) -> Tensor:
-        tokens, positions = tokens.to(self.device), coords[None, :-1, _TOKEN].to(self.device)
+        tokens, positions = tokens.to(self.device), coords[None, :-1, TOKEN_COLUMN].to(self.device)
         inputs = {"attention_mask": torch.ones_like(tokens[None, :-1]), "position_ids": positions, "use_cache": False}
         hidden = self.model.base_model(tokens[None, :-1], **inputs).last_hidden_state[0]
         return token_losses(hidden, self.model.get_output_embeddings().weight, tokens[1:])

@@ -12,12 +12,12 @@ import jinja2
 import matplotlib
 import pandas as pd
 
-from data_modules.disk import atomic_write, safe_name, write_error
-from hrope.analyses.evaluate import Results
-from hrope.report import figures, position_figures
-from hrope.report.answers import questions
+from hrope.core.files import atomic_write, safe_name, write_error
+from hrope.evaluation.engine import Results
+from hrope.evaluation.groups import partition
+from hrope.evaluation.plots import RC
+from hrope.report.figures import draw
 from hrope.report.panels import log_evaluation
-from hrope.report.style import RC, Palette, Plate
 from hrope.report.tables import latex, main_tables, published_table
 from hrope.runs.manifest import installed_versions
 
@@ -33,12 +33,6 @@ def check_writable(out: Path) -> None:
         raise write_error(out, error) from error
 
 
-def draw(results: Results) -> list[Plate]:
-    palette = Palette(results.models["model"])
-    with matplotlib.rc_context(RC):
-        return [plate for make in (*figures.FIGURES, *position_figures.FIGURES) for plate in make(results, palette)]
-
-
 def csv_text(table: pd.DataFrame) -> str:
     """A name that a spreadsheet would run as a formula gets an apostrophe in front."""
     texts = [column for column in table if not pd.api.types.is_numeric_dtype(table[column])]
@@ -49,28 +43,26 @@ def csv_text(table: pd.DataFrame) -> str:
 def write_report(results: Results, out: Path) -> Path:
     _write(out / "results.csv", csv_text(results.table).encode())  # first: a fault in a figure must not cost it
     files: dict[str, bytes] = {}
-    plates = draw(results)
+    drawn = draw(results)
     with matplotlib.rc_context(RC), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        for plate in plates:
+        for shown in drawn:
             for kind in ("png", "pdf"):
                 buffer = io.BytesIO()
-                plate.figure.savefig(buffer, format=kind, dpi=150)
-                plate.figure.set_layout_engine("none")  # the layout is done; the second format reuses it
-                files[f"figures/{plate.name}.{kind}"] = buffer.getvalue()
+                shown.figure.savefig(buffer, format=kind, dpi=150)
+                shown.figure.set_layout_engine("none")  # the layout is done; the second format reuses it
+                files[f"figures/{shown.name}.{kind}"] = buffer.getvalue()
     tables = [table for table in (published_table(results), *main_tables(results)) if table.rows]
     files |= {f"tables/{safe_name(table.name)}.tex": latex(table).encode() for table in tables}
 
+    answers = [answer for analysis, findings in results.findings for answer in analysis.answers(findings)]
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader("hrope.report", "."), autoescape=True, undefined=jinja2.StrictUndefined
     )
     page = pages.get_template("report.html.jinja").render(
         results=results,
-        questions=questions(results.table),
-        plates=[(plate, base64.b64encode(files[f"figures/{plate.name}.png"]).decode()) for plate in plates],
-        passage=next(
-            (exhibit.data["text"].tolist() for exhibit in results.exhibits if exhibit.kind == "passage"), None
-        ),
+        questions=partition(answers, lambda answer: answer.question),
+        drawn=[(shown, base64.b64encode(files[f"figures/{shown.name}.png"]).decode()) for shown in drawn],
         tables=tables,
         runs=results.models.astype(object).fillna("").to_dict("records"),
         settings=json.dumps(results.settings.model_dump(mode="json"), indent=1, ensure_ascii=False),
@@ -78,7 +70,7 @@ def write_report(results: Results, out: Path) -> Path:
     )
     files["report.html"] = page.encode(errors="replace")
     _replace_files(out, files)
-    log_evaluation(results, out, {plate.name: out / f"figures/{plate.name}.png" for plate in plates})
+    log_evaluation(results, out, {shown.name: out / f"figures/{shown.name}.png" for shown in drawn})
     return out / "report.html"
 
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from hrope.analyses.evaluate import Results
+from hrope.evaluation.engine import Results
 from hrope.runs.run import Run
 from hrope.runs.tracking import Tracker, wandb_description
 
@@ -26,7 +26,7 @@ def log_evaluation(results: Results, out: Path, figures: dict[str, Path]) -> Non
     def table() -> dict[str, Any]:
         import wandb
 
-        cells = results.table.astype(object).where(results.table.notna(), None)
+        cells = results.table.astype(object).where(lambda values: values.notna(), None)
         return {"results": wandb.Table(columns=list(cells), data=cells.to_numpy().tolist())}
 
     config, tracker = results.settings.model_dump(mode="json"), Tracker(results.settings.logger, out)
@@ -42,7 +42,7 @@ def log_evaluation(results: Results, out: Path, figures: dict[str, Path]) -> Non
 
 def _headline_results(results: Results, run: Run) -> dict[str, Any]:
     """A run's own results that are one number each, under names such as well/u_star."""
-    table = results.table
+    table = results.rows
     rows = table[(table["run"] == run.name) & table["value"].notna() & table["x"].isna() & table["layer"].isna()]
     rows = rows.drop_duplicates(["analysis", "quantity"], keep=False)  # geometry has some for each axis
     return {"step": run.step} | {f"{row.analysis}/{row.quantity}": row.value for row in rows.itertuples()}

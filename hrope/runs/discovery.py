@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from data_modules.base import HropeError
 from data_modules.settings import SPLITS
+from hrope.core.errors import HropeError
 from hrope.runs.manifest import MANIFEST_FILE, METRICS_FILE, read_manifest
 from hrope.runs.run import Run
 

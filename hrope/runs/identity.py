@@ -1,12 +1,19 @@
-"""A run's identity and folder follow from what affects its result, and from nothing else."""
+"""What sets a run apart from others: its identity and folder, and the names and description made from them.
 
+All follow from the settings that affect its result, and from nothing else.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from data_modules.base import digest
-from data_modules.disk import file_digest, safe_name
-from hrope.config import TrainSettings
-from hrope.runs.manifest import Inputs, read_manifest
+from data_modules.settings import OPERATIONAL
+from hrope.config import Description, TrainSettings
+from hrope.core.files import file_digest, safe_name
+from hrope.core.plugins import plugins_in
+from hrope.core.seeds import digest
+from hrope.runs.manifest import Inputs, Manifest, read_manifest
 
 RESULT_SETTINGS = {
     "model",
@@ -19,6 +26,7 @@ RESULT_SETTINGS = {
     "tag",
 }
 _LONGEST_GROUP = 128  # wandb's limit
+_OBVIOUS_PREFIX = r"^(model\.axes|model|trainer)\."
 
 
 def weights_file(folder: Path, checkpoint: str | int) -> Path:
@@ -75,3 +83,59 @@ def group_name(settings: TrainSettings, inputs: Inputs) -> str:
     """The name that runs share if they differ in their seed alone. The hash tells apart what the words do not."""
     words = "-".join(filter(None, (readable_name(settings), settings.variant)))
     return f"{words[: _LONGEST_GROUP - 7]}-{identity(settings, inputs, without=('seed',))[:6]}"
+
+
+def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in nested.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat
+
+
+def in_short(value: Any) -> str:
+    """A setting as it stands in a name. A table with a `_target_` reads like a call: EarlyStopping(patience=2)."""
+    if isinstance(value, dict):
+        arguments = (f"{key}={in_short(part)}" for key, part in sorted(value.items()) if key != "_target_")
+        return f"{value.get('_target_', '').rpartition('.')[2]}({','.join(arguments)})"
+    if isinstance(value, list):
+        return f"[{','.join(map(in_short, value))}]"
+    return f"{value:.12g}" if isinstance(value, float) else "null" if value is None else str(value)
+
+
+def name_variant(settings: TrainSettings, keys: Iterable[str]) -> str:
+    """The overridden `keys` that shape the result, with their values, as in "indexing=global,optim.lr=0.001".
+
+    The model, corpus, scale, tag and seed are left out: a run's name has them anyway.
+    """
+    shaping = settings.model_dump(mode="json", include=RESULT_SETTINGS - {"seed", "tag"} | {"corpus"})
+    values = flatten(shaping | {"trainer": {"precision": settings.trainer.get("precision")}})
+    values["init_from"] = settings.init_from and Path(settings.init_from).name
+    keys = set(keys) - {"model.name", "model.controls", *(f"corpus.{key}" for key in OPERATIONAL)}
+    words = [
+        f"{re.sub(_OBVIOUS_PREFIX, '', key)}={in_short(value)}"
+        for key, value in sorted(values.items())
+        if key in keys or any(key.startswith(f"{table}.") for table in keys if "." in table)
+    ]
+    return ",".join([*words, *map(in_short, settings.active_callbacks)])
+
+
+def describe(manifest: Manifest) -> Description:
+    config = manifest.config
+    chosen = config.model_dump(mode="json", include=RESULT_SETTINGS - {"seed"}, exclude={"model": {"controls", "name"}})
+    chosen |= {"precision": manifest.precision, "init_from": manifest.initial_weights}
+    for name, axis in config.model.axes.items():
+        if not isinstance(axis.rule, str):
+            chosen["model"]["axes"][name]["rule"]["source"] = manifest.code[axis.rule.target][:8]
+    if config.optim.target in manifest.code:
+        chosen["optim"]["source"] = manifest.code[config.optim.target][:8]
+    if callbacks := config.active_callbacks:
+        sources = [manifest.code[p.target][:8] for p in plugins_in(callbacks) if p.target in manifest.code]
+        chosen["callbacks"] = " ".join([*map(in_short, callbacks), *sources])
+    return Description(
+        config.model.name,
+        config.scale_name,
+        config.model.controls,
+        flatten(chosen),
+        config.corpus.name,
+        manifest.corpus_fingerprint,
+    )

@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from data_modules.base import HropeError, refuse_if_newer
-from data_modules.disk import write_json
 from hrope.config import TrainSettings
+from hrope.core.errors import HropeError, refuse_if_newer
+from hrope.core.files import write_json
 
 FORMAT_VERSION = 2
 MANIFEST_FILE = "run.json"

@@ -3,30 +3,36 @@
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import torch
+from tokenizers import Tokenizer
 from torch import Tensor
 
-from data_modules.base import HropeError, digest
-from data_modules.disk import file_digest
-from data_modules.encoder import TOKENIZER_FILE
-from data_modules.heldout import Window, cut_window, held_out_documents
+from data_modules.heldout import Window, cut_window
 from data_modules.store import Store
-from data_modules.stream import TokenStream
-from data_modules.windows import document_windows
+from data_modules.store.encoder import TOKENIZER_FILE
+from data_modules.store.stream import TokenStream
+from hrope.core.errors import HropeError
+from hrope.core.files import file_digest
+from hrope.core.seeds import digest
 from hrope.model.capture import Continuation, Prefix, after_prefix, attention_by_layer
 from hrope.model.loss import token_losses
+from hrope.model.subject import Subject
 from hrope.model.transformer import Transformer
 from hrope.positions.labels import Labeller
-from hrope.runs.description import describe
-from hrope.runs.identity import weights_file
+from hrope.runs.identity import describe, weights_file
 from hrope.runs.manifest import CORPUS_FOLDER, read_manifest
 from hrope.runs.weights import load_weights, read_weights, weights_step
 
 
-class Run:
-    """A run folder at one checkpoint. The weights are read when `model` is first used."""
+class Run(Subject):
+    """A run folder at one checkpoint. The weights are read when `model` is first used.
+
+    >>> run = hrope.load_run(folder)
+    >>> tokens, coords = run.encode("One paragraph.\\n\\nAnd another.")
+    >>> coords[-1, 0], run.attention(tokens, coords).shape[2:] == (len(tokens), len(tokens))
+    (tensor(1), True)
+    """
 
     def __init__(
         self, folder: Path, checkpoint: str | int = "last", device: str = "cpu", allow_code: bool = False
@@ -41,21 +47,13 @@ class Run:
         self.context, self.axes = self.settings.model.context, list(self.settings.model.axes)
         self.defaults = self.settings.evaluation
         self.measurements = folder / "measurements"
-        scheme = self.settings.model.scheme
-        self.has_corpus, self.is_rotary, self.is_additive = (
-            True,
-            scheme == "rotary",
-            scheme in ("learned", "sinusoidal"),
-        )
+        scheme, self.has_corpus = self.settings.model.scheme, True
+        self.is_rotary, self.is_additive = scheme == "rotary", scheme in ("learned", "sinusoidal")
         self.training_context, self.position_limit = self.context, self.context if scheme == "learned" else None
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Worker processes load the weights themselves."""
-        return {key: value for key, value in vars(self).items() if key not in ("model", "labeller")}
 
     @cached_property
     def weights_path(self) -> Path:
-        """The last and the best weights also answer to their step."""
+        """The file of the chosen checkpoint. A step may also be that of the last or the best weights."""
         path = weights_file(self.folder, self.checkpoint)
         if self.checkpoint in ("last", "best") or path.is_file():
             return path
@@ -74,7 +72,6 @@ class Run:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Changes with anything about this run that a measurement depends on."""
         return digest([self.manifest.identity, file_digest(self.weights_path), self.corpus.info.fingerprint])
 
     @cached_property
@@ -90,10 +87,6 @@ class Run:
         Labeller(self.settings.model, store.info.lengths, self.seed)  # raises if an axis has no labels there
         self.corpus = store
         vars(self).pop("fingerprint", None)
-
-    def release(self) -> None:
-        """Free the weights. They are read again when they are next needed."""
-        vars(self).pop("model", None)
 
     @cached_property
     def labeller(self) -> Labeller:
@@ -118,28 +111,13 @@ class Run:
         window = self.window(stream, "text", 0, len(stream))
         return window.tokens.to(self.device), window.coords.to(self.device)
 
-    def tokenise(self, text: str) -> list[int]:
-        return self.training_corpus.encoder.tokenizer.encode(text, add_special_tokens=False).ids
-
-    def decode(self, tokens: Tensor) -> str:
-        return self.training_corpus.encoder.tokenizer.decode(tokens.tolist(), skip_special_tokens=False)
-
-    def attention(self, tokens: Tensor, coords: Tensor) -> Tensor:
-        """[layers, heads, time, time]"""
-        return torch.stack([layer[0].clone() for layer in self.attention_by_layer(tokens, coords[None])])
-
-    def windows(self, split: str = "test") -> Iterator[Window]:
-        """The windows that the analyses see by default."""
-        limits = self.defaults.max_windows, self.defaults.max_documents
-        for document in held_out_documents(self.corpus, split, self.context, *limits):
-            stream = document.load()
-            for start, stop in document_windows(len(stream), self.context):
-                yield self.window(stream, document.name, start, stop)
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.training_corpus.encoder.tokenizer
 
     def window(
         self, document: TokenStream, name: str, start: int, stop: int, rule: tuple[str, str] | None = None
     ) -> Window:
-        """`rule` is (axis, name): a built-in label rule to apply in place of the run's own."""
         labeller = self.labeller if rule is None else self.labeller.with_rule(*rule)
         return cut_window(document, name, start, stop, labeller, self.settings.model.indexing, self.axes)
 
@@ -153,7 +131,6 @@ class Run:
         return self.model.positions.frequencies()
 
     def position_table(self) -> Tensor:
-        """[context, width], of a learned or sinusoidal model."""
         positions = torch.arange(self.context, device=self.device)[:, None].expand(-1, len(self.axes))
         table = self.model.positions.embedding(positions)
         if table is None:
@@ -170,7 +147,6 @@ class Run:
 
     @torch.no_grad()
     def token_losses(self, tokens: Tensor, coords: Tensor) -> Tensor:
-        """[time - 1]: the loss of each token but the first, in nats."""
         tokens, coords = tokens.to(self.device), coords.to(self.device)
         hidden = self.model.hidden(tokens[None, :-1], coords[None, :-1])[0]
         return token_losses(hidden, self.model.embedding.weight, tokens[1:])
@@ -180,6 +156,9 @@ def load_run(path: str | Path, checkpoint: str | int = "last", device: str = "cp
     """Open a run folder, in eval mode. `checkpoint` is "last", "best" or a step.
 
     A run that was trained with a label rule from outside hrope imports it only with `allow_code`.
+
+    >>> hrope.load_run(folder, checkpoint="best").settings.model.name
+    'hierarchical'
     """
     run = Run(Path(path).expanduser(), checkpoint, device, allow_code)
     run.model  # noqa: B018 (a damaged run should fail here, not at its first use)

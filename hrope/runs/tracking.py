@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from data_modules.waiting import within_deadline
 from hrope.config import LoggerSettings
+from hrope.core.processes import within_deadline
 from hrope.runs.identity import group_name
 from hrope.runs.manifest import METRICS_FILE, Inputs, Manifest
 

@@ -6,8 +6,8 @@ import safetensors
 import safetensors.torch
 from torch import Tensor, nn
 
-from data_modules.base import HropeError
-from data_modules.disk import atomic_write
+from hrope.core.errors import HropeError
+from hrope.core.files import atomic_write
 
 
 def save_weights(model: nn.Module, path: Path, step: int) -> None:
@@ -17,7 +17,7 @@ def save_weights(model: nn.Module, path: Path, step: int) -> None:
 
 
 def weights_step(path: Path) -> int:
-    """Reads the header only, which also shows whether the file is whole."""
+    """The step at which the weights were saved. Reading it also shows whether the file is whole."""
     try:
         with safetensors.safe_open(path, "pt") as file:
             return int(file.metadata()["step"])

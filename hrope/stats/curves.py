@@ -6,12 +6,12 @@ from typing import Protocol
 
 import numpy as np
 
-from hrope.stats.means import divide
+from hrope.stats.intervals import divide
 
 
 @dataclass(frozen=True)
 class Cells:
-    """[documents, distance, displacement]. The last column gathers every displacement that has none."""
+    """Sums and counts as [documents, distance, displacement]. The last column gathers all other displacements."""
 
     sums: np.ndarray
     counts: np.ndarray
@@ -26,7 +26,7 @@ class Cells:
 
 
 class Estimator(Protocol):
-    """Fixes, from the full sample, what several arms of one seed share, for k = 1 to `reach`."""
+    """A way to get U(1) to U(reach) for several arms of one seed, on cells that the full sample decides."""
 
     supported: np.ndarray  # [reach]
     contributes: np.ndarray  # [documents, reach]
@@ -37,11 +37,20 @@ class Estimator(Protocol):
 
 
 def shared_pairs(counts: list[np.ndarray]) -> np.ndarray:
-    """The harmonic mean: one arm's own count, the precision of a difference, and 0 if any arm has none."""
+    """The weight of a cell that several arms share: the harmonic mean of their counts, and 0 if any has none."""
     if len(counts) == 1:
         return counts[0]
     with np.errstate(divide="ignore"):
         return np.divide(len(counts), sum(1 / count for count in counts))
+
+
+def supported_cells(pairs: np.ndarray, documents: np.ndarray, min_pairs: int, min_documents: int) -> np.ndarray:
+    """Where displacements 1, 2, ... can be compared with displacement 0: both need enough pairs and documents.
+
+    The counts are [distance, displacement from 0], and the result is [distance, displacement from 1].
+    """
+    enough = (pairs >= min_pairs) & (documents >= min_documents)
+    return enough[:, 1:] & enough[:, :1]
 
 
 class Exact:
@@ -49,10 +58,8 @@ class Exact:
 
     def __init__(self, arms: list[Cells], min_pairs: int, min_documents: int, reach: int) -> None:
         self.arms = arms
-        enough = np.all(
-            [((a.pairs >= min_pairs) & (a.documents >= min_documents))[:, : reach + 1] for a in arms], axis=0
-        )
-        self.distance, column = np.nonzero(enough[:, 1:] & enough[:, :1])
+        usable = [supported_cells(a.pairs, a.documents, min_pairs, min_documents)[:, :reach] for a in arms]
+        self.distance, column = np.nonzero(np.all(usable, axis=0))
         self.displacement = column + 1
         self.base_distance, self.base_of_cell = np.unique(self.distance, return_inverse=True)
         self.to_curve = np.eye(reach)[column]  # [cells, reach]

@@ -6,15 +6,17 @@ unit left out, then the bootstrap draws. The results, per seed, are its replicat
 
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import stdtrit
 
-from data_modules.base import derive_rng
+from hrope.core.seeds import derive_rng
 
 LEVEL = 0.95
 _POWER = 0.8
 _MOST_GROWTH = 1000
+_RATIOS = np.concatenate(([0], np.geomspace(1e-2, 1e3, 1200)))
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Sampling:
-    """`units` gives each document the index of the unit that is resampled: itself, or its source."""
+    """How documents are resampled. `units` gives each the index of the unit that is drawn: itself, or its source."""
 
     units: np.ndarray
     draws: int = 2000
@@ -125,7 +127,7 @@ class Shortfall:
 
 
 def shortfall(estimate: Estimate, size: float) -> Shortfall:
-    """For 80% power. It grows the limiting one alone where that can suffice, and else both alike."""
+    """What would resolve an effect of `size` with 80% power: more of what limits the study, or else more of both."""
     e = estimate
     limited_by = "seeds" if e.seed_variance / e.n_seeds > e.document_variance else "documents"
 
@@ -141,3 +143,58 @@ def shortfall(estimate: Estimate, size: float) -> Shortfall:
             if suffices(units, seeds):
                 return Shortfall(limited_by, round(e.n_documents * (units / e.n_units - 1)), seeds - e.n_seeds)
     return Shortfall(limited_by, math.nan, math.nan)
+
+
+class Term(NamedTuple):
+    """A mean over documents: `factor` times the total of `sums` over the total of `counts`, both [documents]."""
+
+    sums: np.ndarray
+    counts: np.ndarray
+    factor: float = 1.0
+
+    def __neg__(self) -> "Term":
+        return self._replace(factor=-self.factor)
+
+
+def divide(top: np.ndarray, bottom: np.ndarray, otherwise: float = np.nan) -> np.ndarray:
+    shape = np.broadcast_shapes(np.shape(top), np.shape(bottom))
+    return np.divide(top, bottom, out=np.full(shape, float(otherwise)), where=bottom != 0)
+
+
+def estimate_terms(per_seed: list[list[Term]], sampling: Sampling) -> Estimate:
+    """The sum of each seed's terms. All terms see the same resampled documents, so differences are paired."""
+    resampling = sampling.resample(np.any([term.counts > 0 for terms in per_seed for term in terms], axis=0))
+    weights = resampling.weights
+    replicates = [
+        np.sum([term.factor * divide(weights @ term.sums, weights @ term.counts) for term in terms], axis=0)
+        for terms in per_seed
+    ]
+    return resampling.estimate(np.stack(replicates, axis=1))
+
+
+def _extremes(per_corpus: list[np.ndarray]) -> list[np.ndarray]:
+    """Each corpus's share in the range: plus for the highest, minus for the lowest, nothing for the rest."""
+    order = np.argsort([replicates[0].mean() for replicates in per_corpus], kind="stable")
+    return [replicates * (int(i == order[-1]) - int(i == order[0])) for i, replicates in enumerate(per_corpus)]
+
+
+def value_range(samples: list[Resampling], per_corpus: list[np.ndarray]) -> Estimate:
+    return estimate_sum(list(zip(samples, _extremes(per_corpus), strict=True)))
+
+
+def range_ratio(samples: list[Resampling], tops: list[np.ndarray], bottoms: list[np.ndarray]) -> Estimate:
+    """Fieller's interval: the ratios r for which the interval of `top - r * bottom` holds zero.
+
+    Where the lower range could be zero, no ratio is too large, and the upper end is infinite.
+    """
+    top, bottom = value_range(samples, tops), value_range(samples, bottoms)
+    if not bottom.value > 0:
+        return top.blank()
+    parts = [
+        (sample, a[: 1 + sample.n_units], b[: 1 + sample.n_units])
+        for sample, a, b in zip(samples, _extremes(tops), _extremes(bottoms), strict=True)
+    ]
+    ratio = top.value / bottom.value
+    held = [ratio, *(r for r in _RATIOS if not estimate_sum([(s, a - r * b) for s, a, b in parts]).resolved)]
+    high = max(held) if bottom.resolved else math.inf
+    return replace(top.blank(), value=ratio, low=float(min(held)), high=float(high))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hrope.stats.means import divide
+from hrope.stats.intervals import divide
 
 LAGS = 16
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.linalg import orthogonal_procrustes, subspace_angles
 
-from hrope.stats.means import divide
+from hrope.stats.intervals import divide
 
 RANK_TOLERANCE = 1e-6
 _HELD_OUT_SHARE = 0.2

@@ -8,26 +8,26 @@ from typing import Literal
 import numpy as np
 
 from hrope.stats.curves import Cells, Estimator, Exact, Linear
-from hrope.stats.intervals import Estimate, Sampling
-from hrope.stats.means import divide
+from hrope.stats.intervals import Estimate, Sampling, divide
 
 Status = Literal["ok", "no_well", "unsupported"]
 Depth = Literal["u_star", "u_min"]
-FEWEST_DISPLACEMENTS = 3
+FEWEST_DISPLACEMENTS = 3  # that a parabola needs
+MIN_DOCUMENTS = 10  # that a cell needs, by default
 SMALL_DEPTH = 0.02
 MOST_DRAWS_WITHOUT_WELL = 0.05
 _ROUNDING = 1e-5  # sums are stored in float32; a curve this flat is zero
 
 
 def default_range(top_frequency: float) -> int:
-    """K. Beyond it the fastest plane has nearly turned once, and the curve oscillates."""
+    """K, the last displacement in the fit. Beyond it the fastest plane has nearly turned once, and U oscillates."""
     return max(FEWEST_DISPLACEMENTS, math.floor(5 / top_frequency))
 
 
 @dataclass(frozen=True)
 class WellRules:
     min_pairs: int
-    min_documents: int = 10
+    min_documents: int = MIN_DOCUMENTS
     fit_range: int = 5
     estimator: Literal["exact", "linear"] = "exact"
 
@@ -48,7 +48,7 @@ class Parabolas:
 
     @property
     def location(self) -> np.ndarray:
-        """Of the minimum over the measured range: the vertex of a well, else the lower end."""
+        """The displacement at which the parabola is lowest in the range: a well's vertex, else the lower end."""
         lower_end = np.where(self.at(self.first) <= self.at(self.last), self.first, self.last)
         return np.where(self.is_well, self.vertex, lower_end)
 
@@ -110,7 +110,7 @@ class Wells:
         return {int(k) + 1: self.resampling.estimate(mean[..., k]) for k in np.flatnonzero(self.supported)}
 
     def replicates(self, condition: int, depth: Depth) -> np.ndarray:
-        """[replicates, seeds]. One that has no well is kept, at its parabola's minimum over the range."""
+        """A condition's depth [replicates, seeds]. A replicate without a well counts at its parabola's minimum."""
         lowest = np.fmin.reduce(self._curves[condition][..., self.fitted], axis=-1, initial=np.nan)
         if depth == "u_star" and self._fits is not None:
             fit = self._fits[condition]
@@ -132,7 +132,7 @@ class Wells:
         return "ok" if self._mean_fit(condition).is_well[0] and depth.high < -_ROUNDING else "no_well"
 
     def contrast(self, factors: Sequence[float], depth: Depth) -> tuple[Estimate, Status]:
-        """The sum of the conditions' depths times `factors`. Of U*, only if every one is a well."""
+        """The sum of the conditions' depths times `factors`. For U*, every condition must have a well."""
         terms = [factor * self.replicates(condition, depth) for condition, factor in enumerate(factors)]
         estimate = self.resampling.estimate(np.sum(terms, axis=0))
         statuses = {self.status(c) for c, factor in enumerate(factors) if factor and depth == "u_star"}

@@ -13,10 +13,10 @@ import torch
 from pytorch_lightning.plugins.io import TorchCheckpointIO
 from torch import Tensor
 
-from data_modules.base import HropeError
-from data_modules.disk import atomic_write
+from hrope.core.errors import HropeError
+from hrope.core.files import atomic_write
 
-Row = dict[str, float]  # one line of metrics.csv
+MetricsRow = dict[str, float]  # one line of metrics.csv
 
 
 class RunState(TypedDict):
@@ -24,7 +24,7 @@ class RunState(TypedDict):
     step: int
     finished: bool  # at the last step, or where a callback such as EarlyStopping ended the run
     totals: Tensor  # see LanguageModel.totals
-    rows: list[Row]
+    rows: list[MetricsRow]
     model: dict[str, Tensor]  # these two share their tensors with Lightning's entries
     optimizer: dict[str, Any]
 

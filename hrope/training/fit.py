@@ -14,24 +14,23 @@ from pytorch_lightning.loggers import Logger
 from pytorch_lightning.plugins import MixedPrecision
 from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
 
-from data_modules.base import HropeError
-from data_modules.plugins import instantiate
+from hrope.core.errors import HropeError
+from hrope.core.plugins import instantiate
+from hrope.core.processes import StopRequest
 from hrope.model.cost import flops_per_token
 from hrope.runs.manifest import CORPUS_FOLDER, METRICS_FILE, RESUME_FILE, Manifest, installed_versions, source_commit
 from hrope.runs.run import Run
 from hrope.runs.tracking import Tracker, wandb_description
 from hrope.runs.weights import load_weights
-from hrope.training.advice import estimated_hours, warn_of_budget
-from hrope.training.checkpoint import AtomicCheckpointIO, Row, read_run_state
-from hrope.training.hardware import choose_hardware, micro_batch_size, peak_flops
+from hrope.training.checkpoint import AtomicCheckpointIO, MetricsRow, read_run_state
+from hrope.training.hardware import choose_hardware, estimated_hours, micro_batch_size, peak_flops
 from hrope.training.loggers import MetricsFile, TrackerLogger, check_tensorboard, tensorboard_logger
 from hrope.training.optimizer import build_optimizer
+from hrope.training.options import TrainerOptions
 from hrope.training.parts import build_parts
 from hrope.training.plan import Job, Outcome
-from hrope.training.progress import ProgressDisplay
-from hrope.training.recorder import Interrupted, Outputs, Recorder
-from hrope.training.records import RunFiles
-from hrope.training.stopping import StopRequest
+from hrope.training.progress import ProgressDisplay, warn_of_budget
+from hrope.training.recorder import Interrupted, Outputs, Recorder, RunFiles
 
 log = logging.getLogger("hrope")
 
@@ -54,9 +53,9 @@ _NEEDLESS_WARNINGS = (
 class Training:
     """A job whose settings have all proved usable. Nothing is written until `run`."""
 
-    def __init__(self, job: Job, probe: Callable[[Run], Row] | None) -> None:
+    def __init__(self, job: Job, probe: Callable[[Run], MetricsRow] | None) -> None:
         self.job, self.settings, self.probe = job, job.settings, probe
-        self.hardware = choose_hardware(job.settings)
+        self.hardware = choose_hardware(TrainerOptions.of(job.settings))
         micro = micro_batch_size(job.settings, self.hardware)
         self.module, self.data = build_parts(job, micro, self.hardware.world_size)
         self.module.reports_itself = False
@@ -175,7 +174,7 @@ class Training:
         per_token, peak = flops_per_token(settings.model, job.store.info.vocab_size), peak_flops(hardware)
         tokens_per_step = settings.batch_size * settings.model.context
         hours = estimated_hours(per_token * tokens_per_step * (settings.steps - first_step), peak, hardware.accelerator)
-        warn_of_budget(settings, job.store.info.splits["train"].tokens, hours, hardware.accelerator)
+        warn_of_budget(settings.tokens, job.store.info.splits["train"].tokens, hours, hardware.accelerator)
         own_bar = hardware.options.enable_progress_bar and self.trainer.progress_bar_callback is None
         display = ProgressDisplay(first_step, settings.steps, tokens_per_step, own_bar)
         return Outputs(files, display, self._probe_live_model, peak / per_token)
@@ -206,7 +205,7 @@ class Training:
                 raise HropeError(f"Lightning rejects the trainer.* settings: {error}") from error
             raise
 
-    def _probe_live_model(self) -> Row:
+    def _probe_live_model(self) -> MetricsRow:
         if self.probe is None or not self.settings.probe_documents:
             return {}
         run = Run(self.job.folder, device=str(self.module.device), allow_code=True)

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from pytorch_lightning.plugins.environments import LightningEnvironment, SLURMEnvironment
 
-from data_modules.base import HropeError
 from hrope.config import TrainSettings
+from hrope.core.devices import choose_device
+from hrope.core.errors import HropeError
 from hrope.model.kernels import product
 from hrope.training.options import TrainerOptions
 
@@ -28,6 +29,8 @@ _RATED_FLOPS = {
     r"Tesla V100-SXM2-\d+GB": 125e12,
     r"Tesla T4": 65e12,
 }
+# The share of the peak that training reaches. For the CPU it is measured; for a GPU it is the aim.
+_EFFICIENCY = {"cpu": 0.6, "cuda": 0.35, "mps": 0.35}
 
 
 @dataclass(frozen=True)
@@ -44,17 +47,8 @@ class Hardware:
         return torch.cuda.get_device_name() if self.accelerator == "cuda" else self.accelerator
 
 
-def choose_hardware(settings: TrainSettings) -> Hardware:
-    options = TrainerOptions.of(settings)
-    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
-    present = [name for name, here in available.items() if here]
-    accelerator = present[0] if options.accelerator == "auto" else options.accelerator
-    if accelerator == "gpu" and len(present) > 1:
-        accelerator = present[0]
-    if accelerator not in present:
-        raise HropeError(
-            f"trainer.accelerator={accelerator} is not available here. Choices: auto, {', '.join(present)}."
-        )
+def choose_hardware(options: TrainerOptions) -> Hardware:
+    accelerator = choose_device(options.accelerator, "trainer.accelerator")
     precision = _fastest_precision(accelerator) if options.precision == "auto" else options.precision
 
     if options.started_by() == "srun":
@@ -114,3 +108,7 @@ def peak_flops(hardware: Hardware) -> float:
     if rated is None or hardware.precision == "32-true":
         rated = matmul_flops(hardware.accelerator, hardware.precision)
     return rated * hardware.world_size
+
+
+def estimated_hours(flops: float, peak_flops: float, accelerator: str) -> float:
+    return flops / (peak_flops * _EFFICIENCY[accelerator]) / 3600

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 from filelock import FileLock, Timeout
 
-from data_modules.base import HropeError
-from data_modules.disk import PARTIAL_SUFFIX, write_error
 from hrope.config import LoggerSettings, TrainSettings
+from hrope.core.errors import HropeError
+from hrope.core.files import PARTIAL_SUFFIX, write_error
 from hrope.runs.identity import weights_file
 from hrope.runs.manifest import read_manifest
 from hrope.runs.tracking import Tracker, under_agent, wandb_description
@@ -53,7 +53,7 @@ def _try_out(settings: TrainSettings, probe: "Callable[[Run], dict[str, float]] 
     """`trainer.fast_dev_run=n`: a whole job of n micro-batches, in a folder that is then removed."""
     from hrope.training.hardware import choose_hardware, micro_batch_size
 
-    hardware = choose_hardware(settings)
+    hardware = choose_hardware(TrainerOptions.of(settings))
     steps, micro = int(hardware.options.fast_dev_run), micro_batch_size(settings, hardware)
     with tempfile.TemporaryDirectory() as scratch:
         brief = {

@@ -10,10 +10,10 @@ from typing import Any
 from pytorch_lightning.loggers import Logger, TensorBoardLogger, WandbLogger
 from torch import Tensor
 
-from data_modules.base import HropeError
-from data_modules.disk import atomic_write, write_error
+from hrope.core.errors import HropeError
+from hrope.core.files import atomic_write, write_error
 from hrope.runs.tracking import Tracker
-from hrope.training.checkpoint import Row
+from hrope.training.checkpoint import MetricsRow
 
 _COLUMNS = (
     *("step", "tokens", "train_loss", "learning_rate", "grad_norm", "tokens_per_second", "mfu"),
@@ -35,15 +35,15 @@ class MetricsFile(Logger):
 
     name, version = "metrics", 0
 
-    def __init__(self, path: Path | None, rows: list[Row]) -> None:
+    def __init__(self, path: Path | None, rows: list[MetricsRow]) -> None:
         super().__init__()
         self.path, self._rows = path, {int(row["step"]): row for row in rows}
         self._columns: list[str] = []
         self._written_step = 0
-        self._changed: dict[int, Row] = {}
+        self._changed: dict[int, MetricsRow] = {}
 
     @property
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[MetricsRow]:
         return [self._rows[step] for step in sorted(self._rows)]
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:

@@ -11,9 +11,11 @@ import torch
 from pytorch_lightning.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 
-from data_modules.base import HropeError, derive_seed
 from data_modules.datamodule import Batch, BatchPlan, CorpusDataModule
 from hrope.config import ModelSettings, OptimSettings
+from hrope.core.devices import widest_float
+from hrope.core.errors import HropeError
+from hrope.core.seeds import derive_seed
 from hrope.model.cost import training_bytes
 from hrope.model.transformer import Transformer
 from hrope.training.hardware import fits_in_memory
@@ -37,6 +39,11 @@ class LanguageModel(pl.LightningModule):
         optimizer_state: to continue from `plan.first_step` without a Lightning checkpoint.
         compiled: whether training steps use `torch.compile`. "auto" tries it on CUDA.
         recompute: whether to compute activations again in the backward pass. "auto" does if they would not fit.
+
+    >>> module, data = hrope.build("corpus=text", f"corpus.path={texts}", "scale=tiny", "steps=2")
+    >>> pl.Trainer(max_epochs=1, enable_progress_bar=False, enable_model_summary=False).fit(module, data)
+    >>> hrope.LanguageModel.load_from_checkpoint(module.trainer.checkpoint_callback.best_model_path).plan.steps
+    2
     """
 
     # Since the last row of metrics: the summed loss, the summed gradient norm, and the steps in each sum.
@@ -185,7 +192,7 @@ class LanguageModel(pl.LightningModule):
         return self._over_processes(sums)
 
     def _no_sums(self) -> Tensor:
-        return torch.zeros(2, dtype=torch.float32 if self.device.type == "mps" else torch.float64, device=self.device)
+        return torch.zeros(2, dtype=widest_float(self.device), device=self.device)
 
     def _add_loss(self, sums: Tensor, batch: Batch) -> None:
         sums[0] += self.model.loss(*batch)

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from data_modules.base import HropeError
-from data_modules.plugins import Plugin, instantiate
 from hrope.config import OptimSettings
+from hrope.core.errors import HropeError
+from hrope.core.plugins import Plugin, instantiate
 
 
 def build_optimizer(model: nn.Module, optim: OptimSettings) -> torch.optim.Optimizer:

@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict, NonNegativeInt, PositiveInt
 
-from data_modules.base import HropeError, Settings, unknown_choice
 from hrope.config import TrainSettings
-from hrope.validation import parse_settings
+from hrope.core.errors import HropeError, unknown_choice
+from hrope.core.settings import Settings, parse_settings
 
 # Lightning options that would change a result behind the back of the run's identity, or do nothing here.
 _OURS = {
@@ -32,15 +32,15 @@ _IDLE = {
 class TrainerOptions(Settings):
     model_config = ConfigDict(extra="allow")
 
-    accelerator: Literal["auto", "cpu", "cuda", "gpu", "mps"] = "auto"
-    devices: PositiveInt | list[NonNegativeInt] | Literal["auto", -1] = 1
-    num_nodes: PositiveInt = 1
-    precision: Literal["auto", "32-true", "bf16-mixed", "16-mixed"] = "auto"
-    strategy: Literal["auto", "ddp"] = "auto"
-    accumulate_grad_batches: PositiveInt | None = None
-    enable_progress_bar: bool = True
-    fast_dev_run: bool | NonNegativeInt = False
-    callbacks: list[dict[str, Any]] = []
+    accelerator: Literal["auto", "cpu", "cuda", "gpu", "mps"] = "auto"  # auto: CUDA, else MPS, else the CPU
+    devices: PositiveInt | list[NonNegativeInt] | Literal["auto", -1] = 1  # on each node; auto and -1: all
+    num_nodes: PositiveInt = 1  # machines
+    precision: Literal["auto", "32-true", "bf16-mixed", "16-mixed"] = "auto"  # auto: the device's fastest
+    strategy: Literal["auto", "ddp"] = "auto"  # either is DDP on several devices
+    accumulate_grad_batches: PositiveInt | None = None  # another way to give micro_batch_size
+    enable_progress_bar: bool = True  # on a terminal; a log file gets a line now and then
+    fast_dev_run: bool | NonNegativeInt = False  # try that many micro-batches, and keep nothing
+    callbacks: list[dict[str, Any]] = []  # each a _target_ with its arguments
 
     @property
     def extra(self) -> dict[str, Any]:
@@ -80,7 +80,7 @@ class TrainerOptions(Settings):
         return starter
 
     def check_names(self) -> None:
-        """Only an unusual key is worth the seconds that Lightning takes to import."""
+        """Refuse a key that Lightning's Trainer does not have. Lightning is slow to import, so only if there is any."""
         for key in sorted(_IDLE & (self.model_extra or {}).keys()):
             logging.getLogger("hrope").warning("trainer.%s has no effect on an hrope run.", key)
         if self.extra:

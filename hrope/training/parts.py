@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from data_modules.base import HropeError
 from data_modules.datamodule import BatchPlan, CorpusDataModule
-from data_modules.disk import file_digest
-from data_modules.encoder import TOKENIZER_FILE
+from data_modules.store.encoder import TOKENIZER_FILE
 from data_modules.windows import validation_starts
+from hrope.core.errors import HropeError
+from hrope.core.files import file_digest
 from hrope.model.transformer import Transformer
 from hrope.positions.labels import Labeller
 from hrope.positions.schemes import unwrapped_base

@@ -7,11 +7,11 @@ from typing import Literal
 
 from safetensors import SafetensorError, safe_open
 
-from data_modules.base import HropeError
-from data_modules.cache import open_store
+from data_modules.build.cache import open_store
 from data_modules.store import Store
 from data_modules.windows import check_trainable
 from hrope.config import TrainSettings
+from hrope.core.errors import HropeError
 from hrope.runs.identity import identity, inputs_of, run_folder, weights_file
 from hrope.runs.manifest import MANIFEST_FILE, Inputs, Manifest, read_manifest
 

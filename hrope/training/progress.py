@@ -1,4 +1,4 @@
-"""Loss, tokens a second and time left: a bar on a terminal, a line now and then in a log file."""
+"""What the user sees of a run: warnings about its budget, then a bar on a terminal or lines in a log file."""
 
 import logging
 import time
@@ -7,11 +7,12 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from hrope.training.checkpoint import Row
+from hrope.training.checkpoint import MetricsRow
 
 log = logging.getLogger("hrope")
 
 _SECONDS_BETWEEN_LINES = 30
+_MANY_PASSES = 4
 
 
 class ProgressDisplay:
@@ -21,7 +22,7 @@ class ProgressDisplay:
         self._bar = Progress(*columns, console=console, disable=not (enabled and console.is_terminal))
         self._task = self._bar.add_task("starting", total=steps, completed=first_step)
         self._steps, self._tokens_per_step = steps, tokens_per_step
-        self._latest: Row = {}
+        self._latest: MetricsRow = {}
         self._next_line = 0.0
 
     def __enter__(self) -> "ProgressDisplay":
@@ -33,13 +34,13 @@ class ProgressDisplay:
         if not self._bar.disable:
             self._bar.stop()
 
-    def advance(self, step: int, row: Row) -> None:
+    def advance(self, step: int, row: MetricsRow) -> None:
         """`row` is empty at a step that logs nothing."""
         self._bar.update(self._task, completed=step)
         if row:
             self._show(row)
 
-    def _show(self, row: Row) -> None:
+    def _show(self, row: MetricsRow) -> None:
         self._latest |= row
         step, speed = int(row["step"]), row["tokens_per_second"]
         left = timedelta(seconds=round((self._steps - step) * self._tokens_per_step / speed))
@@ -50,3 +51,19 @@ class ProgressDisplay:
         if self._bar.disable and (time.monotonic() >= self._next_line or step == self._steps):
             self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
             log.info("step %d/%d  %s", step, self._steps, "  ".join(parts))
+
+
+def warn_of_budget(budget: int, training_tokens: int, hours: float, accelerator: str) -> None:
+    if accelerator == "cpu" and hours >= 1:
+        log.warning(
+            "This run will take about %s hours on this CPU. scale=laptop takes minutes; this scale is "
+            "meant for a GPU. Ctrl-C stops it, and the same command continues it.",
+            f"{hours:,.0f}",
+        )
+    if (passes := budget / training_tokens) > _MANY_PASSES:
+        log.warning(
+            "The budget is %s passes over the %s training tokens, so the model may memorise them. "
+            "Watch val_loss, or lower steps.",
+            f"{passes:,.0f}",
+            f"{training_tokens:,}",
+        )

@@ -3,26 +3,65 @@
 import math
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.callbacks import Checkpoint, Timer
+from torch import distributed, nn
 
-from data_modules.base import HropeError
-from hrope.runs.manifest import RESUME_FILE
-from hrope.training.checkpoint import Row, RunState
+from hrope.core.errors import HropeError
+from hrope.core.processes import StopRequest
+from hrope.runs.identity import weights_file
+from hrope.runs.manifest import RESUME_FILE, Manifest
+from hrope.runs.weights import save_weights
+from hrope.training.checkpoint import MetricsRow, RunState
 from hrope.training.loggers import MetricsFile
 from hrope.training.module import LanguageModel
-from hrope.training.plan import Job
+from hrope.training.plan import Job, Outcome
 from hrope.training.progress import ProgressDisplay
-from hrope.training.records import RunFiles
-from hrope.training.stopping import StopRequest
 
 
 class Interrupted(Exception):
     """Leaves the fit once the checkpoint is saved. `trainer.should_stop` would add a validation to the run."""
+
+
+class RunFiles:
+    """Only the first process of a job has these."""
+
+    def __init__(self, folder: Path, manifest: Manifest, model: nn.Module) -> None:
+        self.folder, self.manifest, self.model = folder, manifest, model
+
+    def save_weights(self, name: str | int, step: int) -> None:
+        save_weights(self.model, weights_file(self.folder, name), step)
+
+    def keep_if_best(self, row: MetricsRow, earlier: list[MetricsRow]) -> None:
+        if all(row["val_loss"] < other["val_loss"] for other in earlier if "val_loss" in other):
+            self.save_weights("best", int(row["step"]))
+
+    def publish(self, step: int, rows: list[MetricsRow], finished: bool) -> None:
+        """Bring the last weights and the manifest up to a saved checkpoint. The manifest goes last."""
+        self.save_weights("last", step)
+        manifest = self.manifest
+        manifest.step = step
+        if validations := [row for row in rows if "val_loss" in row]:
+            best = min(validations, key=lambda row: row["val_loss"])
+            manifest.best_step, manifest.best_validation_loss = int(best["step"]), best["val_loss"]
+            manifest.last_validation_loss = validations[-1]["val_loss"]
+        if finished:
+            manifest.status = "finished"
+        manifest.write(self.folder)
+
+    def note_end(self, outcome: Outcome) -> None:
+        """Say in the manifest why a run stopped short."""
+        if outcome.status in ("interrupted", "failed") and self.manifest.status != "finished":
+            self.manifest.status = outcome.status
+            self.manifest.error = outcome.detail if outcome.status == "failed" else None
+            with suppress(HropeError):  # on a full disk the first error is the one to report
+                self.manifest.write(self.folder)
 
 
 @dataclass
@@ -31,7 +70,7 @@ class Outputs:
 
     files: RunFiles
     display: ProgressDisplay
-    probe: Callable[[], Row]  # further values for the row of a validation
+    probe: Callable[[], MetricsRow]  # further values for the row of a validation
     tokens_per_second_at_peak: float
 
 
@@ -45,7 +84,8 @@ class Recorder(Checkpoint):
         self.saved_step, self.finished = 0, False  # as the checkpoint on disk has them
         self._ending = False  # whether a callback has asked to end the run, which waits for the end of the step
         self._out_of_time = False  # whether trainer.max_time has passed, which only interrupts the run
-        self._row: Row = {}
+        self._row: MetricsRow = {}
+        self._host_group: Any = None
         self._totals: torch.Tensor | None = None  # set while our own checkpoint is being saved
         self._timed_from = 0, 0.0  # a step, and the clock at its end
 
@@ -95,7 +135,7 @@ class Recorder(Checkpoint):
             self._finite_totals()
             if self.outputs:
                 self.outputs.files.save_weights(step, step)
-        interrupted = self.stop.agreed() or self._out_of_time
+        interrupted = self._told_to_stop() or self._out_of_time
         if interrupted or trainer.should_stop or step % settings.checkpoint_every == 0:
             self._save(trainer)
         if self.outputs:
@@ -103,7 +143,17 @@ class Recorder(Checkpoint):
         if interrupted and not self.finished:
             raise Interrupted
 
-    def _training_row(self) -> Row:
+    def _told_to_stop(self) -> bool:
+        """Whether any process of the job has had a signal. All must stop at the same step."""
+        if self.module.trainer.world_size > 1:
+            self._host_group = self._host_group or distributed.new_group(backend="gloo")  # so that no GPU waits
+            highest = torch.tensor(self.stop.signal)
+            distributed.all_reduce(highest, distributed.ReduceOp.MAX, self._host_group)
+            self.stop.signal = self.stop.signal or int(highest)
+            return bool(highest)
+        return bool(self.stop.signal)
+
+    def _training_row(self) -> MetricsRow:
         """The means since the row before."""
         settings, step = self.job.settings, self.module.step
         loss, norm, steps, steps_with_norm = self._finite_totals().tolist()

@@ -1,0 +1,86 @@
+"""Find the store for some settings in the cache, or build it there once."""
+
+import logging
+import os
+import shutil
+import tempfile
+from contextlib import nullcontext
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from data_modules import sources
+from data_modules.build import tokenizer
+from data_modules.build.builder import build_store
+from data_modules.settings import OPERATIONAL, CorpusSettings
+from data_modules.store import FORMAT_VERSION, Store
+from hrope.core.errors import HropeError
+from hrope.core.files import PARTIAL_SUFFIX, atomic_write, file_digest, safe_name, write_error
+from hrope.core.plugins import Plugin
+from hrope.core.seeds import digest
+
+log = logging.getLogger("hrope")
+
+# Raise this when a change to the readers or segmenters makes the same input give another store.
+_READER_REVISION = 1
+
+
+def cache_root(cache_dir: str | None) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "hrope"
+    return Path(cache_dir or os.environ.get("HROPE_CACHE") or default).expanduser()
+
+
+def store_key(settings: CorpusSettings) -> str:
+    """A hash of the settings and of the input's content, wherever the input lies."""
+    chosen = settings.model_dump(exclude=OPERATIONAL, exclude_defaults=True)
+    if isinstance(settings.source, Plugin):
+        chosen["code"] = settings.source.source_digest()
+    try:
+        if file := tokenizer.local_file(settings.tokenizer):
+            chosen["tokenizer"] = file_digest(file)
+        content = {name: file_digest(path) for name, path in sources.input_files(settings).items()}
+    except OSError as error:
+        raise HropeError(f"Could not read {error.filename}: {error.strerror}.") from error
+    return digest([FORMAT_VERSION, _READER_REVISION, chosen, content])[:16]
+
+
+def open_store(settings: CorpusSettings, cache_dir: str | None = None, dump: Path | None = None) -> Store:
+    """The store that `corpus.store` names, else the cached one, built now if need be."""
+    if settings.store is not None:
+        if dump is not None:
+            raise HropeError("dump= needs the corpus's files. Give corpus.path= instead of corpus.store=.")
+        return Store(Path(settings.store).expanduser())
+    folder = cache_root(cache_dir) / "stores" / f"{safe_name(settings.name)}-{store_key(settings)}"
+    if dump is not None or not folder.is_dir():
+        try:
+            _build_once(settings, folder, dump)
+        except OSError as error:
+            raise write_error(folder, error) from error
+    return Store(folder)
+
+
+def _build_once(settings: CorpusSettings, folder: Path, dump: Path | None) -> None:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder.with_name(f".{folder.name}.lock"))
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        log.info("Waiting for another process that is preparing %s", settings.name)
+        lock.acquire()
+    try:
+        if dump is None and folder.is_dir():
+            return
+        log.info("Preparing the corpus %s", settings.name)
+        for stale in folder.parent.glob(f".{folder.name}.*{PARTIAL_SUFFIX}"):
+            shutil.rmtree(stale, ignore_errors=True)
+        with tempfile.TemporaryDirectory(PARTIAL_SUFFIX, f".{folder.name}.", folder.parent) as scratch:
+            built = Path(scratch, "store")
+            built.mkdir()
+            with atomic_write(dump) if dump else nullcontext() as file:
+                build_store(settings, built, file)
+            if not folder.is_dir():
+                built.rename(folder)
+        if dump is None:
+            log.info("%s", "; ".join(f"{count:,} {what}" for what, count in Store(folder).info.notes.items()))
+    finally:
+        lock.release()

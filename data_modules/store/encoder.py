@@ -1,0 +1,99 @@
+"""From paragraphs to tokens that know their sentence and paragraph."""
+
+import json
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from data_modules.segment import find_paragraphs
+from data_modules.segment.document import Document, Notes, RawDocument, arrange_headings, arrange_separators
+from data_modules.segment.sentences import SentenceSplitter
+from data_modules.settings import Layout
+from data_modules.store.offsets import WordCache, chunks, splits_at_words, tokens_with_offsets
+from data_modules.store.stream import TokenStream
+from hrope.core.errors import HropeError
+
+TOKENIZER_FILE = "tokenizer.json"
+PUNKT_FILE = "punkt.json"
+_IS_SPACE = np.array([chr(code).isspace() for code in range(0x3002)])  # U+3000 is the last space
+
+
+class Encoder:
+    """The tokenizer and sentence splitter of the store in `folder`."""
+
+    def __init__(self, folder: Path, headings: str, separators: str) -> None:
+        self.folder, self.headings, self.separators = folder, headings, separators
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        tokenizer = Tokenizer.from_file(str(self.folder / TOKENIZER_FILE))
+        tokenizer.encode_special_tokens = True  # a literal <|endoftext|> stays text
+        return tokenizer
+
+    @cached_property
+    def _tokens_with_offsets(self) -> Callable[[str], np.ndarray]:
+        if splits_at_words(self.tokenizer):
+            return WordCache(self.tokenizer).tokens_with_offsets
+        return partial(tokens_with_offsets, self.tokenizer)
+
+    @cached_property
+    def _splitter(self) -> SentenceSplitter:
+        return SentenceSplitter(json.loads((self.folder / PUNKT_FILE).read_bytes()))
+
+    def segment(self, document: Document) -> Document:
+        """Split the prose into sentences and apply the heading policy."""
+        paragraphs = [
+            replace(p, sentences=self._splitter.split(p.text), kind="final") if p.kind == "unsplit" else p
+            for p in document.paragraphs
+        ]
+        return arrange_headings(replace(document, paragraphs=paragraphs), self.headings)
+
+    def encode_text(self, text: str, layout: Layout) -> TokenStream:
+        """A user's text as one document, which ends in a separator only if the text does."""
+        document = self.segment(find_paragraphs(RawDocument(text, layout, "text"), Notes()))
+        if not document.paragraphs:
+            raise HropeError("There is no text to encode.")
+        if not text.endswith("\n"):
+            last = document.paragraphs[-1].sentences
+            last[-1] = last[-1].rstrip()
+        return self.encode(document)
+
+    def encode(self, document: Document) -> TokenStream:
+        """Tokenise a segmented document whole, then place each token in a sentence."""
+        document = arrange_separators(document, self.separators)
+        sentences = [sentence for paragraph in document.paragraphs for sentence in paragraph.sentences]
+        lengths = np.array([len(sentence) for sentence in sentences])
+        indents = np.array([len(sentence) - len(sentence.lstrip()) for sentence in sentences])
+        first_characters = np.cumsum(lengths) - lengths + indents
+
+        parts = [self._tokenise(offset, piece) for offset, piece in chunks(document.text)]
+        tokens, anchors, sizes = (np.concatenate(column) for column in zip(*parts, strict=True))
+        sentence_of = np.maximum(np.searchsorted(first_characters, anchors, side="right") - 1, 0)
+        sentence_starts = np.flatnonzero(np.diff(sentence_of, prepend=-1))
+        present = sentence_of[sentence_starts]  # a token can swallow a very short sentence
+        counts = [len(paragraph.sentences) for paragraph in document.paragraphs]
+        paragraph_of = np.repeat(np.arange(len(counts)), counts)[present]
+        labels = {
+            axis: np.concatenate([p.sentence_labels(axis) for p in document.paragraphs])[present]
+            for axis in document.axes
+        }
+        paragraph_starts = sentence_starts[np.flatnonzero(np.diff(paragraph_of, prepend=-1))]
+        return TokenStream(tokens, np.zeros(1, np.int64), paragraph_starts, sentence_starts, labels, sizes)
+
+    def _tokenise(self, offset: int, text: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Token ids, the character that each token belongs to, and the bytes of text that each adds."""
+        tokens, start, end = self._tokens_with_offsets(text).T.astype(np.int64)
+        codes = np.frombuffer(text.encode("utf-32-le"), dtype="<u4")
+        visible = np.append(np.flatnonzero(~_IS_SPACE[np.minimum(codes, len(_IS_SPACE) - 1)]), len(text))
+        first_visible = visible[np.searchsorted(visible, start)]
+        anchors = np.maximum.accumulate(np.where(first_visible < end, first_visible, start))
+
+        bytes_before = np.cumsum(np.append(0, 1 + np.searchsorted([0x80, 0x800, 0x10000], codes, side="right")))
+        reached = np.maximum.accumulate(end)
+        reached[-1:] = len(text)  # some tokenizers drop trailing whitespace
+        sizes = np.diff(bytes_before[reached], prepend=0)
+        return tokens.astype(np.int32), anchors + offset, sizes.astype(np.int32)

@@ -1,0 +1,242 @@
+"""Does attention dip some paragraphs away, at equal token distance? And deeper than in the control?"""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Annotated, Literal, Self
+
+import numpy as np
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from data_modules.heldout import HeldOutDocument
+from data_modules.store.stream import TokenStream
+from hrope.analyses.well import presentation
+from hrope.analyses.well.presentation import LIMITED_BY, NO_MINIMUM, ONE_SEED, SHARED_CELLS, SMALL, TOO_FEW_PAIRS
+from hrope.core.errors import HropeError
+from hrope.evaluation.analysis import Analysis, AxisAnalysis
+from hrope.evaluation.attention import CellSums, labels_of, log_mean_attention
+from hrope.evaluation.findings import Answer, Findings, Table
+from hrope.evaluation.groups import Group, Pair, partition
+from hrope.evaluation.measurement import Arrays, Measurement, PerDocument, Sample
+from hrope.evaluation.plots import ReportFigure
+from hrope.evaluation.rows import Flag, ResultRow, pooled_and_single
+from hrope.evaluation.study import Study
+from hrope.model.subject import Subject
+from hrope.runs.run import Run
+from hrope.stats.curves import Cells
+from hrope.stats.intervals import Estimate, Sampling, range_ratio, shortfall, value_range
+from hrope.stats.well import MIN_DOCUMENTS, SMALL_DEPTH, Depth, Status, WellRules, Wells, default_range
+
+_SHOWN, _MEASURED = 12, 16  # displacements, at least
+
+
+class WellCells(PerDocument):
+    """The summed log attention and the number of pairs in each cell: one token distance at one displacement."""
+
+    axis: str
+    displacements: int
+
+    def measure(self, subject: Subject, document: HeldOutDocument) -> Arrays:
+        return self.measure_text(subject, document.load(), document.name)
+
+    def measure_text(self, subject: Subject, text: TokenStream, name: str) -> Arrays:
+        cells = CellSums(subject.context, self.displacements, subject.device)
+        for window in subject.windows_of(text, name):
+            cells.open_window(labels_of(subject, window, self.axis))
+            cells.add(log_mean_attention(subject.attention_by_layer(window.tokens, window.coords[None])))
+        sums, counts = cells.arrays()
+        return {"sums": sums[0].astype(np.float32), "counts": counts}
+
+
+class Well(AxisAnalysis):
+    name = "well"
+    gaps = {"gap": "U*", "gap_u_min": "lowest U"}
+    effects = {
+        "u_star": "Depth U*",
+        "gap": "Gap in U* to the control",
+        "gap_u_min": "Gap in the lowest U to the control",
+    }
+
+    min_pairs: PositiveInt | None = None  # of tokens, that a cell needs; None: as the runs' scale says
+    min_documents: PositiveInt = MIN_DOCUMENTS  # that a cell needs
+    fit_range: Annotated[int, Field(ge=3)] | None = None  # K, the last displacement fitted; None: by the top frequency
+    estimator: Literal["exact", "linear"] = "exact"  # compare at equal token distance, or with one straight line
+    displacements: Annotated[int, Field(ge=3)] | None = None  # how many are measured; None: 16, or K if larger
+    resolve: PositiveFloat = 0.05  # for an unresolved gap, the size that the advice on more data aims at
+
+    def cells(self, subject: Subject) -> WellCells:
+        measured = self.displacements or max(_MEASURED, default_range(subject.top_frequency(self.axis)))
+        if self._range(subject) > measured:
+            raise HropeError(
+                f"A fit over {self._range(subject)} displacements needs more than the {measured} that are "
+                f"measured. Set analysis.well.displacements={self._range(subject)}, or lower fit_range."
+            )
+        return WellCells(axis=self.axis, displacements=measured)
+
+    def measurements(self, subject: Subject) -> list[Measurement]:
+        return [self.cells(subject)]
+
+    def _range(self, subject: Subject) -> int:
+        return self.fit_range or default_range(subject.top_frequency(self.axis))
+
+    def rules(self, *groups: Group) -> WellRules:
+        """The thresholds for fitting these groups. A contrast takes the shortest range of those with the axis."""
+        subjects = [group.first for group in groups]
+        seeing = [subject for subject in subjects if subject.sees(self.axis)] or subjects
+        fit_range = min(*map(self._range, seeing), *(self.cells(s).displacements for s in subjects))
+        min_pairs = self.min_pairs or max(s.defaults.min_pairs for group in groups for s in group.subjects)
+        return WellRules(min_pairs, self.min_documents, fit_range, self.estimator)
+
+    def condition(self, study: Study, group: Group) -> list[list[Cells]]:
+        return [[Cells(**study.data(subject, self.cells(subject)))] for subject in group.subjects]
+
+    def wells(self, study: Study, *groups: Group, bootstrap: bool = True) -> Wells:
+        conditions = [self.condition(study, group) for group in groups]
+        return Wells(conditions, self.rules(*groups), study.sampling(groups[0], bootstrap))
+
+    def summarise(self, study: Study, groups: list[Group], pairs: list[Pair]) -> Iterator[ResultRow]:
+        for whole in groups:
+            for group, single in pooled_and_single(whole):
+                yield from (replace(row, single=single) for row in self._own_rows(study, group, not single))
+            yield from self._sensitivity_rows(study, whole)
+        compared = [(pair, self.wells(study, pair.model, pair.control)) for pair in pairs]
+        for pair, wells in compared:
+            yield from self._gap_rows(pair, wells)
+        yield from self._spread_rows(study, groups, compared)
+
+    def _own_rows(self, study: Study, group: Group, bootstrap: bool) -> Iterator[ResultRow]:
+        condition, rules, sampling = (
+            self.condition(study, group),
+            self.rules(group),
+            study.sampling(group, bootstrap),
+        )
+        reach = min(max(_SHOWN, rules.fit_range + 2), self.cells(group.first).displacements)
+        for k, estimate in Wells([condition], rules, sampling, reach).curve().items():
+            yield ResultRow(group, "u", estimate, x=k)
+        wells = Wells([condition], rules, sampling)
+        depth, status = wells.contrast([1], "u_star")
+        yield ResultRow(group, "u_star", depth, status=status, flags=_depth_flags(wells, rules, depth, status))
+        lowest, measured = wells.contrast([1], "u_min")
+        yield ResultRow(group, "u_min", lowest, status=measured, flags=_if_small(lowest))
+        yield ResultRow(group, "location", wells.location(), status=status)
+        if bootstrap and status != "unsupported":
+            yield ResultRow(group, "draws_without_well", replace(depth.blank(), value=wells.draws_without_well()))
+
+    def _sensitivity_rows(self, study: Study, group: Group) -> Iterator[ResultRow]:
+        condition, rules, sampling = (
+            self.condition(study, group),
+            self.rules(group),
+            study.sampling(group, False),
+        )
+        other: Literal["exact", "linear"] = "linear" if self.estimator == "exact" else "exact"
+        thresholds = sorted({max(1, round(rules.min_pairs * factor)) for factor in (0.25, 0.5, 1, 2, 4)})
+        ranges = range(max(3, rules.fit_range - 2), min(rules.fit_range + 3, self.cells(group.first).displacements) + 1)
+        variants = [
+            (f"u_star_{other}", None, replace(rules, estimator=other)),
+            *(("u_star_by_min_pairs", n, replace(rules, min_pairs=n)) for n in thresholds),
+            *(("u_star_by_fit_range", k, replace(rules, fit_range=k)) for k in ranges),
+        ]
+        for quantity, x, varied in variants:
+            wells = Wells([condition], varied, sampling)
+            depth, status = wells.contrast([1], "u_star")
+            yield ResultRow(group, quantity, depth, x, status)
+            if x is None:
+                yield from (ResultRow(group, f"u_{other}", estimate, k) for k, estimate in wells.curve().items())
+
+    def _gap_rows(self, pair: Pair, wells: Wells) -> Iterator[ResultRow]:
+        gap, status = wells.contrast([1, -1], "u_star")
+        lowest, measured = wells.contrast([1, -1], "u_min")
+        shared = (SHARED_CELLS(", ".join(str(k + 1) for k in wells.fitted) or "none"),)
+        yield ResultRow(pair, "gap", gap, status=status, flags=shared)
+        yield ResultRow(pair, "gap_u_min", lowest, status=measured, flags=shared)
+        best = gap if status == "ok" else lowest
+        if measured == "ok" and not best.resolved and best.high > best.low:
+            need = shortfall(best, self.resolve)
+            flags = (LIMITED_BY(need.limited_by) if best.n_seeds > 1 else ONE_SEED,)
+            more_seeds = need.more_seeds if best.n_seeds > 1 else np.nan
+            for quantity, more in (("more_documents", need.more_documents), ("more_seeds", more_seeds)):
+                yield ResultRow(pair, quantity, replace(best.blank(), value=more), self.resolve, flags=flags)
+
+    def _spread_rows(
+        self, study: Study, groups: list[Group], compared: list[tuple[Pair, Wells]]
+    ) -> Iterator[ResultRow]:
+        """The range of each model's depth over the corpora, and its ratio to the control's range."""
+        for family in partition(groups, lambda group: group.label):
+            if seeds := _common_seeds(family):
+                wells = [self.wells(study, group.at_seeds(seeds)) for group in family]
+                depth, suffix = _comparable_depth(wells, 1)
+                estimate = value_range([w.resampling for w in wells], [w.replicates(0, depth) for w in wells])
+                yield ResultRow(_across(family), "spread" + suffix, estimate)
+        for entries in partition(compared, lambda entry: (entry[0].model.label, entry[0].control.label)):
+            pairs = [pair for pair, _ in entries]
+            if seeds := _common_seeds([pair.model for pair in pairs]):
+                wells = [
+                    self.wells(study, p.model.at_seeds(seeds), p.control.at_seeds(seeds), bootstrap=False)
+                    for p in pairs
+                ]
+                depth, suffix = _comparable_depth(wells, 2)
+                tops, bottoms = ([w.replicates(condition, depth) for w in wells] for condition in range(2))
+                mismatches = next((pair.mismatches for pair in pairs if pair.mismatches), ())
+                about = Pair(_across([p.model for p in pairs]), _across([p.control for p in pairs]), mismatches)
+                yield ResultRow(
+                    about, "spread_ratio" + suffix, range_ratio([w.resampling for w in wells], tops, bottoms)
+                )
+
+    def answers(self, findings: Findings) -> Iterable[Answer]:
+        return presentation.answers(findings)
+
+    def tables(self, findings: Findings) -> Iterable[Table]:
+        return presentation.tables(findings)
+
+    def figures(self, findings: Findings) -> Iterable[ReportFigure]:
+        return *presentation.curve_figure(findings, self.estimator), *presentation.sensitivity_figure(findings)
+
+
+class AnalysisOfWells(Analysis):
+    """An analysis that fits wells, by the settings under `analysis.well` if that one is chosen too."""
+
+    well: Well = Well()  # how its wells are measured and fitted
+
+    def with_shared_settings(self, others: Iterable[Analysis]) -> Self:
+        return self.model_copy(update={"well": next((a for a in others if isinstance(a, Well)), self.well)})
+
+    @property
+    def axis(self) -> str:
+        return self.well.axis
+
+    def why_not_applicable(self, subject: Subject) -> str | None:
+        return self.well.why_not_applicable(subject)
+
+
+def _common_seeds(family: list[Group]) -> set[int]:
+    return set.intersection(*(group.seeds for group in family)) if len(family) > 1 else set()
+
+
+def _across(family: list[Group]) -> Group:
+    return replace(family[0], corpus=" / ".join(group.corpus for group in family))
+
+
+def _comparable_depth(wells: list[Wells], conditions: int) -> tuple[Depth, str]:
+    """U* if every corpus has a well; else the lowest measured U, and the suffix that says so."""
+    everywhere = all(w.status(condition) == "ok" for w in wells for condition in range(conditions))
+    return ("u_star", "") if everywhere else ("u_min", "_u_min")
+
+
+def _if_small(depth: Estimate) -> tuple[Flag, ...]:
+    return (SMALL,) if abs(depth.value) < SMALL_DEPTH else ()
+
+
+def _depth_flags(wells: Wells, rules: WellRules, depth: Estimate, status: Status) -> tuple[Flag, ...]:
+    if status == "unsupported":
+        return (TOO_FEW_PAIRS(len(wells.fitted), rules.fit_range, rules.min_pairs, rules.min_documents),)
+    return (NO_MINIMUM,) if status == "no_well" else _if_small(depth)
+
+
+def probe_well(run: Run) -> dict[str, float]:
+    """The lowest U(k) on a few validation documents, with loose thresholds: for a dashboard, not a paper."""
+    cells = Well().cells(run)
+    measured = [cells.measure(run, d) for d in Sample("validation", 2, run.settings.probe_documents).documents(run)]
+    stacked = Cells(*(np.stack([arrays[key] for arrays in measured]) for key in ("sums", "counts")))
+    rules = WellRules(min_pairs=20, min_documents=2, fit_range=default_range(run.top_frequency("paragraph")))
+    lowest, _ = Wells([[[stacked]]], rules, Sampling(np.arange(len(measured)), draws=0)).contrast([1], "u_min")
+    return {} if math.isnan(lowest.value) else {"well_u_min": lowest.value}

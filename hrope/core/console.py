@@ -1,0 +1,38 @@
+"""Messages and tables on the terminal."""
+
+import logging
+import sys
+from collections.abc import Iterable, Sequence
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
+        # Looked up each time, so that a progress bar can keep the message above itself.
+        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+
+
+def show_messages() -> logging.Logger:
+    log = logging.getLogger("hrope")
+    log.handlers, log.propagate = [_Messages()], False
+    log.setLevel(logging.INFO)
+    return log
+
+
+def printable(text: str) -> str:
+    """A user's text without the control characters that a terminal would obey."""
+    return "".join(c if c.isprintable() or c in "\n\t" or (c.isspace() and c > "\x9f") else repr(c)[1:-1] for c in text)
+
+
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(title=Text(printable(title), "bold"), title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
+    for name in header:
+        table.add_column(Text(name), overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(str(cell))) for cell in row))
+    Console(width=None if sys.stdout.isatty() else 1000).print(table)

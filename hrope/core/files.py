@@ -1,0 +1,54 @@
+"""Writes that either happen whole or not at all, and hashes of files."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from hrope.core.errors import HropeError
+
+PARTIAL_SUFFIX = ".partial"
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """Yield a file that replaces `path` once it is complete and on disk."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise write_error(path, error) from error
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def write_error(path: Path, error: OSError) -> HropeError:
+    return HropeError(
+        f"Could not write {path}: {error.strerror or error}. What was saved earlier is intact. "
+        "Free some disk space or choose a folder that you can write to, then run the same command again."
+    )
+
+
+def write_json(path: Path, value: object) -> None:
+    with atomic_write(path) as file:
+        file.write(json.dumps(value, indent=1).encode() + b"\n")
+
+
+def safe_name(name: str) -> str:
+    """A user's name for something, made fit to be part of a file name."""
+    return re.sub(r"[^\w.]+", "_", name).strip("._")[:40] or "_"
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

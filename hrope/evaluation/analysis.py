@@ -1,0 +1,62 @@
+"""The base class of the analyses. An analysis measures, summarises, and then shows what it has found."""
+
+from collections.abc import Iterable, Iterator
+from typing import ClassVar, Self
+
+from hrope.core.settings import Settings
+from hrope.evaluation.findings import Answer, Findings, Table
+from hrope.evaluation.groups import Group, Pair
+from hrope.evaluation.measurement import Measurement
+from hrope.evaluation.plots import ReportFigure
+from hrope.evaluation.rows import ResultRow
+from hrope.evaluation.study import Study
+from hrope.model.subject import Subject
+
+
+class Analysis(Settings):
+    """One question about the models. Its fields are the keys under `analysis.<name>`."""
+
+    name: ClassVar[str]
+    # Its quantities in what all analyses share: by column in the table of gaps, by title in the figure of effects.
+    gaps: ClassVar[dict[str, str]] = {}
+    effects: ClassVar[dict[str, str]] = {}
+
+    def with_shared_settings(self, others: Iterable["Analysis"]) -> Self:
+        """This analysis, having taken from the other chosen ones any settings that it shares with them."""
+        return self
+
+    def why_not_applicable(self, subject: Subject) -> str | None:
+        """The reason that this analysis cannot be made of a model, or None. Most analyses need text."""
+        return None if subject.has_corpus else "A pretrained model needs text to be measured on. Add corpus=<name>."
+
+    def measurements(self, subject: Subject) -> list[Measurement]:
+        """What the model must be run for. The engine does that in its workers, and keeps the arrays on disk."""
+        raise NotImplementedError
+
+    def summarise(self, study: Study, groups: list[Group], pairs: list[Pair]) -> Iterator[ResultRow]:
+        """The rows of results.csv, from `study.data`, for the groups and pairs that this analysis applies to."""
+        raise NotImplementedError
+
+    def answers(self, findings: Findings) -> Iterable[Answer]:
+        return ()
+
+    def figures(self, findings: Findings) -> Iterable[ReportFigure]:
+        return ()
+
+    def tables(self, findings: Findings) -> Iterable[Table]:
+        return [findings.listing()]
+
+
+class AxisAnalysis(Analysis):
+    """An analysis of one coordinate."""
+
+    axis: str = "paragraph"  # or sentence, or any further axis of the model or the corpus
+
+    def why_not_applicable(self, subject: Subject) -> str | None:
+        if not subject.has_corpus:
+            return super().why_not_applicable(subject)
+        known = subject.corpus.info.segment_axes
+        known += [axis for axis in subject.axes if subject.sees(axis) and axis not in (*known, "token")]
+        if self.axis not in known:
+            return f"Neither the model nor the corpus has segments of '{self.axis}'. Choices: {', '.join(known)}."
+        return None

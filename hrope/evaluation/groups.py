@@ -1,0 +1,163 @@
+"""Pool the runs that differ in their seed alone, label the groups, and pair each with its controls."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from data_modules.settings import OPERATIONAL
+from hrope.core.seeds import digest
+from hrope.model.subject import Subject
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """Models that differ in their seed alone. `corpus` and `label` are the names that the report shows."""
+
+    corpus: str
+    label: str
+    subjects: list[Subject]  # by seed
+
+    @property
+    def first(self) -> Subject:
+        return self.subjects[0]
+
+    def at_seeds(self, seeds: Iterable[int]) -> "Group":
+        wanted = set(seeds)
+        return Group(self.corpus, self.label, [subject for subject in self.subjects if subject.seed in wanted])
+
+    @property
+    def seeds(self) -> set[int]:
+        return {subject.seed for subject in self.subjects}
+
+
+@dataclass(frozen=True)
+class Pair:
+    """A model's group and its control's, at the seeds that both have."""
+
+    model: Group
+    control: Group
+    mismatches: tuple[str, ...] = ()  # what sets them apart, beyond what makes one the other's control
+
+
+def partition(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    parts = defaultdict(list)
+    for item in items:
+        parts[key(item)].append(item)
+    return list(parts.values())
+
+
+def _varying(tables: Sequence[Mapping[str, Any]]) -> list[str]:
+    keys = dict.fromkeys(key for table in tables for key in table)
+    return [key for key in keys if any(table.get(key) != tables[0].get(key) for table in tables)]
+
+
+def _labelled(name: str, differences: list[str]) -> str:
+    return f"{name} [{', '.join(differences)}]" if differences else name
+
+
+def _assignment(key: str, value: object) -> str:
+    shown = f"{value:.12g}" if isinstance(value, float) else "null" if value is None else value
+    return f"{key.removeprefix('model.').removeprefix('axes.')}={shown}"
+
+
+def form_groups(subjects: Sequence[Subject]) -> list[Group]:
+    def key(subject: Subject) -> str:
+        d = subject.description
+        return digest(
+            [d.model, d.settings, d.training_fingerprint, subject.has_corpus and subject.corpus.info.fingerprint]
+        )
+
+    pools = [sorted(pool, key=lambda subject: subject.seed) for pool in partition(subjects, key)]
+    firsts = [pool[0] for pool in pools]
+    groups = [Group(_corpus_label(pool[0], firsts), _model_label(pool[0], firsts), pool) for pool in pools]
+    return sorted(groups, key=lambda group: (group.corpus, not group.first.description.controls, group.label))
+
+
+def _corpus_label(subject: Subject, everyone: list[Subject]) -> str:
+    if not subject.has_corpus:
+        return ""
+    infos = {other.corpus.info.fingerprint: other.corpus.info for other in reversed(everyone) if other.has_corpus}
+    own = infos[subject.corpus.info.fingerprint]
+    namesakes = [
+        i.settings.model_dump(exclude=OPERATIONAL) for i in infos.values() if i.settings.name == own.settings.name
+    ]
+    settings = own.settings.model_dump(exclude=OPERATIONAL)
+    differences = [_assignment(key, settings[key]) for key in _varying(namesakes)]
+    if namesakes.count(settings) > 1:
+        differences.append(f"content={own.fingerprint[:6]}")
+    return _labelled(own.settings.name, differences)
+
+
+def _model_label(subject: Subject, everyone: list[Subject]) -> str:
+    own = subject.description
+    namesakes = [other.description for other in everyone if other.description.model == own.model]
+    differences = [f"scale={own.scale}"] if len({other.scale for other in namesakes}) > 1 else []
+    same_scale = [other.settings for other in namesakes if other.scale == own.scale]
+    differences += [_assignment(key, own.settings.get(key)) for key in _varying(same_scale)]
+    if own.training_fingerprint and own.training_fingerprint != subject.corpus.info.fingerprint:
+        versions = {other.training_fingerprint for other in namesakes if other.trained_on == own.trained_on}
+        differences.append(
+            f"trained on {own.trained_on}" + (f" {own.training_fingerprint:.6}" if len(versions) > 1 else "")
+        )
+    return _labelled(own.model, differences)
+
+
+def form_pairs(groups: list[Group]) -> tuple[list[Pair], list[str]]:
+    """Each group with the nearest group of each control that it names; and notices of what is amiss."""
+    pairs, notices = [], []
+    for group in groups:
+        for name in group.first.description.controls:
+            named = [g for g in groups if g.first.description.model == name and g is not group]
+            # Paired statistics need the same windows of the same documents.
+            candidates = [g for g in named if g.corpus == group.corpus and g.first.context == group.first.context]
+            if not candidates:
+                if any(g.first.corpus.info.settings.name == group.first.corpus.info.settings.name for g in named):
+                    notices.append(
+                        f"{group.label} and {name} on {group.corpus} are not matched: "
+                        "their tokens or context differ, so there is no gap."
+                    )
+                continue
+            control = min(
+                candidates, key=lambda g: (len(mismatches(group.first, g.first)), -len(g.seeds & group.seeds))
+            )
+            title = f"{group.label} and {control.label} on {group.corpus}"
+            if not (seeds := group.seeds & control.seeds):
+                notices.append(f"{title} are not matched: they share no seed, so there is no gap.")
+                continue
+            pair = _pair(group.at_seeds(seeds), control.at_seeds(seeds))
+            pairs.append(pair)
+            if pair.mismatches:
+                notices.append(f"{title} are not matched: they differ in {', '.join(pair.mismatches)}.")
+            if unpaired := sorted(group.seeds ^ control.seeds):
+                notices.append(f"The gaps between {title} leave out the seeds {unpaired}, which only one has.")
+    return pairs, notices
+
+
+def _pair(model: Group, control: Group) -> Pair:
+    differing = mismatches(model.first, control.first)
+    if not differing and [s.step for s in model.subjects] != [s.step for s in control.subjects]:
+        differing = ["the checkpoint's step"]
+    return Pair(model, control, tuple(differing))
+
+
+def mismatches(model: Subject, control: Subject) -> list[str]:
+    """The settings in which two models differ, beyond those that make one the other's control."""
+    a, b = model.description, control.description
+    axes = {*model.axes, *control.axes}
+    both = {axis for axis in axes if model.sees(axis) and control.sees(axis)}
+    either = {axis for axis in axes if model.sees(axis) or control.sees(axis)}
+    flat = "reading_order" in (d.settings.get("model.axes.token.rule") for d in (a, b))
+    rules = {key.split(".")[2] for key in _varying([a.settings, b.settings]) if ".rule" in key} & both
+
+    def by_design(key: str) -> bool:
+        if not key.startswith("model.axes."):
+            return key == "model.scheme" or (key == "model.indexing" and flat)
+        axis, setting = key.split(".")[2:4]
+        one_rule = setting == "rule" and (flat or len(rules | (either - both)) == 1)
+        return axis not in both or one_rule or (setting == "share" and both != either)
+
+    differing = [key for key in _varying([a.settings, b.settings]) if not by_design(key)]
+    return differing + ["the training corpus"] * (a.training_fingerprint != b.training_fingerprint)

@@ -1,0 +1,121 @@
+"""Measure once: what a model is run for is kept on disk, in parts, under a key of all that it depends on."""
+
+import io
+import zipfile
+import zlib
+from collections.abc import Callable, Container, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from data_modules.heldout import HeldOutDocument, held_out_documents
+from hrope.core.files import atomic_write
+from hrope.core.seeds import digest
+from hrope.core.settings import Settings
+from hrope.model.subject import Subject
+
+Arrays = dict[str, np.ndarray]
+TOTAL = "total_"  # arrays named so are added up over the documents; the others get a row for each
+
+# Raise this when a change to the model or to any measurement changes the numbers.
+_REVISION = 1
+_DOCUMENTS_PER_PART = 16
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Which held-out windows are measured."""
+
+    split: str
+    max_windows: int | None
+    max_documents: int | None
+
+    def documents(self, subject: Subject) -> list[HeldOutDocument]:
+        return held_out_documents(subject.corpus, self.split, subject.context, self.max_windows, self.max_documents)
+
+
+class Measurement(Settings):
+    """Something that a model is run for. Its class name and fields are the key of the stored arrays.
+
+    So never rename one, and give it no field that only the statistics need.
+    """
+
+    def parts(self, subject: Subject, sample: Sample) -> list[Callable[[], Arrays]]:
+        """Pieces of work whose arrays are joined along their first axis."""
+        raise NotImplementedError
+
+
+class PerDocument(Measurement):
+    def measure(self, subject: Subject, document: HeldOutDocument) -> Arrays:
+        """Arrays of the same shapes for every document."""
+        raise NotImplementedError
+
+    def parts(self, subject: Subject, sample: Sample) -> list[Callable[[], Arrays]]:
+        def measure_part(documents: list[HeldOutDocument]) -> Arrays:
+            measured = (self.measure(subject, document) for document in documents)
+            return _join({k: v if k.startswith(TOTAL) else np.asarray(v)[None] for k, v in m.items()} for m in measured)
+
+        documents, size = sample.documents(subject), _DOCUMENTS_PER_PART
+        return [partial(measure_part, documents[first : first + size]) for first in range(0, len(documents), size)]
+
+
+def _join(parts: Iterator[Arrays]) -> Arrays:
+    totals: Arrays = {}
+    rows: dict[str, list[np.ndarray]] = {}
+    for part in parts:
+        for key, values in part.items():
+            if key.startswith(TOTAL):
+                totals[key] = totals.get(key, 0) + values
+            else:
+                rows.setdefault(key, []).append(values)
+    return totals | {key: np.concatenate(values) for key, values in rows.items()}
+
+
+@dataclass(frozen=True)
+class Task:
+    """One measurement of one subject, kept below `root`."""
+
+    subject: Subject
+    measurement: Measurement
+    sample: Sample
+    root: Path
+
+    @property
+    def folder(self) -> Path:
+        name, settings = type(self.measurement).__name__, self.measurement.model_dump(mode="json")
+        key = digest([_REVISION, name, settings, self.subject.fingerprint, vars(self.sample)])
+        return self.root / f"{name}-{key[:16]}"
+
+    def _parts(self) -> dict[Path, Callable[[], Arrays]]:
+        folder, parts = self.folder, self.measurement.parts(self.subject, self.sample)
+        return {folder / f"{index:04}.npz": part for index, part in enumerate(parts)}
+
+    def missing(self) -> list[Path]:
+        return [path for path in self._parts() if not path.exists()]
+
+    def complete(self, wanted: Container[Path]) -> None:
+        for path, part in self._parts().items():
+            if path in wanted:
+                _write(path, part())
+
+    def result(self) -> Arrays:
+        return _join(_read_or_measure(path, part) for path, part in self._parts().items())
+
+
+def _write(path: Path, arrays: Arrays) -> None:
+    buffer = io.BytesIO()
+    np.savez_compressed(buffer, **arrays)  # type: ignore[arg-type]
+    with atomic_write(path) as file:
+        file.write(buffer.getvalue())
+
+
+def _read_or_measure(path: Path, part: Callable[[], Arrays]) -> Arrays:
+    try:
+        with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
+            return dict(archive)
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error):
+        arrays = part()
+        _write(path, arrays)
+        return arrays

@@ -1,0 +1,127 @@
+"""The rows of the results table, and the common ways to make them."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from hrope.evaluation.groups import Group, Pair
+from hrope.evaluation.study import Study
+from hrope.model.subject import Subject
+from hrope.stats.intervals import Estimate, Term, across_seeds, estimate_terms
+
+COLUMNS = (
+    *("analysis", "corpus", "model", "run", "step", "quantity", "x", "value", "ci_low", "ci_high"),
+    *("n_documents", "n_seeds", "status", "control", "axis", "layer", "interval", "boot_low", "boot_high"),
+    *("split", "note"),
+)
+
+
+@dataclass(frozen=True)
+class Flag:
+    """A remark on a result. Code tells flags apart by `kind` alone, so a sentence can be reworded freely."""
+
+    kind: str
+    sentence: str = field(compare=False)  # with a {} for each value
+    values: tuple[object, ...] = field(default=(), compare=False)
+
+    def __call__(self, *values: object) -> "Flag":
+        return replace(self, values=values)
+
+    def __str__(self) -> str:
+        return self.sentence.format(*self.values)
+
+
+NOT_MATCHED = Flag("not_matched", "not matched: they differ in {}")
+NOT_APPLICABLE = Flag("not_applicable", "{}")
+
+
+@dataclass(frozen=True)
+class ResultRow:
+    """An estimate about a group, about a pair, or with `single` about the group's one run."""
+
+    about: Group | Pair
+    quantity: str
+    estimate: Estimate
+    x: float | None = None
+    status: str | None = None  # by default ok, or unsupported if there is no value
+    flags: tuple[Flag, ...] = ()
+    single: bool = False
+    layer: int | None = None
+    axis: str | None = None  # by default the analysis's own
+
+    def record(self, study: Study) -> dict[str, object]:
+        """The `COLUMNS` of results.csv, and beside them the flags and bare names that the report decides by."""
+        pair = self.about if isinstance(self.about, Pair) else None
+        group = self.about.model if isinstance(self.about, Pair) else self.about
+        e, steps = self.estimate, {subject.step for subject in group.subjects}
+        flags = (NOT_MATCHED(", ".join(pair.mismatches)), *self.flags) if pair and pair.mismatches else self.flags
+        partial = "seeds only" if not e.n_documents else "" if e.n_seeds > 1 else "documents only"
+        optimistic, has_interval = (
+            " (optimistic: few sources)" * study.is_optimistic(group.corpus),
+            not math.isnan(e.low),
+        )
+        return {
+            "corpus": group.corpus,
+            "model": group.label,
+            "run": group.first.name if self.single else "",
+            "step": steps.pop() if len(steps) == 1 and group.label else None,
+            "quantity": self.quantity,
+            "x": self.x,
+            **{"value": e.value, "ci_low": e.low, "ci_high": e.high, "boot_low": e.boot_low, "boot_high": e.boot_high},
+            "n_documents": e.n_documents or None,
+            "n_seeds": (e.n_seeds or len(group.subjects)) if group.label else None,
+            "status": self.status or ("unsupported" if math.isnan(e.value) else "ok"),
+            "control": (pair.control.label or pair.control.corpus) if pair else "",
+            "layer": self.layer,
+            "interval": (partial or "documents and seeds") + optimistic if has_interval else "",
+            "note": "; ".join(map(str, flags)),
+            "flags": flags,
+            "interval_caveat": (partial + optimistic).strip() if has_interval else "",
+            "corpus_name": group.first.corpus.info.settings.name if group.first.has_corpus else "",
+            "model_name": group.first.description.model,
+            "control_name": pair.control.first.description.model if pair else "",
+        }
+
+
+def pooled_and_single(group: Group) -> Iterator[tuple[Group, bool]]:
+    """The group, then each of its runs alone, with the value for `ResultRow.single`."""
+    yield group, False
+    for subject in group.subjects:
+        yield group.at_seeds([subject.seed]), True
+
+
+Terms = Callable[[Subject], list[Term]]  # a model's value, as a sum of means over documents
+
+
+def mean_rows(
+    study: Study, groups: list[Group], quantity: str, terms: Terms, x: float | None = None
+) -> Iterator[ResultRow]:
+    """The mean of `terms` over documents, for each group and for each of its runs."""
+    for whole in groups:
+        for group, single in pooled_and_single(whole):
+            estimate = estimate_terms([terms(s) for s in group.subjects], study.sampling(group, not single))
+            yield ResultRow(group, quantity, estimate, x, single=single)
+
+
+def gap_rows(study: Study, pairs: list[Pair], quantity: str, terms: Terms, *flags: Flag) -> Iterator[ResultRow]:
+    """The model's value less its control's, per seed."""
+    for pair in pairs:
+        seeds = zip(pair.model.subjects, pair.control.subjects, strict=True)
+        per_seed = [[*terms(model), *(-term for term in terms(control))] for model, control in seeds]
+        yield ResultRow(pair, quantity, estimate_terms(per_seed, study.sampling(pair.model)), flags=flags)
+
+
+class Key(NamedTuple):
+    quantity: str
+    x: float | None = None
+    layer: int | None = None
+    axis: str | None = None
+
+
+def seed_rows(group: Group, per_seed: list[dict[Key, float]]) -> Iterator[ResultRow]:
+    """Rows for numbers that depend on no sample of documents: their mean over seeds, then each run's own."""
+    for (part, single), tables in zip(pooled_and_single(group), (per_seed, *([t] for t in per_seed)), strict=True):
+        for key in dict.fromkeys(key for table in tables for key in table):
+            estimate = across_seeds([table[key] for table in tables if key in table])
+            yield ResultRow(part, key.quantity, estimate, key.x, single=single, layer=key.layer, axis=key.axis)

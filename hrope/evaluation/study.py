@@ -1,0 +1,74 @@
+"""The models of one evaluation in their groups and pairs, and the measurements that analyses read of them."""
+
+import os
+from collections.abc import Callable
+from functools import lru_cache
+
+import numpy as np
+
+from data_modules.build.cache import cache_root
+from hrope.config import EvaluateSettings
+from hrope.core.seeds import derive_seed
+from hrope.evaluation.groups import Group, form_groups, form_pairs, partition
+from hrope.evaluation.measurement import Arrays, Measurement, Sample, Task
+from hrope.model.subject import Subject
+from hrope.stats.intervals import Sampling
+
+_ENOUGH_SOURCES = 10
+
+
+class Study:
+    """`data(subject, measurement)` gives the arrays of a measurement, from the disk if they are there."""
+
+    def __init__(self, subjects: list[Subject], settings: EvaluateSettings) -> None:
+        self.settings = settings
+        self.groups = form_groups(subjects)
+        self.pairs, self.notices = form_pairs(self.groups)
+        self.data: Callable[..., Arrays] = lru_cache(maxsize=48)(self._data)
+        self._samples: dict[int, Sample] = {}
+        self._optimistic: set[str] = set()
+        # Models that could be compared see the same windows, even if their scales' defaults differ.
+        for peers in partition(self.groups, lambda group: (group.corpus, group.first.context)):
+            members = [subject for group in peers for subject in group.subjects]
+            sample = Sample(
+                settings.split,
+                _limit(settings.max_windows, [s.defaults.max_windows for s in members]),
+                _limit(settings.max_documents, [s.defaults.max_documents for s in members]),
+            )
+            self._samples |= dict.fromkeys(map(id, members), sample)
+
+    def task(self, subject: Subject, measurement: Measurement) -> Task:
+        root = subject.measurements
+        if not os.access(next(path for path in (root, *root.parents) if path.exists()), os.W_OK):
+            root = cache_root(self.settings.cache_dir) / "measurements"
+        return Task(subject, measurement, self._samples[id(subject)], root)
+
+    def _data(self, subject: Subject, measurement: Measurement) -> Arrays:
+        return self.task(subject, measurement).result()
+
+    def sampling(self, group: Group, bootstrap: bool = True) -> Sampling:
+        """The units of resampling: the documents' sources, or the documents where there are few sources."""
+        sources = [document.source for document in self._samples[id(group.first)].documents(group.first)]
+        distinct, units = np.unique(sources, return_inverse=True)
+        if len(distinct) < min(_ENOUGH_SOURCES, len(sources)):
+            units = np.arange(len(sources))
+            self._optimistic.add(group.corpus)
+            self.notify(
+                f"The held-out documents of {group.corpus} are pieces of only {len(distinct)} source(s), "
+                "so their intervals are optimistic."
+            )
+        seed = derive_seed(self.settings.seed, "documents", group.first.corpus.info.fingerprint)
+        return Sampling(units, self.settings.bootstrap_draws * bootstrap, seed)
+
+    def is_optimistic(self, corpus: str) -> bool:
+        return corpus in self._optimistic
+
+    def notify(self, notice: str) -> None:
+        if notice not in self.notices:
+            self.notices.append(notice)
+
+
+def _limit(told: int | str | None, defaults: list[int | None]) -> int | None:
+    if told is None:
+        return min((limit for limit in defaults if limit is not None), default=None)
+    return told if isinstance(told, int) else None

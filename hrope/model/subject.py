@@ -1,0 +1,104 @@
+"""A subject is a model that the analyses can measure: one of our runs, or a pretrained model."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from data_modules.heldout import Window, held_out_documents
+from data_modules.store import Store
+from data_modules.store.stream import TokenStream
+from data_modules.windows import document_windows
+from hrope.config import Description, EvaluationDefaults
+from hrope.model.capture import Continuation, Prefix
+
+
+class Subject(Protocol):
+    """All that an analysis may ask of a model. A class that inherits from this gets the methods that have a body."""
+
+    name: str
+    seed: int
+    device: str
+    context: int  # the length of the windows that it is measured on
+    training_context: int | None  # None where that is not known
+    position_limit: int | None  # how many positions it has, if they run out
+    axes: list[str]  # the columns of `coords`
+    attention_shape: tuple[int, int]  # layers and heads
+    is_rotary: bool
+    is_additive: bool  # whether it adds a `position_table` to its embeddings
+    has_corpus: bool
+    corpus: Store  # the text that it is measured on, if `has_corpus`
+    description: Description
+    defaults: EvaluationDefaults
+    measurements: Path  # the folder that keeps what has been measured
+
+    @property
+    def step(self) -> int | None: ...
+
+    @property
+    def tokenizer(self) -> Tokenizer: ...
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash that changes with anything about the model or its text that a measurement depends on."""
+
+    def sees(self, axis: str) -> bool:
+        """Whether that coordinate can change the model's output."""
+
+    def top_frequency(self, axis: str) -> float:
+        """The fastest rotary frequency of an axis, which decides how far out a well is looked for."""
+        return 1.0
+
+    def frequencies(self) -> dict[str, Tensor]:
+        """The rotary frequencies of each axis that has some."""
+
+    def position_table(self) -> Tensor:
+        """The vectors that an additive model adds at each position: [positions, width]."""
+
+    def window(
+        self, document: TokenStream, name: str, start: int, stop: int, rule: tuple[str, str] | None = None
+    ) -> Window:
+        """A span of a document with its coordinates. `rule` is (axis, name of a label rule), in place of its own."""
+
+    def after_prefix(self, prefix_tokens: Tensor, prefix_coords: Tensor) -> Continuation:
+        """Run a prefix once, and return a function that gives the hidden states of any continuation."""
+
+    def attention_by_layer(
+        self, tokens: Tensor, coords: Tensor, first_query: int = 0, prefix: Prefix | None = None
+    ) -> Iterator[Tensor]:
+        """Each layer's weights [batch, heads, queries, keys], for tokens [time] and coords [batch, time, axes]."""
+
+    def token_losses(self, tokens: Tensor, coords: Tensor) -> Tensor:
+        """The loss of each token but the first, in nats: [time - 1]."""
+
+    def attention(self, tokens: Tensor, coords: Tensor) -> Tensor:
+        """All attention weights [layers, heads, time, time], for tokens [time] and coords [time, axes]."""
+        return torch.stack([layer[0].clone() for layer in self.attention_by_layer(tokens, coords[None])])
+
+    def windows(self, split: str = "test") -> Iterator[Window]:
+        """The held-out windows that the analyses see by default."""
+        limits = self.defaults.max_windows, self.defaults.max_documents
+        for document in held_out_documents(self.corpus, split, self.context, *limits):
+            yield from self.windows_of(document.load(), document.name)
+
+    def windows_of(self, document: TokenStream, name: str, rule: tuple[str, str] | None = None) -> Iterator[Window]:
+        """One document, cut into consecutive windows."""
+        for start, stop in document_windows(len(document), self.context):
+            yield self.window(document, name, start, stop, rule)
+
+    def tokenise(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False).ids
+
+    def decode(self, tokens: Tensor) -> str:
+        return self.tokenizer.decode(tokens.tolist(), skip_special_tokens=False)
+
+    def release(self) -> None:
+        """Free the weights. They are read again when they are next needed."""
+        vars(self).pop("model", None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker process loads the weights and any outside label rule itself."""
+        return {key: value for key, value in vars(self).items() if key not in ("model", "labeller")}

@@ -30,7 +30,7 @@ __all__ = [
 _HOMES = {
     "CorpusDataModule": "data_modules.datamodule",
     "HierarchicalRotary": "hrope.positions.rotary",
-    "HropeError": "data_modules.base",
+    "HropeError": "hrope.core.errors",
     "LabelRequest": "hrope.positions.labels",
     "LanguageModel": "hrope.training.module",
     "Run": "hrope.runs.run",

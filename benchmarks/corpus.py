@@ -1,10 +1,16 @@
-"""hrope-prepare on made-up prose: throughput, growth with size, and the memory of all its processes."""
+"""hrope-prepare on made-up prose: throughput, growth with size, and the memory of all its processes.
+
+`python -m benchmarks.corpus <folder>` sets this code against another checkout, in turns.
+"""
 
 import json
+import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -45,7 +51,7 @@ def _resident_bytes(pid: int) -> int:
     return 1024 * sum(rss for own, parent, rss in rows if pid in (own, parent))
 
 
-def _prepare(path: Path, succeed: bool = True) -> tuple[float, int]:
+def _prepare(path: Path, succeed: bool = True, checkout: Path = Path(__file__).parents[1]) -> tuple[float, int]:
     arguments = [
         "corpus=text",
         f"corpus.path={path}",
@@ -54,11 +60,15 @@ def _prepare(path: Path, succeed: bool = True) -> tuple[float, int]:
         f"cache_dir={path.parent}",
     ]
     command = [sys.executable, "-c", "from hrope.cli.prepare import main; main()", *arguments]
+    shutil.rmtree(path.parent / "stores", ignore_errors=True)
     started, peak = time.perf_counter(), 0
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, cwd=checkout
+    ) as process:
         while process.poll() is None:
             peak = max(peak, _resident_bytes(process.pid))
-            time.sleep(0.4)
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(0.4)
         if (process.returncode == 0) != succeed:
             raise RuntimeError(process.communicate()[1])
     return time.perf_counter() - started, peak
@@ -85,3 +95,15 @@ def run(scratch: Path) -> Iterator[Finding]:
     )
     line.write_text(words * 4)
     yield Finding("Seconds to refuse a document above the size limit", [_prepare(line, succeed=False)[0]])
+
+
+def against(other: Path, scratch: Path) -> Iterator[Finding]:
+    for megabytes, rounds in ((20, 3), (200, 1)):
+        _write_prose(path := scratch / "prose.jsonl", megabytes)
+        speeds = [_prepare(path, checkout=other)[0] / _prepare(path)[0] for _ in range(rounds)]
+        yield Finding(f"Preparing {megabytes} MB of prose: speed over {other.name}", speeds, low=1)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        print(*against(Path(sys.argv[1]), Path(folder)), sep="\n")

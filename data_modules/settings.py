@@ -1,18 +1,25 @@
 """The settings that decide what a corpus store holds."""
 
 import codecs
-from typing import Literal
+from pathlib import Path
+from typing import Annotated, Literal
 
-from pydantic import PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from hrope.core.plugins import Plugin
 from hrope.core.settings import Settings
 
-Layout = Literal["blank_lines", "lines", "markdown", "python", "wikitext"]
+Layout = Literal["blank_lines", "lines", "indented", "markdown", "python", "wikitext"]
 Indexing = Literal["nested", "global"]
+Workers = Annotated[PositiveInt, Field(le=1024)]
 BUILT_IN_AXES = ("paragraph", "sentence", "token")  # the first columns of all coordinates
 TOKEN_COLUMN = BUILT_IN_AXES.index("token")
 SPLITS = ("train", "validation", "test")
+SPLIT_NAMES = {  # what files and data sets call them
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+    "test": "test",
+}
 
 # These say where and how fast a store is built, not what it holds.
 OPERATIONAL = {"name", "path", "store", "workers", "max_document_mb"}
@@ -28,7 +35,9 @@ class CorpusSettings(Settings):
     config: str | None = None  # that data set's configuration
     revision: str | None = None  # its branch or commit
     column: str | None = None  # of the text in a table; None: the one that clearly holds it
-    encoding: str | None = None  # of the files; None: as they declare or appear to be
+    header: Annotated[int, Field(ge=0, le=10_000)] | None = None  # its line in a CSV or TSV file; 0: there is none
+    quoting: Literal["auto", "csv", "none"] = "auto"  # none: quotes in a table are text; auto: so in some TSV files
+    encoding: str | None = None  # of the files that are not Unicode; None: as they appear to be
 
     layout: Literal["auto"] | Layout = "auto"  # what marks a paragraph; auto: by each file's type and lines
     sentences: Literal["punkt", "punkt_tab"] = "punkt"  # Punkt trained on this corpus, or NLTK's English one
@@ -36,18 +45,19 @@ class CorpusSettings(Settings):
     separators: Literal["keep", "drop"] = "keep"  # whether the newlines between paragraphs stay in the text
 
     tokenizer: str = "bpe"  # bpe trains one on this corpus; or gpt2, a Hub id or a tokenizer.json
-    vocab_size: PositiveInt = 4096  # of the bpe tokenizer
+    vocab_size: Annotated[PositiveInt, Field(le=2**20)] = 4096  # of the bpe tokenizer
     max_tokens: PositiveInt | None = None  # in the training split; None: all the text
 
-    workers: PositiveInt | None = None  # processes that build the store; None: the cores, up to 8
-    max_document_mb: PositiveFloat = 50  # a document of more million characters is refused
+    workers: Workers | None = None  # processes that build the store; None: the cores, up to 8
+    max_document_mb: Annotated[PositiveFloat, Field(le=1e5)] = 50  # the most characters in a document, in millions
 
     @field_validator("encoding")
     @classmethod
     def _known_encoding(cls, name: str | None) -> str | None:
         try:
+            "".encode(name or "utf-8")  # refuses codecs such as base64, which give no text
             return name and codecs.lookup(name).name
-        except LookupError:
+        except (LookupError, UnicodeError):
             raise ValueError("Python knows no such encoding; try utf-8, utf-16, cp1252 or gb18030") from None
 
     @model_validator(mode="after")
@@ -55,6 +65,11 @@ class CorpusSettings(Settings):
         if self.tokenizer == "bpe" and self.vocab_size < 257:
             raise ValueError("corpus.vocab_size must be at least 257: 256 bytes and the end-of-text token")
         return self
+
+    def is_read_like(self, other: "CorpusSettings") -> bool:
+        """Whether both name the same input, with the same settings."""
+        same_place = (self.path and Path(self.path).resolve()) == (other.path and Path(other.path).resolve())
+        return same_place and self.model_dump(exclude=OPERATIONAL) == other.model_dump(exclude=OPERATIONAL)
 
     def for_evaluation(self, tokenizer: str) -> "CorpusSettings":
         """This corpus under a model's own tokenizer. Only its held-out part is used, so little else is read."""

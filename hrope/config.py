@@ -19,12 +19,14 @@ from pydantic import (
     model_validator,
 )
 
-from data_modules.settings import BUILT_IN_AXES, CorpusSettings, Indexing
+from data_modules.settings import BUILT_IN_AXES, CorpusSettings, Indexing, Workers
 from hrope.core.plugins import Plugin, plugins_in
 from hrope.core.settings import Settings
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
+Length = Annotated[int, Field(ge=2, le=2**20)]  # of a window, in tokens
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
 RuleName = Literal["real", "random", "resampled", "periodic", "constant", "reading_order", "none"]
 
 _SHORT_PRECISIONS = {"32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
@@ -54,10 +56,10 @@ class ModelSettings(Settings):
         "sentence": AxisSettings(share=0.25),
         "token": AxisSettings(share=0.5, base=10_000),
     }
-    layers: PositiveInt = 8  # transformer blocks
+    layers: Annotated[PositiveInt, Field(le=1024)] = 8  # transformer blocks
     heads: PositiveInt = 8  # attention heads in each block
-    width: PositiveInt = 512  # of the residual stream
-    context: Annotated[int, Field(ge=2)] = 1024  # the tokens in a training window
+    width: Annotated[PositiveInt, Field(le=2**15)] = 512  # of the residual stream
+    context: Length = 1024  # the tokens in a training window
     dropout: BelowOne = 0.1  # on the embeddings and on what each block adds, not on attention
 
     @field_validator("axes")
@@ -162,9 +164,9 @@ class TrainSettings(Settings):
     model: ModelSettings = ModelSettings()
     corpus: CorpusSettings = CorpusSettings()
     optim: OptimSettings = OptimSettings()
-    seed: NonNegativeInt = 0  # of the initial weights, the batches, the dropout and any random labels
-    steps: PositiveInt = 5000  # updates of the weights
-    batch_size: PositiveInt = 16  # windows in a step, over all devices
+    seed: Seed = 0  # of the initial weights, the batches, the dropout and any random labels
+    steps: Annotated[PositiveInt, Field(le=10**9)] = 5000  # updates of the weights
+    batch_size: Annotated[PositiveInt, Field(le=2**16)] = 16  # windows in a step, over all devices
     validate_every: PositiveInt = 250  # steps; the last step is validated too
     validation_windows: PositiveInt | None = 256  # evenly spread over the validation split; None: all of it
     init_from: str | None = None  # a run folder or weights file to start from
@@ -236,18 +238,18 @@ class TrainSettings(Settings):
 class EvaluateSettings(Settings):
     runs: str | tuple[str, ...] | None = None  # folders or globs; None: runs/, unless `pretrained` is given
     pretrained: str | None = None  # the Hub id or folder of a transformers model
-    pretrained_context: Annotated[int, Field(ge=2)] = 512  # the length of that model's windows
+    pretrained_context: Length = 512  # the length of that model's windows
     corpus: CorpusSettings | None = None  # in place of each run's own
     analysis: dict[str, dict[str, Any]] = {}  # by name, each with its own settings
     split: Literal["test", "validation", "both"] = "test"  # the held-out text that is measured
     checkpoint: Literal["last", "best"] | NonNegativeInt = "last"  # which weights; a number is a step
     max_windows: PositiveInt | Literal["all"] | None = None  # of a document; None: as the runs' scale says
     max_documents: PositiveInt | Literal["all"] | None = None  # None: as the runs' scale says
-    bootstrap_draws: NonNegativeInt = 2000  # for boot_low and boot_high, beside the main interval
-    seed: NonNegativeInt = 0  # of the bootstrap and of geometry's random choices
+    bootstrap_draws: Annotated[int, Field(ge=0, le=100_000)] = 2000  # for boot_low and boot_high
+    seed: Seed = 0  # of the bootstrap and of geometry's random choices
     out: str = "reports/latest"  # the report's folder
     device: str = "auto"  # or cpu, mps, cuda, cuda:<index>
-    workers: PositiveInt | None = None  # processes; None: one for each GPU, or for every four cores
+    workers: Workers | None = None  # processes; None: one for each GPU, or for every four cores
     allow_code: bool = False  # whether a run may import the outside label rule that it names
     cache_dir: str | None = None  # as in training
     logger: LoggerSettings = LoggerSettings()

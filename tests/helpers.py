@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import io
 import json
 import multiprocessing
 import os
@@ -9,6 +10,7 @@ import random
 import signal
 import subprocess
 import sys
+import tarfile
 import time
 from pathlib import Path
 
@@ -88,6 +90,16 @@ def as_text(document):
 def write_lines(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+def tar(files):
+    """The bytes of a tar file with these contents, by name."""
+    with tarfile.open(fileobj=(data := io.BytesIO()), mode="w") as archive:
+        for name, content in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    return data.getvalue()
 
 
 def write_prose(path, **options):

@@ -52,6 +52,12 @@ from helpers import ROOT
         ("evaluate analysis=[shuffle] analysis.well.min_pairs=5", "needs well among"),
         ("evaluate split=train", "'test', 'validation' or 'both'"),
         ("prepare corpus.encoding=klingon", "no such encoding"),
+        ("prepare corpus.encoding=base64", "no such encoding"),
+        ("prepare corpus.vocab_size=10000000000", "less than or equal to 1048576"),
+        ("train model.width=1000000", "less than or equal to 32768"),
+        ("train batch_size=1000000000", "less than or equal to 65536"),
+        ("evaluate bootstrap_draws=1000000000", "less than or equal to 100000"),
+        ("evaluate analysis.shuffle.permutations=1000000000", "less than or equal to 1000"),
     ],
 )
 def test_a_mistake_gets_one_message_before_any_work(cli, tmp_path, arguments, expected):

@@ -130,3 +130,10 @@ def test_another_corpus_and_another_checkpoint(trained, tmp_path):
     assert (other["corpus"], other["model"]) == ("other", "hierarchical [trained on text]") and other["value"] != last[
         "value"
     ]
+
+
+def test_links_that_lead_in_a_circle_do_not_hang_the_search_for_runs(trained, tmp_path):
+    (tmp_path / "runs/inner").mkdir(parents=True)
+    for link, target in {"inner/up": "..", "inner/again": "..", "inner/run": trained()}.items():
+        (tmp_path / "runs" / link).symlink_to(target)
+    assert analyze(tmp_path / "runs", "loss")["n_seeds"].tolist() == [1, 1, 1]

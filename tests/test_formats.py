@@ -1,6 +1,7 @@
 """Every later release must open the folders in tests/formats. Add new ones; never rewrite these."""
 
 import json
+import re
 import shutil
 
 import pandas as pd
@@ -9,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import hrope
-from helpers import ROOT, metrics, weights
+from helpers import ROOT, as_text, made_up_documents, manifest, metrics, weights, write_lines
 from hrope.config import TrainSettings
 from hrope.training.job import train
 
@@ -44,6 +45,34 @@ def test_an_old_store_still_gives_the_old_identity_and_an_old_checkpoint_resumes
         pd.read_csv(folder / "metrics.csv")["train_loss"].tolist() for folder in (interrupted, finished)
     )
     assert resumed == pytest.approx(straight, rel=1e-5)
+
+
+def test_a_released_run_keeps_the_rules_that_cut_its_text(trained):
+    (folder,) = (ROOT / "tests/formats/1/finished").iterdir()
+    sentences = [hrope.load_run(f).encode("वह गया। हम रहे।")[1][-1, 1].item() for f in (folder, trained())]
+    assert sentences == [0, 1]
+
+
+def test_a_run_on_the_old_segments_is_named_and_can_be_finished(cli, tmp_path):
+    rows = [{"text": as_text(document).replace(". ", ".[1] ")} for document in made_up_documents(40)]
+    command = ["train", "scale=tiny", "corpus=text", "logger=none", "steps=4", "probe_documents=0", "cache_dir=cache"]
+    corpus = f"corpus.path={write_lines(tmp_path / 'a.jsonl', rows)}"
+    cli(*command, corpus, before=as_released_and_stopped).failed()
+    (earlier,) = cli.runs()
+    output = cli(*command, corpus).succeeded()
+    assert f"{earlier.name}, used the old segments" in output and len(cli.runs()) == 2
+    assert "Resuming" in cli(*command, re.search(r"corpus\.store=\S+", output).group()).succeeded()
+    assert manifest(earlier)["status"] == "finished"
+    assert "old segments" not in cli(*command, corpus, "seed=1").succeeded()
+
+
+def as_released_and_stopped():
+    from benchmarks.gpu_check import StopAt
+    from data_modules.build import builder, cache
+    from hrope.training.module import LanguageModel
+
+    builder.RULES = cache._READER_REVISION = 1
+    LanguageModel.configure_callbacks = lambda _: [StopAt(2)]
 
 
 def test_a_run_that_format_1_left_in_mid_step_resumes_by_the_same_command(cli, tmp_path):

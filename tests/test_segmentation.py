@@ -1,5 +1,4 @@
 import json
-from itertools import accumulate
 
 import numpy as np
 import pytest
@@ -10,10 +9,8 @@ from data_modules.segment import find_paragraphs
 from data_modules.segment.document import Notes, RawDocument
 from data_modules.segment.layout import detect_layout
 from data_modules.segment.python import FALLBACK
-from data_modules.segment.sentences import SentenceSplitter, train_punkt
 from data_modules.store.offsets import WordCache, chunks, tokens_with_offsets
-from helpers import build, write_lines
-from hrope.core.errors import HropeError
+from helpers import build
 
 
 def paragraphs(text, layout, notes=None):
@@ -57,6 +54,18 @@ def test_markdown_fences_lists_and_sections():
     assert [p.labels["section"] for p in document.paragraphs] == [[0], [0], [0], [1], [1]]
 
 
+def test_markdown_tells_indented_code_from_a_lists_own_lines_and_a_rule_from_front_matter():
+    text = "---\nNo setting.\n\n---\n\n\tif a. b:\n\n\t    c\n\n1. One\n\n    More of\n    one.\n\n> ```\n> x\n> ```"
+    assert paragraphs(text, "markdown") == [
+        ["--- No setting.\n\n"],
+        ["---\n\n"],
+        ["\tif a. b:\n\n", "\t    c\n\n"],
+        ["1. One\n\n"],
+        ["More of one.\n\n"],
+        ["> ```\n", "> x\n", "> ```\n\n"],
+    ]
+
+
 @pytest.mark.parametrize(
     ("text", "layout"),
     [
@@ -64,6 +73,9 @@ def test_markdown_fences_lists_and_sections():
         ("It was far. Nobody walked it.\nWe drove. It took an hour.\n" * 9, "lines"),
         (("Title\n\n" + "It was far. Nobody walked it.\n" * 3 + "\n") * 9, "lines"),
         ("One sentence a line.\nAs some people write.\nIt helps with diffs.\n\n" * 9, "blank_lines"),
+        ("  It was a long way to the\nriver, and nobody had\nwalked it.\n  We did.\n" * 9, "indented"),
+        ("Chapter\n  It was far. Nobody walked it.\n  We drove. It took an hour.\n" * 9, "lines"),
+        ("वह घर गया।\nहम यहाँ रहे।\n" * 9, "lines"),
         ("天气很好。我们出去。\n他回家了。她也走了。\n" * 9, "lines"),
     ],
 )
@@ -76,48 +88,6 @@ def test_wrapped_prose_without_blank_lines_is_doubted():
     notes = Notes()
     detect_layout(["It was a long way to the\n" * 9], "book.txt", notes)
     assert "book.txt has no blank lines" in notes.warnings[0]
-
-
-def test_trained_punkt_learns_abbreviations_and_cjk_marks_end_sentences():
-    text = " ".join(f"We met Dr. Lee at gate {n} today. They walked home together afterwards." for n in range(50))
-    assert len(SentenceSplitter(train_punkt("")).split("We met Dr. Lee. He left.")) == 3
-    splitter = SentenceSplitter(train_punkt(text))
-    assert splitter.split("We met Dr. Lee. He left.\n\n") == ["We met Dr. Lee. ", "He left.\n\n"]
-    assert splitter.split("「好。」他走了！真的？\n\n") == ["「好。」", "他走了！", "真的？\n\n"]
-
-
-def test_the_shortcuts_give_what_plain_punkt_gives():
-    import random
-
-    from nltk.tokenize.punkt import PunktSentenceTokenizer, PunktTrainer
-
-    from data_modules.segment.punkt import QuickToken, QuickTokenizer
-
-    words = [
-        "Dr. Lee",
-        "J. Smith",
-        "the",
-        "The",
-        "house",
-        "house.",
-        "House,",
-        "3.",
-        "etc.",
-        "(so.)",
-        "why?",
-        "far-off.",
-    ]
-    text = " ".join(random.Random(0).choices(words + ["house", "the"] * 5, k=4000))
-    plain, quick = (PunktTrainer(text, **options).get_params() for options in ({}, {"token_cls": QuickToken}))
-    assert vars(plain) == vars(quick) and "dr" in plain.abbrev_types
-    plain.collocations.add(("house", "the"))
-    assert QuickTokenizer(plain).tokenize(text) == PunktSentenceTokenizer(plain).tokenize(text)
-
-
-def test_a_missing_punkt_tab_is_an_error_and_no_silent_switch(prose, monkeypatch):
-    monkeypatch.setattr("nltk.data.path", [])
-    with pytest.raises(HropeError, match=r"nltk\.downloader punkt_tab"):
-        build(prose, sentences="punkt_tab")
 
 
 def test_a_token_belongs_to_its_first_visible_character(store):
@@ -134,13 +104,35 @@ def test_a_literal_end_of_text_stays_text(store):
 
 
 PIECES = st.sampled_from(
-    ["\n", "\n\n", "\r\n", " ", "\t", ". A", "。", "```", "# ", "- ", '"""', "(", ")", "\x1c", "'s", "😀", "\u3000"]
+    [
+        "\n",
+        "\n\n",
+        "\r\n",
+        " ",
+        "\t",
+        ". A",
+        "。",
+        "```",
+        "# ",
+        "- ",
+        '"""',
+        "(",
+        ")",
+        "\x1c",
+        "'s",
+        "😀",
+        "\u3000",
+        "।",
+        "[1]",
+        " »",
+        "    ",
+    ]
 )
 TEXTS = st.lists(st.text(max_size=6) | PIECES, max_size=30).map("".join)
 
 
 @settings(max_examples=400, derandomize=True, deadline=None, database=None)
-@given(TEXTS, st.sampled_from(["blank_lines", "lines", "markdown", "python", "wikitext"]))
+@given(TEXTS, st.sampled_from(["blank_lines", "lines", "indented", "markdown", "python", "wikitext"]))
 def test_any_text_survives_and_every_token_has_one_sentence_and_paragraph(store, text, layout):
     document = store.encoder.segment(find_paragraphs(RawDocument(text, layout, ""), Notes()))
     assert "".join(document.text.split()) == "".join(text.lstrip("\ufeff").split())
@@ -233,33 +225,6 @@ def test_the_known_counts_of_wikitext_in_the_hubs_row_form(real_data, tmp_path, 
         rows = [line + "\n" if line.strip() else "" for line in lines]
         pd.DataFrame({"text": rows}).to_parquet(tmp_path / f"{split}-00000-of-00001.parquet")
     assert counts_of({"source": "wikitext", key: str(tmp_path)}, lambda document: len(document.paragraphs)) == WIKITEXT
-
-
-def test_sentence_boundaries_reach_an_f1_of_086_on_ud_english(real_data, tmp_path):
-    documents = []
-    for line in (real_data / "ud-english-ewt/en_ewt-ud-dev.conllu").read_text().splitlines():
-        if line.startswith("# newdoc"):
-            documents.append([])
-        elif line.startswith("# newpar"):
-            documents[-1].append([])
-        elif line.startswith("# text = "):
-            documents[-1][-1].append(line.removeprefix("# text = "))
-    gold = [paragraph for document in documents for paragraph in document]
-    assert (len(documents), len(gold), sum(map(len, gold))) == (318, 750, 2001)
-    rows = [{"text": "\n\n".join(map(" ".join, document))} for document in documents]
-    build(write_lines(tmp_path / "ewt.jsonl", rows), dump=tmp_path / "dump.jsonl")
-    dumped = sorted(
-        map(json.loads, (tmp_path / "dump.jsonl").read_text().splitlines()), key=lambda row: int(row["id"].split()[-1])
-    )
-
-    def inner_boundaries(paragraphs):
-        ends = (list(accumulate(len("".join(s.split())) for s in paragraph))[:-1] for paragraph in paragraphs)
-        return {(index, end) for index, own in enumerate(ends) for end in own}
-
-    truth, found = inner_boundaries(gold), inner_boundaries([p for row in dumped for p in row["paragraphs"]])
-    f1 = 2 * len(truth & found) / (len(truth) + len(found))
-    print(f"F1 {f1:.3f}")
-    assert f1 >= 0.86
 
 
 @pytest.mark.parametrize(

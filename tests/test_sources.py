@@ -13,7 +13,7 @@ from data_modules import sources
 from data_modules.segment import find_paragraphs
 from data_modules.segment.document import Notes
 from data_modules.settings import CorpusSettings
-from helpers import as_text, build, made_up_documents, settings_of, write_lines
+from helpers import as_text, build, made_up_documents, settings_of, tar, write_lines
 from hrope.core.errors import HropeError
 
 TEXT = (
@@ -42,6 +42,7 @@ def lines(*rows):
 
 
 PARQUET = pd.DataFrame({"id": [1, 2], "Text": [None, TEXT]}).to_parquet()
+FRAME = pd.DataFrame({"story": [None, TEXT], "year": [1, 2]})
 SAME_TEXT = {
     "plain.txt": TEXT.encode(),
     "crlf.txt": TEXT.replace("\n", "\r\n").encode(),
@@ -72,6 +73,24 @@ SAME_TEXT = {
     "tabs.tsv": table([["text", "id"], [TEXT, 1]], "\t"),
     "a.parquet": PARQUET,
     "a.parquet.gz": gzip.compress(PARQUET),
+    "doubled.txt": TEXT.replace("\n", "\r\r\n").encode(),
+    "indented.txt": ("\t" + TEXT.replace("\n\n", "\n\t")).encode(),
+    "yaml.md": f"---\n# for the site\ntitle: 'River'\ntags:\n  - a\n---\n{TEXT}".encode(),
+    "toml.md": f'+++\ntitle = "River"\n+++\n\n{TEXT}'.encode(),
+    "array.jsonl": json.dumps([{"text": TEXT}], indent=2).encode(),
+    "one-line-array.ndjson": json.dumps([{"text": TEXT}]).encode(),
+    "nan.jsonl": lines({"text": float("nan")}, {"text": TEXT}),
+    **{
+        f"{form}.json": FRAME.to_json(orient=form).encode()
+        for form in ("split", "index", "columns", "table", "records")
+    },
+    "unusual.csv": b"Stories of the river;\n\n" + table([["nr", "story"], [1, TEXT]], ";"),
+    "preamble.csv": b"Made by,Ann\nYear,2024\n\n" + table([["id", "text"], [1, TEXT]]),
+    "doubled.csv": table([["id", "text"], [1, TEXT]]).replace(b"\r\n", b"\r\r\n"),
+    "a.tar": tar({"./a.txt": TEXT.encode(), "./._a.txt": b"\0", "logo.png": b"\0"}),
+    "a.tgz": gzip.compress(tar({"README.md": b"A card.", "data/a.jsonl": lines({"text": TEXT})})),
+    "subset-1_data": tar({"a.txt": TEXT.encode()}),
+    "subset.tar": tar({"web/subset-1_data.xz": lzma.compress(tar({"a.txt": TEXT.encode()}))}),
     "gutenberg.txt": f"Title: X\n\n*** START OF THE PROJECT GUTENBERG EBOOK\nX ***\n{TEXT}\n".encode()
     + b"*** END OF THE PROJECT GUTENBERG EBOOK X ***\nLicence",
 }
@@ -80,20 +99,21 @@ SAME_TEXT = {
 @pytest.mark.parametrize("name", SAME_TEXT)
 def test_the_same_text_gives_the_same_document(tmp_path, name):
     (tmp_path / name).write_bytes(SAME_TEXT[name])
-    assert read(tmp_path) == read(tmp_path / name) == read(tmp_path / "*.*") == [EXPECTED]
+    assert read(tmp_path) == read(tmp_path / name) == read(tmp_path / "*") == read(tmp_path / "**" / "*") == [EXPECTED]
 
 
 def test_a_guessed_encoding_is_reported_with_its_setting(tmp_path):
     path, guessed, told = tmp_path / "a.txt", Notes(), Notes()
     path.write_bytes(TEXT.encode("cp1252"))
     assert read(path, guessed) == read(path, told, encoding="cp1252")
-    assert "corpus.encoding=cp1252" in guessed.warnings[0] and not told.warnings
+    assert "read as cp1252" in guessed.warnings[0] and "corpus.encoding" in guessed.warnings[0] and not told.warnings
+    assert guessed.counts["files read as cp1252"] == 1
 
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.txt", b"one\n\x89PNG\x00\x00\x01", r"a\.txt, line 2: this is a binary file"),
+        ("a.txt", b"\x7fELF\x02\x01\x01" + bytes(99), r"a\.txt, line 1: this is a binary file"),
         ("a.txt", "é è\nà ü\n".encode() + b"\xe9", r"a\.txt, line 3: not valid utf-8.*corpus\.encoding"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b\n', r"a\.jsonl, line 3: broken JSON"),
         ("a.json", b'[\n{"text": "a"},\n\n{"text" 1}]', r"a\.json, line 4: broken JSON"),
@@ -103,6 +123,16 @@ def test_a_guessed_encoding_is_reported_with_its_setting(tmp_path):
         ("a.csv", b"id,text\n1,a\n2,b, c\n", r"a\.csv, line 3: broken table"),
         ("a.csv", b'id,text\n1,"a\n2,b\n', r"a\.csv, line 2: broken table"),
         ("a.csv", b"This file has no header at all.\nOnly text.\n", r"line 1: this looks like text"),
+        ("a.csv", b"7,It rained.\n8,We left.\n", r"line 1: this looks like text, not a header.*corpus\.header=0"),
+        ("a.csv", b"My notes\n\nnote\nIt rained.\n", r"line 1: .*corpus\.header"),
+        ("a.csv", b"kind,note\ntext,It rained\nfilm,We left\n", r"corpus\.column.*Candidates: kind, note"),
+        ("a.csv", b"content,note\nrain,It rained\nwalk,We left\n", r"corpus\.column.*Candidates: content, note"),
+        ("a.csv", b'id,text\n1,"Go," he said\n', r"line 2: broken table.*corpus\.quoting=none"),
+        ("a.jsonl", b'{"text": "a"}\n' + b'{"a":' * 10**5, r"line 2: broken JSON .*nested"),
+        ("a.jsonl", b'{"text": "a", "n": ' + b"9" * 10**4 + b"}", r"line 1: broken JSON .*too large"),
+        ("a.tar", tar({"a.tar": tar({"a.tar": tar({"a.tar": tar({})})})}), r"archive within 3 others"),
+        ("a.tar", tar({"a.txt": b"x" * 2000})[:1000], r"Could not read a\.tar"),
+        ("a.tex", b"Text.", r"holds no file.*pandoc -f latex"),
         ("a.parquet", b"PAR1 broken", r"a\.parquet is not a readable parquet"),
         ("a.txt.gz", gzip.compress(TEXT.encode())[:-9], r"Could not read .*a\.txt\.gz"),
         ("a.txt", b" \n\n", r"is empty"),
@@ -110,6 +140,7 @@ def test_a_guessed_encoding_is_reported_with_its_setting(tmp_path):
         ("a.csv", b"id\n1\n2\n", r"line 2: it is not clear which column holds the text"),
         ("a.docx", b"PK", r"holds no file that corpus=text reads"),
     ],
+    ids=lambda value: "" if isinstance(value, bytes) else None,
 )
 def test_bad_files_are_named_with_line_and_cause(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
@@ -131,6 +162,98 @@ def test_whatever_is_skipped_is_counted(tmp_path):
     notes = build(tmp_path).info.notes
     assert notes["skipped empty rows and files"] == 5 and notes["skipped files of an unknown type (.png)"] == 1
     assert notes["Python files that do not tokenise, split by physical lines"] == 1
+
+
+CZECH = "Příliš žluťoučký kůň se pásl na louce u řeky a děti ho přišly nakrmit čerstvým senem."
+RUSSIAN = "Вечером мы долго сидели у реки и говорили о старом доме."
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "encoding"),
+    [
+        ("a.txt", CZECH, "cp1250"),
+        ("a.txt", RUSSIAN, "koi8-r"),
+        ("a.txt", RUSSIAN, "utf-16-le"),
+        ("a.txt", "駅の近くに新しい本屋ができたので、昨日の午後に友達と行ってみました。", "shift_jis"),
+        ("a.txt", "Plain words. " * 200_000 + "The café is “open”.", "cp1252"),
+        ("a.txt", "BMX über alles.", "utf-8"),
+        ("a.py", "# coding: koi8-r\nyes = 'да'", "koi8-r"),
+        ("a.py", "# The coding: rot13 is a toy\nx = 'é'", "utf-8"),
+    ],
+    ids=lambda value: value[:9],
+)
+def test_an_encoding_is_recognised(tmp_path, name, text, encoding):
+    (tmp_path / name).write_bytes(text.encode(encoding))
+    assert read(tmp_path) == [[text + "\n\n"]]
+
+
+def test_a_told_encoding_leaves_the_unicode_files_beside_it_alone(tmp_path):
+    for encoding in ("cp1252", "utf-8", "utf-16"):
+        (tmp_path / f"{encoding}.txt").write_bytes(TEXT.encode(encoding))
+    assert read(tmp_path, encoding="cp1252") == [EXPECTED] * 3
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "settings", "expected", "warning"),
+    [
+        ("a.tsv", 'n\ttext\n1\t"Go," he said.\n2\t"Why\n3\tnot"', {}, ['"Go," he said.', '"Why', 'not"'], ""),
+        ("a.tsv", 'text\n"Go," he said.\nI went.', {}, ['"Go," he said.', "I went."], ""),
+        ("a.tsv", 'n\ttext\n1\t"He said ""go""."', {}, ['He said "go".'], ""),
+        ("a.tsv", 'n\ttext\n1\t"Go home."', {"quoting": "none"}, ['"Go home."'], ""),
+        ("a.tsv", 'n\ttext\tx\n1\t"Why\n2\tnot"\t3', {}, ["Why\n2\tnot"], "corpus.quoting"),
+        ("a.tsv", 'n\ttext\n1\t"Why\n2\tnot"', {"quoting": "csv"}, ["Why\n2\tnot"], ""),
+        ("a.csv", "7,It rained.\n8,We left.", {"header": 0}, ["It rained.", "We left."], ""),
+        ("a.csv", "My notes\n\nnote\nIt rained.", {"header": 3}, ["It rained."], ""),
+        ("a.csv", "kind,note\ntext,It rained", {"column": "note"}, ["It rained"], ""),
+        ("a.csv", "kind,note\ntext,It rained", {"column": "kind"}, ["text"], "about one word a row"),
+        ("a.csv", "title,text\nOn rain,今天下雨", {}, ["今天下雨"], ""),
+        ("a.txt", 'A b.<|endoftext|>"C."\n<|endoftext|>\nE f.\n</s>\nG.', {}, ["A b.", '"C."', "E f.", "G."], ""),
+        ("a.txt", "It ends in <|endoftext|> here.", {}, ["It ends in <|endoftext|> here."], "stays text"),
+        ("a.htm", "<b>Go.</b>", {}, ["<b>Go.</b>"], "pandoc -f html"),
+        ("a.rst", "Go.", {}, ["Go."], "pandoc -f rst"),
+        ("a.txt", "\\documentclass{book}", {}, ["\\documentclass{book}"], "pandoc -f latex"),
+    ],
+)
+def test_what_is_doubtful_is_said_and_can_be_set(tmp_path, name, content, settings, expected, warning):
+    (tmp_path / name).write_text(content, encoding="utf-8")
+    notes = Notes()
+    found = sources.read(CorpusSettings(path=str(tmp_path / name), layout="lines", **settings), notes)
+    assert [raw.text.strip() for raw in found] == expected
+    assert warning in notes.warnings[0] if warning else not notes.warnings
+
+
+def test_a_file_of_many_marked_documents_may_exceed_the_limit_of_one(tmp_path):
+    (tmp_path / "a.txt").write_text("A short story.\n<|endoftext|>\n" * 500)
+    assert read(tmp_path, max_document_mb=0.001) == [["A short story.\n\n"]] * 500
+
+
+@pytest.mark.parametrize("extension", ["jsonl", "txt"])
+@pytest.mark.parametrize("packed", [False, True])
+def test_cards_and_licences_leave_the_given_splits_alone(tmp_path, extension, packed):
+    files = {f"{split}.{extension}": json.dumps(f"Of {split}.").encode() for split in ("train", "dev", "test")}
+    files |= {"README.md": b"A card.", "LICENSE.txt": b"Free.", "dataset_infos.json": b'{"size": 3}'}
+    files |= {"about.md": b"More.", "load.py": b"x = 1"} if extension == "jsonl" else {}
+    for name, content in ({"data.tar": tar(files)} if packed else files).items():
+        (tmp_path / name).write_bytes(content)
+    found = {raw.split: raw.text.strip('"') for raw in sources.read(CorpusSettings(path=str(tmp_path)), Notes())}
+    assert found == {"train": "Of train.", "validation": "Of dev.", "test": "Of test."}
+
+
+def test_a_readme_among_other_pages_is_a_page(tmp_path):
+    for name in ("README.md", "usage.md"):
+        (tmp_path / name).write_text("A page.")
+    assert len(read(tmp_path)) == 2
+
+
+def test_links_are_followed_but_no_file_is_read_twice(tmp_path):
+    for name in ("corpus/inner/a.txt", "linked/b.txt", "beside.txt"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(name)
+    links = {"inner/up": "..", "inner/again": ".", "parent": "..", "more": "../linked", "same.txt": "inner/a.txt"}
+    for link, target in links.items():
+        (tmp_path / "corpus" / link).symlink_to(target)
+    for path in ("corpus", "corpus/**", "corpus/**/*.txt"):
+        assert read(tmp_path / path) == [["corpus/inner/a.txt\n\n"], ["linked/b.txt\n\n"]]
 
 
 def test_the_layout_can_be_told(tmp_path):

@@ -3,14 +3,18 @@ import os
 import shutil
 import signal
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from data_modules.build.cache import store_key
+from data_modules.settings import CorpusSettings
 from data_modules.store import Store
-from helpers import as_text, build, made_up_documents, wait_for, write_lines, write_prose
+from helpers import analyze, as_text, build, made_up_documents, settings_of, wait_for, write_lines, write_prose
 from hrope.core.errors import HropeError
 from hrope.report.corpus import pair_counts
+from hrope.training.job import train
 
 
 def dumped(path, **settings):
@@ -91,6 +95,66 @@ def test_a_damaged_or_newer_store_is_refused(prose, tmp_path):
     (folder / "store.json").write_text('{"format_version": 99}')
     with pytest.raises(HropeError, match="newer hrope"):
         Store(folder)
+
+
+@pytest.mark.parametrize(
+    "name", ["test/tokens.bin", "tokenizer.json", "punkt.json", "store.json", "train/documents.jsonl"]
+)
+def test_a_damaged_store_is_built_again_if_it_is_cached_and_else_refused(tmp_path, name):
+    path = write_prose(tmp_path / "a.jsonl", count=8, seed=name)
+    folder = build(path).folder
+    whole = (folder / name).read_bytes()
+    os.truncate(folder / name, 20)
+    with pytest.raises(HropeError, match="is damaged"):
+        build(None, store=str(folder))
+    assert build(path).folder == folder and (folder / name).read_bytes() == whole
+
+
+def test_the_training_command_restores_a_runs_damaged_text(tiny, tmp_path):
+    settings = settings_of(*tiny, f"run_root={tmp_path}")
+    folder = Path(train(settings).detail)
+    os.truncate(folder / "corpus/tokenizer.json", 20)
+    with pytest.raises(HropeError, match="training command restores it"):
+        analyze(folder, "loss")
+    assert train(settings).status == "skipped" and len(analyze(folder, "loss"))
+
+
+def test_each_python_version_has_a_store_of_its_own(prose, monkeypatch):
+    settings = CorpusSettings(path=str(prose))
+    ours = store_key(settings)
+    monkeypatch.setattr("sys.version_info", (3, 99, 0))
+    assert store_key(settings) != ours
+
+
+@pytest.mark.parametrize(
+    ("path", "dump"),
+    [
+        ("in/a.jsonl", "in/a.jsonl"),
+        ("in/a.jsonl", "link.jsonl"),
+        ("in", "in/new/dump.jsonl"),
+        ("in/*.jsonl", "in/dump.jsonl"),
+        ("in/**/*.jsonl", "in/new/dump.jsonl"),
+    ],
+)
+def test_a_dump_neither_replaces_nor_joins_its_input(tmp_path, path, dump):
+    (tmp_path / "in").mkdir()
+    before = write_prose(tmp_path / "in/a.jsonl", count=4).read_bytes()
+    (tmp_path / "link.jsonl").symlink_to("in/a.jsonl")
+    with pytest.raises(HropeError, match="dump="):
+        build(tmp_path / path, dump=tmp_path / dump)
+    assert [file.read_bytes() for file in (tmp_path / "in").rglob("*")] == [before]
+    assert build(tmp_path / "in/*.jsonl", dump=tmp_path / "in/dump.out")
+
+
+def test_long_names_work_as_far_as_the_file_system_takes_them(prose, tiny, tmp_path):
+    name = "語" * 80
+    assert build(prose, name=name, dump=tmp_path / name)
+    settings = settings_of(
+        *tiny, f"run_root={tmp_path}", *(f"{key}='{name}'" for key in ("tag", "corpus.name", "model.name"))
+    )
+    assert train(settings).status == "finished"
+    with pytest.raises(HropeError, match=r"Could not write .*語.*shorter name"):
+        build(prose, dump=tmp_path / (name * 2))
 
 
 def test_parallel_jobs_build_once_and_a_killed_build_is_never_read(cli, tmp_path):

@@ -13,14 +13,14 @@ from tokenizers import Tokenizer
 
 from data_modules import sources
 from data_modules.build import tokenizer
+from data_modules.build.dump import dump_line
 from data_modules.build.splits import assign_splits, cut_long_documents
 from data_modules.build.spool import Entry, Spool
 from data_modules.build.workers import Pool
 from data_modules.build.writer import SplitWriter
 from data_modules.segment import find_paragraphs, sentences
-from data_modules.segment.document import Document, Notes, RawDocument, arrange_headings, arrange_separators
+from data_modules.segment.document import RULES, Document, Notes, RawDocument, arrange_headings, arrange_separators
 from data_modules.settings import SPLITS, CorpusSettings, Layout
-from data_modules.sources.segmented import dump_line
 from data_modules.store import INFO_FILE, StoreInfo
 from data_modules.store.encoder import PUNKT_FILE, TOKENIZER_FILE, Encoder
 from data_modules.store.stream import TokenStream
@@ -29,9 +29,11 @@ from hrope.core.files import file_digest, write_json
 from hrope.core.seeds import digest
 
 _BPE_TRAINING_BYTES = 10_000_000
+_LONG_SENTENCE = 300  # characters; few real ones have more
 _LAYOUT_WORDS = {
     "blank_lines": "prose with blank lines between paragraphs",
     "lines": "prose with one paragraph a line",
+    "indented": "prose whose paragraphs begin with an indent",
     "markdown": "Markdown",
     "python": "Python",
     "wikitext": "WikiText",
@@ -53,6 +55,7 @@ class _Builder:
         self.notes = Notes()
         self.layouts: Counter[Layout] = Counter()
         self.axes: Counter[str] = Counter()
+        self.prose: Counter[bool] = Counter()  # characters, by whether their paragraph's sentences are that long
 
     def build(self, dump: BinaryIO | None) -> None:
         # First, so that a mistyped name does not come to light after hours of reading.
@@ -77,6 +80,12 @@ class _Builder:
                     self.progress.advance(task)
                 writer.sync()
             writers[name] = writer
+        if self.prose[True] > 2 * self.prose[False]:
+            self.notes.warn(
+                "Most of this prose lies in long paragraphs with almost no sentence boundaries, so its sentence "
+                "coordinate says little. If it has no sentence marks, as Thai and transcripts do not, split it with "
+                "another tool and use corpus=segmented."
+            )
 
         hashes = [file_digest(self.folder / TOKENIZER_FILE), *(w.hash.hexdigest() for w in writers.values())]
         lengths = writers["train"].lengths or writers["validation"].lengths or writers["test"].lengths
@@ -131,7 +140,8 @@ class _Builder:
             punkt = self.pool.begin(sentences.train_punkt, sample)
         fitted = named or tokenizer.train_bpe(self._tokenizer_sample(entries), self.settings.vocab_size)
         (self.folder / TOKENIZER_FILE).write_bytes(fitted.to_str().encode())
-        write_json(self.folder / PUNKT_FILE, punkt())
+        # WikiText has spaces around every mark and quote, which leaves the later rules nothing to go by.
+        write_json(self.folder / PUNKT_FILE, punkt() | {"rules": 1 if self.settings.source == "wikitext" else RULES})
         self.progress.update(task, total=1, completed=1)
         return fitted
 
@@ -152,7 +162,7 @@ class _Builder:
         """Write documents until the budget is reached, yielding after each."""
         encode = partial(_encode_batch, self.folder, self.settings.headings, self.settings.separators, dump is not None)
         batches = self.pool.map(encode, map(self.spool.get, entries))
-        for done, (stream, name, source, line) in enumerate(item for batch in batches for item in batch):
+        for done, (stream, name, source, line, prose) in enumerate(item for batch in batches for item in batch):
             if budget is not None and writer.counts.tokens >= budget:
                 self.notes.count("skipped training documents beyond corpus.max_tokens", len(entries) - done)
                 return
@@ -160,6 +170,7 @@ class _Builder:
                 self.notes.count("skipped documents in which the tokenizer found no token")
                 continue
             writer.add(stream, name, source)
+            self.prose.update(prose)
             if dump is not None:
                 dump.write(line.encode(errors="backslashreplace"))
             yield None
@@ -175,7 +186,16 @@ _worker_encoder = lru_cache(maxsize=1)(Encoder)
 
 def _encode_batch(
     folder: Path, headings: str, separators: str, dump: bool, batch: list[Document]
-) -> list[tuple[TokenStream, str, str, str]]:
-    encoder = _worker_encoder(folder, headings, separators)
-    documents = (d for d in map(encoder.segment, batch) if d.paragraphs)
-    return [(encoder.encode(d), d.id, d.source, dump_line(d) if dump else "") for d in documents]
+) -> list[tuple[TokenStream, str, str, str, dict[bool, int]]]:
+    """For each document its tokens, id, source, line of the dump, and its part of the count of prose."""
+    encoder, results = _worker_encoder(folder, headings, separators), []
+    for outline in batch:
+        document, prose = encoder.segment(outline), {False: 0, True: 0}
+        if any(paragraph.kind == "unsplit" for paragraph in outline.paragraphs):
+            for paragraph in document.paragraphs:
+                lengths = list(map(len, paragraph.sentences))
+                prose[sum(lengths) / len(lengths) > _LONG_SENTENCE] += sum(lengths)
+        if document.paragraphs:
+            line = dump_line(document) if dump else ""
+            results.append((encoder.encode(document), document.id, document.source, line, prose))
+    return results

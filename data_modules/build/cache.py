@@ -3,6 +3,7 @@
 import logging
 import os
 import shutil
+import sys
 import tempfile
 from contextlib import nullcontext
 from pathlib import Path
@@ -12,8 +13,9 @@ from filelock import FileLock, Timeout
 from data_modules import sources
 from data_modules.build import tokenizer
 from data_modules.build.builder import build_store
+from data_modules.build.dump import check_dump
 from data_modules.settings import OPERATIONAL, CorpusSettings
-from data_modules.store import FORMAT_VERSION, Store
+from data_modules.store import FORMAT_VERSION, INFO_FILE, Store, is_whole
 from hrope.core.errors import HropeError
 from hrope.core.files import PARTIAL_SUFFIX, atomic_write, file_digest, safe_name, write_error
 from hrope.core.plugins import Plugin
@@ -22,7 +24,7 @@ from hrope.core.seeds import digest
 log = logging.getLogger("hrope")
 
 # Raise this when a change to the readers or segmenters makes the same input give another store.
-_READER_REVISION = 1
+_READER_REVISION = 2
 
 
 def cache_root(cache_dir: str | None) -> Path:
@@ -41,7 +43,8 @@ def store_key(settings: CorpusSettings) -> str:
         content = {name: file_digest(path) for name, path in sources.input_files(settings).items()}
     except OSError as error:
         raise HropeError(f"Could not read {error.filename}: {error.strerror}.") from error
-    return digest([FORMAT_VERSION, _READER_REVISION, chosen, content])[:16]
+    # Python's own tokenizer and Unicode tables take part in segmenting, and they differ between its versions.
+    return digest([FORMAT_VERSION, _READER_REVISION, sys.version_info[:2], chosen, content])[:16]
 
 
 def open_store(settings: CorpusSettings, cache_dir: str | None = None, dump: Path | None = None) -> Store:
@@ -49,14 +52,22 @@ def open_store(settings: CorpusSettings, cache_dir: str | None = None, dump: Pat
     if settings.store is not None:
         if dump is not None:
             raise HropeError("dump= needs the corpus's files. Give corpus.path= instead of corpus.store=.")
-        return Store(Path(settings.store).expanduser())
+        return Store(Path(settings.store).expanduser()).checked()
     folder = cache_root(cache_dir) / "stores" / f"{safe_name(settings.name)}-{store_key(settings)}"
-    if dump is not None or not folder.is_dir():
-        try:
+    if dump is not None:
+        check_dump(dump, settings)
+    try:
+        if dump is not None or not is_whole(folder):
             _build_once(settings, folder, dump)
-        except OSError as error:
-            raise write_error(folder, error) from error
+    except OSError as error:
+        raise write_error(folder, error) from error
     return Store(folder)
+
+
+def cached_store(fingerprint: str, cache_dir: str | None) -> Path | None:
+    """The folder of a store with that content, if the cache still has one."""
+    infos = sorted(cache_root(cache_dir).glob(f"stores/*/{INFO_FILE}"))
+    return next((info.parent for info in infos if f'"{fingerprint}"'.encode() in info.read_bytes()), None)
 
 
 def _build_once(settings: CorpusSettings, folder: Path, dump: Path | None) -> None:
@@ -68,6 +79,9 @@ def _build_once(settings: CorpusSettings, folder: Path, dump: Path | None) -> No
         log.info("Waiting for another process that is preparing %s", settings.name)
         lock.acquire()
     try:
+        if not is_whole(folder) and folder.is_dir():
+            log.warning("The cached store %s is damaged, and is built again.", folder)
+            shutil.rmtree(folder)
         if dump is None and folder.is_dir():
             return
         log.info("Preparing the corpus %s", settings.name)

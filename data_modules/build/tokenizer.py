@@ -6,9 +6,9 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from data_modules.sources.hub_errors import explain_hub_error
 from data_modules.store.offsets import chunks
 from hrope.core.errors import HropeError
+from hrope.core.hub_errors import explained
 
 END_OF_TEXT = "<|endoftext|>"
 _END_OF_TEXT_NAMES = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
@@ -67,11 +67,9 @@ def load_named(name: str) -> Tokenizer:
 def _download(repository: str) -> str:
     from huggingface_hub import hf_hub_download
 
-    try:
+    instead = "work without the Hub: corpus.tokenizer=bpe or =<tokenizer.json>, with corpus.path=<your files>"
+    with explained(f"the tokenizer {repository}", "corpus.tokenizer", instead):
         return hf_hub_download(repository, "tokenizer.json")
-    except Exception as error:  # the Hub client and the network each raise their own
-        instead = "work without the Hub: corpus.tokenizer=bpe or =<tokenizer.json>, with corpus.path=<your files>"
-        raise explain_hub_error(error, f"the tokenizer {repository}", "corpus.tokenizer", instead) from error
 
 
 def end_of_text(tokenizer: Tokenizer) -> int:

@@ -2,21 +2,29 @@
 
 import re
 
-from data_modules.segment import prose, python
-from data_modules.segment.document import Document, Notes, RawDocument
+from data_modules.segment import markdown, prose, python
+from data_modules.segment.document import RULES, Document, Notes, RawDocument
 
 # Python's str.isspace() accepts more than these; the rest stay inside their line.
-_LINE_ENDS = re.compile("\r\n?|[\x0b\x85\u2028]")
+_LINE_ENDS = re.compile("\r\r\n|\r\n?|[\x0b\x85\u2028]")  # Windows makes the first of a \r\n in text mode
 _SURROGATES = re.compile("[\ud800-\udfff]")
+
+
+def unify_line_ends(text: str) -> str:
+    return _LINE_ENDS.sub("\n", text).replace("\u2029", "\n\n")
 
 
 def clean_lines(text: str) -> list[str]:
     """The text's lines, without byte-order mark, trailing whitespace or unpaired surrogates."""
-    text = _LINE_ENDS.sub("\n", text.lstrip("\ufeff")).replace("\u2029", "\n\n")
-    return [line.rstrip() for line in _SURROGATES.sub("\ufffd", text).split("\n")]
+    return [line.rstrip() for line in _SURROGATES.sub("\ufffd", unify_line_ends(text.lstrip("\ufeff"))).split("\n")]
 
 
-def find_paragraphs(raw: RawDocument, notes: Notes) -> Document:
+def find_paragraphs(raw: RawDocument, notes: Notes, rules: int = RULES) -> Document:
     lines = clean_lines(raw.text)
-    paragraphs = python.paragraphs(lines, notes) if raw.layout == "python" else prose.PARAGRAPHS[raw.layout](lines)
+    if raw.layout == "python":
+        paragraphs = python.paragraphs(lines, notes)
+    elif raw.layout == "markdown":
+        paragraphs = markdown.paragraphs(lines, rules)
+    else:
+        paragraphs = prose.PARAGRAPHS[raw.layout](lines)
     return Document(paragraphs, raw.layout, id=raw.id, source=raw.id, split=raw.split)

@@ -6,6 +6,11 @@ from typing import Literal
 
 from data_modules.settings import Layout
 
+# The rules that cut new corpora. A store names its own, so that a run encodes text the way it was trained.
+# 1: Punkt and CJK marks. 2: `marks.py`, and Markdown's front matter and indented code.
+RULES = 2
+_MOST_WARNINGS = 30
+
 
 @dataclass
 class RawDocument:
@@ -77,7 +82,9 @@ class Notes:
             self.counts[what] += n
 
     def warn(self, message: str) -> None:
-        if message not in self.warnings:
+        if len(self.warnings) >= _MOST_WARNINGS:
+            self.count("further warnings, not shown")
+        elif message not in self.warnings:
             self.warnings.append(message)
 
 

@@ -27,3 +27,12 @@ class QuickTokenizer(PunktSentenceTokenizer):
         """A period after a plain word ends a sentence, unless Punkt has learnt something about that word."""
         plain = _WORD_PERIOD_WORD.fullmatch(text)
         return bool(plain and plain.group(1).lower() not in self._doubtful) or super().text_contains_sentbreak(text)
+
+    def period_ends(self, word: str, following: str) -> bool:
+        """Whether the period at the end of `word` ends a sentence, given the word that follows it."""
+        stem = word[:-1]
+        if len(stem) > 1 and stem.isalpha() and stem.lower() not in self._doubtful:
+            return True
+        last, after = self._lang_vars.word_tokenize(word)[-1], self._lang_vars.word_tokenize(following)[:1]
+        first, *_ = self._annotate_tokens(map(QuickToken, [last, *after]))
+        return bool(first.sentbreak)

@@ -1,11 +1,13 @@
-"""Sentences of prose: NLTK's Punkt, trained on the corpus, and CJK sentence marks."""
+"""Sentences of prose: NLTK's Punkt, trained on the corpus, and the sentence marks of all scripts."""
 
 import gc
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import Any
 
+from data_modules.segment.marks import ends_tightly, sentence_starts
+from data_modules.segment.prose import SEPARATOR
 from hrope.core.errors import HropeError
 
 TRAINING_CHARS = 2_000_000
@@ -18,9 +20,17 @@ _WORD = re.compile(r"\S{1,100}")
 Parameters = dict[str, Any]
 
 
-def needs_no_space(sentence: str) -> bool:
-    """Whether the next sentence may follow this one directly."""
-    return sentence[-1].isspace() or bool(_ENDS_WITH_CJK_MARK.search(sentence[-200:]))
+def with_whitespace(sentences: list[str]) -> list[str]:
+    """A paragraph's sentences with the whitespace that other tools strip. Our own dumps have it and pass unchanged."""
+    sentences = [sentence.encode(errors="replace").decode() for sentence in sentences]
+    last, is_ours = sentences[-1], sentences[-1].endswith("\n")
+
+    def needs_space(sentence: str, following: str) -> bool:
+        tight = _ENDS_WITH_CJK_MARK.search(sentence[-200:]) or (is_ours and ends_tightly(sentence))
+        return not (sentence[-1].isspace() or following[0].isspace() or tight)
+
+    spaced = [sentence + " " * needs_space(sentence, following) for sentence, following in pairwise(sentences)]
+    return [*spaced, last if is_ours else last.rstrip() + SEPARATOR]
 
 
 def training_text(paragraphs: Iterable[str]) -> str:
@@ -90,13 +100,18 @@ class SentenceSplitter:
         punkt.sent_starters = set(parameters["starters"])
         punkt.ortho_context.update(parameters["orthography"])
         self._punkt = QuickTokenizer(punkt)
+        self.rules: int = parameters.get("rules", 1)
 
     def split(self, paragraph: str) -> list[str]:
         """Sentences that join to `paragraph` exactly. Whitespace stays with the sentence before it."""
-        cuts = set() if paragraph.isascii() else {match.end() for match in _CJK_END.finditer(paragraph)}
+        cuts = sentence_starts(paragraph, self._punkt.period_ends) if self.rules > 1 else self._punkt_alone(paragraph)
+        return [paragraph[start:end] for start, end in pairwise(sorted({0, *cuts, len(paragraph)}))]
+
+    def _punkt_alone(self, paragraph: str) -> Iterator[int]:
+        """The cuts of the first rules."""
+        if not paragraph.isascii():
+            yield from (match.end() for match in _CJK_END.finditer(paragraph))
         for _, end in self._punkt.span_tokenize(paragraph):
             # Punkt also breaks inside runs such as `?!"x`; a sentence ends only before whitespace.
             if space := _SPACE.match(paragraph, end):
-                cuts.add(space.end())
-        edges = sorted(cuts | {0, len(paragraph)})
-        return [paragraph[start:end] for start, end in pairwise(edges)]
+                yield space.end()

@@ -6,10 +6,11 @@ from pathlib import Path
 
 from data_modules.segment.document import Document, Notes, RawDocument
 from data_modules.settings import CorpusSettings
-from data_modules.sources import hub, local, segmented, stdlib, text, wikitext
-from data_modules.sources.decoding import Reading
+from data_modules.sources import hub, segmented, stdlib, text, wikitext
+from data_modules.sources.reading import Reading
 from hrope.core.errors import HropeError
 from hrope.core.plugins import Plugin
+from hrope.core.walk import find_files
 
 Reader = Callable[[CorpusSettings, Reading], Iterator[RawDocument | Document]]
 
@@ -24,7 +25,8 @@ READERS: dict[str, Reader] = {
 
 def read(settings: CorpusSettings, notes: Notes) -> Iterator[RawDocument | Document]:
     if not isinstance(settings.source, Plugin):
-        reading = Reading(notes, settings.encoding, settings.column, settings.max_document_mb)
+        limit = int(settings.max_document_mb * 1e6)
+        reading = Reading(notes, limit, settings.encoding, settings.column, settings.header, settings.quoting)
         yield from READERS[settings.source](settings, reading)
         return
     items = settings.source.load()(settings.path)
@@ -39,7 +41,7 @@ def read(settings: CorpusSettings, notes: Notes) -> Iterator[RawDocument | Docum
 def input_files(settings: CorpusSettings) -> dict[str, Path]:
     """The local files whose content decides the store, by name. There are none for a Hub stream."""
     if settings.path is not None:
-        return local.find_files(settings.path)
+        return find_files(settings.path, "corpus.path")
     if settings.source == "stdlib":
         return stdlib.files()
     if settings.source in ("text", "segmented"):
@@ -47,5 +49,5 @@ def input_files(settings: CorpusSettings) -> dict[str, Path]:
     if settings.source in ("hub", "wikitext") and settings.id is None:
         raise HropeError("Name a data set with corpus.id=<owner/name>, or local files with corpus.path=<path>.")
     if settings.id is not None and Path(settings.id).is_dir():
-        return local.find_files(settings.id)
+        return find_files(settings.id, "corpus.id")
     return {}

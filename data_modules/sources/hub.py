@@ -1,22 +1,22 @@
 """A data set of the Hugging Face Hub, streamed through `datasets` up to the token budget."""
 
 import logging
-import time
 from collections.abc import Iterator
 from typing import Any
 
 from data_modules.segment.document import Notes, RawDocument
-from data_modules.settings import CorpusSettings
-from data_modules.sources import records, text
-from data_modules.sources.decoding import Reading
-from data_modules.sources.hub_errors import explain_hub_error, is_busy
-from data_modules.sources.local import SPLIT_NAMES
+from data_modules.settings import SPLIT_NAMES, CorpusSettings
+from data_modules.sources import text
+from data_modules.sources.columns import FileRow, select_column
+from data_modules.sources.reading import Reading
 from hrope.core.errors import HropeError
+from hrope.core.hub_errors import explained, patiently
 
 # The tokenizer may not exist yet, so the stream is cut by size, generously, and later by tokens.
 _CHARS_PER_TOKEN = 7
 _FEWEST_ROWS = 300
 _MOST_HELD_OUT_ROWS = 1000
+_ADVICE = "corpus.id, corpus.config and corpus.revision", "read local files with corpus.path=<file, folder or glob>"
 
 
 def read(settings: CorpusSettings, reading: Reading) -> Iterator[RawDocument]:
@@ -46,9 +46,13 @@ def _within_budget(
 
 def open_splits(settings: CorpusSettings, reading: Reading) -> dict[str, Iterator[tuple[str, str]]]:
     """Per split, a lazy stream of (id, text)."""
+    from datasets import load_dataset
+
     assert settings.id is not None
     logging.getLogger("hrope").info("Fetching %s (corpus.path= reads local files instead)", settings.id)
-    streams = _load(settings.id, settings.config, settings.revision)
+    with explained(f"the data set {settings.id}", *_ADVICE):
+        # `datasets` repeats every request to a busy Hub but one, its look-up of the repository.
+        streams = patiently(load_dataset, settings.id, settings.config, revision=settings.revision, streaming=True)
     named = {name: SPLIT_NAMES[name] for name in streams if name in SPLIT_NAMES}
     if not named and len(streams) == 1:
         named = dict.fromkeys(streams, "train")
@@ -60,32 +64,11 @@ def open_splits(settings: CorpusSettings, reading: Reading) -> dict[str, Iterato
     for name in streams.keys() - named.keys():
         reading.notes.count(f"skipped splits ({name})")
     return {
-        split: records.select_column(_rows(streams[name], name, settings.id), settings.id, reading)
+        split: select_column(_rows(streams[name], name, settings.id), settings.id, reading)
         for name, split in named.items()
     }
 
 
-def _load(name: str, config: str | None, revision: str | None, pauses: tuple[int, ...] = (2, 20)) -> Any:
-    """`datasets` repeats every request to a busy Hub but one, its look-up of the repository. `pauses` cover that."""
-    import datasets
-
-    try:
-        return datasets.load_dataset(name, config, revision=revision, streaming=True)
-    except Exception as error:  # datasets, the Hub client and the network each raise their own
-        if not (pauses and is_busy(error)):
-            raise _unavailable(name, error) from error
-    time.sleep(pauses[0])
-    return _load(name, config, revision, pauses[1:])
-
-
-def _rows(stream: Any, split: str, name: str) -> Iterator[records.FileRow]:
-    try:
-        for number, row in enumerate(stream, start=1):
-            yield f"{split} row {number}", row
-    except Exception as error:
-        raise _unavailable(name, error) from error
-
-
-def _unavailable(name: str, error: Exception) -> HropeError:
-    instead = "read local files with corpus.path=<file, folder or glob>"
-    return explain_hub_error(error, f"the data set {name}", "corpus.id, corpus.config and corpus.revision", instead)
+def _rows(stream: Any, split: str, name: str) -> Iterator[FileRow]:
+    with explained(f"the data set {name}", *_ADVICE):
+        yield from ((f"{split} row {number}", row) for number, row in enumerate(stream, start=1))

@@ -1,83 +1,79 @@
-"""Find the files that `corpus.path` names, their formats and the splits that their names give."""
+"""The files that `corpus.path` names: which are read, what archives hold, and the splits that their names give."""
 
-import bz2
-import glob
-import gzip
-import lzma
-import os
 import re
-from collections.abc import Callable, Collection
+import tarfile
+import tempfile
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path, PurePath
-from typing import IO, Any
 
 from data_modules.segment.document import Notes
-from data_modules.settings import CorpusSettings
+from data_modules.segment.markup import warn_of_extension
+from data_modules.settings import SPLIT_NAMES, CorpusSettings
+from data_modules.sources.reading import MOST_EXPANSION, File, Reading
 from hrope.core.errors import HropeError
+from hrope.core.walk import find_files
 
-_OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-_ARROW_CODECS = {".zst": "zstd", ".zstd": "zstd"}
-SPLIT_NAMES = {
-    "train": "train",
-    "training": "train",
-    "validation": "validation",
-    "valid": "validation",
-    "val": "validation",
-    "dev": "validation",
-    "test": "test",
-}
+TABLES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+_CARD = re.compile(
+    r"(readme|licen[cs]e|copying|notice|citation|changelog)([._-].*)?\.(md|txt)|dataset_(infos?|dict)\.json"
+)
 
 
-def find_files(pattern: str) -> dict[str, Path]:
-    """The files of a file, folder or glob, by their names below its root. Hidden files are left out."""
-    path = Path(pattern).expanduser()
-    if path.is_file():
-        return {path.name: path}
-    if path.is_dir():
-        root, found = path, _below(path)
-    else:
-        matches = [Path(match) for match in glob.glob(str(path), recursive=True)]  # noqa: PTH207
-        if not matches:
-            raise HropeError(f"corpus.path={pattern} does not exist. Give a file, a folder or a glob.")
-        root = Path(os.path.commonpath([match.parent for match in matches]))
-        found = [file for match in matches for file in (_below(match) if match.is_dir() else [match])]
-    return {file.relative_to(root).as_posix(): file for file in sorted(found) if file.is_file()}
-
-
-def _below(folder: Path) -> list[Path]:
-    everything = glob.glob("**", root_dir=folder, recursive=True)  # noqa: PTH207 (it skips hidden names)
-    return [folder / name for name in everything]
-
-
-def readable_files(settings: CorpusSettings, formats: Collection[str], notes: Notes) -> dict[str, Path]:
+def readable_files(settings: CorpusSettings, formats: Collection[str], reading: Reading) -> list[File]:
     """The files of `corpus.path` in one of `formats`. A file named on its own is always tried."""
     assert settings.path is not None
-    files = find_files(settings.path)
+    found = find_files(settings.path, "corpus.path").items()
+    files = [File(name, path, max(reading.size_limit, MOST_EXPANSION * path.stat().st_size)) for name, path in found]
     if Path(settings.path).expanduser().is_file():
         return files
-    readable = {name: path for name, path in files.items() if file_format(path) in formats}
-    for name in files.keys() - readable.keys():
-        notes.count(f"skipped files of an unknown type ({file_format(files[name]) or 'no extension'})")
-    if not readable:
+    if not (readable := of_formats(files, formats, reading.notes)):
         raise HropeError(
-            f"corpus.path={settings.path} holds no file that corpus={settings.name} reads "
-            f"({', '.join(sorted(formats))}; also compressed). It has {len(files)} other files."
+            f"corpus.path={settings.path} holds no file that corpus={settings.name} reads ({', '.join(sorted(formats))}"
+            f"; also compressed). It has {len(files)} other files. {' '.join(reading.notes.warnings)}".strip()
         )
     return readable
 
 
-def file_format(path: Path) -> str:
-    """The lower-case extension under any compression's."""
-    suffix = path.suffix.lower()
-    return Path(path.stem).suffix.lower() if suffix in _OPENERS or suffix in _ARROW_CODECS else suffix
+def of_formats(files: list[File], formats: Collection[str], notes: Notes) -> list[File]:
+    """Those in one of `formats`, less the cards and licences that lie beside a data set's files."""
+    readable = [file for file in files if (".tar" if is_archive(file) else file.format) in formats]
+    for file in {*files} - {*readable}:
+        notes.count(f"skipped files of an unknown type ({file.format or 'no extension'})")
+        warn_of_extension(file.format, f"The {file.format} files were skipped", notes)
+    data = [file for file in readable if not _CARD.fullmatch(PurePath(file.name.lower()).name)]
+    if not data or not all(_holds_documents(file) or split_of(file.name) for file in data):
+        return readable
+    notes.count("skipped cards and licences", len(readable) - len(data))
+    return data
 
 
-def open_binary(path: Path) -> IO[bytes]:
-    suffix = path.suffix.lower()
-    if suffix in _ARROW_CODECS:
-        import pyarrow
+def _holds_documents(file: File) -> bool:
+    return file.format in TABLES or is_archive(file)
 
-        return pyarrow.input_stream(str(path), compression=_ARROW_CODECS[suffix], buffer_size=1 << 16)
-    return _OPENERS.get(suffix, open)(path, "rb")
+
+def is_archive(file: File) -> bool:
+    """OpenWebText's shards are tar files without that extension."""
+    if file.format:
+        return file.format == ".tar"
+    with file.open() as stream:
+        return stream.read(262)[257:] == b"ustar"
+
+
+@contextmanager
+def unpacked(archive: File) -> Iterator[list[File]]:
+    """A tar file's members, as temporary files under numbers. They share the room that the archive has."""
+    archive.head(1)
+    with tempfile.TemporaryDirectory() as scratch:
+        members, total = {}, 1
+        with archive.open() as stream, tarfile.open(fileobj=stream, mode="r|") as tar:
+            for number, member in enumerate(tar):
+                name = PurePath(member.name.lstrip("/"))
+                if member.isfile() and not any(part.startswith(".") for part in name.parts):
+                    archive.check_expansion(total := total + member.size)
+                    tar.makefile(member, path := Path(scratch, str(number)))
+                    members[f"{archive.name}/{name}"] = path, member.size
+        yield [File(name, path, archive.room * size // total) for name, (path, size) in sorted(members.items())]
 
 
 def split_of(name: str) -> str | None:
@@ -87,3 +83,21 @@ def split_of(name: str) -> str | None:
         if len(splits) == 1:
             return splits.pop()
     return None
+
+
+def with_splits(files: list[File], notes: Notes) -> dict[File, str | None]:
+    """The files to read, and their splits. A lone `test.txt`, or a `test/` among code, is no split."""
+    splits = {file: split for file in files if (split := split_of(file.name))}
+    found, others = set(splits.values()), [file for file in files if file not in splits]
+    if "train" not in found or len(found) == 1 or any(file.format == ".py" for file in splits):
+        return dict.fromkeys(files)
+    if others and (not all(map(_holds_documents, splits)) or {f.format for f in others} & {f.format for f in splits}):
+        notes.warn(
+            f"Some files are named after splits but {others[0].name} is not, so all were pooled and split by "
+            "hash. To keep your splits, name only their files, with a glob."
+        )
+        return dict.fromkeys(files)
+    if others:
+        notes.warn(f"{len(others)} file(s) that are named after no split were skipped, such as {others[0].name}.")
+    notes.count("files whose names gave their split", len(splits))
+    return {**splits}

@@ -1,51 +1,29 @@
-"""The dump format, a JSON line per document, in both directions."""
+"""Documents that are already segmented: a JSON line for each, as `dump=` writes them."""
 
-import json
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
 from typing import Any, get_args
 
 from data_modules.segment.document import Document, Notes, Paragraph
-from data_modules.segment.prose import SEPARATOR
-from data_modules.segment.sentences import needs_no_space
-from data_modules.settings import BUILT_IN_AXES, CorpusSettings, Layout
-from data_modules.sources.decoding import Reading
-from data_modules.sources.local import SPLIT_NAMES, readable_files
-from data_modules.sources.records import FileRow, json_rows
+from data_modules.segment.sentences import with_whitespace
+from data_modules.settings import BUILT_IN_AXES, SPLIT_NAMES, CorpusSettings, Layout
+from data_modules.sources.columns import FileRow
+from data_modules.sources.local import readable_files
+from data_modules.sources.reading import Reading
+from data_modules.sources.records import json_rows
 from hrope.core.errors import HropeError
 
 
-def dump_line(document: Document) -> str:
-    row: dict[str, Any] = {
-        "split": document.split,
-        "paragraphs": [paragraph.sentences for paragraph in document.paragraphs],
-        "id": document.id,
-        "source": document.source,
-        "layout": document.layout,
-    }
-    if document.axes:
-        row["labels"] = {
-            axis: [_shortest(p.sentence_labels(axis)) for p in document.paragraphs] for axis in document.axes
-        }
-    line = json.dumps(row, ensure_ascii=False)
-    # Editors and str.splitlines() break lines at these, and JSON does not escape them.
-    return line.replace("\x85", r"\u0085").replace("\u2028", r"\u2028").replace("\u2029", r"\u2029") + "\n"
-
-
-def _shortest(values: list[int]) -> int | list[int]:
-    return values[0] if len(set(values)) == 1 else values
-
-
 def read(settings: CorpusSettings, reading: Reading) -> Iterator[Document]:
-    for name, path in readable_files(settings, (".jsonl", ".ndjson", ".json"), reading.notes).items():
-        yield from documents(json_rows(path, reading), name, reading.notes)
+    for file in readable_files(settings, (".jsonl", ".ndjson", ".json"), reading):
+        yield from documents(json_rows(file, reading), file.name, reading.notes)
 
 
 def documents(rows: Iterator[FileRow], origin: str, notes: Notes) -> Iterator[Document]:
     for place, row in rows:
         try:
             yield _parse({} if row is None else row, f"{origin}, {place}", notes)
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise HropeError(f"{origin}, {place}: {error}.") from None
 
 
@@ -74,17 +52,9 @@ def _parse(row: Any, place: str, notes: Notes) -> Document:
         notes.count("skipped empty sentences", len(sentences) - len(kept))
         if kept:
             own = {axis: [values[index][i] for i in kept] for axis, values in labels.items()}
-            paragraphs.append(Paragraph(_spaced([sentences[i] for i in kept]), labels=own))
+            paragraphs.append(Paragraph(with_whitespace([sentences[i] for i in kept]), labels=own))
     name = str(row.get("id") or place)
     return Document(paragraphs, layout, name, str(row.get("source") or name), SPLIT_NAMES.get(split))
-
-
-def _spaced(sentences: list[str]) -> list[str]:
-    """Add the whitespace that other tools strip. Our own dumps have it and pass unchanged."""
-    sentences = [sentence.encode(errors="replace").decode() for sentence in sentences]
-    spaced = [s if needs_no_space(s) or following[0].isspace() else s + " " for s, following in pairwise(sentences)]
-    last = sentences[-1]
-    return [*spaced, last if last.endswith("\n") else last.rstrip() + SEPARATOR]
 
 
 def _labels(axis: str, values: Any, paragraphs: list[list[str]]) -> list[list[int]]:

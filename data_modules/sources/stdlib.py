@@ -1,6 +1,5 @@
 """The running interpreter's own library: real Python that needs no download."""
 
-import os
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,18 +7,18 @@ from pathlib import Path
 from data_modules.segment.document import RawDocument
 from data_modules.settings import CorpusSettings
 from data_modules.sources import text
-from data_modules.sources.decoding import Reading, read_text
+from data_modules.sources.reading import File, Reading
+from hrope.core.walk import walk
 
 # Installed packages, tests (which many builds omit) and generated tables.
 _LEFT_OUT = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "pydoc_data"}
 
 
 def files() -> dict[str, Path]:
-    root = Path(sysconfig.get_path("stdlib"))
-    found = []
-    for folder, subfolders, names in os.walk(root):
+    root, found = Path(sysconfig.get_path("stdlib")), []
+    for folder, subfolders, names in walk(root):
         subfolders[:] = [name for name in subfolders if name not in _LEFT_OUT and name.isidentifier()]
-        found += [Path(folder, n) for n in names if n.endswith(".py") and not n.startswith("_sysconfigdata")]
+        found += [folder / name for name in names if name.endswith(".py") and not name.startswith("_sysconfigdata")]
     return {path.relative_to(root).as_posix(): path for path in sorted(found) if path.is_file()}
 
 
@@ -28,4 +27,5 @@ def read(settings: CorpusSettings, reading: Reading) -> Iterator[RawDocument]:
         yield from text.read(settings, reading)
         return
     for name, path in files().items():
-        yield RawDocument(read_text(path, reading), "python", name)
+        for _, source in text.texts_of(File(name, path, reading.size_limit), reading):
+            yield RawDocument(source, "python", name)

@@ -2,18 +2,17 @@
 
 from collections.abc import Iterator
 from itertools import pairwise
-from pathlib import Path
 
 from data_modules.segment import clean_lines
 from data_modules.segment.document import RawDocument
 from data_modules.segment.prose import is_wikitext_title
 from data_modules.settings import CorpusSettings
 from data_modules.sources import hub, records
-from data_modules.sources.decoding import Reading, open_text
-from data_modules.sources.local import file_format, readable_files, split_of
+from data_modules.sources.local import TABLES, readable_files, split_of
+from data_modules.sources.reading import File, Reading, read_lines
 from hrope.core.errors import HropeError
 
-_FORMATS = (".tokens", ".raw", ".txt", *records.FORMATS)
+_FORMATS = (".tokens", ".raw", ".txt", *TABLES)
 
 
 def read(settings: CorpusSettings, reading: Reading) -> Iterator[RawDocument]:
@@ -21,23 +20,20 @@ def read(settings: CorpusSettings, reading: Reading) -> Iterator[RawDocument]:
         for split, rows in hub.open_splits(settings, reading).items():
             yield from _articles(_lines_of_rows(rows), f"{settings.id} ({split})", split)
         return
-    files = readable_files(settings, _FORMATS, reading.notes)
-    by_split: dict[str | None, list[str]] = {}
-    for name in files:
-        by_split.setdefault(split_of(name), []).append(name)
+    by_split: dict[str | None, list[File]] = {}
+    for file in readable_files(settings, _FORMATS, reading):
+        by_split.setdefault(split_of(file.name), []).append(file)
     if None in by_split and len(by_split) > 1:
         reading.notes.count("skipped files that are named after no split", len(by_split.pop(None)))
-    for named, names in by_split.items():
+    for named, files in by_split.items():
         # The Hub cuts large splits into shards in mid-article, so a split's files are read as one.
-        lines = [line for name in names for line in _lines_of_file(files[name], reading)]
-        yield from _articles(lines, names[0], named)
+        yield from _articles([line for file in files for line in _lines_of_file(file, reading)], files[0].name, named)
 
 
-def _lines_of_file(path: Path, reading: Reading) -> list[str]:
-    if file_format(path) in records.FORMATS:
-        return _lines_of_rows(records.read_column(path, reading))
-    with open_text(path, reading) as stream:
-        return clean_lines(stream.read())
+def _lines_of_file(file: File, reading: Reading) -> list[str]:
+    if file.format in TABLES:
+        return _lines_of_rows(records.read_column(file, reading))
+    return clean_lines("".join(read_lines(file, reading)))
 
 
 def _lines_of_rows(rows: Iterator[tuple[str, str]]) -> list[str]:

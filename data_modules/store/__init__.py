@@ -15,7 +15,7 @@ from data_modules.store.stream import TokenStream
 from hrope.core.errors import HropeError, refuse_if_newer, unknown_choice
 from hrope.core.files import atomic_write
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 INFO_FILE = "store.json"
 DOCUMENTS_FILE = "documents.jsonl"
 DTYPES = {
@@ -26,6 +26,17 @@ DTYPES = {
     "sentence_starts": "<i8",
 }
 LABEL_DTYPE = "<i4"
+
+
+class DamagedStore(HropeError):
+    """A file of a store is missing or incomplete."""
+
+
+def _damaged(folder: Path, cause: str) -> DamagedStore:
+    return DamagedStore(
+        f"The corpus store {folder} is damaged: {cause}. Copy or prepare it again. If it lies in a run's folder, "
+        "that run's training command restores it."
+    )
 
 
 class SplitCounts(BaseModel):
@@ -110,6 +121,15 @@ class Store:
     def has(self, split: str) -> bool:
         return self.info.splits[split].documents > 0
 
+    def checked(self, splits: tuple[str, ...] = SPLITS) -> "Store":
+        """This store, once all its files have proved to be complete."""
+        _ = [self.split(name).origins for name in splits if self.has(name)]
+        try:
+            self.encoder.load()
+        except Exception as error:  # tokenizers raises plain Exception
+            raise _damaged(self.folder, f"{TOKENIZER_FILE} or {PUNKT_FILE} is unreadable") from error
+        return self
+
     def _open_split(self, name: str) -> Split:
         if name not in SPLITS:
             raise unknown_choice("split", name, SPLITS)
@@ -131,7 +151,12 @@ class Store:
         return Split(TokenStream(labels=labels, **arrays), self.folder / name)
 
     def copy_held_out(self, target: Path) -> None:
-        """Copy all but the training split: what a run needs to encode text and to be evaluated."""
+        """Copy all but the training split: what a run needs to encode text and to be evaluated.
+
+        A whole copy is left as it is, so that a run keeps the sentence splitter that it began with.
+        """
+        if is_whole(target, SPLITS[1:]):
+            return
         held_out = [file for name in SPLITS[1:] for file in (self.folder / name).iterdir()]
         for file in (*held_out, *(self.folder / name for name in (TOKENIZER_FILE, PUNKT_FILE, INFO_FILE))):
             with file.open("rb") as original, atomic_write(target / file.relative_to(self.folder)) as copy:
@@ -144,5 +169,8 @@ class Store:
         return np.asarray(np.memmap(path, dtype=dtype, mode="r"))
 
 
-def _damaged(folder: Path, cause: str) -> HropeError:
-    return HropeError(f"The corpus store {folder} is damaged: {cause}. Copy it again, or delete it to have it rebuilt.")
+def is_whole(folder: Path, splits: tuple[str, ...] = SPLITS) -> bool:
+    try:
+        return (folder / INFO_FILE).is_file() and bool(Store(folder).checked(splits))
+    except DamagedStore:
+        return False

@@ -44,6 +44,10 @@ class Encoder:
     def _splitter(self) -> SentenceSplitter:
         return SentenceSplitter(json.loads((self.folder / PUNKT_FILE).read_bytes()))
 
+    def load(self) -> None:
+        """Read the tokenizer and the splitter now, not at their first use."""
+        _ = self.tokenizer, json.loads((self.folder / PUNKT_FILE).read_bytes())
+
     def segment(self, document: Document) -> Document:
         """Split the prose into sentences and apply the heading policy."""
         paragraphs = [
@@ -54,7 +58,7 @@ class Encoder:
 
     def encode_text(self, text: str, layout: Layout) -> TokenStream:
         """A user's text as one document, which ends in a separator only if the text does."""
-        document = self.segment(find_paragraphs(RawDocument(text, layout, "text"), Notes()))
+        document = self.segment(find_paragraphs(RawDocument(text, layout, "text"), Notes(), self._splitter.rules))
         if not document.paragraphs:
             raise HropeError("There is no text to encode.")
         if not text.endswith("\n"):

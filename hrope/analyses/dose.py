@@ -9,6 +9,7 @@ import torch
 from pydantic import PositiveInt
 
 from data_modules.heldout import HeldOutDocument
+from hrope.core.settings import Count
 from hrope.evaluation.analysis import AxisAnalysis
 from hrope.evaluation.boundaries import Editor, choose_sites
 from hrope.evaluation.findings import Answer, Findings, answer, estimate, sign, verdict_by_sign
@@ -45,7 +46,7 @@ class Dose(AxisAnalysis):
     name = "dose"
 
     boundaries: PositiveInt = 1  # that are edited in each window
-    displacements: PositiveInt = 12  # the largest that is set
+    displacements: Count = 12  # the largest that is set
     windows: PositiveInt | None = 1  # of each document; None: all that max_windows allows
 
     def measurements(self, subject: Subject) -> list[Measurement]:

@@ -6,10 +6,10 @@ from functools import partial
 
 import numpy as np
 import torch
-from pydantic import PositiveInt
 from torch import Tensor
 
 from data_modules.heldout import HeldOutDocument
+from hrope.core.settings import Count
 from hrope.evaluation.analysis import Analysis
 from hrope.evaluation.findings import Findings
 from hrope.evaluation.groups import Group, Pair
@@ -61,7 +61,7 @@ class LossByPosition(PerDocument):
 class Length(Analysis):
     name = "length"
 
-    factor: PositiveInt = 4  # the length that is measured, in training contexts
+    factor: Count = 4  # the length that is measured, in training contexts
 
     def why_not_applicable(self, subject: Subject) -> str | None:
         unknown = None if subject.training_context else "The context that this model was trained on is not known."

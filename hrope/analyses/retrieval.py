@@ -6,7 +6,7 @@ from functools import partial
 from typing import Annotated
 
 import numpy as np
-from pydantic import Field, PositiveFloat
+from pydantic import Field
 
 from data_modules.heldout import HeldOutDocument
 from data_modules.store.stream import TokenStream, join_paragraphs
@@ -66,7 +66,7 @@ class Retrieval(Analysis):
     name = "retrieval"
 
     span: Annotated[int, Field(ge=2)] = 32  # the number of tokens that are repeated
-    factor: PositiveFloat = 2  # the longest stretch between the two copies, in contexts
+    factor: Annotated[float, Field(gt=0, le=1000)] = 2  # the longest stretch between the two copies, in contexts
 
     def _savings(self, subject: Subject) -> RepeatSavings:
         stretches = {0, *(int(self.factor * subject.context) >> step for step in range(_STEPS))}

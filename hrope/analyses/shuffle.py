@@ -3,13 +3,12 @@
 from collections.abc import Iterator, Sequence
 from typing import get_args
 
-from pydantic import PositiveInt
-
 from data_modules.heldout import HeldOutDocument
 from data_modules.store.stream import TokenStream, join_paragraphs
 from hrope.analyses.well import AnalysisOfWells, WellCells
 from hrope.analyses.well.presentation import best_depth
 from hrope.core.seeds import derive_rng
+from hrope.core.settings import Count
 from hrope.evaluation.findings import Answer, Findings, Table, answer, estimate, verdict_by_sign
 from hrope.evaluation.groups import Group, Pair
 from hrope.evaluation.measurement import Arrays, Measurement
@@ -43,7 +42,7 @@ class Shuffle(AnalysisOfWells):
     gaps = {"u_star_change_gap": "shuffle, U*", "u_min_change_gap": "shuffle, lowest U"}
     effects = {"u_min_change": "Shuffle: change of the lowest U"}
 
-    permutations: PositiveInt = 3  # random orders of each document, whose depths are averaged
+    permutations: Count = 3  # random orders of each document, whose depths are averaged
 
     def _shuffled(self, subject: Subject) -> list[ShuffledCells]:
         cells = self.well.cells(subject).model_dump()

@@ -1,5 +1,6 @@
 """Writes that either happen whole or not at all, and hashes of files."""
 
+import errno
 import hashlib
 import json
 import os
@@ -12,12 +13,17 @@ from typing import BinaryIO
 from hrope.core.errors import HropeError
 
 PARTIAL_SUFFIX = ".partial"
+_WRITE_ADVICE: dict[int | None, str] = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "Free some disk space or choose another folder"),
+    **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "Choose a folder that you can write to"),
+    errno.ENAMETOOLONG: "Choose a shorter name",
+}
 
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Yield a file that replaces `path` once it is complete and on disk."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
+    partial = path.with_name(f".{path.name[:40]}.{os.getpid()}{PARTIAL_SUFFIX}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
@@ -33,9 +39,10 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
 
 
 def write_error(path: Path, error: OSError) -> HropeError:
+    advice = _WRITE_ADVICE.get(error.errno, "Mend that or choose another folder")
     return HropeError(
         f"Could not write {path}: {error.strerror or error}. What was saved earlier is intact. "
-        "Free some disk space or choose a folder that you can write to, then run the same command again."
+        f"{advice}, then run the same command again."
     )
 
 

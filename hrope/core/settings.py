@@ -1,13 +1,14 @@
 """The base class of all typed settings, and how plain data becomes them, with one clear message if it cannot."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar, get_args
+from typing import Annotated, Any, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from hrope.core.errors import HropeError, unknown_choice
 
 Model = TypeVar("Model", bound=BaseModel)
+Count = Annotated[int, Field(gt=0, le=1000)]  # of things that each cost a pass through a model, or a column of sums
 
 
 class Settings(BaseModel):

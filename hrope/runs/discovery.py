@@ -1,12 +1,11 @@
 """Find the runs below some folders, and say why any is left out."""
 
-import glob
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from data_modules.settings import SPLITS
 from hrope.core.errors import HropeError
+from hrope.core.walk import expand, walk
 from hrope.runs.manifest import MANIFEST_FILE, METRICS_FILE, read_manifest
 from hrope.runs.run import Run
 
@@ -33,16 +32,13 @@ def find_runs(places: Sequence[str], checkpoint: str | int, allow_code: bool) ->
 
 
 def _folders(place: str) -> Iterator[Path]:
-    path = Path(place).expanduser()
-    roots = [str(path)] if path.exists() else glob.glob(str(path))  # noqa: PTH207
+    roots = expand(place)
     if not roots:
         raise HropeError(f"runs={place} does not exist. Name a run folder, or a folder that holds some.")
-    for root in roots:
-        for folder, subfolders, files in os.walk(root, followlinks=True):
-            if {MANIFEST_FILE, METRICS_FILE, "last.safetensors"} & set(files):
-                subfolders.clear()
-                yield Path(folder)
-            subfolders[:] = [name for name in subfolders if not name.startswith(".")]
+    for folder, subfolders, files in walk(*roots):
+        if {MANIFEST_FILE, METRICS_FILE, "last.safetensors"} & set(files):
+            subfolders.clear()
+            yield folder
 
 
 def _open_finished(folder: Path, checkpoint: str | int, allow_code: bool) -> Run:
@@ -54,9 +50,5 @@ def _open_finished(folder: Path, checkpoint: str | int, allow_code: bool) -> Run
         )
     run = Run(folder, checkpoint, allow_code=allow_code)
     # Each of these raises if its files are damaged or its code is not allowed.
-    _ = (
-        run.step,
-        run.labeller,
-        [run.corpus.split(name).origins for name in SPLITS[1:] if run.corpus.has(name)],
-    )
+    _ = run.step, run.labeller, run.corpus.checked(SPLITS[1:])
     return run

@@ -69,7 +69,8 @@ def identity(settings: TrainSettings, inputs: Inputs, without: tuple[str, ...] =
 
 def readable_name(settings: TrainSettings, *more: str) -> str:
     parts = [settings.model.name, settings.corpus.name, settings.scale_name, settings.tag, *more]
-    return "-".join(safe_name(part) for part in parts if part)
+    # A file's name may have 255 bytes, and a character takes up to four.
+    return "-".join(safe_name(part).encode()[:48].decode(errors="ignore") for part in parts if part)
 
 
 def run_folder(settings: TrainSettings, inputs: Inputs) -> Path:

@@ -1,18 +1,19 @@
 """What a training job is, where its folder lies and how it can end. None of this needs torch."""
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from safetensors import SafetensorError, safe_open
 
-from data_modules.build.cache import open_store
+from data_modules.build.cache import cached_store, open_store
 from data_modules.store import Store
 from data_modules.windows import check_trainable
 from hrope.config import TrainSettings
 from hrope.core.errors import HropeError
-from hrope.runs.identity import identity, inputs_of, run_folder, weights_file
+from hrope.runs.identity import identity, inputs_of, readable_name, run_folder, weights_file
 from hrope.runs.manifest import MANIFEST_FILE, Inputs, Manifest, read_manifest
 
 log = logging.getLogger("hrope")
@@ -69,4 +70,26 @@ def plan_job(settings: TrainSettings) -> Job:
     check_trainable(len(store.split("train").stream), settings.model.context)
     store.split("validation")
     inputs = inputs_of(settings, store.info.fingerprint)
-    return Job(settings, store, inputs, run_folder(settings, inputs))
+    job = Job(settings, store, inputs, run_folder(settings, inputs))
+    if not job.folder.exists():
+        _mention_runs_on_other_segments(job)
+    return job
+
+
+def _mention_runs_on_other_segments(job: Job) -> None:
+    """The same command starts a new run once the corpus's files, or the way that hrope reads them, have changed."""
+    settings = job.settings
+    for folder in sorted(job.folder.parent.glob(f"{readable_name(settings, f'seed{settings.seed}')}-*")):
+        with suppress(HropeError):
+            earlier = read_manifest(folder)
+            then = job.inputs.model_copy(update={"corpus_fingerprint": earlier.corpus_fingerprint})
+            if identity(settings, then) == earlier.identity and earlier.config.corpus.is_read_like(settings.corpus):
+                store = cached_store(earlier.corpus_fingerprint, settings.cache_dir) or "<the store that it used>"
+                log.warning(
+                    "An earlier run with these settings, %s, used the old segments of this corpus: its files have "
+                    "changed, or hrope now reads them differently. This is a new run. To %s, give corpus.store=%s "
+                    "in place of the corpus's other settings.",
+                    folder,
+                    "add seeds to that one" if earlier.status == "finished" else "finish that one",
+                    store,
+                )

@@ -15,6 +15,7 @@ from hrope.analyses.geometry.displacement import Displacements, Frequencies, def
 from hrope.analyses.geometry.presentation import Moves, curve_figures, matrix_figures
 from hrope.core.errors import HropeError
 from hrope.core.seeds import derive_rng
+from hrope.core.settings import Count
 from hrope.evaluation.analysis import Analysis
 from hrope.evaluation.findings import Findings, Table
 from hrope.evaluation.groups import Group, Pair
@@ -39,9 +40,9 @@ class Geometry(Analysis):
     prefix_tokens: NonNegativeInt = 10  # the prefix is cut to this length
     pooling: Literal["last", "mean"] = "last"  # which of a phrase's hidden states stand for it
     reach: PositiveFloat | None = None  # the largest displacement; None: 600, or the axis's range in the corpus
-    points: Annotated[int, Field(ge=10)] = 251  # displacements, from a sixth of the reach to all of it
+    points: Annotated[int, Field(ge=10, le=10_000)] = 251  # displacements, from a sixth of the reach to all of it
     layer: PositiveInt | None = None  # the one in the tables and the Gram figure; None: the middle one
-    ladders: PositiveInt = 20  # sets of perturbed frequencies, whose fits are set against that of the true ones
+    ladders: Count = 20  # sets of perturbed frequencies, whose fits are set against that of the true ones
     perturbation: PositiveFloat = 0.1  # the deviation of each log frequency in those sets
 
     def why_not_applicable(self, subject: Subject) -> str | None:

@@ -27,6 +27,7 @@ from hrope.stats.curves import Cells
 from hrope.stats.intervals import Estimate, Sampling, range_ratio, shortfall, value_range
 from hrope.stats.well import MIN_DOCUMENTS, SMALL_DEPTH, Depth, Status, WellRules, Wells, default_range
 
+Reach = Annotated[int, Field(ge=3, le=1000)]
 _SHOWN, _MEASURED = 12, 16  # displacements, at least
 
 
@@ -59,9 +60,9 @@ class Well(AxisAnalysis):
 
     min_pairs: PositiveInt | None = None  # of tokens, that a cell needs; None: as the runs' scale says
     min_documents: PositiveInt = MIN_DOCUMENTS  # that a cell needs
-    fit_range: Annotated[int, Field(ge=3)] | None = None  # K, the last displacement fitted; None: by the top frequency
+    fit_range: Reach | None = None  # K, the last displacement fitted; None: by the top frequency
     estimator: Literal["exact", "linear"] = "exact"  # compare at equal token distance, or with one straight line
-    displacements: Annotated[int, Field(ge=3)] | None = None  # how many are measured; None: 16, or K if larger
+    displacements: Reach | None = None  # how many are measured; None: 16, or K if larger
     resolve: PositiveFloat = 0.05  # for an unresolved gap, the size that the advice on more data aims at
 
     def cells(self, subject: Subject) -> WellCells:

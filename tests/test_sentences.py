@@ -1,0 +1,135 @@
+import json
+from itertools import accumulate
+
+import pytest
+
+from data_modules.segment.sentences import SentenceSplitter, train_punkt
+from helpers import build, write_lines
+from hrope.core.errors import HropeError
+
+# | marks where a sentence begins.
+CASES = [
+    "वह बाज़ार गया। |क्या तुम चलोगे? |चलो॥ |ठीक है।",
+    "یہ میرا گھر ہے۔ |کیا تم آؤ گے؟ |ہاں۔",
+    "ዛሬ ዝናብ ነው።|ነገ እንሄዳለን። |ደህና ነህ፧",
+    "မိုးရွာတယ်။ |အိမ်မှာနေမယ်။",
+    "Πού πας; |Στο σπίτι. |It rained; we left.",
+    '她问："你去吗？"|我点头。|"走吧。"|他们走了！',
+    "「行こう！」と彼は言った。|“好！”，他说。|値は１．５です．|終わり。",
+    "Il dit : « Viens ici ! » |Elle vint. |« Pourquoi ? » dit-elle. |« Rien ! », fit-il. |« Bon. »",
+    "Er rief: »Komm!« |Sie kam. |„Gut.“ |Dann ging er.",
+    "— Где ты? — спросил он. |— Здесь.",
+    '"Are you cold?" asked Ann. |"No!" Tom said. |"Go!" |Tom ran.',
+    "It fell in 1204.[12] |It rose again.[a][citation needed] |Nobody knows why. [3, 4] |It is old.² |Go.[7]",
+    "(It was late.) |**Mind this.** |We left.",
+    "We met Sgt. Ray and Mrs. Dow in St. Ives (see Fig. 2), e.g. at noon. |They live on Mill St. |We left.",
+    '"Was it you, Dr. Lee?" |It was.',
+    "1. The first step costs 3.50 at a.b.com. |It waits . . . |Then it goes.",
+    "did you go? |yes. |it was fun!",
+]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_sentences_without_any_training(case):
+    splitter = SentenceSplitter(train_punkt("") | {"rules": 2})
+    assert splitter.split(case.replace("|", "") + "\n\n") == (case + "\n\n").split("|")
+
+
+def test_those_sentences_survive_a_dump(tmp_path):
+    rows = [{"text": case.replace("|", "")} for case in CASES]
+    first = build(write_lines(tmp_path / "a.jsonl", rows), dump=tmp_path / "dump.jsonl")
+    assert build(tmp_path / "dump.jsonl", source="segmented").info.fingerprint == first.info.fingerprint
+
+
+def test_long_paragraphs_without_boundaries_are_doubted(tmp_path, prose):
+    rows = [{"text": f"{number} " + "วันนี้ฝนตกหนักมาก " * 30} for number in range(8)]
+    assert "almost no sentence boundaries" in build(write_lines(tmp_path / "a.jsonl", rows)).info.warnings[0]
+    assert not build(prose).info.warnings
+
+
+def test_one_long_line_is_not_subject_to_nltks_time_limit(monkeypatch):
+    monkeypatch.setattr("nltk.redos.DEFAULT_TIMEOUT", 0.05, raising=False)
+    text = "The road was long and we walked it. " * 300_000
+    assert len(SentenceSplitter(train_punkt("") | {"rules": 2}).split(text)) == 300_000
+
+
+def test_trained_punkt_learns_abbreviations_and_cjk_marks_end_sentences():
+    text = " ".join(f"We met Dr. Lee at gate {n} today. They walked home together afterwards." for n in range(50))
+    assert len(SentenceSplitter(train_punkt("")).split("We met Dr. Lee. He left.")) == 3
+    splitter = SentenceSplitter(train_punkt(text))
+    assert splitter.split("We met Dr. Lee. He left.\n\n") == ["We met Dr. Lee. ", "He left.\n\n"]
+    assert splitter.split("「好。」他走了！真的？\n\n") == ["「好。」", "他走了！", "真的？\n\n"]
+
+
+def test_the_shortcuts_give_what_plain_punkt_gives():
+    import random
+
+    from nltk.tokenize.punkt import PunktSentenceTokenizer, PunktTrainer
+
+    from data_modules.segment.punkt import QuickToken, QuickTokenizer
+
+    words = [
+        "Dr. Lee",
+        "J. Smith",
+        "the",
+        "The",
+        "house",
+        "house.",
+        "House,",
+        "3.",
+        "etc.",
+        "(so.)",
+        "why?",
+        "far-off.",
+    ]
+    text = " ".join(random.Random(0).choices(words + ["house", "the"] * 5, k=4000))
+    plain, quick = (PunktTrainer(text, **options).get_params() for options in ({}, {"token_cls": QuickToken}))
+    assert vars(plain) == vars(quick) and "dr" in plain.abbrev_types
+    plain.collocations.add(("house", "the"))
+    assert QuickTokenizer(plain).tokenize(text) == PunktSentenceTokenizer(plain).tokenize(text)
+
+
+def test_a_missing_punkt_tab_is_an_error_and_no_silent_switch(prose, monkeypatch):
+    monkeypatch.setattr("nltk.data.path", [])
+    with pytest.raises(HropeError, match=r"nltk\.downloader punkt_tab"):
+        build(prose, sentences="punkt_tab")
+
+
+def english(real_data):
+    documents = []
+    for line in (real_data / "ud-english-ewt/en_ewt-ud-dev.conllu").read_text().splitlines():
+        if line.startswith("# newdoc"):
+            documents.append([])
+        elif line.startswith("# newpar"):
+            documents[-1].append([])
+        elif line.startswith("# text = "):
+            documents[-1][-1].append(line.removeprefix("# text = "))
+    return documents
+
+
+@pytest.mark.parametrize(
+    ("language", "least"), [("en", 0.875), ("de", 0.978), ("fr", 0.961), ("zh", 0.984), ("hi", 0.95)]
+)
+def test_sentence_boundaries_on_universal_dependencies(real_data, tmp_path, language, least):
+    if language == "en":
+        documents = english(real_data)
+    else:
+        lines = (real_data / f"ud-pud/{language}.jsonl").read_text().splitlines()
+        documents = [json.loads(line)["paragraphs"] for line in lines]
+    gold = [paragraph for document in documents for paragraph in document]
+    assert sum(map(len, gold)) == (2001 if language == "en" else 1000)
+    space = "" if language == "zh" else " "
+    rows = [{"text": "\n\n".join(map(space.join, document))} for document in documents]
+    build(write_lines(tmp_path / "a.jsonl", rows), dump=tmp_path / "dump.jsonl")
+    dumped = sorted(
+        map(json.loads, (tmp_path / "dump.jsonl").read_text().splitlines()), key=lambda row: int(row["id"].split()[-1])
+    )
+
+    def inner_boundaries(paragraphs):
+        ends = (list(accumulate(len("".join(s.split())) for s in paragraph))[:-1] for paragraph in paragraphs)
+        return {(index, end) for index, own in enumerate(ends) for end in own}
+
+    truth, found = inner_boundaries(gold), inner_boundaries([p for row in dumped for p in row["paragraphs"]])
+    f1 = 2 * len(truth & found) / (len(truth) + len(found))
+    print(f"F1 {f1:.3f}")
+    assert f1 >= least

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from hrope.core.plugins import Plugin
-from hrope.core.settings import Settings
+from hrope.core.settings import Fraction, Settings
 
 Layout = Literal["blank_lines", "lines", "indented", "markdown", "python", "wikitext"]
 Indexing = Literal["nested", "global"]
@@ -27,7 +27,7 @@ OPERATIONAL = {"name", "path", "store", "workers", "max_document_mb"}
 
 class CorpusSettings(Settings):
     name: str = "text"  # what folders and reports call this corpus
-    source: Literal["wikitext", "hub", "text", "stdlib", "segmented"] | Plugin = "text"  # its reader
+    source: Literal["wikitext", "hub", "text", "stdlib", "segmented", "planted"] | Plugin = "text"  # its reader
     path: str | None = None  # a file, folder or glob, which any source reads in place of its own text
     store: str | None = None  # a prepared store, in place of all the rest
 
@@ -38,6 +38,10 @@ class CorpusSettings(Settings):
     header: Annotated[int, Field(ge=0, le=10_000)] | None = None  # its line in a CSV or TSV file; 0: there is none
     quoting: Literal["auto", "csv", "none"] = "auto"  # none: quotes in a table are text; auto: so in some TSV files
     encoding: str | None = None  # of the files that are not Unicode; None: as they appear to be
+
+    strength: Fraction = 0.4  # of corpus=planted: the chance that a word is drawn from its paragraph's topic
+    persistence: Fraction = 0.0  # the chance that its next paragraph keeps the topic
+    paragraph_words: Annotated[float, Field(ge=1, le=512)] = 24.0  # the mean length of its paragraphs
 
     layout: Literal["auto"] | Layout = "auto"  # what marks a paragraph; auto: by each file's type and lines
     sentences: Literal["punkt", "punkt_tab"] = "punkt"  # Punkt trained on this corpus, or NLTK's English one
@@ -64,6 +68,13 @@ class CorpusSettings(Settings):
     def _room_for_bytes(self) -> "CorpusSettings":
         if self.tokenizer == "bpe" and self.vocab_size < 257:
             raise ValueError("corpus.vocab_size must be at least 257: 256 bytes and the end-of-text token")
+        return self
+
+    @model_validator(mode="after")
+    def _planted_or_read(self) -> "CorpusSettings":
+        others = {"path", "id"} if self.source == "planted" else {"strength", "persistence", "paragraph_words"}
+        if idle := self.model_dump(include=others, exclude_defaults=True):
+            raise ValueError(f"corpus={self.name} has no use for corpus.{min(idle)}")
         return self
 
     def is_read_like(self, other: "CorpusSettings") -> bool:

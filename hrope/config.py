@@ -21,9 +21,8 @@ from pydantic import (
 
 from data_modules.settings import BUILT_IN_AXES, CorpusSettings, Indexing, Workers
 from hrope.core.plugins import Plugin, plugins_in
-from hrope.core.settings import Settings
+from hrope.core.settings import Fraction, Settings
 
-Fraction = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Length = Annotated[int, Field(ge=2, le=2**20)]  # of a window, in tokens
 Seed = Annotated[int, Field(ge=0, lt=2**63)]

@@ -2,7 +2,7 @@
 name: hierarchical
 scheme: rotary
 indexing: nested  # or global
-controls: [random_axial, periodic_axial, sentence_axial, rope]
+controls: [random_axial, periodic_axial, sentence_axial, rope, partial_rope]
 axes:  # share: of a head's planes; frequencies: top * base ** (-k / planes)
   paragraph: {share: 0.25, base: 100, top: 1, rule: real, learnable: false}
   sentence: {share: 0.25, base: 100, top: 1, rule: real, learnable: false}

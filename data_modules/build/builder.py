@@ -124,7 +124,7 @@ class _Builder:
             )
         for axis, count in self.axes.items():
             self.notes.count(f"documents without {axis} labels, taken as one {axis}", len(entries) - count)
-        if self.settings.source != "segmented":
+        if self.settings.source not in ("segmented", "planted"):
             for layout, count in self.layouts.items():
                 self.notes.count(f"documents read as {_LAYOUT_WORDS[layout]} (corpus.layout={layout})", count)
         return entries

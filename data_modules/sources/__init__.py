@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from itertools import groupby
 from pathlib import Path
 
+from data_modules import planted
 from data_modules.segment.document import Document, Notes, RawDocument
 from data_modules.settings import CorpusSettings
 from data_modules.sources import hub, segmented, stdlib, text, wikitext
@@ -20,6 +21,7 @@ READERS: dict[str, Reader] = {
     "text": text.read,
     "stdlib": stdlib.read,
     "segmented": segmented.read,
+    "planted": planted.documents,
 }
 
 
@@ -48,6 +50,4 @@ def input_files(settings: CorpusSettings) -> dict[str, Path]:
         raise HropeError(f"corpus={settings.name} reads local files. Name them with corpus.path=<path>.")
     if settings.source in ("hub", "wikitext") and settings.id is None:
         raise HropeError("Name a data set with corpus.id=<owner/name>, or local files with corpus.path=<path>.")
-    if settings.id is not None and Path(settings.id).is_dir():
-        return find_files(settings.id, "corpus.id")
-    return {}
+    return find_files(settings.id, "corpus.id") if settings.id and Path(settings.id).is_dir() else {}

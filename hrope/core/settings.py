@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from hrope.core.errors import HropeError, unknown_choice
 
 Model = TypeVar("Model", bound=BaseModel)
+Fraction = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(gt=0, le=1000)]  # of things that each cost a pass through a model, or a column of sums
 
 

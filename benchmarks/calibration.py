@@ -1,6 +1,7 @@
 """Do the intervals cover? Planted wells on made-up documents, through the product's own statistics."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -10,10 +11,20 @@ from joblib import Parallel, delayed
 from benchmarks.harness import Finding
 from hrope.report.corpus import pair_counts
 from hrope.stats.curves import Cells
-from hrope.stats.intervals import Sampling
+from hrope.stats.intervals import Estimate, Sampling, Term, difference, estimate_terms
 from hrope.stats.well import WellRules, Wells
+from hrope.stats.within import REACH, Products, WithinCurves, window_products
 
 DEPTH, CONTROL_DEPTH, SEEDS = 0.3, 0.2, 3
+VARIANT_DEPTH = 0.45
+WITHIN = (
+    "gap_within",
+    "gap_true",
+    "a contrast of depths",
+    "a contrast of gaps",
+    "a contrast between corpora",
+    "a contrast of losses",
+)
 SEED_DEVIATIONS = (0.0, 0.03, 0.10)
 _CONTEXT, _WINDOWS, _POOL = 512, 3, 1500
 _FARTHEST = 320  # beyond this distance too few pairs share a paragraph for any cell to count
@@ -22,17 +33,80 @@ _SHAPE = np.array([0, *(1 - ((k - 3) / 3) ** 2 for k in range(1, 6))])  # 1 at i
 
 
 @cache
-def _document_pool(random_labels: bool) -> np.ndarray:
-    """Pair counts [documents, distance, k]. Like WikiText's, the paragraphs average 128 tokens, a quarter
+def _labels(random_labels: bool) -> np.ndarray:
+    """[documents, windows, tokens]. Like WikiText's, the paragraphs average 128 tokens, a quarter
     of them are short headings, and their length varies from one document to the next."""
     rng, pool = np.random.default_rng(int(random_labels)), []
     for _ in range(_POOL):
         typical = rng.lognormal(np.log(135), 0.3)
         lengths = np.where(rng.random(400) < 0.25, rng.integers(5, 15, 400), rng.lognormal(np.log(typical), 0.6, 400))
         ends = np.cumsum(rng.geometric(1 / 128, 400) if random_labels else lengths)
-        labels = np.searchsorted(ends, np.arange(_WINDOWS * _CONTEXT)).reshape(_WINDOWS, -1)
-        pool.append(np.sum([pair_counts(window, _CONTEXT, 5) for window in labels], axis=0).T[:_FARTHEST])
-    return np.array(pool, dtype=np.int32)
+        pool.append(np.searchsorted(ends, np.arange(_WINDOWS * _CONTEXT)).reshape(_WINDOWS, -1))
+    return np.array(pool)
+
+
+@cache
+def _document_pool(random_labels: bool) -> np.ndarray:
+    """Pair counts [documents, distance, k]."""
+    counts = [sum(pair_counts(window, _CONTEXT, 5) for window in windows) for windows in _labels(random_labels)]
+    return np.array(counts, dtype=np.int32).transpose(0, 2, 1)[:, :_FARTHEST]
+
+
+@cache
+def _indicator_pool(random_labels: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Each document's products of the indicators, and its pairs."""
+    sums = [window_products(np.zeros((_CONTEXT, _CONTEXT)), windows) for windows in _labels(random_labels)]
+    return np.array([products.sum(axis=0) for products, _ in sums]), np.array([pairs.sum(axis=0) for _, pairs in sums])
+
+
+def _within_arm(
+    random: bool, chosen: list[np.ndarray], depth: float, deviation: float, rng: np.random.Generator
+) -> list[list[Products]]:
+    """A step of that depth, with the effects of `_arm`. `chosen` are the pool's documents at each seed."""
+    own_depth, arm = depth + rng.normal(0, 0.1, (len(chosen[0]), 1)), []
+    for documents in chosen:
+        products, pairs = (part[documents] for part in _indicator_pool(random))
+        curve = -(own_depth + rng.normal(0, deviation)) + rng.normal(0, 0.08, (len(documents), REACH + 1))
+        products[:, :-1, -1] = np.einsum("dij,dj->di", products[:, :-1, :-1], curve)
+        arm.append([Products(products, pairs)])
+    return arm
+
+
+def _within_estimates(
+    documents: int, deviation: float, rng: np.random.Generator
+) -> Iterator[tuple[str, Estimate, float]]:
+    """The within-query gaps and the contrasts of `compare=`, each with its truth."""
+    sampling, real, every_seed = (
+        Sampling(np.arange(documents), draws=0),
+        [rng.integers(_POOL, size=documents)] * SEEDS,
+        [True] * SEEDS,
+    )
+    random = [rng.integers(_POOL, size=documents) for _ in range(SEEDS)]
+
+    def depth(*arms: list[list[Products]], seed: int = 0) -> Estimate:
+        return WithinCurves(arms, 10, replace(sampling, seed=seed)).depth([1, -1][: len(arms)])
+
+    def contrast(variant: Estimate, baseline: Estimate) -> Estimate:
+        return difference(variant, baseline, every_seed, every_seed)
+
+    model, variant = (_within_arm(False, real, size, deviation, rng) for size in (DEPTH, VARIANT_DEPTH))
+    control, its_variant = (_within_arm(True, random, CONTROL_DEPTH, deviation, rng) for _ in range(2))
+    by_true_labels = _within_arm(False, real, CONTROL_DEPTH, deviation, rng)
+    elsewhere = _within_arm(False, [rng.integers(_POOL, size=documents)] * SEEDS, VARIANT_DEPTH, deviation, rng)
+    gap, change = depth(model, control), DEPTH - VARIANT_DEPTH
+    yield "gap_within", gap, CONTROL_DEPTH - DEPTH
+    yield "gap_true", depth(model, by_true_labels), CONTROL_DEPTH - DEPTH
+    yield "a contrast of depths", contrast(depth(variant), depth(model)), change
+    yield "a contrast of gaps", contrast(depth(variant, its_variant), gap), change
+    yield "a contrast between corpora", contrast(depth(elsewhere, seed=1), depth(model)), change
+
+    tokens, level = rng.integers(200, 1500, documents), rng.normal(4.5, 0.4, documents)
+    losses = []
+    for mean in (0.02, 0):  # a document's own level cancels; a model's own way with it, and each seed's, do not
+        own = level + mean + rng.normal(0, 0.03, documents)
+        seeds = (own + rng.normal(0, deviation / 5) + rng.normal(0, 0.024, documents) for _ in range(SEEDS))
+        losses.append(estimate_terms([[Term(loss * tokens, tokens)] for loss in seeds], sampling))
+    yield "a contrast of losses", contrast(*losses), 0.02
 
 
 def _arm(counts: list[np.ndarray], depth: float, deviation: float, rng: np.random.Generator) -> list[list[Cells]]:
@@ -63,6 +137,9 @@ def replicate(number: int, documents: int, draws: int = 500) -> dict[str, float]
         for name, estimate, truth in (("U*", depth, -DEPTH), ("gap", gap, CONTROL_DEPTH - DEPTH)):
             outcome[f"{name} covered {deviation}"] = estimate.low <= truth <= estimate.high
             outcome[f"{name} error {deviation}"] = estimate.value - truth
+    for deviation in SEED_DEVIATIONS:
+        for name, estimate, truth in _within_estimates(documents, deviation, rng):
+            outcome[f"{name} covered {deviation}"] = estimate.low <= truth <= estimate.high
     return outcome | {"bootstrap covered": depth.boot_low <= -DEPTH <= depth.boot_high}
 
 
@@ -80,5 +157,7 @@ def run(scratch: Path) -> Iterator[Finding]:
                 yield Finding(f"Coverage of {name}, {case}", [mean[f"{name} covered {deviation}"]], *bounds)
                 if small:
                     yield Finding(f"Bias of {name}, {case}", [abs(mean[f"{name} error {deviation}"])], high=0.005)
+            for name in WITHIN:
+                yield Finding(f"Coverage of {name}, {case}", [mean[f"{name} covered {deviation}"]], 0.90, 0.98)
         yield Finding(f"`ok` on a flat curve, {documents} documents", [mean["flat ok"]], high=0.04)
         yield Finding(f"Coverage of the pooled bootstrap, {case}", [mean["bootstrap covered"]], high=0.72)

@@ -10,7 +10,10 @@ pretrained: null  # a Hub id or folder of a transformers model
 pretrained_context: 512  # the length of its windows
 out: reports/latest
 split: test  # validation, both
-checkpoint: last  # best, or a step
+checkpoint: last  # best, or a step; all, or a list of steps, adds the results against the step
+compare: null  # a setting in which the runs differ, such as model.indexing
+baseline: null  # its value that the others are set against; null: its default, or else the lowest
+labels: null  # short names for its values, as in 'labels={global:Global,nested:Nested}'
 max_windows: null  # of each document; null: as the runs' scale says; or all
 max_documents: null
 bootstrap_draws: 2000
@@ -25,4 +28,5 @@ hydra:
       Measure finished runs and write report.html, results.csv and the figures.
 
         evaluate.py runs=runs/
+        evaluate.py runs=runs/ 'analysis=[loss,well]' compare=model.indexing checkpoint=all
         evaluate.py runs=runs/ 'analysis=[well,shuffle]' analysis.well.min_pairs=500 out=reports/mine

@@ -89,5 +89,6 @@ def _evaluate(runs: Runs, analysis: Analyses, settings: dict[str, Any]) -> Resul
     places = runs if runs is None else [str(runs)] if isinstance(runs, str | Path) else list(map(str, runs))
     parsed = parse_settings(EvaluateSettings, general | {"runs": places, "analysis": chosen})
     results = evaluate(parsed, choose_analyses(parsed.analysis))
-    results.warn()
+    for warning in results.warnings:
+        logging.getLogger("hrope").warning("%s", warning)
     return results

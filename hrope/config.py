@@ -26,6 +26,7 @@ from hrope.core.settings import Fraction, Settings
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Length = Annotated[int, Field(ge=2, le=2**20)]  # of a window, in tokens
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
+Checkpoint = Literal["last", "best"] | NonNegativeInt
 RuleName = Literal["real", "random", "resampled", "periodic", "constant", "reading_order", "none"]
 
 _SHORT_PRECISIONS = {"32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
@@ -241,7 +242,10 @@ class EvaluateSettings(Settings):
     corpus: CorpusSettings | None = None  # in place of each run's own
     analysis: dict[str, dict[str, Any]] = {}  # by name, each with its own settings
     split: Literal["test", "validation", "both"] = "test"  # the held-out text that is measured
-    checkpoint: Literal["last", "best"] | NonNegativeInt = "last"  # which weights; a number is a step
+    checkpoint: Checkpoint | Literal["all"] | tuple[Checkpoint, ...] = "last"  # which weights; a number is a step
+    compare: str | tuple[str, ...] | None = None  # a setting, or several that vary together, whose effect is tested
+    baseline: str | None = None  # the value that the others are set against; None: the default, or else the lowest
+    labels: dict[str, str] | None = None  # short names for its values, and for models and corpora, in that comparison
     max_windows: PositiveInt | Literal["all"] | None = None  # of a document; None: as the runs' scale says
     max_documents: PositiveInt | Literal["all"] | None = None  # None: as the runs' scale says
     bootstrap_draws: Annotated[int, Field(ge=0, le=100_000)] = 2000  # for boot_low and boot_high
@@ -258,6 +262,26 @@ class EvaluateSettings(Settings):
         if self.logger.name == "tensorboard":
             raise ValueError("logger=tensorboard is for training. An evaluation takes logger=wandb or logger=none")
         return self
+
+    @model_validator(mode="after")
+    def _nothing_is_ignored(self) -> "EvaluateSettings":
+        if not self.compared and (self.baseline is not None or self.labels):
+            raise ValueError("baseline= and labels= belong to a comparison. Add compare=<setting>")
+        if self.checkpoint == ():
+            raise ValueError("checkpoint=[] names no weights. List some steps, or give checkpoint=all")
+        return self
+
+    @property
+    def compared(self) -> tuple[str, ...]:
+        return (self.compare,) if isinstance(self.compare, str) else self.compare or ()
+
+    @property
+    def main_checkpoint(self) -> Checkpoint:
+        """The one that the verdicts are about: of several, the latest."""
+        asked = self.checkpoint
+        if not isinstance(asked, tuple):
+            return "last" if asked == "all" else asked
+        return "last" if "last" in asked else "best" if "best" in asked else max(asked)
 
     @property
     def run_folders(self) -> tuple[str, ...]:

@@ -1,4 +1,5 @@
 import math
+import shutil
 from collections import defaultdict
 
 import numpy as np
@@ -122,14 +123,23 @@ def test_merge_split_and_dose_equal_whole_passes_over_edited_windows(sharp, axis
     assert dose[4] - dose[1] == pytest.approx(np.mean(expected["dose"]), abs=1e-5)
 
 
-@pytest.mark.parametrize("model", ["rope", "sentence_axial", "alibi", "nope", "learned", "sinusoidal"])
-def test_a_model_without_the_coordinate_gives_exactly_zero_and_every_attention_analysis_runs(trained, model):
+@pytest.mark.parametrize("model", ["rope", "partial_rope", "sentence_axial", "alibi", "nope", "learned", "sinusoidal"])
+def test_edits_do_not_apply_to_a_model_without_the_coordinate_and_every_attention_analysis_runs(trained, model):
     names = ["interventions", "dose", "substitution", "well", "shuffle", "heads"]
     table = hrope.analyze(trained(f"model={model}"), names, **FEW, min_documents=2, permutations=1)
     edits = table[table["analysis"].isin(["interventions", "dose"])]
     assert (edits[["value", "ci_low", "ci_high"]] == 0).all().all() and (edits["n_documents"] > 1).all()
+    assert set(edits["status"]) == {"not_applicable"}
     assert table[table["analysis"] == "substitution"]["status"].tolist() == ["not_applicable"]
     assert set(table.dropna(subset="value")["analysis"]) == set(names) - {"substitution"}
+
+
+def test_at_the_same_boundaries_a_control_with_the_models_weights_has_no_gap(sharp):
+    model, control = sharp(), sharp("model=random_axial")
+    shutil.copy(model / "last.safetensors", control)
+    table = analyze([model, control], "interventions")
+    assert values(table, "merge_true_gap") == values(table, "split_true_gap") == [0] != values(table, "merge_gap")
+    assert values(table, "merge_true") == values(table, "merge")[:1] * 2 != [0, 0]
 
 
 def test_each_heads_numbers_equal_those_from_its_own_attention(sharp, monkeypatch):

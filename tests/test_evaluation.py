@@ -12,7 +12,7 @@ from data_modules.store import Split
 from data_modules.store.stream import join_paragraphs
 from helpers import FEW, analyze, values, write_prose
 from hrope.analyses import choose_analyses
-from hrope.analyses.well import WellCells
+from hrope.analyses.well.sums import WellCells
 from hrope.config import EvaluateSettings
 from hrope.evaluation.engine import evaluate
 from hrope.model.transformer import Block
@@ -42,16 +42,16 @@ def test_every_layer_is_written_to_the_same_tensor(trained):
 
 
 def test_an_interrupted_measurement_continues_and_a_damaged_part_is_measured_again(sharp, monkeypatch):
-    folder, measured, measure = sharp(), [], WellCells.measure
+    folder, measured, measure = sharp(), [], WellCells.measure_with
 
-    def counting(self, subject, document):
+    def counting(self, others, subject, document):
         if len(measured) == 20 and "interrupted" not in measured:
             measured.append("interrupted")
             raise KeyboardInterrupt
         measured.append(document.name)
-        return measure(self, subject, document)
+        return measure(self, others, subject, document)
 
-    monkeypatch.setattr(WellCells, "measure", counting)
+    monkeypatch.setattr(WellCells, "measure_with", counting)
     with pytest.raises(KeyboardInterrupt):
         analyze(folder, "well", max_documents=24)
     table = analyze(folder, "well", max_documents=24)

@@ -1,5 +1,6 @@
 import html.parser
 import math
+import re
 from dataclasses import replace
 
 import pandas as pd
@@ -12,9 +13,10 @@ from helpers import FEW
 from hrope.analyses import analysis_class, choose_analyses
 from hrope.config import EvaluateSettings
 from hrope.evaluation.engine import evaluate
-from hrope.evaluation.findings import Findings, Table
+from hrope.evaluation.findings import Findings
 from hrope.evaluation.plots import Palette
 from hrope.evaluation.rows import COLUMNS, NOT_MATCHED, Flag
+from hrope.evaluation.tables import Table
 from hrope.report.outputs import write_report
 from hrope.report.tables import latex
 
@@ -56,7 +58,8 @@ def test_the_whole_study_in_one_command(cli, trained, tmp_path):
     output = cli(
         *arguments, "analysis.well.min_documents=3", "analysis.shuffle.permutations=1", "workers=2"
     ).succeeded()
-    assert NAME in output and "Each model less its control" in output
+    assert "<img" in output and "Each model less its control" in output
+    assert max(len(line) for line in output.splitlines() if not line.startswith("Report: ")) <= 100
 
     table = pd.read_csv(tmp_path / "out/results.csv")
     promised = "analysis corpus model run step quantity x value ci_low ci_high n_documents n_seeds status"
@@ -72,7 +75,8 @@ def test_the_whole_study_in_one_command(cli, trained, tmp_path):
         "heads",
     }
     assert {"u", "u_star", "u_min", "location", "gap"} <= set(table[table["analysis"] == "well"]["quantity"])
-    assert table[table["status"] != "ok"]["value"].isna().all() and table[table["n_seeds"] == 2]["run"].isna().all()
+    assert table[table["status"].isin(["no_well", "unsupported"])]["value"].isna().all()
+    assert table[table["n_seeds"] == 2]["run"].isna().all()
 
     page = Page((tmp_path / "out/report.html").read_text())
     assert not page.tags & {"script", "link"} and all(source.startswith("data:image/png") for source in page.sources)
@@ -80,7 +84,17 @@ def test_the_whole_study_in_one_command(cli, trained, tmp_path):
         text in page.text
         for text in (NAME, "<script>", "Is the well deeper", "-0.481", "at another scale (ours: tiny)")
     )
-    for name in ("well", "dose", "effects", "heads_u_min", "heads_merge", "training", "passage"):
+    source = (tmp_path / "out/report.html").read_text()
+    verdicts = [html.unescape(verdict) for verdict in re.findall("<strong>(.*?)</strong>", source)]
+    assert {"No verdict from one seed.", "Not applicable."} < set(verdicts)
+    assert all(verdict in " ".join(output.split()) for verdict in verdicts)
+    (two_back,) = table.query("quantity == 'u_within' and x == 2 and model == 'hierarchical' and n_seeds == 2")["value"]
+    assert f"tokens two paragraphs back get {abs(math.exp(two_back) - 1):.0%}" in page.text.partition("Terms")[0]
+    assert "-0.481" in page.text.partition("Appendix")[2] and "-0.481" not in output
+    assert "as a clock" in (tmp_path / "out/tables/gaps.tex").read_text()
+    assert "documents only" in (tmp_path / "out/tables/curve.tex").read_text()
+    assert "not applicable" in (tmp_path / "out/tables/interventions.tex").read_text()
+    for name in ("within", "well", "dose", "effects", "heads_u_min", "heads_merge", "training", "passage"):
         assert (tmp_path / f"out/figures/{name}.pdf").read_bytes().startswith(b"%PDF")
         assert (tmp_path / f"out/figures/{name}.png").read_bytes().startswith(b"\x89PNG")
     assert (
@@ -103,16 +117,20 @@ def test_the_position_figures_come_as_matplotlib_figures(trained):
         for name in ("gram", "agreement", "spectrum", "fit", "perturbed", "layers", "transport", "angles")
     }
     assert steps | {"embeddings", "length", "retrieval"} <= figures.keys()
+    for name, place in (("length", 64), ("retrieval", 64 - 2 * 8)):
+        assert [(text.get_text(), text.xy[0]) for text in figures[name].axes[0].texts] == [("training length", place)]
     for figure in figures.values():
         panels = [ax for ax in figure.axes if ax.get_label() != "<colorbar>"]
         assert isinstance(figure, Figure) and all(ax.get_xlabel() and ax.get_ylabel() for ax in panels)
 
 
-def answer_to(analysis, flags=(), **quantities):
+def answer_to(analysis, flags=(), seeds=3, **quantities):
     rows = []
     for quantity, (low, high, *status) in quantities.items():
         row = {"analysis": analysis, "quantity": quantity, "value": (low + high) / 2, "ci_low": low, "ci_high": high}
-        rows.append(dict.fromkeys(COLUMNS, "") | row | {"status": (*status, "ok")[0], "n_documents": 9, "n_seeds": 3})
+        rows.append(
+            dict.fromkeys(COLUMNS, "") | row | {"status": (*status, "ok")[0], "n_documents": 9, "n_seeds": seeds}
+        )
     table = pd.DataFrame(rows).assign(interval_caveat="", flags=[flags] * len(rows))
     (answer,) = analysis_class(analysis)().answers(Findings(table, None, [], None))
     return answer
@@ -136,6 +154,14 @@ def answer_to(analysis, flags=(), **quantities):
             "No.",
         ),
         ("loss", {"loss_gap": (0.01, 0.02)}, "No, worse."),
+        ("loss", {"loss_gap": (-0.02, -0.01), "seeds": 1}, "No verdict from one seed."),
+        ("loss", {"loss_gap": (-0.02, -0.01), "flags": (NOT_MATCHED("steps"),)}, "Not comparable."),
+        ("well", {"gap_true": (-0.3, -0.1)}, "Yes."),
+        ("well", {"gap_within": (0.1, 0.3)}, "No, less far."),
+        ("interventions", {"merge": (0, 0, "not_applicable"), "split": (0, 0, "not_applicable")}, "Not applicable."),
+        ("interventions", {"merge_true_gap": (0.1, 0.2)}, "Yes, more."),
+        ("length", {"loss_beyond_gap": (-0.2, -0.1)}, "Yes, better."),
+        ("retrieval", {"saved_far_gap": (-0.2, -0.1)}, "No, worse."),
     ],
 )
 def test_answers_follow_the_intervals(analysis, quantities, expected):
@@ -144,9 +170,10 @@ def test_answers_follow_the_intervals(analysis, quantities, expected):
 
 def test_a_warning_follows_its_flag_and_not_its_wording():
     reworded = replace(NOT_MATCHED, sentence="unlike in {}")("optim.lr")
-    assert "unlike in optim.lr" in answer_to("loss", (reworded,), loss_gap=(0.01, 0.02)).evidence
+    unmatched = answer_to("loss", (reworded,), loss_gap=(0.01, 0.02))
+    assert unmatched.verdict == "Not comparable." and "Unlike in optim.lr" in unmatched.evidence
     lookalike = Flag("other", "not matched: they differ in {}")("nothing")
-    assert "not matched" not in answer_to("loss", (lookalike,), loss_gap=(0.01, 0.02)).evidence
+    assert answer_to("loss", (lookalike,), loss_gap=(0.01, 0.02)).verdict == "No, worse."
 
 
 def test_a_new_module_among_the_analyses_brings_its_own_figure_table_and_verdict(trained, tmp_path, monkeypatch):
@@ -176,7 +203,9 @@ class Count(Loss):
 """)
     monkeypatch.setattr("hrope.analyses.__path__", [*hrope.analyses.__path__, str(tmp_path)])
     monkeypatch.setattr("hrope.analyses.NAMES", ["count"])
-    results = evaluate(EvaluateSettings(runs=str(trained()), **FEW), choose_analyses({"count": {}}))
+    results = evaluate(
+        EvaluateSettings(runs=(str(trained()), str(trained("seed=1"))), **FEW), choose_analyses({"count": {}})
+    )
     page = write_report(results, tmp_path / "out").read_text()
     assert all(text in page for text in ("How long?", "Long enough.", "Tokens a document", "An empty panel."))
 

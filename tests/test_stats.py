@@ -157,5 +157,5 @@ def test_a_small_calibration():
     """With 60 replicates a coverage of 0.95 has a deviation of 0.03. The benchmark runs 1,000."""
     mean = calibration.summarise([calibration.replicate(number, 60, draws=100) for number in range(60)])
     for deviation in calibration.SEED_DEVIATIONS:
-        assert mean[f"U* covered {deviation}"] >= 0.83 and mean[f"gap covered {deviation}"] >= 0.83
+        assert all(mean[f"{name} covered {deviation}"] >= 0.83 for name in ("U*", "gap", *calibration.WITHIN))
     assert abs(mean["U* error 0.0"]) < 0.006 and mean["flat ok"] <= 0.07 and mean["bootstrap covered"] <= 0.72

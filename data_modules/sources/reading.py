@@ -34,11 +34,11 @@ class Reading:
     """The corpus settings that reading a file needs, and where to note what was done."""
 
     notes: Notes
-    size_limit: int  # the characters that a document may have
-    encoding: str | None
-    column: str | None
-    header: int | None
-    quoting: str
+    size_limit: int = 50_000_000  # the characters that a document may have
+    encoding: str | None = None
+    column: str | None = None
+    header: int | None = None
+    quoting: str = "auto"
 
     def check_size(self, size: int, where: str) -> None:
         if size > self.size_limit:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from hrope.evaluation.findings import estimate
+from hrope.evaluation.tables import estimate
 from hrope.report import published
 
 HERE = Path(__file__).parent

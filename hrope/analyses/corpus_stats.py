@@ -13,11 +13,12 @@ import torch
 from data_modules.heldout import HeldOutDocument
 from hrope.analyses.well import AnalysisOfWells
 from hrope.core.errors import HropeError
-from hrope.evaluation.findings import Answer, Findings, estimate, flag_of
+from hrope.evaluation.findings import Answer, Findings, flag_of
 from hrope.evaluation.groups import Group, Pair, partition
 from hrope.evaluation.measurement import Arrays, Measurement, PerDocument
 from hrope.evaluation.rows import Flag, ResultRow
 from hrope.evaluation.study import Study
+from hrope.evaluation.tables import estimate
 from hrope.model.subject import Subject
 from hrope.stats import persistence
 from hrope.stats.intervals import Resampling, estimate_sum
@@ -76,12 +77,13 @@ def _embedder(device: str) -> Any:
 
 class CorpusStats(AnalysisOfWells):
     name = "corpus_stats"
+    changes_with_training = False
 
     embeddings: bool = False  # adds three statistics, which need the pretrained extra and a download
 
     def measurements(self, subject: Subject) -> list[Measurement]:
         """Only the wells. The text's own statistics need one subject per corpus, which `summarise` picks."""
-        return self.well.measurements(subject)
+        return [self.well.cells(subject)]
 
     def summarise(self, study: Study, groups: list[Group], pairs: list[Pair]) -> Iterator[ResultRow]:
         corpora = []
@@ -119,7 +121,7 @@ class CorpusStats(AnalysisOfWells):
         """The corpus in which a model with real labels has the deeper well, if that is resolved."""
         real = [g for g in groups if g.first.description.settings.get(f"model.axes.{self.axis}.rule") == "real"]
         for family in partition((g for g in real if g.corpus in (a, b)), lambda group: group.label):
-            if len(family) == 2 and (seeds := family[0].seeds & family[1].seeds):
+            if len(family) == 2 and len(seeds := family[0].seeds & family[1].seeds) > 1:
                 first, second = (self.well.wells(study, group.at_seeds(seeds), bootstrap=False) for group in family)
                 if first.status() != "ok" or second.status() != "ok":
                     return None

@@ -12,12 +12,13 @@ from data_modules.heldout import HeldOutDocument
 from hrope.core.settings import Count
 from hrope.evaluation.analysis import AxisAnalysis
 from hrope.evaluation.boundaries import Editor, choose_sites
-from hrope.evaluation.findings import Answer, Findings, answer, estimate, sign, verdict_by_sign
+from hrope.evaluation.findings import Answer, Findings, answer, sign, verdict_by_sign
 from hrope.evaluation.groups import Group, Pair
 from hrope.evaluation.measurement import Arrays, Measurement, PerDocument
 from hrope.evaluation.plots import ReportFigure, curves_by_corpus
-from hrope.evaluation.rows import ResultRow, mean_rows
+from hrope.evaluation.rows import ResultRow, mark_without_axis, mean_rows
 from hrope.evaluation.study import Study
+from hrope.evaluation.tables import estimate
 from hrope.model.subject import Subject
 from hrope.stats.intervals import Term
 
@@ -44,6 +45,7 @@ class DoseResponse(PerDocument):
 
 class Dose(AxisAnalysis):
     name = "dose"
+    terms = {"Dose": "The displacement across one boundary is set to 0, 1, 2 and so on, and the words stay."}
 
     boundaries: PositiveInt = 1  # that are edited in each window
     displacements: Count = 12  # the largest that is set
@@ -58,11 +60,11 @@ class Dose(AxisAnalysis):
             return [Term(data["sums"][:, dose], data["count"])]
 
         for dose in range(self.displacements + 1):
-            yield from mean_rows(study, groups, "dose", partial(terms, dose), x=dose)
+            yield from mark_without_axis(mean_rows(study, groups, "dose", partial(terms, dose), x=dose), self.axis)
 
     def answers(self, findings: Findings) -> Iterator[Answer]:
         for _, curve in findings.pooled("dose").groupby(["corpus", "model"], sort=False):
-            if curve["value"].fillna(0).any():
+            if curve["value"].notna().any():
                 row = min(curve[curve["x"] > 0].itertuples(), key=lambda row: row.value)
                 rivals = ", ".join(f"{r.x:g}" for r in curve.itertuples() if r.x != row.x and r.ci_low <= row.ci_high)
                 overlap = f"; the intervals at {rivals} overlap that one" if rivals and sign(row) < 0 else ""
@@ -72,7 +74,7 @@ class Dose(AxisAnalysis):
                 yield answer(question, row, verdict_by_sign(row, *verdicts), evidence)
 
     def figures(self, findings: Findings) -> Iterator[ReportFigure]:
-        if len(rows := findings.pooled("dose").dropna(subset="value")):
+        if len(rows := findings.plotted("dose")):
             labels = f"{self.axis} displacement, as set", "change of log attention"
             caption = "The same pairs of tokens across one boundary, with only the displacement changed."
             yield ReportFigure("dose", caption, curves_by_corpus(rows, findings.palette, *labels)[0])

@@ -13,7 +13,7 @@ from hrope.evaluation.findings import Findings
 from hrope.evaluation.groups import Group, Pair
 from hrope.evaluation.measurement import Arrays, Measurement, PerDocument
 from hrope.evaluation.plots import ReportFigure, panels
-from hrope.evaluation.rows import Flag, ResultRow
+from hrope.evaluation.rows import Flag, ResultRow, mark_without_axis
 from hrope.evaluation.study import Study
 from hrope.model.subject import Subject
 from hrope.stats.curves import Cells, Exact
@@ -72,7 +72,8 @@ class Heads(AnalysisOfWells):
                         "merge": Estimate(float(merge[layer, head]), n_documents=int((data["merges"] > 0).sum())),
                     }
                     for quantity, estimate in estimates.items():
-                        yield ResultRow(group, quantity, estimate, head, flags=(EXPLORATORY,), single=True, layer=layer)
+                        row = ResultRow(group, quantity, estimate, head, flags=(EXPLORATORY,), single=True, layer=layer)
+                        yield from mark_without_axis([row], self.axis) if quantity == "merge" else [row]
 
     def figures(self, findings: Findings) -> Iterator[ReportFigure]:
         for quantity, name in (("u_min", "lowest U"), ("merge", "merge effect")):
@@ -96,4 +97,4 @@ class Heads(AnalysisOfWells):
                     ax.locator_params(nbins="auto", integer=True, min_n_ticks=1)
                 figure.colorbar(image, ax=axes, label=name, aspect=25)
                 caption = f"The {name} of each head, at each model's first seed. Exploratory."
-                yield ReportFigure(f"heads_{quantity}", caption, figure)
+                yield ReportFigure(f"heads_{quantity}", caption, figure, in_appendix=True)

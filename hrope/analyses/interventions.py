@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -13,12 +14,13 @@ from data_modules.heldout import HeldOutDocument, Window
 from hrope.evaluation.analysis import AxisAnalysis
 from hrope.evaluation.attention import log_mean_attention
 from hrope.evaluation.boundaries import Editor, choose_sites
-from hrope.evaluation.findings import Answer, Findings, Table, answer, estimate, sign
+from hrope.evaluation.findings import Answer, Findings, answer, sign, verdict_by_sign
 from hrope.evaluation.groups import Group, Pair
 from hrope.evaluation.measurement import Arrays, Measurement, PerDocument, Sample
 from hrope.evaluation.plots import ReportFigure, panels
-from hrope.evaluation.rows import ResultRow, gap_rows, mean_rows
+from hrope.evaluation.rows import ResultRow, gap_rows, mark_without_axis, mean_rows
 from hrope.evaluation.study import Study
+from hrope.evaluation.tables import Table, estimate
 from hrope.model.subject import Subject
 from hrope.positions.edits import DISPLACEMENT_AFTER, Site
 from hrope.stats.intervals import Term
@@ -52,11 +54,12 @@ def effects(change: Tensor, site: Site) -> list[float]:
 class EditEffects(PerDocument):
     axis: str
     boundaries: int
+    rule: ClassVar[str | None] = None  # the labels to feed, in place of the model's own
 
     def measure(self, subject: Subject, document: HeldOutDocument) -> Arrays:
         sums = {kind: np.zeros(len(FORMS)) for kind in DISPLACEMENT_AFTER}
         counts = dict.fromkeys(DISPLACEMENT_AFTER, 0)
-        for window in subject.windows_of(document.load(), document.name):
+        for window in subject.windows_of(document.load(), document.name, (self.axis, self.rule) if self.rule else None):
             edits = [
                 (kind, s) for kind in counts for s in choose_sites(subject, window, self.axis, kind, self.boundaries)
             ]
@@ -70,6 +73,12 @@ class EditEffects(PerDocument):
                 (after,) = editor.log_attention(site.at, [DISPLACEMENT_AFTER[kind]])
                 sums[kind] += effects(after[0] - before[site.at :], site)
         return sums | {f"{kind}_count": np.array(count) for kind, count in counts.items()}
+
+
+class TrueEditEffects(EditEffects):
+    """With the true labels fed, a control gets the very windows, coordinates and edits that its model gets."""
+
+    rule = "real"
 
 
 class Passage(Measurement):
@@ -102,33 +111,62 @@ class Passage(Measurement):
 
 class Interventions(AxisAnalysis):
     name = "interventions"
-    gaps = {"merge_gap": "merge", "split_gap": "split"}
+    gaps = {
+        "merge_gap": "merge",
+        "split_gap": "split",
+        "merge_true_gap": "merge, same boundaries",
+        "split_true_gap": "split, same boundaries",
+    }
     effects = {"merge": "Fake merge", "split": "Fake split"}
+    main = {"merge": "effect of a merge", "merge_true_gap": "gap in a merge's effect"}
+    terms = {
+        "Merge, split": "Two neighbouring paragraphs get one label, or one paragraph gets two, and the words stay. The "
+        "effect is the change of log attention across that place. "
+        "For the same boundaries, the control is fed true labels."
+    }
 
     boundaries: PositiveInt = 1  # how many merges, and how many splits, are made in each window
 
     def measurements(self, subject: Subject) -> list[Measurement]:
         passage = [Passage(axis=self.axis)] if subject.sees(self.axis) else []
-        return [EditEffects(axis=self.axis, boundaries=self.boundaries), *passage]
+        return [self._edits(subject, False), *[self._edits(subject, True)] * self._takes_true(subject), *passage]
+
+    def _takes_true(self, subject: Subject) -> bool:
+        return subject.sees(self.axis) and self.axis in subject.corpus.info.segment_axes
+
+    def _edits(self, subject: Subject, true: bool) -> EditEffects:
+        differs = true and subject.description.settings.get(f"model.axes.{self.axis}.rule") != "real"
+        return (TrueEditEffects if differs else EditEffects)(axis=self.axis, boundaries=self.boundaries)
 
     def summarise(self, study: Study, groups: list[Group], pairs: list[Pair]) -> Iterator[ResultRow]:
-        def terms(kind: str, form: int, subject: Subject) -> list[Term]:
-            data = study.data(subject, self.measurements(subject)[0])
+        def terms(kind: str, form: int, true: bool, subject: Subject) -> list[Term]:
+            data = study.data(subject, self._edits(subject, true))
             return [Term(data[kind][:, form], data[f"{kind}_count"])]
 
+        fed = [group for group in groups if self._takes_true(group.first)]
+        both_fed = [
+            pair for pair in pairs if self._takes_true(pair.model.first) and self._takes_true(pair.control.first)
+        ]
         for kind in DISPLACEMENT_AFTER:
             for form, suffix in enumerate(FORMS):
-                yield from mean_rows(study, groups, kind + suffix, partial(terms, kind, form))
-                yield from gap_rows(study, pairs, f"{kind}{suffix}_gap", partial(terms, kind, form))
+                own = partial(terms, kind, form, False)
+                rows = (
+                    *mean_rows(study, groups, kind + suffix, own),
+                    *gap_rows(study, pairs, f"{kind}{suffix}_gap", own),
+                )
+                yield from mark_without_axis(rows, self.axis)
+            yield from mean_rows(study, fed, f"{kind}_true", partial(terms, kind, 0, True))
+            yield from gap_rows(study, both_fed, f"{kind}_true_gap", partial(terms, kind, 0, True))
 
     def answers(self, findings: Findings) -> Iterator[Answer]:
         for found in findings.by_subject("merge", "split"):
             merge, split = found["merge"], found["split"]
             verdict = _VERDICTS.get((sign(merge), sign(split)), "Unresolved.")
-            if merge.ci_low == merge.ci_high == split.ci_low == split.ci_high == 0:
-                verdict = f"Neither has any effect: the model has no {self.axis} coordinate."
             question = "Do a fake merge and a fake split move attention in opposite directions?"
             yield answer(question, merge, verdict, f"Merge {estimate(merge)}, split {estimate(split)}")
+        for row in findings.pooled("merge_true_gap").itertuples():
+            question = "At the same boundaries, does a merge raise attention more than in the control?"
+            yield answer(question, row, verdict_by_sign(row, "No, less.", "Yes, more."), f"The gap is {estimate(row)}")
 
     def tables(self, findings: Findings) -> Iterator[Table]:
         columns = {name: name.replace("_", ", ") for name in ("merge", "split", "merge_anchored", "split_anchored")}

@@ -11,12 +11,13 @@ from torch import Tensor
 from data_modules.heldout import HeldOutDocument
 from hrope.core.settings import Count
 from hrope.evaluation.analysis import Analysis
-from hrope.evaluation.findings import Findings
+from hrope.evaluation.findings import Answer, Findings, answer, verdict_by_sign
 from hrope.evaluation.groups import Group, Pair
 from hrope.evaluation.measurement import Arrays, Measurement, PerDocument
 from hrope.evaluation.plots import ReportFigure, quantity_figure
-from hrope.evaluation.rows import Flag, ResultRow, mean_rows
+from hrope.evaluation.rows import Flag, ResultRow, Terms, gap_rows, mean_rows
 from hrope.evaluation.study import Study
+from hrope.evaluation.tables import Table, estimate
 from hrope.model.subject import Subject
 from hrope.stats.intervals import Term
 
@@ -60,6 +61,12 @@ class LossByPosition(PerDocument):
 
 class Length(Analysis):
     name = "length"
+    gaps = {
+        "loss_beyond_gap": "loss beyond the training length",
+        "loss_beyond_interpolated_gap": "the same, interpolated",
+    }
+    main = {"loss_beyond": "loss beyond the training length"}
+    terms = {"Interpolation": "The coordinates are shrunk, so that a long text spans what a training window did."}
 
     factor: Count = 4  # the length that is measured, in training contexts
 
@@ -87,7 +94,41 @@ class Length(Analysis):
                             result = replace(result, flags=(TOO_SHORT(f"has {self.factor * context} tokens"),))
                         yield result
 
+        def beyond(row: int, subject: Subject) -> list[Term]:
+            data = study.data(subject, *self.measurements(subject))
+            return [Term(*(data[key][:, row, _BINS_PER_CONTEXT:].sum(axis=1) for key in ("sums", "counts")))]
+
+        for row, quantity in enumerate(("loss_beyond", "loss_beyond_interpolated")):
+            yield from overall_rows(study, groups, pairs, quantity, partial(beyond, row), needs_positions=row == 0)
+
+    def answers(self, findings: Findings) -> Iterator[Answer]:
+        for quantity, how in (("loss_beyond_gap", ""), ("loss_beyond_interpolated_gap", " and with interpolation")):
+            question = f"Beyond the training length{how}, does the model predict better than its control?"
+            for row in findings.pooled(quantity).itertuples():
+                verdict = verdict_by_sign(row, "Yes, better.", "No, worse.")
+                yield answer(question, row, verdict, f"The gap in loss is {estimate(row)}")
+
+    def tables(self, findings: Findings) -> Iterator[Table]:
+        columns = {"loss_beyond": "as it is", "loss_beyond_interpolated": "with interpolation"}
+        yield findings.table("length", "Loss beyond the training length", columns)
+
     def figures(self, findings: Findings) -> Iterator[ReportFigure]:
-        caption = "Loss by position, out to a multiple of the training context."
-        labels = {"loss": "loss, nats a token", "loss_interpolated": "loss with interpolation"}
-        return quantity_figure("length", caption, findings.pooled(), findings.palette, "position (end of bin)", labels)
+        caption = "Loss by position, out to a multiple of the training length."
+        labels = "position (end of bin)", {"loss": "loss, nats a token", "loss_interpolated": "loss with interpolation"}
+        marks = training_lengths(findings.groups)
+        return quantity_figure("length", caption, findings.pooled(), findings.palette, *labels, training_lengths=marks)
+
+
+def overall_rows(
+    study: Study, groups: list[Group], pairs: list[Pair], quantity: str, terms: Terms, needs_positions: bool
+) -> Iterator[ResultRow]:
+    """One number for each group, and its gap for each pair. A learned table may lack the positions for it."""
+    for row in (*mean_rows(study, groups, quantity, terms), *gap_rows(study, pairs, f"{quantity}_gap", terms)):
+        if needs_positions and any(group.first.position_limit for group in row.groups):
+            row = replace(row, estimate=row.estimate.blank(), status="not_applicable", flags=(BEYOND_TABLE,))
+        yield row if row.estimate.n_documents or row.status else replace(row, flags=(TOO_SHORT("is long enough"),))
+
+
+def training_lengths(groups: list[Group], less: int = 0) -> set[tuple[str, int]]:
+    """By corpus, where to mark the training lengths on an axis that leaves out `less` tokens of a text."""
+    return {(group.corpus, group.first.training_context - less) for group in groups if group.first.training_context}

@@ -9,11 +9,12 @@ import numpy as np
 
 from data_modules.heldout import HeldOutDocument
 from hrope.evaluation.analysis import Analysis
-from hrope.evaluation.findings import Answer, Findings, Table, answer, estimate, verdict_by_sign
+from hrope.evaluation.findings import Answer, Findings, answer, standing, verdict_by_sign
 from hrope.evaluation.groups import Group, Pair
 from hrope.evaluation.measurement import Arrays, Measurement, PerDocument
 from hrope.evaluation.rows import Flag, ResultRow, gap_rows, mean_rows
 from hrope.evaluation.study import Study
+from hrope.evaluation.tables import Table, estimate, number
 from hrope.model.subject import Subject
 from hrope.stats.intervals import Term
 
@@ -37,6 +38,8 @@ class HeldOutLoss(PerDocument):
 class Loss(Analysis):
     name = "loss"
     gaps = {"loss_gap": "loss"}
+    main = {"loss": "loss", "loss_gap": "gap in loss"}
+    terms = {"Loss": "The cross-entropy on held-out text, in nats a token. Lower is better."}
 
     def measurements(self, subject: Subject) -> list[Measurement]:
         return [HeldOutLoss()]
@@ -58,6 +61,17 @@ class Loss(Analysis):
             yield replace(row, quantity="perplexity", estimate=replace(row.estimate, **ends))
         yield from mean_rows(study, groups, "bits_per_byte", bits_per_byte)
         yield from gap_rows(study, pairs, "loss_gap", nats_per_token, LOOK_AHEAD)
+
+    def compares(self, quantity: str) -> bool:
+        return quantity != "perplexity"
+
+    def summary(self, findings: Findings) -> Iterator[str]:
+        for gap in findings.first_gaps("loss_gap"):
+            side = "below" if gap.value < 0 else "above"
+            size = number(abs(gap.value), signed=False)
+            yield f"On {gap.corpus}, the loss of {gap.model} is {size} {side} that of {gap.control} ({standing(gap)})."
+        for row in () if len(findings.pooled("loss_gap")) else findings.first_gaps("loss"):
+            yield f"On {row.corpus}, {row.model} has a loss of {number(row.value, signed=False)} nats a token."
 
     def answers(self, findings: Findings) -> Iterator[Answer]:
         question = "Does the model predict held-out text better than its control?"

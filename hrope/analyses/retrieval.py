@@ -10,14 +10,15 @@ from pydantic import Field
 
 from data_modules.heldout import HeldOutDocument
 from data_modules.store.stream import TokenStream, join_paragraphs
-from hrope.analyses.length import BEYOND_TABLE, TOO_SHORT, interpolated
+from hrope.analyses.length import BEYOND_TABLE, TOO_SHORT, interpolated, overall_rows, training_lengths
 from hrope.evaluation.analysis import Analysis
-from hrope.evaluation.findings import Findings
+from hrope.evaluation.findings import Answer, Findings, answer, verdict_by_sign
 from hrope.evaluation.groups import Group, Pair
 from hrope.evaluation.measurement import Arrays, Measurement, PerDocument
 from hrope.evaluation.plots import ReportFigure, quantity_figure
 from hrope.evaluation.rows import ResultRow, mean_rows
 from hrope.evaluation.study import Study
+from hrope.evaluation.tables import Table, estimate
 from hrope.model.subject import Subject
 from hrope.stats.intervals import Term
 
@@ -64,6 +65,9 @@ class RepeatSavings(PerDocument):
 
 class Retrieval(Analysis):
     name = "retrieval"
+    gaps = {"saved_near_gap": "retrieval within the training length", "saved_far_gap": "retrieval beyond it"}
+    main = {"saved_near": "retrieval within the training length", "saved_far": "retrieval beyond the training length"}
+    terms = {"Retrieval": "The loss that a model saves on a span of text because it has seen that span before."}
 
     span: Annotated[int, Field(ge=2)] = 32  # the number of tokens that are repeated
     factor: Annotated[float, Field(gt=0, le=1000)] = 2  # the longest stretch between the two copies, in contexts
@@ -91,10 +95,33 @@ class Retrieval(Analysis):
                             result = replace(result, flags=(TOO_SHORT("is long enough"),))
                         yield result
 
+        def overall(far: bool, subject: Subject) -> list[Term]:
+            data, lengths = study.data(subject, self._savings(subject)), np.array(self._savings(subject).stretches)
+            chosen = (lengths + 2 * self.span > subject.context) == far
+            return [Term(*(data[key][:, 0, chosen].sum(axis=1) for key in ("saved", "counts")))]
+
+        trained = [group for group in groups if group.first.training_context]
+        for far, quantity in ((False, "saved_near"), (True, "saved_far")):
+            yield from overall_rows(study, trained, pairs, quantity, partial(overall, far), needs_positions=far)
+
+    def answers(self, findings: Findings) -> Iterator[Answer]:
+        for quantity, where in (("saved_near_gap", "Within"), ("saved_far_gap", "Beyond")):
+            question = f"{where} the training length, does the model retrieve a span better than its control?"
+            for row in findings.pooled(quantity).itertuples():
+                verdict = verdict_by_sign(row, "No, worse.", "Yes, better.")
+                yield answer(question, row, verdict, f"The gap in the loss saved is {estimate(row)}")
+
+    def tables(self, findings: Findings) -> Iterator[Table]:
+        columns = {"saved_near": "within the training length", "saved_far": "beyond it"}
+        yield findings.table("retrieval", "Loss saved on a repeated span", columns, signed=columns)
+
     def figures(self, findings: Findings) -> Iterator[ReportFigure]:
         caption = "The loss saved on a repeated span, against a context with another span in place of the first copy."
         labels = (
             "tokens between the copies",
             {"saved": "saved, nats a token", "saved_interpolated": "saved, with interpolation"},
         )
-        return quantity_figure("retrieval", caption, findings.pooled(), findings.palette, *labels, baseline=0)
+        marks, rows = training_lengths(findings.groups, less=2 * self.span), findings.pooled()
+        return quantity_figure(
+            "retrieval", caption, rows, findings.palette, *labels, baseline=0, training_lengths=marks
+        )

@@ -1,19 +1,24 @@
 """Does the well change when the paragraphs of a document are put in a random order?"""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 from typing import get_args
 
 from data_modules.heldout import HeldOutDocument
 from data_modules.store.stream import TokenStream, join_paragraphs
-from hrope.analyses.well import AnalysisOfWells, WellCells
+from hrope.analyses.well import AnalysisOfWells
 from hrope.analyses.well.presentation import best_depth
+from hrope.analyses.well.sums import WellCells, WithinProducts
+from hrope.analyses.well.within import BINNINGS
 from hrope.core.seeds import derive_rng
 from hrope.core.settings import Count
-from hrope.evaluation.findings import Answer, Findings, Table, answer, estimate, verdict_by_sign
+from hrope.evaluation.attention import FromAttention
+from hrope.evaluation.findings import Answer, Findings, answer, verdict_by_sign
 from hrope.evaluation.groups import Group, Pair
-from hrope.evaluation.measurement import Arrays, Measurement
+from hrope.evaluation.measurement import Measurement
 from hrope.evaluation.rows import ResultRow, pooled_and_single
 from hrope.evaluation.study import Study
+from hrope.evaluation.tables import Table, estimate
 from hrope.model.subject import Subject
 from hrope.stats.curves import Cells
 from hrope.stats.well import Depth, Wells
@@ -25,22 +30,39 @@ def reorder(document: TokenStream, order: Sequence[int]) -> TokenStream:
     return join_paragraphs([paragraphs[index] for index in order] + paragraphs[len(order) :])
 
 
-class ShuffledCells(WellCells):
+class _Shuffled(FromAttention):
     """Shuffles the text that the well was measured on, so that both see the same tokens."""
 
     permutation: int
 
-    def measure(self, subject: Subject, document: HeldOutDocument) -> Arrays:
+    def shared_pass(self) -> Hashable:
+        return _Shuffled, self.permutation
+
+    def text(self, subject: Subject, document: HeldOutDocument) -> TokenStream:
         text = document.load()
         whole_paragraphs = len(text.paragraph_starts) - document.is_cut  # a paragraph cut short stays last
         order = derive_rng(subject.seed, "shuffle", document.name, self.permutation).permutation(whole_paragraphs)
-        return self.measure_text(subject, reorder(text, order.tolist()), document.name)
+        return reorder(text, order.tolist())
+
+
+class ShuffledCells(_Shuffled, WellCells):
+    pass
+
+
+class ShuffledProducts(_Shuffled, WithinProducts):
+    pass
 
 
 class Shuffle(AnalysisOfWells):
     name = "shuffle"
-    gaps = {"u_star_change_gap": "shuffle, U*", "u_min_change_gap": "shuffle, lowest U"}
-    effects = {"u_min_change": "Shuffle: change of the lowest U"}
+    gaps = {
+        "depth_within_change_gap": "shuffle, depth",
+        "u_star_change_gap": "shuffle, U*",
+        "u_min_change_gap": "shuffle, lowest U",
+    }
+    effects = {"depth_within_change": "Shuffle: change of the depth", "u_min_change": "Shuffle: change of the lowest U"}
+    main = {"depth_within_change": "effect of a shuffle"}
+    terms = {"Shuffle": "A document's paragraphs are put in a random order, and the model is measured again."}
 
     permutations: Count = 3  # random orders of each document, whose depths are averaged
 
@@ -49,7 +71,13 @@ class Shuffle(AnalysisOfWells):
         return [ShuffledCells(**cells, permutation=number) for number in range(self.permutations)]
 
     def measurements(self, subject: Subject) -> list[Measurement]:
-        return [self.well.cells(subject), *self._shuffled(subject)]
+        return [*self.well.measurements(subject), *self._shuffled(subject), *self._products()]
+
+    def _products(self) -> list[ShuffledProducts]:
+        return [ShuffledProducts(axis=self.axis, permutation=number) for number in range(self.permutations)]
+
+    def compares(self, quantity: str) -> bool:
+        return quantity.startswith("depth_")  # the changes of U would need cells that the variants share
 
     def _wells(self, study: Study, groups: list[Group], bootstrap: bool) -> Wells:
         """Per group two conditions: shuffled, then in order."""
@@ -60,17 +88,23 @@ class Shuffle(AnalysisOfWells):
         return Wells(conditions, self.well.rules(*groups), study.sampling(groups[0], bootstrap))
 
     def summarise(self, study: Study, groups: list[Group], pairs: list[Pair]) -> Iterator[ResultRow]:
-        for whole in groups:
-            for group, single in pooled_and_single(whole):
-                wells = self._wells(study, [group], not single)
-                for depth in get_args(Depth):
-                    change, status = wells.contrast([1, -1], depth)
-                    yield ResultRow(group, f"{depth}_change", change, status=status, single=single)
+        for group, single in (part for whole in groups for part in pooled_and_single(whole)):
+            yield from (replace(row, single=single) for row in self._changes(study, group, not single))
         for pair in pairs:
-            wells = self._wells(study, [pair.model, pair.control], True)
-            for depth in get_args(Depth):
-                gap, status = wells.contrast([1, -1, -1, 1], depth)
-                yield ResultRow(pair, f"{depth}_change_gap", gap, status=status)
+            yield from self._changes(study, pair, True)
+
+    def _changes(self, study: Study, about: Group | Pair, bootstrap: bool) -> Iterator[ResultRow]:
+        """Shuffled less in order; for a pair, the model's change less the control's."""
+        arms = [about.model, about.control] if isinstance(about, Pair) else [about]
+        factors, ending = ([1, -1, -1, 1], "change_gap") if isinstance(about, Pair) else ([1, -1], "change")
+        wells = self._wells(study, arms, bootstrap)
+        for depth in get_args(Depth):
+            change, status = wells.contrast(factors, depth)
+            yield ResultRow(about, f"{depth}_{ending}", change, status=status)
+        conditions = [each for arm in arms for each in ((arm, self._products()), self.well.within.in_order(arm))]
+        for binning in BINNINGS:
+            curves = self.well.within.curves(study, conditions, binning, bootstrap)
+            yield ResultRow(about, f"depth_{binning}_{ending}", curves.depth(factors))
 
     def answers(self, findings: Findings) -> Iterator[Answer]:
         wordings = {
@@ -82,11 +116,16 @@ class Shuffle(AnalysisOfWells):
             ),
         }
         for ending, (below, above, evidence) in wordings.items():
+            for row in findings.pooled(f"depth_within_{ending}").itertuples():
+                question = "Does shuffling the paragraphs move the depth?"
+                yield answer(
+                    question, row, verdict_by_sign(row, below, above), evidence.format("the depth", estimate(row))
+                )
             for found in findings.by_subject(f"u_star_{ending}", f"u_min_{ending}"):
                 row, name = best_depth(found, f"u_star_{ending}", f"u_min_{ending}")
-                question = "Does shuffling the paragraphs move the depth?"
+                question = "Does shuffling the paragraphs move the published depth?"
                 yield answer(question, row, verdict_by_sign(row, below, above), evidence.format(name, estimate(row)))
 
     def tables(self, findings: Findings) -> Iterator[Table]:
-        columns = {"u_star_change": "of U*", "u_min_change": "of the lowest U"}
+        columns = {"depth_within_change": "of the depth", "u_star_change": "of U*", "u_min_change": "of the lowest U"}
         yield findings.table("shuffle", "Change under a paragraph shuffle", columns, signed=columns)

@@ -8,11 +8,12 @@ from pydantic import PositiveInt
 
 from hrope.analyses.loss import HeldOutLoss
 from hrope.evaluation.analysis import AxisAnalysis
-from hrope.evaluation.findings import Answer, Findings, Table, answer, estimate, sign
+from hrope.evaluation.findings import Answer, Findings, answer, sign
 from hrope.evaluation.groups import Group, Pair
 from hrope.evaluation.measurement import Measurement
 from hrope.evaluation.rows import ResultRow, mean_rows
 from hrope.evaluation.study import Study
+from hrope.evaluation.tables import Table, estimate
 from hrope.model.subject import Subject
 from hrope.stats.intervals import Term
 

@@ -1,10 +1,10 @@
 """evaluate.py and hrope-evaluate."""
 
+import sys
 from pathlib import Path
 
 from hrope.cli.arguments import command, parse_arguments
 from hrope.cli.compose import check_store_alone, compose, inform, plain
-from hrope.core.console import print_table
 from hrope.core.errors import HropeError
 
 
@@ -26,14 +26,14 @@ def main(argv: list[str]) -> int:
     from hrope.analyses import choose_analyses
     from hrope.evaluation.engine import evaluate
     from hrope.report.outputs import check_writable, write_report
-    from hrope.report.tables import main_tables
+    from hrope.report.prose import print_report, wrapped
 
     out = Path(settings.out).expanduser()
     check_writable(out)
     results = evaluate(settings, choose_analyses(settings.analysis))
     report = write_report(results, out)
-    for table in main_tables(results):
-        print_table(table.title, table.header, table.rows)
-    results.warn()
+    print_report(results)
+    for warning in results.warnings:
+        print(wrapped(f"Warning: {warning}"), file=sys.stderr)
     print(f"Report: {report.resolve()}")
     return 0

@@ -24,7 +24,7 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c in "\n\t" or (c.isspace() and c > "\x9f") else repr(c)[1:-1] for c in text)
 
 
-def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]], width: int = 1000) -> None:
     from rich import box
     from rich.console import Console
     from rich.table import Table
@@ -35,4 +35,4 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[objec
         table.add_column(Text(name), overflow="fold")
     for row in rows:
         table.add_row(*(Text(printable(str(cell))) for cell in row))
-    Console(width=None if sys.stdout.isatty() else 1000).print(table)
+    Console(width=min(width, Console().width) if sys.stdout.isatty() else width).print(table)

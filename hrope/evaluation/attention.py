@@ -1,13 +1,16 @@
 """From attention to a(i, j), its log, and to sums over pairs of tokens."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from data_modules.heldout import Window
+from data_modules.heldout import HeldOutDocument, Window
+from data_modules.store.stream import TokenStream
 from hrope.core.devices import widest_float
+from hrope.evaluation.measurement import Arrays, PerDocument
 from hrope.model.subject import Subject
 
 _FLOOR = 1e-37  # where attention has underflowed, and above the diagonal, the log stays finite
@@ -31,6 +34,32 @@ def log_mean_attention(layers: Iterator[Tensor]) -> Tensor:
 def labels_of(subject: Subject, window: Window, axis: str) -> Tensor:
     """The coordinate that the model was fed; for a model without it, the true one."""
     return window.coords[:, subject.axes.index(axis)] if subject.sees(axis) else window.true[axis]
+
+
+class FromAttention(PerDocument):
+    """A measurement of a(i, j) in each window of a text. Those of the same text share their pass."""
+
+    def text(self, subject: Subject, document: HeldOutDocument) -> TokenStream:
+        return document.load()
+
+    def shared_pass(self) -> Hashable:
+        return FromAttention
+
+    def begin(self, subject: Subject) -> tuple[Callable[[Window, Tensor], None], Callable[[], Arrays]]:
+        """For one document: a function that takes each window with its a(i, j), and one that gives the arrays."""
+        raise NotImplementedError
+
+    def measure(self, subject: Subject, document: HeldOutDocument) -> Arrays:
+        return self.measure_with([], subject, document)[0]
+
+    def measure_with(self, others: Sequence[Any], subject: Subject, document: HeldOutDocument) -> list[Arrays]:
+        begun = [measurement.begin(subject) for measurement in (self, *others)]
+        for window in subject.windows_of(self.text(subject, document), document.name):
+            log_attention = log_mean_attention(subject.attention_by_layer(window.tokens, window.coords[None]))
+            for add, _ in begun:
+                add(window, log_attention)
+            del log_attention
+        return [finish() for _, finish in begun]
 
 
 class CellSums:

@@ -1,17 +1,18 @@
 """One evaluation: open the subjects, measure what is missing, and gather the results."""
 
-import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import pandas as pd
 
 from data_modules.build.cache import open_store
-from data_modules.settings import CorpusSettings
 from data_modules.store.encoder import TOKENIZER_FILE
 from hrope.config import EvaluateSettings
 from hrope.evaluation.analysis import Analysis
+from hrope.evaluation.contrasts import contrast_rows
 from hrope.evaluation.findings import Findings
+from hrope.evaluation.groups import Group
+from hrope.evaluation.measurement import Task
 from hrope.evaluation.plots import Palette
 from hrope.evaluation.rows import COLUMNS, NOT_APPLICABLE, ResultRow
 from hrope.evaluation.study import Study
@@ -28,7 +29,8 @@ from hrope.stats.intervals import Estimate
 class Results:
     """All that an evaluation has found."""
 
-    rows: pd.DataFrame  # the records of `ResultRow`
+    rows: pd.DataFrame  # the records of `ResultRow`, at the main checkpoint
+    earlier: pd.DataFrame  # those at any other checkpoints
     findings: list[tuple[Analysis, Findings]]
     models: pd.DataFrame  # a row per run: corpus, model, run, seed, step, scale, trained_on
     training: pd.DataFrame  # every run's metrics.csv, with its corpus, model and run
@@ -39,76 +41,101 @@ class Results:
     settings: EvaluateSettings
 
     @property
+    def every_step(self) -> pd.DataFrame:
+        return pd.concat([self.rows, self.earlier], ignore_index=True) if len(self.earlier) else self.rows
+
+    @property
     def table(self) -> pd.DataFrame:
         """What results.csv holds."""
-        return self.rows[list(COLUMNS)].copy()
+        return self.every_step[list(COLUMNS)].copy()
 
-    def warn(self) -> None:
-        for message in (*(f"Left out {folder}: {why}" for folder, why in self.left_out.items()), *self.notices):
-            logging.getLogger("hrope").warning("%s", message)
+    @property
+    def warnings(self) -> list[str]:
+        return [*(f"Left out {folder}: {why}" for folder, why in self.left_out.items()), *self.notices]
 
 
 def evaluate(settings: EvaluateSettings, analyses: Mapping[str, Analysis]) -> Results:
     devices = choose_devices(settings.device, settings.workers)
-    subjects, left_out, notices = _open_subjects(settings)
-    study = Study(subjects, settings)
-    tasks = [
-        study.task(subject, measurement)
-        for subject in subjects
-        for analysis in analyses.values()
-        if analysis.why_not_applicable(subject) is None
-        for measurement in analysis.measurements(subject)
-    ]
-    measure_all(tasks, devices)
+    places, text = settings.run_folders, (settings.pretrained_context, settings.corpus, settings.cache_dir)
+    runs, left_out = find_runs(places, settings.main_checkpoint, settings.allow_code) if places else ([], {})
+    caveats = {run: list(_prepare_run(run, settings)) for run in runs}
+    study = Study([*runs, *([Pretrained(settings.pretrained, *text)] if settings.pretrained else [])], settings)
+    study.caveats |= caveats.items()
+    over_steps = {name: analysis for name, analysis in analyses.items() if analysis.changes_with_training}
+    earlier = list(_at_other_checkpoints(study, runs))
+    measure_all([*_tasks(study, analyses), *(task for s in earlier for task in _tasks(s, over_steps))], devices)
 
-    records, groups = [], {}
+    rows = _frame(_records(study, analyses))
+    palette = Palette({group.label: group.first.description.model for group in study.groups})
+    findings = []
     for name, analysis in analyses.items():
-        reasons = {group: analysis.why_not_applicable(group.first) for group in study.groups}
-        groups[name] = [group for group, why in reasons.items() if why is None]
-        pairs = [p for p in study.pairs if not any(analysis.why_not_applicable(g.first) for g in (p.model, p.control))]
+        own = rows[rows["analysis"] == name]
+        plain, groups = own["baseline"] == "", _applicable(study.groups, analysis)
+        findings.append((analysis, Findings(own[plain], study, groups, palette, name, own[~plain])))
+    earlier_rows = _frame(record for other in earlier for record in _records(other, over_steps))
+    notices = [f"{run.name}: {caveat}." for run in runs for caveat in caveats[run]] + study.notices
+    return Results(rows, earlier_rows, findings, *_describe_runs(study), runs, palette, notices, left_out, settings)
+
+
+def _applicable(groups: list[Group], analysis: Analysis) -> list[Group]:
+    return [group for group in groups if analysis.why_not_applicable(group.first) is None]
+
+
+def _tasks(study: Study, analyses: Mapping[str, Analysis]) -> Iterator[Task]:
+    for analysis in analyses.values():
+        for subject in (subject for group in _applicable(study.groups, analysis) for subject in group.subjects):
+            yield from (study.task(subject, measurement) for measurement in analysis.measurements(subject))
+
+
+def _records(study: Study, analyses: Mapping[str, Analysis]) -> Iterator[dict[str, object]]:
+    for name, analysis in analyses.items():
+        pairs = [pair for pair in study.pairs if len(_applicable([pair.model, pair.control], analysis)) == 2]
+        rows = list(analysis.summarise(study, _applicable(study.groups, analysis), pairs))
         skipped = [
             ResultRow(group, "", Estimate(), status="not_applicable", flags=(NOT_APPLICABLE(why),))
-            for group, why in reasons.items()
-            if why
+            for group in study.groups
+            if (why := analysis.why_not_applicable(group.first))
         ]
-        for row in (*analysis.summarise(study, groups[name], pairs), *skipped):
+        for row in (*rows, *contrast_rows(study, analysis, rows), *skipped):
             axis = getattr(analysis, "axis", "") if row.axis is None else row.axis
-            records.append(row.record(study) | {"analysis": name, "split": settings.split, "axis": axis})
+            yield row.record(study) | {"analysis": name, "split": study.settings.split, "axis": axis}
 
+
+def _frame(records: Iterable[dict[str, object]]) -> pd.DataFrame:
     integers = dict.fromkeys(("step", "n_documents", "n_seeds", "layer"), "Int64")
     floats = dict.fromkeys(("x", "value", "ci_low", "ci_high", "boot_low", "boot_high"), "float64")
-    rows = pd.DataFrame(records, columns=None if records else COLUMNS).astype(integers | floats)
-    palette = Palette({group.label: group.first.description.model for group in study.groups})
-    findings = [(a, Findings(rows[rows["analysis"] == n], study, groups[n], palette)) for n, a in analyses.items()]
-    models, training = _describe_runs(study)
-    runs = [subject for subject in subjects if isinstance(subject, Run)]
-    return Results(rows, findings, models, training, runs, palette, notices + study.notices, left_out, settings)
+    listed = list(records)
+    return pd.DataFrame(listed, columns=None if listed else COLUMNS).astype(integers | floats)
 
 
-def _open_subjects(settings: EvaluateSettings) -> tuple[list[Subject], dict[str, str], list[str]]:
-    places = settings.run_folders
-    runs, left_out = find_runs(places, settings.checkpoint, settings.allow_code) if places else ([], {})
-    notices = []
-    for run in runs:
-        if settings.checkpoint == "last" and (warning := run.manifest.overfitting()):
-            notices.append(f"{run.name}: {warning}")
-        if settings.corpus is not None:
-            notices += _move_to_corpus(run, settings.corpus, settings.cache_dir)
-    text = settings.pretrained_context, settings.corpus, settings.cache_dir
-    pretrained = [Pretrained(settings.pretrained, *text)] if settings.pretrained else []
-    return [*runs, *pretrained], left_out, notices
+def _at_other_checkpoints(study: Study, runs: list[Run]) -> Iterator[Study]:
+    """The study at each further checkpoint that is asked for, with the runs that have it."""
+    asked = study.settings.checkpoint
+    everything = sorted({step for run in runs for step in run.kept_steps}) if asked == "all" else ()
+    seen = {(run, run.step) for run in runs}
+    for checkpoint in asked if isinstance(asked, tuple) else everything:
+        moved = {run: run.at(checkpoint) for run in runs if isinstance(checkpoint, str) or run.has_step(checkpoint)}
+        if runs and not moved:
+            runs[0].at(checkpoint).step  # noqa: B018 (it raises, and names the choices)
+        if lacking := [run.name for run in runs if run not in moved and asked != "all"]:
+            study.notify(f"Step {checkpoint} was not kept by {', '.join(lacking)}.")
+        new: dict[Subject, Subject] = {run: other for run, other in moved.items() if (run, other.step) not in seen}
+        seen |= {(run, other.step) for run, other in moved.items()}
+        if new:
+            yield study.with_subjects(new)
 
 
-def _move_to_corpus(run: Run, corpus: CorpusSettings, cache_dir: str | None) -> list[str]:
-    """Encode another corpus with the run's tokenizer, and give a notice for each way in which it is cut otherwise."""
-    tokenizer = run.training_corpus.folder / TOKENIZER_FILE
-    run.use_corpus(open_store(corpus.for_evaluation(str(tokenizer)), cache_dir))
-    trained, now = run.training_corpus.info.settings, run.corpus.info.settings
-    return [
-        f"{run.name} was trained with corpus.{key}={getattr(trained, key)} but is evaluated with {getattr(now, key)}."
-        for key in ("headings", "separators")
-        if getattr(trained, key) != getattr(now, key)
-    ]
+def _prepare_run(run: Run, settings: EvaluateSettings) -> Iterator[str]:
+    """Move a run to the corpus that is asked for, under its own tokenizer, and give the caveats of its results."""
+    if settings.main_checkpoint == "last" and run.manifest.overfitting():
+        yield f"{run.description.model} has overfitted: its last validation loss is well above that of checkpoint=best"
+    if settings.corpus is not None:
+        tokenizer = run.training_corpus.folder / TOKENIZER_FILE
+        run.use_corpus(open_store(settings.corpus.for_evaluation(str(tokenizer)), settings.cache_dir))
+        for key in ("headings", "separators"):
+            trained, now = (getattr(store.info.settings, key) for store in (run.training_corpus, run.corpus))
+            if trained != now:
+                yield f"{run.description.model} was trained with corpus.{key}={trained} but is evaluated with {now}"
 
 
 def _describe_runs(study: Study) -> tuple[pd.DataFrame, pd.DataFrame]:

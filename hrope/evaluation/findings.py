@@ -1,9 +1,7 @@
-"""What one analysis has found, and the pieces from which it makes its tables and its answers."""
+"""What one analysis has found, and the pieces from which it makes its tables and its verdicts."""
 
-import math
 from collections.abc import Container, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
 
 import pandas as pd
 
@@ -11,19 +9,9 @@ from hrope.evaluation.groups import Group
 from hrope.evaluation.plots import Palette
 from hrope.evaluation.rows import NOT_MATCHED, Flag
 from hrope.evaluation.study import Study
+from hrope.evaluation.tables import Cell, Table, TableLine, basis, tabulate
 
-TableLine = Any  # one line of the results, as pandas' `itertuples` gives it: see `ResultRow.record`
-
-
-@dataclass(frozen=True)
-class Table:
-    """A table of text cells, for the terminal, the HTML page and LaTeX alike."""
-
-    name: str
-    title: str
-    header: list[str]
-    rows: list[list[str]]
-    note: str = ""
+_CORPORA_IN_SUMMARY = 3
 
 
 @dataclass(frozen=True)
@@ -44,11 +32,21 @@ class Findings:
     study: Study
     groups: list[Group]
     palette: Palette
+    name: str = ""  # of the analysis
+    contrasts: pd.DataFrame = field(default_factory=pd.DataFrame)  # its rows under `compare=`, which `rows` leaves out
 
     def pooled(self, *quantities: str) -> pd.DataFrame:
         """The rows that pool seeds, for these quantities or else for all."""
         rows = self.rows[self.rows["run"] == ""]
         return rows[rows["quantity"].isin(quantities)] if quantities else rows
+
+    def plotted(self, *quantities: str) -> pd.DataFrame:
+        """The pooled rows that have a value to show."""
+        return self.pooled(*quantities).query("status != 'not_applicable'").dropna(subset="value")
+
+    def first_gaps(self, quantity: str) -> list[TableLine]:
+        """For the report's opening: on each of the first corpora, the first model's gap to its first control."""
+        return list(self.plotted(quantity).drop_duplicates("corpus").head(_CORPORA_IN_SUMMARY).itertuples())
 
     def by_subject(self, *quantities: str) -> list[dict[str, TableLine]]:
         """For each corpus, model and control, its pooled rows by quantity."""
@@ -59,38 +57,48 @@ class Findings:
 
     def table(self, name: str, title: str, columns: Mapping[str, str], signed: Container[str] = ()) -> Table:
         """A line for each corpus and model, and a column for each quantity. The `signed` ones show a plus."""
-        lines = []
+        lines: list[list[Cell]] = []
         for found in self.by_subject(*columns):
             last = list(found.values())[-1]
-            lines.append(
-                [last.corpus, last.model, *(estimate(found.get(q), q in signed) for q in columns), basis(last)]
-            )
-        return Table(name, title, ["corpus", "model", *columns.values(), "from"], lines)
+            lines.append([last.corpus, last.model, *((found.get(q), q in signed) for q in columns), basis(last)])
+        return tabulate(name, title, ["corpus", "model", *columns.values(), "from"], lines)
 
     def listing(self, layers: Mapping[str, int] | None = None) -> Table:
         """A line for each quantity that is a single number, and for each at the layer that `layers` gives a model."""
         rows = self.pooled()
         featured = rows["layer"] == rows["model"].map(layers or {}).astype("Int64")
         rows = rows[(rows["x"].isna() | featured.fillna(False)) & (rows["status"] != "not_applicable")]
-        lines = [
-            [r.corpus, r.model, r.control, r.axis, layer, r.quantity, estimate(r, r.control != ""), r.note]
+        lines: list[list[Cell]] = [
+            [r.corpus, r.model, r.control, r.axis, layer, r.quantity, (r, r.control != "")]
             for r, layer in zip(rows.itertuples(), rows["layer"].astype("string").fillna(""), strict=True)
         ]
-        header = ["corpus", "model", "less", "axis", "layer", "quantity", "value", "note"]
-        filled, name = [i for i in range(len(header)) if any(line[i] for line in lines)], "".join(rows["analysis"][:1])
-        return Table(name, name, [header[i] for i in filled], [[line[i] for i in filled] for line in lines])
+        header = ["corpus", "model", "less", "axis", "layer", "quantity", "value"]
+        filled = [i for i in range(len(header)) if any(line[i] for line in lines)]
+        return tabulate(self.name, self.name, [header[i] for i in filled], [[x[i] for i in filled] for x in lines])
 
 
-def answer(question: str, row: TableLine, verdict: str, evidence: str, advice: str = "") -> Answer:
-    """An answer about a row's model and control, which says what the interval rests on and what is amiss."""
-    about = " against ".join(filter(None, (row.model, row.control))) + f" on {row.corpus}"
-    unmatched = flag_of(row, NOT_MATCHED)
-    details = [
-        evidence + (f" ({basis(row)})" if basis(row) else ""),
-        f"These two are {unmatched}" if unmatched else "",
-        advice,
-    ]
+def answer(question: str, row: TableLine, verdict: str, evidence: str, advice: str = "", about: str = "") -> Answer:
+    """An answer about a row's model and control, with its caveats. The `verdict` stands only if the row bears one."""
+    about = about or " against ".join(filter(None, (row.model, row.control))) + f" on {row.corpus}"
+    if row.status == "not_applicable":
+        return Answer(question, about, "Not applicable.", f"{row.note[:1].upper()}{row.note[1:].rstrip('.')}.")
+    rests_on = ": ".join(filter(None, (basis(row), row.interval_caveat)))
+    caveats = "; ".join(str(flag) for flag in row.flags if flag.is_caveat)
+    details = evidence + f" ({rests_on})" * bool(rests_on), caveats[:1].upper() + caveats[1:], advice
+    withheld = _why_no_verdict(row)
+    verdict = f"{withheld.capitalize()}." if withheld else verdict
     return Answer(question, about, verdict, ". ".join(filter(None, details)) + ".")
+
+
+def _why_no_verdict(row: TableLine) -> str | None:
+    if NOT_MATCHED in row.flags:
+        return "not comparable"
+    return "no verdict from one seed" if not pd.isna(row.n_seeds) and row.n_seeds == 1 else None
+
+
+def standing(row: TableLine) -> str:
+    """In a few words, whether a difference is a finding."""
+    return "" if row.status != "ok" else _why_no_verdict(row) or ("resolved" if sign(row) else "unresolved")
 
 
 def flag_of(row: TableLine, *kinds: Flag) -> Flag | None:
@@ -109,30 +117,3 @@ def verdict_by_sign(row: TableLine, below_zero: str, above_zero: str) -> str:
         if row.status == "ok"
         else "Too little data to say."
     )
-
-
-def number(value: float, signed: bool = True) -> str:
-    """Three decimals, or more where a value would otherwise print as zero."""
-    if math.isinf(value):
-        return "unbounded"
-    if value == int(value):
-        return f"{value:.0f}"
-    digits = 1 if abs(value) >= 100 else 3 if abs(value) >= 0.001 else min(8, 1 - math.floor(math.log10(abs(value))))
-    return f"{value:{'+' if signed else ''}.{digits}f}"
-
-
-def estimate(row: TableLine | None, signed: bool = True) -> str:
-    """`value [low, high]`, or the status where there is no value."""
-    if row is None or math.isnan(row.value):
-        return "" if row is None else str(row.status)
-    if math.isnan(row.ci_low) or row.ci_low == row.ci_high:
-        return number(row.value, signed)
-    return f"{number(row.value, signed)} [{number(row.ci_low, signed)}, {number(row.ci_high, signed)}]"
-
-
-def basis(row: TableLine) -> str:
-    """The documents and seeds that an interval rests on, and what it leaves out."""
-    if pd.isna(row.n_documents):
-        return ""
-    seeds = "" if pd.isna(row.n_seeds) else f", {row.n_seeds} seed{'s' * int(row.n_seeds != 1)}"
-    return f"{row.n_documents} documents{seeds}" + (f": {row.interval_caveat}" if row.interval_caveat else "")

@@ -24,6 +24,11 @@ class Group:
     def first(self) -> Subject:
         return self.subjects[0]
 
+    @property
+    def key(self) -> tuple[str, str]:
+        """What stays the same at other seeds and steps."""
+        return self.corpus, self.label
+
     def at_seeds(self, seeds: Iterable[int]) -> "Group":
         wanted = set(seeds)
         return Group(self.corpus, self.label, [subject for subject in self.subjects if subject.seed in wanted])
@@ -49,7 +54,7 @@ def partition(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]
     return list(parts.values())
 
 
-def _varying(tables: Sequence[Mapping[str, Any]]) -> list[str]:
+def varying(tables: Sequence[Mapping[str, Any]]) -> list[str]:
     keys = dict.fromkeys(key for table in tables for key in table)
     return [key for key in keys if any(table.get(key) != tables[0].get(key) for table in tables)]
 
@@ -58,7 +63,7 @@ def _labelled(name: str, differences: list[str]) -> str:
     return f"{name} [{', '.join(differences)}]" if differences else name
 
 
-def _assignment(key: str, value: object) -> str:
+def assignment(key: str, value: object) -> str:
     shown = f"{value:.12g}" if isinstance(value, float) else "null" if value is None else value
     return f"{key.removeprefix('model.').removeprefix('axes.')}={shown}"
 
@@ -72,11 +77,11 @@ def form_groups(subjects: Sequence[Subject]) -> list[Group]:
 
     pools = [sorted(pool, key=lambda subject: subject.seed) for pool in partition(subjects, key)]
     firsts = [pool[0] for pool in pools]
-    groups = [Group(_corpus_label(pool[0], firsts), _model_label(pool[0], firsts), pool) for pool in pools]
+    groups = [Group(corpus_label(pool[0], firsts), model_label(pool[0], firsts), pool) for pool in pools]
     return sorted(groups, key=lambda group: (group.corpus, not group.first.description.controls, group.label))
 
 
-def _corpus_label(subject: Subject, everyone: list[Subject]) -> str:
+def corpus_label(subject: Subject, everyone: list[Subject]) -> str:
     if not subject.has_corpus:
         return ""
     infos = {other.corpus.info.fingerprint: other.corpus.info for other in reversed(everyone) if other.has_corpus}
@@ -85,18 +90,18 @@ def _corpus_label(subject: Subject, everyone: list[Subject]) -> str:
         i.settings.model_dump(exclude=OPERATIONAL) for i in infos.values() if i.settings.name == own.settings.name
     ]
     settings = own.settings.model_dump(exclude=OPERATIONAL)
-    differences = [_assignment(key, settings[key]) for key in _varying(namesakes)]
+    differences = [assignment(key, settings[key]) for key in varying(namesakes)]
     if namesakes.count(settings) > 1:
         differences.append(f"content={own.fingerprint[:6]}")
     return _labelled(own.settings.name, differences)
 
 
-def _model_label(subject: Subject, everyone: list[Subject]) -> str:
+def model_label(subject: Subject, everyone: list[Subject]) -> str:
     own = subject.description
     namesakes = [other.description for other in everyone if other.description.model == own.model]
     differences = [f"scale={own.scale}"] if len({other.scale for other in namesakes}) > 1 else []
     same_scale = [other.settings for other in namesakes if other.scale == own.scale]
-    differences += [_assignment(key, own.settings.get(key)) for key in _varying(same_scale)]
+    differences += [assignment(key, own.settings.get(key)) for key in varying(same_scale)]
     if own.training_fingerprint and own.training_fingerprint != subject.corpus.info.fingerprint:
         versions = {other.training_fingerprint for other in namesakes if other.trained_on == own.trained_on}
         differences.append(
@@ -150,7 +155,7 @@ def mismatches(model: Subject, control: Subject) -> list[str]:
     both = {axis for axis in axes if model.sees(axis) and control.sees(axis)}
     either = {axis for axis in axes if model.sees(axis) or control.sees(axis)}
     flat = "reading_order" in (d.settings.get("model.axes.token.rule") for d in (a, b))
-    rules = {key.split(".")[2] for key in _varying([a.settings, b.settings]) if ".rule" in key} & both
+    rules = {key.split(".")[2] for key in varying([a.settings, b.settings]) if ".rule" in key} & both
 
     def by_design(key: str) -> bool:
         if not key.startswith("model.axes."):
@@ -159,5 +164,5 @@ def mismatches(model: Subject, control: Subject) -> list[str]:
         one_rule = setting == "rule" and (flat or len(rules | (either - both)) == 1)
         return axis not in both or one_rule or (setting == "share" and both != either)
 
-    differing = [key for key in _varying([a.settings, b.settings]) if not by_design(key)]
+    differing = [key for key in varying([a.settings, b.settings]) if not by_design(key)]
     return differing + ["the training corpus"] * (a.training_fingerprint != b.training_fingerprint)

@@ -1,12 +1,14 @@
 """Measure once: what a model is run for is kept on disk, in parts, under a key of all that it depends on."""
 
 import io
+import math
 import zipfile
 import zlib
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +24,7 @@ TOTAL = "total_"  # arrays named so are added up over the documents; the others 
 # Raise this when a change to the model or to any measurement changes the numbers.
 _REVISION = 1
 _DOCUMENTS_PER_PART = 16
+_PART_FILE = "{:04}.npz"
 
 
 @dataclass(frozen=True)
@@ -46,19 +49,39 @@ class Measurement(Settings):
         """Pieces of work whose arrays are joined along their first axis."""
         raise NotImplementedError
 
+    def shared_pass(self) -> Hashable:
+        """Measurements for which this is equal are made together, in one pass through the model."""
+        return self
+
+    def part_with(self, others: Sequence[Any], subject: Subject, sample: Sample, index: int) -> list[Arrays]:
+        """One of the `parts` of this measurement, and the same part of the others that share its pass."""
+        return [measurement.parts(subject, sample)[index]() for measurement in (self, *others)]
+
 
 class PerDocument(Measurement):
     def measure(self, subject: Subject, document: HeldOutDocument) -> Arrays:
         """Arrays of the same shapes for every document."""
         raise NotImplementedError
 
-    def parts(self, subject: Subject, sample: Sample) -> list[Callable[[], Arrays]]:
-        def measure_part(documents: list[HeldOutDocument]) -> Arrays:
-            measured = (self.measure(subject, document) for document in documents)
-            return _join({k: v if k.startswith(TOTAL) else np.asarray(v)[None] for k, v in m.items()} for m in measured)
+    def measure_with(self, others: Sequence[Any], subject: Subject, document: HeldOutDocument) -> list[Arrays]:
+        return [measurement.measure(subject, document) for measurement in (self, *others)]
 
-        documents, size = sample.documents(subject), _DOCUMENTS_PER_PART
-        return [partial(measure_part, documents[first : first + size]) for first in range(0, len(documents), size)]
+    def parts(self, subject: Subject, sample: Sample) -> list[Callable[[], Arrays]]:
+        def part(index: int) -> Arrays:
+            return self.part_with([], subject, sample, index)[0]
+
+        return [
+            partial(part, index) for index in range(math.ceil(len(sample.documents(subject)) / _DOCUMENTS_PER_PART))
+        ]
+
+    def part_with(self, others: Sequence[Any], subject: Subject, sample: Sample, index: int) -> list[Arrays]:
+        documents = sample.documents(subject)[index * _DOCUMENTS_PER_PART :][:_DOCUMENTS_PER_PART]
+        joined: list[Arrays] = [{} for _ in (self, *others)]
+        for document in documents:
+            measured = self.measure_with(others, subject, document)
+            rows = [{k: v if k.startswith(TOTAL) else np.asarray(v)[None] for k, v in m.items()} for m in measured]
+            joined = [_join(iter(both)) for both in zip(joined, rows, strict=True)]
+        return joined
 
 
 def _join(parts: Iterator[Arrays]) -> Arrays:
@@ -90,18 +113,33 @@ class Task:
 
     def _parts(self) -> dict[Path, Callable[[], Arrays]]:
         folder, parts = self.folder, self.measurement.parts(self.subject, self.sample)
-        return {folder / f"{index:04}.npz": part for index, part in enumerate(parts)}
+        return {folder / _PART_FILE.format(index): part for index, part in enumerate(parts)}
 
-    def missing(self) -> list[Path]:
-        return [path for path in self._parts() if not path.exists()]
-
-    def complete(self, wanted: Container[Path]) -> None:
-        for path, part in self._parts().items():
-            if path in wanted:
-                _write(path, part())
+    def missing(self) -> list[int]:
+        """The parts that have not been measured."""
+        return [index for index, path in enumerate(self._parts()) if not path.exists()]
 
     def result(self) -> Arrays:
         return _join(_read_or_measure(path, part) for path, part in self._parts().items())
+
+
+Piece = tuple[int, list[Task]]  # a part, and the tasks of one subject that lack it and share a pass
+
+
+def missing_pieces(tasks: list[Task]) -> list[Piece]:
+    pieces: dict[tuple[Hashable, int], list[Task]] = {}
+    for task in {task.folder: task for task in tasks}.values():  # analyses share measurements
+        for index in task.missing():
+            pieces.setdefault((task.measurement.shared_pass(), index), []).append(task)
+    return [(index, sharing) for (_, index), sharing in pieces.items()]
+
+
+def measure_piece(index: int, tasks: list[Task]) -> None:
+    first, others = tasks[0], [task.measurement for task in tasks[1:]]
+    for task, arrays in zip(
+        tasks, first.measurement.part_with(others, first.subject, first.sample, index), strict=True
+    ):
+        _write(task.folder / _PART_FILE.format(index), arrays)
 
 
 def _write(path: Path, arrays: Arrays) -> None:

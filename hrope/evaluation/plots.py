@@ -2,7 +2,7 @@
 
 import math
 import textwrap
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,12 +20,13 @@ _COLOURS = {
     "periodic_axial": "#009E73",
     "sentence_axial": "#CC79A7",
     "rope": "#000000",
+    "partial_rope": "#AA4499",
     "nope": "#888888",
     "alibi": "#E69F00",
     "learned": "#56B4E9",
     "sinusoidal": "#882255",
 }
-_SPARE_COLOURS = ("#332288", "#999933", "#44AA99", "#AA4499", "#117733", "#CC6677")
+_SPARE_COLOURS = ("#332288", "#999933", "#44AA99", "#117733", "#CC6677")
 _VARIANTS = (("-", "o"), ("--", "s"), (":", "^"), ("-.", "D"), ((0, (5, 1, 1, 1, 1, 1)), "v"))
 RC: dict[Any, Any] = {
     "text.parse_math": False,  # a `$` in a name is text
@@ -45,6 +46,7 @@ class ReportFigure:
     caption: str
     figure: Figure
     passage: Sequence[str] = ()  # text to show beneath it, in parts that have a boundary between them
+    in_appendix: bool = False
 
 
 class Palette:
@@ -118,7 +120,7 @@ def curves_by_corpus(rows: pd.DataFrame, palette: Palette, x: str, y: str) -> tu
 
 def quantity_figure(
     name: str, caption: str, rows: pd.DataFrame, palette: Palette, x_label: str, y_labels: Mapping[str, str],
-    logarithmic: Container[str] = (), baseline: float | None = None,
+    logarithmic: Container[str] = (), baseline: float | None = None, training_lengths: Collection[tuple[str, int]] = (),
 ) -> Iterator[ReportFigure]:  # fmt: skip
     """A figure with a panel for each quantity in `y_labels`, corpus and axis, if `rows` have any such value."""
     rows = rows[rows["quantity"].isin(list(y_labels))].dropna(subset="value")
@@ -128,7 +130,11 @@ def quantity_figure(
     titles = [panel_title(corpus, axis and f"{axis} axis") for (corpus, axis), _, _ in cases]
     # With one quantity the places stand side by side; with several, each has a row.
     figure, axes = panels(titles, columns=len(y_labels) if len(y_labels) > 1 else 3, size=(3.5, 2.6))
-    for ax, (_, own, quantity) in zip(axes, cases, strict=True):
+    for ax, ((corpus, _), own, quantity) in zip(axes, cases, strict=True):
+        for length in (length for place, length in training_lengths if place == corpus):
+            ax.axvline(length, color="#888888", linewidth=0.8, linestyle=":", zorder=0)
+            place = {"xycoords": ax.get_xaxis_transform(), "xytext": (3, 0), "textcoords": "offset points"}
+            ax.annotate("training length", (length, 1), va="top", color="#555555", **place)  # type: ignore[arg-type]
         own = own[own["quantity"] == quantity]
         if quantity in logarithmic and (own["value"] > 0).any():
             draw_curves(ax, own.assign(ci_low=np.nan), palette, baseline)
@@ -139,6 +145,25 @@ def quantity_figure(
         ax.set(xlabel=x_label, ylabel=y_labels[quantity])
     palette.legend(figure, rows["model"])
     yield ReportFigure(name, caption, figure)
+
+
+def forest(effects: Mapping[str, Sequence[tuple[str, Any]]], palette: Palette, x_label: str) -> Figure:
+    """A panel for each title, with a point and an interval for each of its labelled lines of the results."""
+    labels = {title: [wrap(label, 64) for label, _ in rows] for title, rows in effects.items()}
+    heights = [0.3 + len(texts) * (0.08 + 0.15 * max(t.count("\n") + 1 for t in texts)) for texts in labels.values()]
+    figure = Figure((8.5, sum(heights) + 0.55 * len(heights) + 0.3), layout="constrained")
+    axes = figure.subplots(len(effects), height_ratios=heights, squeeze=False)[:, 0]
+    for ax, (title, rows) in zip(axes, effects.items(), strict=True):
+        for y, (_, row) in enumerate(rows):
+            style = palette[row.model]
+            ax.plot([row.ci_low, row.ci_high], [y, y], color=style["color"])
+            ax.plot(row.value, y, color=style["color"], marker=style["marker"], markersize=5)
+        ax.axvline(0, color="#bbbbbb", linewidth=0.8, zorder=0)
+        ax.set_yticks(range(len(rows)), labels[title])
+        ax.set_ylim(len(rows) - 0.4, -0.6)
+        ax.set_title(title, loc="left", fontweight="bold")
+    axes[-1].set_xlabel(x_label)
+    return figure
 
 
 def panel_title(*parts: object) -> str:

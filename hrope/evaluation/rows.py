@@ -1,19 +1,20 @@
 """The rows of the results table, and the common ways to make them."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from hrope.evaluation.groups import Group, Pair
 from hrope.evaluation.study import Study
+from hrope.evaluation.variants import Comparison
 from hrope.model.subject import Subject
 from hrope.stats.intervals import Estimate, Term, across_seeds, estimate_terms
 
 COLUMNS = (
     *("analysis", "corpus", "model", "run", "step", "quantity", "x", "value", "ci_low", "ci_high"),
     *("n_documents", "n_seeds", "status", "control", "axis", "layer", "interval", "boot_low", "boot_high"),
-    *("split", "note"),
+    *("split", "note", "variant", "baseline"),
 )
 
 
@@ -24,6 +25,7 @@ class Flag:
     kind: str
     sentence: str = field(compare=False)  # with a {} for each value
     values: tuple[object, ...] = field(default=(), compare=False)
+    is_caveat: bool = field(default=False, compare=False)  # whether it is repeated beside a verdict
 
     def __call__(self, *values: object) -> "Flag":
         return replace(self, values=values)
@@ -32,8 +34,9 @@ class Flag:
         return self.sentence.format(*self.values)
 
 
-NOT_MATCHED = Flag("not_matched", "not matched: they differ in {}")
+NOT_MATCHED = Flag("not_matched", "not matched: they differ in {}", is_caveat=True)
 NOT_APPLICABLE = Flag("not_applicable", "{}")
+OF_THE_RUN = Flag("of_the_run", "{}", is_caveat=True)
 
 
 @dataclass(frozen=True)
@@ -49,13 +52,21 @@ class ResultRow:
     single: bool = False
     layer: int | None = None
     axis: str | None = None  # by default the analysis's own
+    contrast: tuple[Comparison, float] | None = None  # under `compare=`, with the baseline's own value
+
+    @property
+    def groups(self) -> list[Group]:
+        """The model's group, and its control's if the row is about a pair."""
+        return [self.about.model, self.about.control] if isinstance(self.about, Pair) else [self.about]
 
     def record(self, study: Study) -> dict[str, object]:
         """The `COLUMNS` of results.csv, and beside them the flags and bare names that the report decides by."""
         pair = self.about if isinstance(self.about, Pair) else None
-        group = self.about.model if isinstance(self.about, Pair) else self.about
-        e, steps = self.estimate, {subject.step for subject in group.subjects}
+        group, e = self.groups[0], self.estimate
+        steps, (comparison, baseline_value) = {s.step for s in group.subjects}, self.contrast or (None, math.nan)
         flags = (NOT_MATCHED(", ".join(pair.mismatches)), *self.flags) if pair and pair.mismatches else self.flags
+        caveats = (caveat for g in self.groups if g.label for s in g.subjects for caveat in study.caveats.get(s, ()))
+        flags += tuple(map(OF_THE_RUN, dict.fromkeys(caveats)))
         partial = "seeds only" if not e.n_documents else "" if e.n_seeds > 1 else "documents only"
         optimistic, has_interval = (
             " (optimistic: few sources)" * study.is_optimistic(group.corpus),
@@ -76,6 +87,10 @@ class ResultRow:
             "layer": self.layer,
             "interval": (partial or "documents and seeds") + optimistic if has_interval else "",
             "note": "; ".join(map(str, flags)),
+            "variant": comparison.value if comparison else "",
+            "baseline": comparison.baseline_value if comparison else "",
+            **{"comparison": comparison, "baseline_value": baseline_value},
+            "is_gap": bool(comparison and self.groups[1].key != comparison.baseline),
             "flags": flags,
             "interval_caveat": (partial + optimistic).strip() if has_interval else "",
             "corpus_name": group.first.corpus.info.settings.name if group.first.has_corpus else "",
@@ -110,6 +125,15 @@ def gap_rows(study: Study, pairs: list[Pair], quantity: str, terms: Terms, *flag
         seeds = zip(pair.model.subjects, pair.control.subjects, strict=True)
         per_seed = [[*terms(model), *(-term for term in terms(control))] for model, control in seeds]
         yield ResultRow(pair, quantity, estimate_terms(per_seed, study.sampling(pair.model)), flags=flags)
+
+
+def mark_without_axis(rows: Iterable[ResultRow], axis: str) -> Iterator[ResultRow]:
+    """An edit of a coordinate that a model lacks cannot reach it. Its effect is 0 by construction, and no finding."""
+    for row in rows:
+        if not all(group.first.sees(axis) for group in row.groups):
+            why = f"the {'control' if row.groups[0].first.sees(axis) else 'model'} has no {axis} coordinate to edit"
+            row = replace(row, status="not_applicable", flags=(NOT_APPLICABLE(why),))
+        yield row
 
 
 class Key(NamedTuple):

@@ -1,7 +1,9 @@
 """The models of one evaluation in their groups and pairs, and the measurements that analyses read of them."""
 
+import copy
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
@@ -11,6 +13,7 @@ from hrope.config import EvaluateSettings
 from hrope.core.seeds import derive_seed
 from hrope.evaluation.groups import Group, form_groups, form_pairs, partition
 from hrope.evaluation.measurement import Arrays, Measurement, Sample, Task
+from hrope.evaluation.variants import form_comparisons
 from hrope.model.subject import Subject
 from hrope.stats.intervals import Sampling
 
@@ -24,6 +27,9 @@ class Study:
         self.settings = settings
         self.groups = form_groups(subjects)
         self.pairs, self.notices = form_pairs(self.groups)
+        self.comparisons, without_baseline = form_comparisons(self.groups, settings)
+        self.notices += without_baseline
+        self.caveats: dict[Subject, list[str]] = {}  # that go with every result of a subject
         self.data: Callable[..., Arrays] = lru_cache(maxsize=48)(self._data)
         self._samples: dict[int, Sample] = {}
         self._optimistic: set[str] = set()
@@ -36,6 +42,15 @@ class Study:
                 _limit(settings.max_documents, [s.defaults.max_documents for s in members]),
             )
             self._samples |= dict.fromkeys(map(id, members), sample)
+
+    def with_subjects(self, replacements: Mapping[Subject, Subject]) -> "Study":
+        """The same groups under the same labels, made of these subjects in place of those: at another checkpoint."""
+        other = copy.copy(self)
+        groups = (replace(g, subjects=[replacements[s] for s in g.subjects if s in replacements]) for g in self.groups)
+        other.groups = [group for group in groups if group.subjects]
+        other.pairs, _ = form_pairs(other.groups)
+        self._samples |= {id(new): self._samples[id(old)] for old, new in replacements.items()}
+        return other
 
     def task(self, subject: Subject, measurement: Measurement) -> Task:
         root = subject.measurements

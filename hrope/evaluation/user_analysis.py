@@ -10,6 +10,7 @@ from data_modules.heldout import HeldOutDocument
 from hrope.core.errors import HropeError
 from hrope.core.plugins import Plugin
 from hrope.evaluation.analysis import Analysis
+from hrope.evaluation.findings import Findings
 from hrope.evaluation.groups import Group, Pair
 from hrope.evaluation.measurement import Arrays, Measurement, PerDocument
 from hrope.evaluation.rows import ResultRow, gap_rows, mean_rows
@@ -43,6 +44,12 @@ class UserAnalysis(Analysis):
 
     def measurements(self, subject: Subject) -> list[Measurement]:
         return [WindowValues(plugin=self.plugin.model_dump_json(), source=self.plugin.source_digest())]
+
+    def headlines(self, findings: Findings) -> Mapping[str, str]:
+        return {quantity: quantity for quantity in findings.pooled()["quantity"]}
+
+    def compares(self, quantity: str) -> bool:
+        return True
 
     def summarise(self, study: Study, groups: list[Group], pairs: list[Pair]) -> Iterator[ResultRow]:
         totals = {

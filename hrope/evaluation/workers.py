@@ -2,7 +2,6 @@
 
 import logging
 import os
-from pathlib import Path
 
 import torch
 from joblib import cpu_count
@@ -11,7 +10,7 @@ from joblib.externals.loky import ProcessPoolExecutor
 from hrope.core.devices import choose_device, cuda_devices
 from hrope.core.processes import serve
 from hrope.evaluation.groups import partition
-from hrope.evaluation.measurement import Task
+from hrope.evaluation.measurement import Piece, Task, measure_piece, missing_pieces
 
 log = logging.getLogger("hrope")
 
@@ -30,28 +29,24 @@ def choose_devices(device: str, workers: int | None) -> list[str]:
 
 def measure_all(tasks: list[Task], devices: list[str]) -> None:
     """Measure what is missing. Each worker takes a share of every subject, so even one run uses them all."""
-    jobs = [
-        (own, missing)
-        for own in partition(tasks, lambda task: id(task.subject))
-        if (missing := list(dict.fromkeys(path for task in own for path in task.missing())))
-    ]
+    jobs = [pieces for own in partition(tasks, lambda task: id(task.subject)) if (pieces := missing_pieces(own))]
     if not jobs:
         return
-    devices = devices[: max(1, sum(len(missing) for _, missing in jobs) // _PARTS_PER_WORKER)]
+    devices = devices[: max(1, sum(map(len, jobs)) // _PARTS_PER_WORKER)]
     log.info("Measuring %d model(s) on %s", len(jobs), ", ".join(devices))
     setup = os.getpid(), max(1, cpu_count() // len(devices))
     workers = [ProcessPoolExecutor(1, initializer=_serve, initargs=setup) for _ in devices] if len(devices) > 1 else []
     try:
         shares = [
-            [w.submit(_measure, own, set(missing[i :: len(workers)]), devices[i]) for i, w in enumerate(workers)]
-            for own, missing in jobs
+            [w.submit(_measure, pieces[i :: len(workers)], devices[i]) for i, w in enumerate(workers[: len(pieces)])]
+            for pieces in jobs
         ]
-        for number, ((own, missing), futures) in enumerate(zip(jobs, shares, strict=True), start=1):
+        for number, (pieces, futures) in enumerate(zip(jobs, shares, strict=True), start=1):
             if not workers:
-                _measure(own, set(missing), devices[0])
+                _measure(pieces, devices[0])
             for future in futures:
                 future.result()
-            log.info("Measured %s (%d/%d)", own[0].subject.name, number, len(jobs))
+            log.info("Measured %s (%d/%d)", pieces[0][1][0].subject.name, number, len(jobs))
     finally:
         for worker in workers:
             worker.shutdown(kill_workers=True)
@@ -62,9 +57,9 @@ def _serve(parent: int, threads: int) -> None:
     torch.set_num_threads(threads)
 
 
-def _measure(tasks: list[Task], parts: set[Path], device: str) -> None:
-    subject = tasks[0].subject
+def _measure(pieces: list[Piece], device: str) -> None:
+    subject = pieces[0][1][0].subject
     subject.device = device
-    for task in {task.folder: task for task in tasks}.values():  # analyses share measurements
-        task.complete(parts)
+    for piece in pieces:
+        measure_piece(*piece)
     subject.release()

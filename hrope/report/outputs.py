@@ -14,11 +14,11 @@ import pandas as pd
 
 from hrope.core.files import atomic_write, safe_name, write_error
 from hrope.evaluation.engine import Results
-from hrope.evaluation.groups import partition
 from hrope.evaluation.plots import RC
+from hrope.report import contrasts, prose
 from hrope.report.figures import draw
 from hrope.report.panels import log_evaluation
-from hrope.report.tables import latex, main_tables, published_table
+from hrope.report.tables import all_tables, latex
 from hrope.runs.manifest import installed_versions
 
 _INDEX_FILE = ".written.json"
@@ -52,16 +52,19 @@ def write_report(results: Results, out: Path) -> Path:
                 shown.figure.savefig(buffer, format=kind, dpi=150)
                 shown.figure.set_layout_engine("none")  # the layout is done; the second format reuses it
                 files[f"figures/{shown.name}.{kind}"] = buffer.getvalue()
-    tables = [table for table in (published_table(results), *main_tables(results)) if table.rows]
+    tables = all_tables(results)
     files |= {f"tables/{safe_name(table.name)}.tex": latex(table).encode() for table in tables}
+    if len(numbers := contrasts.numbers(results)):
+        files["tables/contrasts.csv"] = csv_text(numbers).encode()
 
-    answers = [answer for analysis, findings in results.findings for answer in analysis.answers(findings)]
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader("hrope.report", "."), autoescape=True, undefined=jinja2.StrictUndefined
     )
     page = pages.get_template("report.html.jinja").render(
         results=results,
-        questions=partition(answers, lambda answer: answer.question),
+        summary=prose.summary(results),
+        questions=prose.questions(results),
+        terms=prose.terms(results),
         drawn=[(shown, base64.b64encode(files[f"figures/{shown.name}.png"]).decode()) for shown in drawn],
         tables=tables,
         runs=results.models.astype(object).fillna("").to_dict("records"),

@@ -9,7 +9,7 @@ from hrope.runs.tracking import Tracker, wandb_description
 
 SECTIONS = {
     "Loss": ("train_loss", "val_loss", "val_perplexity", "val_bits_per_byte"),
-    "Well": ("well_u_min",),
+    "Well": ("well_depth_within", "well_depth_true", "well_u_min"),
     "Optimiser": ("learning_rate", "grad_norm"),
     "Speed": ("tokens_per_second", "mfu"),
 }

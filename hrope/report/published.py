@@ -38,6 +38,6 @@ FIGURES = (
 )
 
 CAVEAT = (
-    "The published intervals resample documents only. The anchor of the published merge and split is not known "
-    "to us, and losses depend on the tokenizer, so those rows compare loosely even at the same scale."
+    "The published intervals resample documents only. The published merge and split are probably ratios to an anchor "
+    "that we do not know, and ours are differences, so not even their signs compare. Losses depend on the tokenizer."
 )

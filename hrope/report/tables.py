@@ -1,45 +1,46 @@
 """The report's tables: each analysis's own, those that draw on them all, and their LaTeX form."""
 
 import re
+from dataclasses import replace
 
 from hrope.evaluation.engine import Results
-from hrope.evaluation.findings import Table, basis, estimate, sign
-from hrope.evaluation.rows import NOT_MATCHED
-from hrope.report import published
+from hrope.evaluation.findings import standing
+from hrope.evaluation.tables import Cell, Table, basis, tabulate
+from hrope.report import contrasts, published, steps
 
 
-def main_tables(results: Results) -> list[Table]:
+def all_tables(results: Results) -> list[Table]:
     own = [table for analysis, findings in results.findings for table in analysis.tables(findings)]
     skipped = results.rows[results.rows["status"] == "not_applicable"][["analysis", "corpus", "model", "note"]]
     reasons = skipped.drop_duplicates().to_numpy().tolist()
     shared = (
         _gap_table(results),
+        *steps.tables(results),
         Table("not_applicable", "Not applicable", ["analysis", "corpus", "model", "why"], reasons),
+        replace(_published_table(results), in_appendix=True),
     )
-    return [table for table in (*own, *shared) if table.rows]
+    return [table for table in (contrasts.table(results), *own, *shared) if table.rows]
 
 
 def _gap_table(results: Results) -> Table:
-    lines = []
-    for analysis, findings in results.findings:
-        for row in findings.pooled(*analysis.gaps).itertuples() if analysis.gaps else ():
-            verdict = "" if row.status != "ok" else "resolved" if sign(row) else "unresolved"
-            remarks = ", ".join(filter(None, (verdict, "NOT MATCHED" * (NOT_MATCHED in row.flags))))
-            lines.append(
-                [row.corpus, row.model, row.control, analysis.gaps[row.quantity], estimate(row), remarks, basis(row)]
-            )
-    return Table("gaps", "Each model less its control", ["corpus", "model", "control", "of", "gap", "", "from"], lines)
+    lines: list[list[Cell]] = [
+        [row.corpus, row.model, row.control, analysis.gaps[row.quantity], (row, True), standing(row), basis(row)]
+        for analysis, findings in results.findings
+        for row in (findings.pooled(*analysis.gaps).itertuples() if analysis.gaps else ())
+    ]
+    header = ["corpus", "model", "control", "of", "gap", "", "from"]
+    return tabulate("gaps", "Each model less its control", header, lines)
 
 
-def published_table(results: Results) -> Table:
+def _published_table(results: Results) -> Table:
     """Our results beside the published ones, for the corpora and models that the paper had."""
-    scales, lines = {(row.corpus, row.model): row.scale for row in results.models.itertuples()}, []
+    scales, lines = {(row.corpus, row.model): row.scale for row in results.models.itertuples()}, list[list[Cell]]()
     rows = results.rows[(results.rows["run"] == "") & (results.rows["axis"] == "paragraph")]
     for figure in published.FIGURES:
         for row in rows[(rows["analysis"] == figure.analysis) & (rows["quantity"] == figure.quantity)].itertuples():
             theirs = published.OUR_CORPORA.get(row.corpus_name)
             if theirs and (row.model_name, row.control_name) == (figure.model, figure.control):
-                scale, ours = scales[row.corpus, row.model], estimate(row, signed=figure.analysis != "substitution")
+                scale, ours = scales[row.corpus, row.model], (row, figure.analysis != "substitution")
                 differences = [f"at another scale (ours: {scale})"] * (scale != "paper")
                 differences += ["on other Python files"] * (row.corpus_name == "python_stdlib")
                 value = figure.values[published.CORPORA.index(theirs)]
@@ -47,8 +48,8 @@ def published_table(results: Results) -> Table:
                     [row.corpus, row.model, figure.what, ours, value, ", ".join(differences) or "at scale=paper"]
                 )
     header = ["corpus", "model", "figure", "ours", "published", "the published figure is"]
-    lines.sort(key=lambda line: line[0])
-    return Table("published", "Beside the published figures", header, lines, published.CAVEAT)
+    lines.sort(key=lambda line: str(line[0]))
+    return tabulate("published", "Beside the published figures", header, lines, published.CAVEAT)
 
 
 _LATEX = {
@@ -66,12 +67,17 @@ _NEGATIVE = re.compile(r"(?:^|(?<=[ }]))-(?=\d+\.\d)")
 
 
 def latex(table: Table) -> str:
-    """A `tabular` for the booktabs package."""
+    """A `tabular` for the booktabs package, with the table's notes in its last rows."""
+
+    def escape(text: str) -> str:
+        return _NEGATIVE.sub("$-$", "".join(_LATEX.get(character, character) for character in " ".join(text.split())))
 
     def line(cells: list[str]) -> str:
-        escaped = ("".join(_LATEX.get(character, character) for character in " ".join(cell.split())) for cell in cells)
-        return " & ".join(_NEGATIVE.sub("$-$", cell) for cell in escaped) + r" \\"
+        return " & ".join(map(escape, cells)) + r" \\"
 
-    columns = "l" * len(table.header)
+    width = len(table.header)
     body = [r"\toprule", line(table.header), r"\midrule", *map(line, table.rows), r"\bottomrule"]
-    return "\n".join([rf"\begin{{tabular}}{{{columns}}}", *body, r"\end{tabular}", ""])
+    notes = [
+        rf"\multicolumn{{{width}}}{{p{{0.9\linewidth}}}}{{\footnotesize {escape(note)}}} \\" for note in table.notes
+    ]
+    return "\n".join([rf"\begin{{tabular}}{{{'l' * width}}}", *body, *notes, r"\end{tabular}", ""])

@@ -84,6 +84,8 @@ def _migrated(data: dict[str, Any]) -> dict[str, Any]:
         logger = data["config"]["logger"]
         if logger["project"] == "hrope":  # format 1 wrote that where the user had named none
             logger["project"] = None
+        if "rope" in (controls := data["config"]["model"]["controls"]):  # format 1 had no partial_rope to name
+            controls.append("partial_rope")
         data["format_version"] = 2
     return data
 

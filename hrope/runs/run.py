@@ -52,32 +52,55 @@ class Run(Subject):
         self.training_context, self.position_limit = self.context, self.context if scheme == "learned" else None
 
     @cached_property
-    def weights_path(self) -> Path:
+    def _files(self) -> dict[int, Path | None]:
+        """The weights that this run has, by step. Those of step 0 follow from the seed, and so need no file."""
+        files = [*sorted(self.folder.glob("*.safetensors")), *self.folder.glob("snapshots/*.safetensors")]
+        untrained: dict[int, Path | None] = {0: None} if self.settings.init_from is None else {}
+        return untrained | {weights_step(file): file for file in files}
+
+    def has_step(self, step: int) -> bool:
+        return step in self._files
+
+    @property
+    def kept_steps(self) -> list[int]:
+        """Its first step, its snapshots and its last. The best step is left out: each seed has its own."""
+        return [step for step, file in self._files.items() if file is None or file.stem != "best"]
+
+    def at(self, checkpoint: str | int) -> "Run":
+        """This run, on the same corpus, at another checkpoint."""
+        other = Run(self.folder, checkpoint, self.device, self.allow_code)
+        other.corpus = self.corpus
+        return other
+
+    @cached_property
+    def weights_path(self) -> Path | None:
         """The file of the chosen checkpoint. A step may also be that of the last or the best weights."""
         path = weights_file(self.folder, self.checkpoint)
         if self.checkpoint in ("last", "best") or path.is_file():
             return path
-        files = [*self.folder.glob("*.safetensors"), *self.folder.glob("snapshots/*.safetensors")]
-        steps = {str(weights_step(file)): file for file in files}
+        steps = {str(step): file for step, file in sorted(self._files.items())}
         if str(self.checkpoint) not in steps:
             raise HropeError(
                 f"{self.name} has no checkpoint '{self.checkpoint}'. Choices: last, best, "
-                f"{', '.join(sorted(steps, key=int))}. Train with snapshots=[...] to keep other steps."
+                f"{', '.join(steps)}. Train with snapshots=[...] to keep other steps."
             )
         return steps[str(self.checkpoint)]
 
     @cached_property
     def step(self) -> int:
-        return weights_step(self.weights_path)
+        return weights_step(self.weights_path) if self.weights_path else 0
 
     @cached_property
     def fingerprint(self) -> str:
-        return digest([self.manifest.identity, file_digest(self.weights_path), self.corpus.info.fingerprint])
+        weights = self.weights_path and file_digest(self.weights_path)
+        return digest([self.manifest.identity, weights, self.corpus.info.fingerprint])
 
     @cached_property
     def model(self) -> Transformer:
-        model = Transformer(self.settings.model, self.training_corpus.info.vocab_size, self.manifest.auto_bases)
-        load_weights(model, read_weights(self.weights_path), self.weights_path)
+        vocab_size = self.training_corpus.info.vocab_size
+        model = Transformer(self.settings.model, vocab_size, self.manifest.auto_bases, self.seed)
+        if self.weights_path:
+            load_weights(model, read_weights(self.weights_path), self.weights_path)
         return model.to(self.device).eval()
 
     def use_corpus(self, store: Store) -> None:

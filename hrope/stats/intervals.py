@@ -5,7 +5,7 @@ unit left out, then the bootstrap draws. The results, per seed, are its replicat
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,14 @@ LEVEL = 0.95
 _POWER = 0.8
 _MOST_GROWTH = 1000
 _RATIOS = np.concatenate(([0], np.geomspace(1e-2, 1e3, 1200)))
+
+
+class Sampled(NamedTuple):
+    """The documents that an estimate rests on."""
+
+    population: tuple[int, int]  # equal for estimates whose documents are drawn from the same ones
+    contributes: np.ndarray  # [documents]
+    units: np.ndarray  # those that the jackknife leaves out, in its order
 
 
 @dataclass(frozen=True)
@@ -31,6 +39,8 @@ class Estimate:
     n_units: int = 0
     document_variance: float = math.nan  # of the mean over seeds
     seed_variance: float = math.nan  # of one seed's estimate
+    # Its replicates without the bootstrap's, so that it can be paired with another estimate later.
+    jackknife: tuple[Sampled, np.ndarray] | None = field(default=None, compare=False, repr=False)
 
     @property
     def resolved(self) -> bool:
@@ -53,24 +63,47 @@ class Sampling:
     seed: int = 0
 
     def resample(self, contributes: np.ndarray) -> "Resampling":
-        _, unit = np.unique(self.units[contributes], return_inverse=True)
+        units, unit = np.unique(self.units[contributes], return_inverse=True)
         n = int(unit.max(initial=-1)) + 1
         rng = derive_rng(self.seed, "bootstrap")
         draws = rng.multinomial(n, np.full(n, 1 / n), self.draws) if n else np.zeros((self.draws, 0))
         weights = np.zeros((1 + n + self.draws, len(self.units)))
         weights[:, contributes] = np.vstack((np.ones(n), 1 - np.eye(n), draws))[:, unit]
-        return Resampling(weights, n, int(contributes.sum()))
+        return Resampling(weights, Sampled((self.seed, len(self.units)), contributes, units))
 
 
 @dataclass(frozen=True)
 class Resampling:
     weights: np.ndarray  # [replicates, documents]
-    n_units: int
-    n_documents: int
+    sampled: Sampled
+
+    @property
+    def n_units(self) -> int:
+        return len(self.sampled.units)
+
+    @property
+    def n_documents(self) -> int:
+        return int(self.sampled.contributes.sum())
 
     def estimate(self, replicates: np.ndarray) -> Estimate:
         """replicates: [replicates, seeds]"""
-        return estimate_sum([(self, replicates)])
+        return replace(estimate_sum([(self, replicates)]), jackknife=(self.sampled, replicates[: 1 + self.n_units]))
+
+
+def difference(a: Estimate, b: Estimate, seeds_of_a: list[bool], seeds_of_b: list[bool]) -> Estimate:
+    """`a` less `b`, paired by the marked seeds, and by document if they come from the same ones."""
+    if a.jackknife is None or b.jackknife is None:
+        return Estimate()
+    (first, of_a), (second, of_b) = a.jackknife, b.jackknife
+    parts = [(first, of_a[:, seeds_of_a]), (second, -of_b[:, seeds_of_b])]
+    if first.population == second.population:
+        units = np.union1d(first.units, second.units)
+        total = np.zeros((1 + len(units), sum(seeds_of_a)))
+        for sampled, replicates in parts:  # leaving out a unit that does not contribute changes nothing
+            total += replicates[0]
+            total[1 + np.searchsorted(units, sampled.units)] += replicates[1:] - replicates[0]
+        parts = [(Sampled(first.population, first.contributes | second.contributes, units), total)]
+    return estimate_sum([(Resampling(np.empty(0), sampled), replicates) for sampled, replicates in parts])
 
 
 def estimate_sum(parts: list[tuple[Resampling, np.ndarray]]) -> Estimate:

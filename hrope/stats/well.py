@@ -105,9 +105,12 @@ class Wells:
                 for c in self._curves
             ]
 
-    def curve(self, condition: int = 0) -> dict[int, Estimate]:
+    def curve_replicates(self, condition: int = 0) -> dict[int, np.ndarray]:
         mean = self._curves[condition].mean(axis=0)
-        return {int(k) + 1: self.resampling.estimate(mean[..., k]) for k in np.flatnonzero(self.supported)}
+        return {int(k) + 1: mean[..., k] for k in np.flatnonzero(self.supported)}
+
+    def curve(self, condition: int = 0) -> dict[int, Estimate]:
+        return {k: self.resampling.estimate(replicates) for k, replicates in self.curve_replicates(condition).items()}
 
     def replicates(self, condition: int, depth: Depth) -> np.ndarray:
         """A condition's depth [replicates, seeds]. A replicate without a well counts at its parabola's minimum."""

@@ -17,7 +17,7 @@ from hrope.training.checkpoint import MetricsRow
 
 _COLUMNS = (
     *("step", "tokens", "train_loss", "learning_rate", "grad_norm", "tokens_per_second", "mfu"),
-    *("val_loss", "val_perplexity", "val_bits_per_byte", "well_u_min"),
+    *("val_loss", "val_perplexity", "val_bits_per_byte", "well_u_min", "well_depth_within", "well_depth_true"),
 )
 
 

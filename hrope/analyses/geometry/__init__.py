@@ -10,19 +10,20 @@ import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from data_modules.segment.document import Notes
-from data_modules.sources.decoding import Reading, read_text
+from data_modules.sources.reading import File, Reading, read_lines
 from hrope.analyses.geometry.displacement import Displacements, Frequencies, default_reach
 from hrope.analyses.geometry.presentation import Moves, curve_figures, matrix_figures
 from hrope.core.errors import HropeError
 from hrope.core.seeds import derive_rng
 from hrope.core.settings import Count
 from hrope.evaluation.analysis import Analysis
-from hrope.evaluation.findings import Findings, Table
+from hrope.evaluation.findings import Findings
 from hrope.evaluation.groups import Group, Pair
 from hrope.evaluation.measurement import Arrays, Measurement
 from hrope.evaluation.plots import ReportFigure, panel_title
 from hrope.evaluation.rows import Key, ResultRow, seed_rows
 from hrope.evaluation.study import Study
+from hrope.evaluation.tables import Table
 from hrope.model.subject import Subject
 from hrope.stats import subspace
 
@@ -60,7 +61,10 @@ class Geometry(Analysis):
         if self.phrases is None:
             text = resources.files(__name__).joinpath("phrases.txt").read_text(encoding="utf-8")
         else:
-            text = read_text(Path(self.phrases).expanduser(), Reading(Notes()))
+            reading = Reading(Notes())
+            text = "\n".join(
+                read_lines(File(self.phrases, Path(self.phrases).expanduser(), reading.size_limit), reading)
+            )
         lines = [line.strip() for line in text.split("\n") if line.strip()]
         if len(lines) < 2:
             raise HropeError(f"{self.phrases} needs at least two phrases, one a line.")

@@ -8,55 +8,55 @@ from typing import Annotated, Literal, Self
 import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from data_modules.heldout import HeldOutDocument
-from data_modules.store.stream import TokenStream
 from hrope.analyses.well import presentation
-from hrope.analyses.well.presentation import LIMITED_BY, NO_MINIMUM, ONE_SEED, SHARED_CELLS, SMALL, TOO_FEW_PAIRS
+from hrope.analyses.well.flags import (
+    BEYOND_RANGE,
+    LEVELS_OFF,
+    LIMITED_BY,
+    NO_MINIMUM,
+    NO_SHARED_CELLS,
+    ONE_SEED,
+    SHARED_CELLS,
+    SMALL,
+    TOO_FEW_PAIRS,
+    control_flags,
+)
+from hrope.analyses.well.sums import WellCells, WithinProducts
+from hrope.analyses.well.within import BINNINGS, WithinFit
 from hrope.core.errors import HropeError
 from hrope.evaluation.analysis import Analysis, AxisAnalysis
-from hrope.evaluation.attention import CellSums, labels_of, log_mean_attention
-from hrope.evaluation.findings import Answer, Findings, Table
+from hrope.evaluation.findings import Answer, Findings
 from hrope.evaluation.groups import Group, Pair, partition
-from hrope.evaluation.measurement import Arrays, Measurement, PerDocument, Sample
+from hrope.evaluation.measurement import Measurement, Sample
 from hrope.evaluation.plots import ReportFigure
 from hrope.evaluation.rows import Flag, ResultRow, pooled_and_single
 from hrope.evaluation.study import Study
+from hrope.evaluation.tables import Table
 from hrope.model.subject import Subject
 from hrope.runs.run import Run
 from hrope.stats.curves import Cells
 from hrope.stats.intervals import Estimate, Sampling, range_ratio, shortfall, value_range
+from hrope.stats.shape import Dip, find_dip
 from hrope.stats.well import MIN_DOCUMENTS, SMALL_DEPTH, Depth, Status, WellRules, Wells, default_range
+from hrope.stats.within import WithinCurves
 
 Reach = Annotated[int, Field(ge=3, le=1000)]
 _SHOWN, _MEASURED = 12, 16  # displacements, at least
 
 
-class WellCells(PerDocument):
-    """The summed log attention and the number of pairs in each cell: one token distance at one displacement."""
-
-    axis: str
-    displacements: int
-
-    def measure(self, subject: Subject, document: HeldOutDocument) -> Arrays:
-        return self.measure_text(subject, document.load(), document.name)
-
-    def measure_text(self, subject: Subject, text: TokenStream, name: str) -> Arrays:
-        cells = CellSums(subject.context, self.displacements, subject.device)
-        for window in subject.windows_of(text, name):
-            cells.open_window(labels_of(subject, window, self.axis))
-            cells.add(log_mean_attention(subject.attention_by_layer(window.tokens, window.coords[None])))
-        sums, counts = cells.arrays()
-        return {"sums": sums[0].astype(np.float32), "counts": counts}
-
-
 class Well(AxisAnalysis):
     name = "well"
-    gaps = {"gap": "U*", "gap_u_min": "lowest U"}
+    gaps = {"gap_within": "depth", "gap_true": "depth by true labels", "gap": "U*", "gap_u_min": "lowest U"}
     effects = {
-        "u_star": "Depth U*",
+        "depth_within": "Depth",
+        "gap_within": "Gap in depth to the control",
+        "gap_true": "Gap in depth by true labels: the coordinate's part",
+        "u_star": "Published depth U*",
         "gap": "Gap in U* to the control",
         "gap_u_min": "Gap in the lowest U to the control",
     }
+    main = {"depth_within": "depth", "gap_within": "gap in depth", "gap_true": "coordinate's part"}
+    terms = presentation.TERMS
 
     min_pairs: PositiveInt | None = None  # of tokens, that a cell needs; None: as the runs' scale says
     min_documents: PositiveInt = MIN_DOCUMENTS  # that a cell needs
@@ -64,6 +64,11 @@ class Well(AxisAnalysis):
     estimator: Literal["exact", "linear"] = "exact"  # compare at equal token distance, or with one straight line
     displacements: Reach | None = None  # how many are measured; None: 16, or K if larger
     resolve: PositiveFloat = 0.05  # for an unresolved gap, the size that the advice on more data aims at
+    first_token: Literal["keep", "drop"] = "keep"  # whether the within-query fit has the pairs of a window's first
+
+    @property
+    def within(self) -> WithinFit:
+        return WithinFit(self.axis, self.min_documents, self.first_token)
 
     def cells(self, subject: Subject) -> WellCells:
         measured = self.displacements or max(_MEASURED, default_range(subject.top_frequency(self.axis)))
@@ -75,7 +80,7 @@ class Well(AxisAnalysis):
         return WellCells(axis=self.axis, displacements=measured)
 
     def measurements(self, subject: Subject) -> list[Measurement]:
-        return [self.cells(subject)]
+        return [self.cells(subject), WithinProducts(axis=self.axis)]
 
     def _range(self, subject: Subject) -> int:
         return self.fit_range or default_range(subject.top_frequency(self.axis))
@@ -104,6 +109,20 @@ class Well(AxisAnalysis):
         for pair, wells in compared:
             yield from self._gap_rows(pair, wells)
         yield from self._spread_rows(study, groups, compared)
+        yield from self.within.rows(study, groups, pairs)
+
+    def compares(self, quantity: str) -> bool:
+        return super().compares(quantity) or quantity in ("u_min", "depth_true")
+
+    def contrast(self, study: Study, variant: ResultRow, baseline: ResultRow, arms: list[Group]) -> ResultRow:
+        """U is compared on the cells and the range that all arms share. Separate ones would make a gap of their own."""
+        if variant.quantity.endswith(BINNINGS):
+            return super().contrast(study, variant, baseline, arms)
+        if len({(arm.corpus, arm.first.context) for arm in arms}) > 1:
+            return replace(variant, estimate=Estimate(), status="not_applicable", flags=(NO_SHARED_CELLS,))
+        depth: Depth = "u_min" if variant.quantity.endswith("u_min") else "u_star"
+        estimate, status = self.wells(study, *arms).contrast([1, -1, -1, 1][: len(arms)], depth)
+        return replace(variant, estimate=estimate, status=status, flags=())
 
     def _own_rows(self, study: Study, group: Group, bootstrap: bool) -> Iterator[ResultRow]:
         condition, rules, sampling = (
@@ -112,11 +131,12 @@ class Well(AxisAnalysis):
             study.sampling(group, bootstrap),
         )
         reach = min(max(_SHOWN, rules.fit_range + 2), self.cells(group.first).displacements)
-        for k, estimate in Wells([condition], rules, sampling, reach).curve().items():
-            yield ResultRow(group, "u", estimate, x=k)
+        whole = Wells([condition], rules, sampling, reach)
+        yield from (ResultRow(group, "u", estimate, x=k) for k, estimate in whole.curve().items())
+        dip = find_dip(whole.curve_replicates(), whole.resampling, rules.fit_range)
         wells = Wells([condition], rules, sampling)
         depth, status = wells.contrast([1], "u_star")
-        yield ResultRow(group, "u_star", depth, status=status, flags=_depth_flags(wells, rules, depth, status))
+        yield ResultRow(group, "u_star", depth, status=status, flags=_depth_flags(wells, rules, depth, status, dip))
         lowest, measured = wells.contrast([1], "u_min")
         yield ResultRow(group, "u_min", lowest, status=measured, flags=_if_small(lowest))
         yield ResultRow(group, "location", wells.location(), status=status)
@@ -147,7 +167,7 @@ class Well(AxisAnalysis):
     def _gap_rows(self, pair: Pair, wells: Wells) -> Iterator[ResultRow]:
         gap, status = wells.contrast([1, -1], "u_star")
         lowest, measured = wells.contrast([1, -1], "u_min")
-        shared = (SHARED_CELLS(", ".join(str(k + 1) for k in wells.fitted) or "none"),)
+        shared = (SHARED_CELLS(", ".join(str(k + 1) for k in wells.fitted) or "none"), *control_flags(pair, self.axis))
         yield ResultRow(pair, "gap", gap, status=status, flags=shared)
         yield ResultRow(pair, "gap_u_min", lowest, status=measured, flags=shared)
         best = gap if status == "ok" else lowest
@@ -183,6 +203,9 @@ class Well(AxisAnalysis):
                     about, "spread_ratio" + suffix, range_ratio([w.resampling for w in wells], tops, bottoms)
                 )
 
+    def summary(self, findings: Findings) -> Iterable[str]:
+        return presentation.summary(findings)
+
     def answers(self, findings: Findings) -> Iterable[Answer]:
         return presentation.answers(findings)
 
@@ -190,7 +213,11 @@ class Well(AxisAnalysis):
         return presentation.tables(findings)
 
     def figures(self, findings: Findings) -> Iterable[ReportFigure]:
-        return *presentation.curve_figure(findings, self.estimator), *presentation.sensitivity_figure(findings)
+        return (
+            *presentation.within_figure(findings),
+            *presentation.curve_figure(findings, self.estimator),
+            *presentation.sensitivity_figure(findings),
+        )
 
 
 class AnalysisOfWells(Analysis):
@@ -227,17 +254,26 @@ def _if_small(depth: Estimate) -> tuple[Flag, ...]:
     return (SMALL,) if abs(depth.value) < SMALL_DEPTH else ()
 
 
-def _depth_flags(wells: Wells, rules: WellRules, depth: Estimate, status: Status) -> tuple[Flag, ...]:
+def _depth_flags(wells: Wells, rules: WellRules, depth: Estimate, status: Status, dip: Dip | None) -> tuple[Flag, ...]:
+    flags = (NO_MINIMUM,) if status == "no_well" else _if_small(depth)
     if status == "unsupported":
         return (TOO_FEW_PAIRS(len(wells.fitted), rules.fit_range, rules.min_pairs, rules.min_documents),)
-    return (NO_MINIMUM,) if status == "no_well" else _if_small(depth)
+    if dip and not dip.comes_back:
+        return *flags, LEVELS_OFF
+    if dip and dip.bottom >= rules.fit_range + (status == "ok"):
+        return *flags, BEYOND_RANGE(dip.bottom, dip.bottom + 3)
+    return flags
 
 
 def probe_well(run: Run) -> dict[str, float]:
-    """The lowest U(k) on a few validation documents, with loose thresholds: for a dashboard, not a paper."""
-    cells = Well().cells(run)
-    measured = [cells.measure(run, d) for d in Sample("validation", 2, run.settings.probe_documents).documents(run)]
-    stacked = Cells(*(np.stack([arrays[key] for arrays in measured]) for key in ("sums", "counts")))
+    """The depths on a few validation documents, with loose thresholds: for a dashboard, not a paper."""
+    well, documents = Well(min_documents=2), Sample("validation", 2, run.settings.probe_documents).documents(run)
+    cells, products = well.cells(run), WithinProducts(axis=well.axis)
+    measured = [sums | within for sums, within in (cells.measure_with([products], run, d) for d in documents)]
+    arrays = {key: np.stack([each[key] for each in measured]) for key in measured[0]}
+    sampling = Sampling(np.arange(len(measured)), draws=0)
     rules = WellRules(min_pairs=20, min_documents=2, fit_range=default_range(run.top_frequency("paragraph")))
-    lowest, _ = Wells([[[stacked]]], rules, Sampling(np.arange(len(measured)), draws=0)).contrast([1], "u_min")
-    return {} if math.isnan(lowest.value) else {"well_u_min": lowest.value}
+    depths = {"u_min": Wells([[[Cells(arrays["sums"], arrays["counts"])]]], rules, sampling).contrast([1], "u_min")[0]}
+    for binning in BINNINGS:
+        depths[f"depth_{binning}"] = WithinCurves([[[well.within.products(arrays, binning)]]], 2, sampling).depth()
+    return {f"well_{name}": depth.value for name, depth in depths.items() if not math.isnan(depth.value)}

@@ -1,35 +1,60 @@
-"""The well's flags, verdicts, tables and figures."""
+"""The well's sentences, verdicts, tables and figures."""
 
 import math
 from collections.abc import Iterator
 
 from matplotlib.ticker import NullLocator
 
-from hrope.evaluation.findings import (
-    Answer,
-    Findings,
-    Table,
-    TableLine,
-    answer,
-    estimate,
-    flag_of,
-    number,
-    sign,
-    verdict_by_sign,
-)
-from hrope.evaluation.plots import ReportFigure, curves_by_corpus, draw_curves, panels
-from hrope.evaluation.rows import Flag
+from hrope.analyses.well.flags import BEYOND_RANGE, LEVELS_OFF, LIMITED_BY, NO_MINIMUM, ONE_SEED
+from hrope.evaluation.findings import Answer, Findings, answer, flag_of, sign, standing, verdict_by_sign
+from hrope.evaluation.plots import ReportFigure, curves_by_corpus, draw_curves, panels, quantity_figure
+from hrope.evaluation.tables import Cell, Table, TableLine, estimate, number, tabulate
 
-TOO_FEW_PAIRS = Flag(
-    "too_few_pairs",
-    "{} of the displacements 1 to {} have {} pairs from {} documents at a distance where displacement 0 has too; "
-    "a fit needs 3",
-)
-NO_MINIMUM = Flag("no_minimum", "the parabola has no minimum inside the range, or its depth's interval reaches 0")
-SMALL = Flag("small", "small enough to be an artefact of window position")
-SHARED_CELLS = Flag("shared_cells", "on the shared cells of k = {}")
-LIMITED_BY = Flag("limited_by", "limited by {}")
-ONE_SEED = Flag("one_seed", "one seed: the spread between seeds is unknown")
+TERMS = {
+    "Displacement, k": "How many paragraphs lie between a token and the earlier one that it attends to, going by the "
+    "labels that the model was fed. In one paragraph it is 0.",
+    "Depth": "The mean of W(1) to W(3). W(k) compares the log attention at displacement k with that at 0, for the same "
+    "attending token and at the same distance in tokens. A depth of -0.3 is 26% less attention.",
+    "The text's part, and the coordinate's": "Related words gather in paragraphs, so any model attends less across "
+    "true boundaries. The control's depth by true paragraphs is that part. What the model has beyond it is the "
+    "coordinate's part.",
+    "Well, U*": "The published measure. U(k) is like W(k), but compares different attending tokens, so the softmax "
+    "bends it. A well is a curve that falls and comes back, and U* is the bottom of a parabola through it.",
+    "Clock": "Under nested indexing, the paragraph label is the only sign of long distances, so a model leans even on "
+    "a random one. model.axes.token.rule=reading_order gives it a real clock.",
+}
+_CONTROLS = {"random_axial": "with random labels", "periodic_axial": "with periodic labels"}
+
+
+def summary(findings: Findings) -> Iterator[str]:
+    """W(2) as a percentage, for the first model and its control on each corpus."""
+    at_two = findings.plotted("u_within", "u_true").query("x == 2")
+    rows = {(row.corpus, row.model, row.quantity): row for row in at_two.itertuples()}
+    gaps = {gap.corpus: gap for gap in findings.first_gaps("gap_true")}
+    for first in findings.first_gaps("depth_within"):
+        gap = gaps.get(first.corpus)
+        model, control = (gap.model, gap.control) if gap else (first.model, "")
+        own, labelled, true = (
+            rows.get((first.corpus, name, quantity))
+            for name, quantity in ((model, "u_within"), (control, "u_within"), (control, "u_true"))
+        )
+        if own is None:
+            continue
+        sentence = (
+            f"On {own.corpus}, at equal distance, tokens two {own.axis}s back get {_percent(own)} attention in {model}"
+        )
+        if gap and labelled and true:
+            yield f"{sentence}; {_CONTROLS.get(gap.control_name, f'in {control}')}, {_percent(labelled)}."
+            yield (
+                f"Across true {own.axis}s that control gives {_percent(true)}, which is the text's doing; the true "
+                f"labels change the depth by {number(gap.value)} ({standing(gap)})."
+            )
+        else:
+            yield f"{sentence} ({standing(own)})."
+
+
+def _percent(row: TableLine) -> str:
+    return f"{abs(math.expm1(row.value)):.0%} {'less' if row.value < 0 else 'more'}"
 
 
 def best_depth(found: dict[str, TableLine], of_u_star: str, of_u_min: str) -> tuple[TableLine, str]:
@@ -38,21 +63,43 @@ def best_depth(found: dict[str, TableLine], of_u_star: str, of_u_min: str) -> tu
     return (row, "U*") if row is not None and row.status == "ok" else (found[of_u_min], "the lowest measured U")
 
 
+_WITHIN_QUESTIONS = {
+    "depth_within": ("Is attention lower across boundaries?", "Yes.", "No, it is higher.", "The depth"),
+    "gap_within": ("Does it dip further than in the control?", "Yes, further.", "No, less far.", "The gap in depth"),
+    "gap_true": (
+        "Do the labels add to the dip that the text alone gives?",
+        "Yes.",
+        "No, they lessen it.",
+        "Their part",
+    ),
+}
+
+
+def _well_verdict(found: dict[str, TableLine]) -> tuple[str, str]:
+    depth, lowest = found["u_star"], found["u_min"]
+    if depth.status == "unsupported":
+        return "Too little data to say.", depth.note
+    evidence = f"U* is {estimate(depth)}" if depth.status == "ok" else f"The lowest measured U is {estimate(lowest)}"
+    if beyond := flag_of(depth, BEYOND_RANGE):
+        return f"Yes, about {beyond.values[0]} {depth.axis}s out, beyond the fit range.", evidence
+    if LEVELS_OFF in depth.flags:
+        return "No: attention falls and levels off.", evidence
+    if depth.status == "ok":
+        bent = "depth_within" in found and LEVELS_OFF in found["depth_within"].flags
+        place = f"{found['location'].value:.1f} {depth.axis}s out"
+        return f"In U, {place}; but the within-query curve levels off." if bent else f"Yes, {place}.", evidence
+    verdict = "No well, though attention is lower across boundaries." if sign(lowest) < 0 else "No well was found."
+    return verdict, f"{evidence}; {NO_MINIMUM}"
+
+
 def answers(findings: Findings) -> Iterator[Answer]:
-    for found in findings.by_subject("u_star", "u_min", "location"):
-        depth, lowest = found["u_star"], found["u_min"]
-        verdict, evidence = "Too little data to say.", depth.note
-        if depth.status == "ok":
-            but = f", but {SMALL}" if SMALL in depth.flags else ""
-            verdict, evidence = (
-                f"Yes, {found['location'].value:.1f} {depth.axis}s out{but}.",
-                f"U* is {estimate(depth)}",
-            )
-        elif depth.status == "no_well":
-            lower = sign(lowest) < 0
-            verdict = "No well, though attention is lower across boundaries." if lower else "No well was found."
-            evidence = f"The lowest measured U is {estimate(lowest)}; {depth.note}"
-        yield answer("Does attention have a well?", depth, verdict, evidence)
+    for quantity, (question, below, above, name) in _WITHIN_QUESTIONS.items():
+        for row in findings.pooled(quantity).itertuples():
+            yield answer(question, row, verdict_by_sign(row, below, above), f"{name} is {estimate(row)}")
+
+    for found in findings.by_subject("u_star", "u_min", "location", "depth_within"):
+        if "u_star" in found:
+            yield answer("Does attention have a well?", found["u_star"], *_well_verdict(found))
 
     for found in findings.by_subject("gap", "gap_u_min", "more_documents", "more_seeds"):
         row, name = best_depth(found, "gap", "gap_u_min")
@@ -82,14 +129,26 @@ def _advice(documents: TableLine, seeds: TableLine) -> str:
 
 
 def tables(findings: Findings) -> Iterator[Table]:
+    columns = {"depth_within": "by its own labels", "depth_true": "by true labels"}
+    yield findings.table("depth", "Depth of the within-query curve", columns, signed=columns)
     columns = {"u_star": "U*", "location": "location", "u_min": "lowest U"}
     yield findings.table("well", "The well", columns, signed=("u_star", "u_min"))
-    curves, lines = findings.pooled("u"), []
-    shown = range(1, 1 + int(min(6, max(curves["x"], default=0))))
-    for (corpus, model), curve in curves.groupby(["corpus", "model"], sort=False):
-        values = dict(zip(curve["x"], curve["value"], strict=True))
-        lines.append([str(corpus), str(model), *(number(values[k]) if k in values else "" for k in shown)])
-    yield Table("curve", "The well's curve", ["corpus", "model", *(f"U({k})" for k in shown)], lines)
+    for name, quantity, letter in (("curve_within", "u_within", "W"), ("curve", "u", "U")):
+        curves, lines = findings.pooled(quantity), list[list[Cell]]()
+        shown = range(1, 1 + int(min(6, max(curves["x"], default=0))))
+        for (corpus, model), curve in curves.assign(ci_low=math.nan).groupby(["corpus", "model"], sort=False):
+            points = {row.x: row for row in curve.itertuples()}
+            lines.append([str(corpus), str(model), *((points.get(k), True) for k in shown)])
+        yield tabulate(name, f"The curve {letter}(k)", ["corpus", "model", *(f"{letter}({k})" for k in shown)], lines)
+
+
+def within_figure(findings: Findings) -> Iterator[ReportFigure]:
+    caption = (
+        "The within-query curve, with 95% intervals. On the left each model goes by the labels that it was fed. On the "
+        "right all go by the true ones, so a control shows the text's part."
+    )
+    labels = {"u_within": "W(k), by its own labels", "u_true": "W(k), by true labels"}
+    return quantity_figure("within", caption, findings.pooled(), findings.palette, "displacement k", labels, baseline=0)
 
 
 def curve_figure(findings: Findings, estimator: str) -> Iterator[ReportFigure]:
@@ -102,7 +161,9 @@ def curve_figure(findings: Findings, estimator: str) -> Iterator[ReportFigure]:
         if (depth := found["u_star"]).status == "ok":
             star = {"color": palette[depth.model]["color"], "markersize": 11, "markeredgecolor": "white"}
             axes[depth.corpus].plot(found["location"].value, depth.value, "*", **star)
-    caption = "Log attention at displacement k, less that at displacement 0 and the same token distance."
+    caption = (
+        "The published curve: log attention at displacement k, less that at displacement 0 and the same token distance."
+    )
     if estimator == "linear":
         caption = "The residual of log attention at displacement k from a straight line against token distance."
     yield ReportFigure("well", f"{caption} Bands are 95% intervals; a star marks U*.", figure)
@@ -126,4 +187,5 @@ def sensitivity_figure(findings: Findings) -> Iterator[ReportFigure]:
         ax.set_xticks(ticks[:: 1 + len(ticks) // 9], [f"{tick:g}" for tick in ticks[:: 1 + len(ticks) // 9]])
         ax.set(xlabel=varied[quantity], ylabel="U*")
     findings.palette.legend(figure, rows["model"])
-    yield ReportFigure("sensitivity", "How U* moves with the settings of its fit. A missing point has no well.", figure)
+    caption = "How U* moves with the settings of its fit. A missing point has no well."
+    yield ReportFigure("sensitivity", caption, figure, in_appendix=True)

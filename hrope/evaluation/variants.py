@@ -1,0 +1,103 @@
+"""`compare=`: which groups are variants of one model, and which of them is the baseline of the others."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from data_modules.settings import OPERATIONAL, CorpusSettings
+from hrope.config import EvaluateSettings, TrainSettings
+from hrope.core.errors import HropeError, unknown_choice
+from hrope.evaluation.groups import Group, assignment, corpus_label, model_label, varying
+from hrope.runs.identity import flatten, in_short
+
+_CORPUS_KEYS = set(CorpusSettings.model_fields) - OPERATIONAL | {"name"}
+_TEXT = "the text"  # a key for what was trained on and measured on, beyond the corpus's settings
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A variant and its baseline, by their groups' corpus and label, and the short names that the report shows."""
+
+    variant: tuple[str, str]
+    baseline: tuple[str, str]
+    mismatches: tuple[str, ...]  # what else sets them apart
+    corpus: str
+    model: str
+    value: str
+    baseline_value: str
+
+
+def _settings_of(group: Group) -> dict[str, Any]:
+    subject = group.first
+    own, corpus = subject.description, subject.corpus.info
+    table = own.settings | flatten({"corpus": corpus.settings.model_dump(mode="json", include=_CORPUS_KEYS)})
+    table["trainer.precision"] = table.pop("precision", None)
+    return table | {"model.name": own.model, _TEXT: (own.training_fingerprint, corpus.fingerprint)}
+
+
+def _as_written(value: object) -> str:
+    """One spelling for a value that may have been typed as 1e-3 or as 0.001."""
+    with suppress(ValueError):
+        value = float(value) if isinstance(value, str) else value
+    return in_short(value)
+
+
+def form_comparisons(groups: list[Group], settings: EvaluateSettings) -> tuple[list[Comparison], list[str]]:
+    """Each variant with the nearest group that has the baseline's value; and notices of those without one."""
+    if not settings.compared:
+        return [], []
+    tables = {group: _settings_of(group) for group in groups if group.first.description.trained_on}
+    keys = _compared_keys(settings.compared, tables)
+    of_corpus = any(key.startswith("corpus.") for key in keys)
+
+    def value(table: dict[str, Any]) -> str:
+        shown = [key for key in ("model.name", "corpus.name") if key in keys] or keys
+        parts = (assignment(key.removeprefix("corpus."), table.get(key)) for key in shown)
+        return ", ".join(parts) if len(shown) > 1 else _as_written(table.get(shown[0]))
+
+    def other_differences(a: Group, b: Group) -> list[str]:
+        differing = [key for key in varying([tables[a], tables[b]]) if key not in keys]
+        return [key for key in differing if not (key == _TEXT and of_corpus)]
+
+    values = {group: value(table) for group, table in tables.items()}
+    in_order = sorted(tables, key=lambda group: [_sort_key(tables[group].get(key)) for key in keys])
+    default = value(flatten(TrainSettings().model_dump(mode="json")) | {"trainer.precision": "32-true"})
+    base = default if default in values.values() else values[in_order[0]]
+    if settings.baseline is not None and (base := _as_written(settings.baseline)) not in values.values():
+        raise unknown_choice("baseline", base, set(values.values()))
+    labels = {_as_written(key): label for key, label in (settings.labels or {}).items()}
+    known = {*values.values(), *(table[key] for table in tables.values() for key in ("model.name", "corpus.name"))}
+    if unknown := labels.keys() - known:
+        raise unknown_choice("key in labels", min(unknown), known)
+
+    baselines, comparisons, notices = [group for group in tables if values[group] == base], [], []
+    firsts = [group.first for group in baselines]
+    for group in (group for group in in_order if values[group] != base):
+        kin = [other for other in baselines if not {"model.name", "corpus.name"} & {*other_differences(group, other)}]
+        nearest = min(kin, key=lambda other: len(other_differences(group, other)), default=None)
+        if nearest is None or not nearest.seeds & group.seeds:
+            notices.append(f"{group.label} on {group.corpus} has no run at the baseline {base} with one of its seeds.")
+            continue
+        others = other_differences(group, nearest)
+        names = corpus_label(nearest.first, firsts), model_label(nearest.first, firsts), values[group], base
+        corpus, model, own, its = (labels.get(name, name) for name in names)
+        own = ", ".join([own, *(assignment(key, tables[group].get(key)) for key in others if key != _TEXT)])
+        comparisons.append(Comparison(group.key, nearest.key, tuple(others), corpus, model, own, its))
+    return comparisons, notices
+
+
+def _compared_keys(names: tuple[str, ...], tables: dict[Group, dict[str, Any]]) -> list[str]:
+    """The settings that vary, among those named and those below them."""
+    everything = [key for key in varying(list(tables.values())) if key != _TEXT]
+    keys = []
+    for name in names:
+        below = [key for key in everything if key == name or key.startswith(f"{name}.")]
+        if not below:
+            choices = ", ".join(everything) or "their seeds at most"
+            raise HropeError(f"compare={name}: the runs do not differ in that. They differ in: {choices}.")
+        keys += below
+    return keys
+
+
+def _sort_key(value: object) -> tuple[float, str]:
+    return (value, "") if isinstance(value, int | float) else (0, str(value))

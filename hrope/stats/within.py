@@ -1,0 +1,118 @@
+"""W(k), the within-query curve: log attention by displacement, with the effects of query and distance taken out.
+
+Each window is fitted by least squares on a free effect for each query, a free effect for each token distance,
+and an indicator for each displacement. The indicators' coefficients, W(k), are shared by all windows.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from hrope.stats.intervals import Estimate, Sampling
+
+REACH = 12  # the displacements with an indicator of their own; one more gathers all others but 0
+DEPTH_RANGE = 3  # the depth is the mean of W(1) to W(3)
+SIZE = REACH + 2  # the indicators, then the log attention
+_NEGLIGIBLE = 1e-12  # of the pairs: an eigenvalue this small is rounding
+
+
+def window_products(log_attention: np.ndarray, labellings: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """For each labelling of a window, the cross products [SIZE, SIZE] and the pairs at each displacement [REACH].
+
+    The products are those of the indicators and the log attention, once both effects have been taken out.
+    """
+    length = len(log_attention)
+    # With a margin to its left, reading the triangle at a slant puts each distance into a column.
+    padded = np.zeros((length + 1, 2 * length))
+    a = padded[:length, length:]
+    np.copyto(a, log_attention, where=np.tri(length, k=-1, dtype=bool))
+    slanted = padded.ravel()[: length * (2 * length + 1)].reshape(length, -1)
+    a_by_query, a_by_distance, squares = a.sum(axis=1), slanted[:, length:0:-1].sum(axis=0), np.einsum("ij,ij", a, a)
+
+    products, pairs = [], []
+    for labels in labellings:
+        by_query, by_distance, a_by_indicator = _indicator_sums(a, labels)
+        counts = by_query.sum(axis=0)
+        raw = np.diag(np.append(counts, squares))
+        raw[-1, :-1] = raw[:-1, -1] = a_by_indicator
+        effects = _along_effects(np.c_[by_query, a_by_query], np.c_[by_distance, a_by_distance])
+        products.append(raw - effects.T @ effects)
+        pairs.append(counts[:REACH])
+    return np.array(products), np.array(pairs)
+
+
+def _indicator_sums(a: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each indicator's count by query and by distance, and the sum of `a` under it. It works on runs of one label."""
+    length, starts = len(labels), np.flatnonzero(np.append(True, labels[1:] != labels[:-1]))
+    query = np.arange(length)[:, None]
+    displacement = labels[:, None] - labels[starts]
+    column = np.where(displacement < 0, REACH + 1, np.minimum(displacement, REACH + 1))
+    first, stop = np.minimum(starts, query), np.minimum(np.append(starts[1:], length), query)  # the keys before it
+
+    def count(rows: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
+        flat = np.bincount((rows * SIZE + column).ravel(), weights, (length + 1) * SIZE)
+        return flat.reshape(-1, SIZE)[:length, 1:]
+
+    # A run of keys covers a range of distances: mark its ends, then add up.
+    by_distance = (count(query - stop + 1) - count(query - first + 1)).cumsum(axis=0)
+    sums = np.bincount(column.ravel(), np.add.reduceat(a, starts, axis=1).ravel(), SIZE)[1:]
+    return count(query, (stop - first).ravel()), by_distance, sums
+
+
+def _along_effects(by_query: np.ndarray, by_distance: np.ndarray) -> np.ndarray:
+    """Each variable's coordinates in an orthonormal basis of the two effects, from its sums by query and distance.
+
+    Query i has the distances 1 to i. So Helmert's contrast of distance m against all shorter ones, taken over the
+    queries from m on, is orthogonal to each query and to every other such contrast: nothing has to be inverted.
+    """
+    by_query, by_distance = by_query[1:], by_distance[1:]
+    m = np.arange(1.0, len(by_query) + 1)[:, None]
+    centred = by_distance - (by_query / m)[::-1].cumsum(axis=0)[::-1]
+    contrasts = (centred.cumsum(axis=0) - m * centred)[1:] / np.sqrt((len(m) + 1 - m) * m * (m - 1))[1:]
+    return np.vstack((by_query / np.sqrt(m), contrasts))
+
+
+@dataclass(frozen=True)
+class Products:
+    """The sums of `window_products` over each document's windows."""
+
+    products: np.ndarray  # [documents, SIZE, SIZE]
+    pairs: np.ndarray  # [documents, REACH]
+
+    def curves(self, weights: np.ndarray) -> np.ndarray:
+        """W [replicates, REACH]. It is NaN where the pairs do not decide it, as when labels follow from distance."""
+        total = np.tensordot(weights, self.products, axes=1)
+        values, vectors = np.linalg.eigh(total[:, :-1, :-1])
+        kept = values > _NEGLIGIBLE * max(1, self.pairs.sum())
+        along = np.einsum("rkv,rk->rv", vectors, total[:, :-1, -1]) * kept / np.where(kept, values, 1)
+        decided = np.einsum("rkv,rv->rk", vectors**2, kept) > 1 - 1e-6
+        return np.where(decided, np.einsum("rkv,rv->rk", vectors, along), np.nan)[:, :REACH]
+
+
+class WithinCurves:
+    """The curves of some conditions, on the same resampled documents.
+
+    `conditions[c][s]` lists the products of condition `c` at seed `s`: one, or one per permutation.
+    """
+
+    def __init__(
+        self, conditions: Sequence[Sequence[Sequence[Products]]], min_documents: int, sampling: Sampling
+    ) -> None:
+        present = np.array([each.pairs > 0 for seeds in conditions for repeats in seeds for each in repeats])
+        self.resampling = sampling.resample(present.sum(axis=(0, 2)) > 0)
+        weights = self.resampling.weights
+        self._curves = np.array(  # [conditions, seeds, replicates, REACH]
+            [[np.mean([each.curves(weights) for each in repeats], axis=0) for repeats in seeds] for seeds in conditions]
+        )
+        enough = (present.sum(axis=1) >= min_documents).all(axis=0)
+        self.supported = enough & np.isfinite(self._curves[:, :, 0]).all(axis=(0, 1))
+
+    def curve_replicates(self) -> dict[int, np.ndarray]:
+        """The first condition's W [replicates, seeds], at each displacement that enough documents have."""
+        return {int(k) + 1: self._curves[0, :, :, k].T for k in np.flatnonzero(self.supported)}
+
+    def depth(self, factors: Sequence[float] = (1,)) -> Estimate:
+        """The sum of the conditions' depths times `factors`."""
+        estimate = self.resampling.estimate(np.tensordot(factors, self._curves[..., :DEPTH_RANGE].mean(axis=-1), 1).T)
+        return estimate if self.supported[:DEPTH_RANGE].all() else estimate.blank()

@@ -24,7 +24,7 @@ from hrope.training.options import TrainerOptions
 from stand_in import stand_in
 
 PROBED = ["model=random_axial", "probe_documents=4", "steps=6", "validate_every=3", "log_every=1"]
-LEARNED = ["step", "train_loss", "grad_norm", "val_loss", "well_u_min"]
+LEARNED = ["step", "train_loss", "grad_norm", "val_loss", "well_u_min", "well_depth_within", "well_depth_true"]
 T4 = {"name": "Tesla T4", "capability": (7, 5), "memory": 16e9}
 EVERY_ANALYSIS = {name: {} for name in NAMES} | {
     "well": {"min_pairs": 5, "min_documents": 2},
@@ -72,7 +72,7 @@ def check_against_the_cpu(kind, tiny, sharp, tmp_path):
         "bf16-mixed" if half else "32-true",
         "finished",
     )
-    assert metrics(folder)["well_u_min"].count() == 2
+    assert metrics(folder)["well_u_min"].count() == metrics(folder)["well_depth_within"].count() == 2
     np.testing.assert_allclose(metrics(folder)[LEARNED], metrics(reference)[LEARNED], atol=0.02 if half else 1e-4)
     torch.testing.assert_close(weights(folder), weights(reference), atol=0.03 if half else 1e-3, rtol=0)
     assert set(table.dropna(subset="value")["analysis"]) == set(NAMES)

@@ -1,6 +1,6 @@
 """Write the tables of docs/results.md from the CSV files in this folder.
 
-Given the `reports` folder that commands.sh and pretrained.sh wrote, first take its results and figures.
+Given the `reports` folder that the scripts here wrote, first take the results and figures that it has.
 """
 
 import re
@@ -28,6 +28,8 @@ _FILES = {
     "main/figures/effects.png": "effects.png",
     "variants/results.csv": "variants.csv",
     "variants/figures/dose.png": "dose.png",
+    "planted/results.csv": "planted.csv",
+    "planted/figures/within.png": "planted.png",
 }
 _AGREEMENT = {
     "default": "nothing",
@@ -57,7 +59,10 @@ _PUBLISHED_GEOMETRY = {  # Qwen2.5-3B, layer 15; transport from layer 20 to 21
 
 def collect(reports: Path) -> None:
     for source, name in _FILES.items():
-        shutil.copyfile(reports / source, HERE / name)
+        if (reports / source).exists():
+            shutil.copyfile(reports / source, HERE / name)
+    if not (reports / "smollm2").exists():
+        return
     parts = []
     for name in ("smollm2", "pythia", "gpt2", *(f"agreement_{case}" for case in _AGREEMENT)):
         table = pd.read_csv(reports / name / "results.csv", dtype=str).assign(report=name)
@@ -139,7 +144,26 @@ def _geometry(models: Results) -> str:
     return markdown(["Quantity", "SmolLM2-135M, layer 15", "pythia-70m, layer 3", "Published, Qwen2.5-3B"], rows)
 
 
-def tables(study: Results, variants: Results, models: Results) -> Mapping[str, Callable[[], str]]:
+def _planted(found: Results) -> str:
+    cases = ("0", "0"), ("0.4", "0"), ("0.8", "0"), ("0.4", "0.7")
+    lines = [(quantity, REAL, RANDOM) for quantity in ("loss_gap", "gap_within", "gap_true", "gap_u_min")]
+    lines += [("depth_within", REAL, ""), ("depth_within", RANDOM, ""), ("depth_true", RANDOM, "")]
+    lines += [("depth_within_change", REAL, "")]
+    corpora = [f"planted [strength={strength}, persistence={persistence}]" for strength, persistence in cases]
+    rows = (
+        [f"`{q}`" + f", {m}" * (not c), *(found.cell(q, corpus=corpus, model=m, control=c) for corpus in corpora)]
+        for q, m, c in lines
+    )
+    return markdown(["Strength, persistence", *map(", ".join, cases)], rows)
+
+
+def _growth(found: Results) -> str:
+    quantities = [f"{gap}_contrast" for gap in ("loss_gap", "gap_within", "gap_true")]
+    rows = ([f"`{q}`", *(found.cell(q, variant=strength) for strength in (0, 0.8))] for q in quantities)
+    return markdown(["Less strength 0.4", "0", "0.8"], rows)
+
+
+def tables(study: Results, variants: Results, models: Results, planted: Results) -> Mapping[str, Callable[[], str]]:
     def among(rows: pd.DataFrame, pattern: str) -> pd.DataFrame:
         return rows[rows["quantity"].str.fullmatch(pattern)]
 
@@ -174,6 +198,8 @@ def tables(study: Results, variants: Results, models: Results) -> Mapping[str, C
             ),
             True,
         ),
+        "planted": lambda: _planted(planted),
+        "growth": lambda: _growth(planted),
         "geometry": lambda: _geometry(models),
         "agreement": lambda: markdown(
             ["Changed", "Agreement"],
@@ -198,7 +224,7 @@ def tables(study: Results, variants: Results, models: Results) -> Mapping[str, C
 
 
 def page() -> str:
-    makers = tables(*(Results(HERE / f"{name}.csv") for name in ("results", "variants", "pretrained")))
+    makers = tables(*(Results(HERE / f"{name}.csv") for name in ("results", "variants", "pretrained", "planted")))
     return _TABLE.sub(lambda found: found[1] + makers[found[2]]() + found[3], PAGE.read_text(encoding="utf-8"))
 
 

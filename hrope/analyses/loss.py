@@ -66,11 +66,11 @@ class Loss(Analysis):
         return quantity != "perplexity"
 
     def summary(self, findings: Findings) -> Iterator[str]:
-        for gap in findings.first_gaps("loss_gap"):
+        for gap in findings.first_few("loss_gap"):
             side = "below" if gap.value < 0 else "above"
             size = number(abs(gap.value), signed=False)
             yield f"On {gap.corpus}, the loss of {gap.model} is {size} {side} that of {gap.control} ({standing(gap)})."
-        for row in () if len(findings.pooled("loss_gap")) else findings.first_gaps("loss"):
+        for row in () if len(findings.pooled("loss_gap")) else findings.first_few("loss"):
             yield f"On {row.corpus}, {row.model} has a loss of {number(row.value, signed=False)} nats a token."
 
     def answers(self, findings: Findings) -> Iterator[Answer]:

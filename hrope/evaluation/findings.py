@@ -11,7 +11,7 @@ from hrope.evaluation.rows import NOT_MATCHED, Flag
 from hrope.evaluation.study import Study
 from hrope.evaluation.tables import Cell, Table, TableLine, basis, tabulate
 
-_CORPORA_IN_SUMMARY = 3
+_IN_SUMMARY = 3
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,10 @@ class Findings:
         """The pooled rows that have a value to show."""
         return self.pooled(*quantities).query("status != 'not_applicable'").dropna(subset="value")
 
-    def first_gaps(self, quantity: str) -> list[TableLine]:
-        """For the report's opening: on each of the first corpora, the first model's gap to its first control."""
-        return list(self.plotted(quantity).drop_duplicates("corpus").head(_CORPORA_IN_SUMMARY).itertuples())
+    def first_few(self, quantity: str) -> list[TableLine]:
+        """For the report's opening: a few models, from as many corpora as possible, each with its first control."""
+        rows = self.plotted(quantity).drop_duplicates(["corpus", "model"])
+        return list(rows.iloc[rows.groupby("corpus").cumcount().argsort(kind="stable")].head(_IN_SUMMARY).itertuples())
 
     def by_subject(self, *quantities: str) -> list[dict[str, TableLine]]:
         """For each corpus, model and control, its pooled rows by quantity."""

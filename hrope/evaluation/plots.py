@@ -96,10 +96,10 @@ def panels(
     return figure, axes
 
 
-def draw_curves(ax: Axes, rows: pd.DataFrame, palette: Palette, baseline: float | None = None) -> None:
+def draw_curves(ax: Axes, rows: pd.DataFrame, palette: Palette, baseline: float | None = None, **own: Any) -> None:
     """Draw `value` against `x` for each model, with its interval as a band, and a grey line at `baseline`."""
     for model, curve in rows.groupby("model", sort=False):
-        style = palette[str(model)]
+        style = palette[str(model)] | own
         ax.plot(curve["x"], curve["value"], **style)
         ax.fill_between(curve["x"], curve["ci_low"], curve["ci_high"], color=style["color"], alpha=0.15, linewidth=0)
     ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))

@@ -70,9 +70,10 @@ def figures(results: Results) -> Iterator[ReportFigure]:
 def answers(results: Results) -> Iterator[Answer]:
     for title, row in _headlines(results):
         question, c = f"Does {_setting(results)} change the {title}?", row.comparison
-        verdict = verdict_by_sign(row, "Yes, it is lower.", "Yes, it is higher.")
+        verdict = verdict_by_sign(row, "Yes, the number falls.", "Yes, the number rises.")
         about = f"{_model(row)} on {c.corpus}: {c.value} against {c.baseline_value}"
-        yield answer(question, row, verdict, f"The change is {estimate(row)}", about=about)
+        start = "It" if math.isnan(row.baseline_value) else f"From {number(row.baseline_value, row.is_gap)} it"
+        yield answer(question, row, verdict, f"{start} changes by {estimate(row)}", about=about)
 
 
 def summary(results: Results) -> Iterator[str]:

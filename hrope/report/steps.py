@@ -43,11 +43,11 @@ def figures(results: Results) -> Iterator[ReportFigure]:
     }
     figure, axes = panels([corpus for corpus, _ in curves], size=(3.5, 2.6))
     for ax, ((_, title), own) in zip(axes, curves.items(), strict=True):
-        for _, of_model in own.groupby("model", sort=False):
-            is_gap = of_model["control"] != ""
-            shown = of_model.assign(model=of_model["control"].where(is_gap, of_model["model"]))
-            draw_curves(ax, shown, results.palette, baseline=None if title == "loss" else 0)
+        for _, curve in own.groupby(["model", "control"], sort=False):
+            control = curve["control"].iloc[0]
+            colour = {"color": results.palette[control]["color"]} if control else {}
+            draw_curves(ax, curve, results.palette, baseline=None if title == "loss" else 0, **colour)
         ax.set(xlabel="step", ylabel=title)
     results.palette.legend(figure, [*rows["model"], *filter(None, rows["control"])])
-    caption = "The main quantities during training, with 95% intervals. A gap has the colour of its control."
+    caption = "During training, with 95% intervals. A gap has its model's line and its control's colour."
     yield ReportFigure("steps", caption, figure)

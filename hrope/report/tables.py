@@ -29,7 +29,7 @@ def _gap_table(results: Results) -> Table:
         for row in (findings.pooled(*analysis.gaps).itertuples() if analysis.gaps else ())
     ]
     header = ["corpus", "model", "control", "of", "gap", "", "from"]
-    return tabulate("gaps", "Each model less its control", header, lines)
+    return tabulate("gaps", "Each model less its control", header, sorted(lines, key=lambda line: str(line[:3])))
 
 
 def _published_table(results: Results) -> Table:
@@ -77,7 +77,5 @@ def latex(table: Table) -> str:
 
     width = len(table.header)
     body = [r"\toprule", line(table.header), r"\midrule", *map(line, table.rows), r"\bottomrule"]
-    notes = [
-        rf"\multicolumn{{{width}}}{{p{{0.9\linewidth}}}}{{\footnotesize {escape(note)}}} \\" for note in table.notes
-    ]
+    notes = [rf"\multicolumn{{{width}}}{{p{{30em}}}}{{\footnotesize {escape(note)}}} \\" for note in table.notes]
     return "\n".join([rf"\begin{{tabular}}{{{'l' * width}}}", *body, *notes, r"\end{tabular}", ""])

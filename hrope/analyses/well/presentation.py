@@ -11,8 +11,8 @@ from hrope.evaluation.plots import ReportFigure, curves_by_corpus, draw_curves, 
 from hrope.evaluation.tables import Cell, Table, TableLine, estimate, number, tabulate
 
 TERMS = {
-    "Displacement, k": "How many paragraphs lie between a token and the earlier one that it attends to, going by the "
-    "labels that the model was fed. In one paragraph it is 0.",
+    "Displacement, k": "How many paragraph boundaries lie between a token and an earlier one that it attends to, by "
+    "the labels that the model was fed. In one paragraph it is 0.",
     "Depth": "The mean of W(1) to W(3). W(k) compares the log attention at displacement k with that at 0, for the same "
     "attending token and at the same distance in tokens. A depth of -0.3 is 26% less attention.",
     "The text's part, and the coordinate's": "Related words gather in paragraphs, so any model attends less across "
@@ -27,13 +27,11 @@ _CONTROLS = {"random_axial": "with random labels", "periodic_axial": "with perio
 
 
 def summary(findings: Findings) -> Iterator[str]:
-    """W(2) as a percentage, for the first model and its control on each corpus."""
+    """W(2) as a percentage, for the first few models and their controls."""
     at_two = findings.plotted("u_within", "u_true").query("x == 2")
     rows = {(row.corpus, row.model, row.quantity): row for row in at_two.itertuples()}
-    gaps = {gap.corpus: gap for gap in findings.first_gaps("gap_true")}
-    for first in findings.first_gaps("depth_within"):
-        gap = gaps.get(first.corpus)
-        model, control = (gap.model, gap.control) if gap else (first.model, "")
+    for first in findings.first_few("gap_true") or findings.first_few("depth_within"):
+        gap, model, control = first if first.control else None, first.model, first.control
         own, labelled, true = (
             rows.get((first.corpus, name, quantity))
             for name, quantity in ((model, "u_within"), (control, "u_within"), (control, "u_true"))
@@ -46,8 +44,8 @@ def summary(findings: Findings) -> Iterator[str]:
         if gap and labelled and true:
             yield f"{sentence}; {_CONTROLS.get(gap.control_name, f'in {control}')}, {_percent(labelled)}."
             yield (
-                f"Across true {own.axis}s that control gives {_percent(true)}, which is the text's doing; the true "
-                f"labels change the depth by {number(gap.value)} ({standing(gap)})."
+                f"Counted by true {own.axis}s, that control gives {_percent(true)}: the text's part. The coordinate's "
+                f"part of the depth is {number(gap.value)} ({standing(gap)})."
             )
         else:
             yield f"{sentence} ({standing(own)})."

@@ -17,6 +17,7 @@ from hrope.evaluation.measurement import PerDocument, Sample
 from hrope.model.capture import attention_by_layer
 from hrope.model.transformer import Transformer
 from hrope.runs.run import load_run
+from hrope.stats.within import window_products
 from hrope.training.job import train
 
 
@@ -27,7 +28,9 @@ def _our_well(shape: ModelSettings) -> Callable[[], None]:
     def work() -> None:
         cells = CellSums(shape.context, 16, "cpu")
         cells.open_window(coords[:, 0])
-        cells.add(log_mean_attention(attention_by_layer(model, tokens, coords[None])))
+        cells.add(log_attention := log_mean_attention(attention_by_layer(model, tokens, coords[None])))
+        for first in (0, 1):
+            window_products(log_attention[0, first:, first:].numpy(), [coords[first:, 0].numpy()])
 
     return work
 

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 import hrope
 from helpers import ROOT, as_text, made_up_documents, manifest, metrics, weights, write_lines
 from hrope.config import TrainSettings
+from hrope.runs.manifest import read_manifest
 from hrope.training.job import train
 
 VERSIONS = sorted((ROOT / "tests/formats").iterdir())
@@ -45,6 +46,12 @@ def test_an_old_store_still_gives_the_old_identity_and_an_old_checkpoint_resumes
         pd.read_csv(folder / "metrics.csv")["train_loss"].tolist() for folder in (interrupted, finished)
     )
     assert resumed == pytest.approx(straight, rel=1e-5)
+
+
+def test_a_released_model_with_a_flat_control_gains_partial_rope(tmp_path):
+    (file,) = (ROOT / "tests/formats/1/finished").glob("*/run.json")
+    (tmp_path / "run.json").write_text(file.read_text().replace('"controls": []', '"controls": ["rope"]'))
+    assert read_manifest(tmp_path).config.model.controls == ("rope", "partial_rope")
 
 
 def test_a_released_run_keeps_the_rules_that_cut_its_text(trained):

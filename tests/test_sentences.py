@@ -25,6 +25,8 @@ CASES = [
     "We met Sgt. Ray and Mrs. Dow in St. Ives (see Fig. 2), e.g. at noon. |They live on Mill St. |We left.",
     '"Was it you, Dr. Lee?" |It was.',
     "1. The first step costs 3.50 at a.b.com. |It waits . . . |Then it goes.",
+    "Lee et al. came on Jan. 5 with maps etc. and tents. |They sold the maps etc. |We left.",
+    "他说：'好。'|大家走了。",
     "did you go? |yes. |it was fun!",
 ]
 

@@ -85,11 +85,14 @@ SAME_TEXT = {
         for form in ("split", "index", "columns", "table", "records")
     },
     "unusual.csv": b"Stories of the river;\n\n" + table([["nr", "story"], [1, TEXT]], ";"),
+    "padded.csv": b"Stories,,\n,,\n" + table([["nr", "year", "story"], [1, 2, TEXT]]),
+    "comment.csv": b"# by Ann, in March\n" + table([["nr", "story"], [1, TEXT]]),
+    "bare.md": f"---\n---\n{TEXT}".encode(),
     "preamble.csv": b"Made by,Ann\nYear,2024\n\n" + table([["id", "text"], [1, TEXT]]),
     "doubled.csv": table([["id", "text"], [1, TEXT]]).replace(b"\r\n", b"\r\r\n"),
     "a.tar": tar({"./a.txt": TEXT.encode(), "./._a.txt": b"\0", "logo.png": b"\0"}),
     "a.tgz": gzip.compress(tar({"README.md": b"A card.", "data/a.jsonl": lines({"text": TEXT})})),
-    "subset-1_data": tar({"a.txt": TEXT.encode()}),
+    "v1.0-subset_data": tar({"a.txt": TEXT.encode()}),
     "subset.tar": tar({"web/subset-1_data.xz": lzma.compress(tar({"a.txt": TEXT.encode()}))}),
     "gutenberg.txt": f"Title: X\n\n*** START OF THE PROJECT GUTENBERG EBOOK\nX ***\n{TEXT}\n".encode()
     + b"*** END OF THE PROJECT GUTENBERG EBOOK X ***\nLicence",
@@ -132,6 +135,7 @@ def test_a_guessed_encoding_is_reported_with_its_setting(tmp_path):
         ("a.jsonl", b'{"text": "a", "n": ' + b"9" * 10**4 + b"}", r"line 1: broken JSON .*too large"),
         ("a.tar", tar({"a.tar": tar({"a.tar": tar({"a.tar": tar({})})})}), r"archive within 3 others"),
         ("a.tar", tar({"a.txt": b"x" * 2000})[:1000], r"Could not read a\.tar"),
+        ("a.tar", tar({"page": b"Text."}), r"is empty.*skipped files of an unknown type"),
         ("a.tex", b"Text.", r"holds no file.*pandoc -f latex"),
         ("a.parquet", b"PAR1 broken", r"a\.parquet is not a readable parquet"),
         ("a.txt.gz", gzip.compress(TEXT.encode())[:-9], r"Could not read .*a\.txt\.gz"),

@@ -153,8 +153,9 @@ def test_the_half_lag_and_the_median():
     )
 
 
-def test_a_small_calibration():
+def test_a_small_calibration(monkeypatch):
     """With 60 replicates a coverage of 0.95 has a deviation of 0.03. The benchmark runs 1,000."""
+    monkeypatch.setattr(calibration, "_POOL", 400)
     mean = calibration.summarise([calibration.replicate(number, 60, draws=100) for number in range(60)])
     for deviation in calibration.SEED_DEVIATIONS:
         assert all(mean[f"{name} covered {deviation}"] >= 0.83 for name in ("U*", "gap", *calibration.WITHIN))

@@ -120,7 +120,7 @@ class _Builder:
         if not entries:
             raise HropeError(
                 f"The corpus at {self.settings.path or self.settings.id} is empty: no file or row holds any "
-                "text. Check corpus.path and corpus.column."
+                f"text ({self.notes}). Check corpus.path and corpus.column."
             )
         for axis, count in self.axes.items():
             self.notes.count(f"documents without {axis} labels, taken as one {axis}", len(entries) - count)

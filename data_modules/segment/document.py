@@ -9,7 +9,6 @@ from data_modules.settings import Layout
 # The rules that cut new corpora. A store names its own, so that a run encodes text the way it was trained.
 # 1: Punkt and CJK marks. 2: `marks.py`, and Markdown's front matter and indented code.
 RULES = 2
-_MOST_WARNINGS = 30
 
 
 @dataclass
@@ -77,14 +76,15 @@ class Notes:
     counts: Counter[str] = field(default_factory=Counter)
     warnings: list[str] = field(default_factory=list)
 
+    def __str__(self) -> str:
+        return "; ".join(f"{count:,} {what}" for what, count in self.counts.items()) or "nothing was found"
+
     def count(self, what: str, n: int = 1) -> None:
         if n:
             self.counts[what] += n
 
     def warn(self, message: str) -> None:
-        if len(self.warnings) >= _MOST_WARNINGS:
-            self.count("further warnings, not shown")
-        elif message not in self.warnings:
+        if message not in self.warnings:
             self.warnings.append(message)
 
 

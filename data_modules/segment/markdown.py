@@ -31,7 +31,7 @@ def _without_front_matter(lines: list[str]) -> list[str]:
     ends = _FRONT_MATTER_ENDS.get(lines[start], ())
     end = next((index for index in range(start + 1, len(lines)) if lines[index] in ends), start) if ends else start
     settings = [line for line in lines[start + 1 : end] if line and not line.startswith("#")]
-    return lines[end + 1 :] if settings and _SETTING.match(settings[0]) else lines
+    return lines[end + 1 :] if end > start and all(map(_SETTING.match, settings[:1])) else lines
 
 
 def _blocks(lines: list[str], indented_code: bool) -> Iterator[Paragraph]:

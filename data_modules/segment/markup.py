@@ -7,7 +7,10 @@ import regex
 from data_modules.segment.document import Notes
 
 # A marker between two documents. One in quotes, or with its sentence going on after it, is only mentioned.
-END_OF_TEXT = regex.compile(r"""(?<![ (][`"'“(])<\|end_?of_?text\|>(?![.,;:)`]| +\p{Ll})|^(?:</s>|<eos>)(?=\s*$)""")
+_MARKER = r"<\|end_?of_?text\|>"
+END_OF_TEXT = regex.compile(
+    rf"""(?<=[.!?] ?){_MARKER}|(?<![ (][`"'“(]){_MARKER}(?![.,;:)`]| +\p{{Ll}})|^(?:</s>|<eos>)(?=\s*$)"""
+)
 
 _GUTENBERG_START = re.compile(r"^\*{3} ?START OF TH(?:E|IS) PROJECT GUTENBERG[^*]{0,500}\*{3}", re.M | re.I)
 _GUTENBERG_END = re.compile(r"^(?:\*{3} ?END OF TH(?:E|IS) |End of (?:the |this )?)PROJECT GUTENBERG", re.M | re.I)

@@ -38,7 +38,7 @@ def select_column(rows: Iterator[FileRow], origin: str, reading: Reading) -> Ite
         if value is not None and not isinstance(value, str):
             raise HropeError(
                 f"{origin}, {place}: expected text but found {type(value).__name__}. "
-                "Mend the row, or name the column of text with corpus.column=<name>."
+                "Mend the row, or name the text's column with corpus.column=<name>. From pandas, use orient='records'."
             )
         reading.check_size(len(value or ""), f"{origin}, {place}")
         yield place, value or ""
@@ -58,8 +58,8 @@ def _find_column(rows: list[Mapping[str, Any]], where: str, reading: Reading) ->
     if chosen is None:
         problem = f"there is no column '{told}'" if told else "it is not clear which column holds the text"
         raise HropeError(
-            f"{where}: {problem}. Choose one with corpus.column=<name>, or in a CSV file give the header's line with "
-            f"corpus.header=<number>. Candidates: {_listed(words or counts)}."
+            f"{where}: {problem}. Choose one with corpus.column=<name>. In a CSV file, corpus.header=<number> names "
+            f"the header line, and 0 says that there is no header. Candidates: {_listed(words or counts)}."
         )
     if chosen in terse:
         reading.notes.warn(f"The column '{chosen}' holds about one word a row. Is it the text? See corpus.column.")

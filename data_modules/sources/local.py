@@ -54,7 +54,7 @@ def _holds_documents(file: File) -> bool:
 
 def is_archive(file: File) -> bool:
     """OpenWebText's shards are tar files without that extension."""
-    if file.format:
+    if file.format[1:].isalnum():
         return file.format == ".tar"
     with file.open() as stream:
         return stream.read(262)[257:] == b"ustar"

@@ -68,12 +68,12 @@ def _find_header(lines: list[str], file: File, reading: Reading) -> tuple[int, s
         numbered = any(map(str.isdigit, cells[index])) and any(" " in cell for cell in cells[index])
         return numbered or any(map(_SENTENCE.match, cells[index]))
 
-    # A title has fewer cells than the header, or an empty line below it. A row of data has neither.
-    tops = [index for index in cells if len(cells.get(index - 1, ())) < max(len(cells[index]), 2)]
+    # A title has fewer cells than the header, or spaces after its commas, or an empty line below it. Data has none.
+    tight = {i for i in cells if len(cells[i]) > 1 and re.search(rf"[{delimiter[i]}]\S", lines[i])}
+    tops = [i for i in cells if len(cells.get(i - 1, ())) < max(len(cells[i]), 2) or tight & {i - 1, i} == {i}]
     tops = [i for i in tops if i == first or not (is_data(i) or any(map(str.isdigit, cells[i])))]
-    named = [i for i in tops if any(is_wanted(cell, reading.column) for cell in cells[i])]
-    below = dict(pairwise(cells))
-    wide = [i for i in tops if re.search(rf"[{delimiter[i]}]\S", lines[i]) and delimiter[i] in lines[below.get(i, i)]]
+    named, below = [i for i in tops if any(is_wanted(cell, reading.column) for cell in cells[i])], dict(pairwise(cells))
+    wide = [i for i in tops if i in tight and delimiter[i] in lines[below.get(i, i)]]
     header = (named or [i for i in wide if not is_data(i)] or [first])[0]
     may_be_title = header in below and len(cells[header]) == 1 and lines[below[header]].strip().isidentifier()
     if not named and (is_data(header) or may_be_title):

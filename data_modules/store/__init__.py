@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -123,7 +124,11 @@ class Store:
 
     def checked(self, splits: tuple[str, ...] = SPLITS) -> "Store":
         """This store, once all its files have proved to be complete."""
-        _ = [self.split(name).origins for name in splits if self.has(name)]
+        for split in (self.split(name) for name in splits if self.has(name)):
+            with suppress(OSError), (split.folder / DOCUMENTS_FILE).open("rb") as lines:  # too many to parse
+                if sum(line.endswith(b"\n") for line in lines) == len(split):
+                    continue
+            raise _damaged(self.folder, f"{split.folder.name}/{DOCUMENTS_FILE} is missing or incomplete")
         try:
             self.encoder.load()
         except Exception as error:  # tokenizers raises plain Exception

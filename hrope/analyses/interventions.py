@@ -14,7 +14,7 @@ from data_modules.heldout import HeldOutDocument, Window
 from hrope.evaluation.analysis import AxisAnalysis
 from hrope.evaluation.attention import log_mean_attention
 from hrope.evaluation.boundaries import Editor, choose_sites
-from hrope.evaluation.findings import Answer, Findings, answer, sign, verdict_by_sign
+from hrope.evaluation.findings import Answer, Findings, answer, gap_answers, sign
 from hrope.evaluation.groups import Group, Pair
 from hrope.evaluation.measurement import Arrays, Measurement, PerDocument, Sample
 from hrope.evaluation.plots import ReportFigure, panels
@@ -164,9 +164,8 @@ class Interventions(AxisAnalysis):
             verdict = _VERDICTS.get((sign(merge), sign(split)), "Unresolved.")
             question = "Do a fake merge and a fake split move attention in opposite directions?"
             yield answer(question, merge, verdict, f"Merge {estimate(merge)}, split {estimate(split)}")
-        for row in findings.pooled("merge_true_gap").itertuples():
-            question = "At the same boundaries, does a merge raise attention more than in the control?"
-            yield answer(question, row, verdict_by_sign(row, "No, less.", "Yes, more."), f"The gap is {estimate(row)}")
+        question = "At the same boundaries, does a merge raise attention more than in the control?"
+        yield from gap_answers(findings, "merge_true_gap", question, "No, less.", "Yes, more.")
 
     def tables(self, findings: Findings) -> Iterator[Table]:
         columns = {name: name.replace("_", ", ") for name in ("merge", "split", "merge_anchored", "split_anchored")}

@@ -11,13 +11,13 @@ from torch import Tensor
 from data_modules.heldout import HeldOutDocument
 from hrope.core.settings import Count
 from hrope.evaluation.analysis import Analysis
-from hrope.evaluation.findings import Answer, Findings, answer, verdict_by_sign
+from hrope.evaluation.findings import Answer, Findings, gap_answers
 from hrope.evaluation.groups import Group, Pair
 from hrope.evaluation.measurement import Arrays, Measurement, PerDocument
 from hrope.evaluation.plots import ReportFigure, quantity_figure
 from hrope.evaluation.rows import Flag, ResultRow, Terms, gap_rows, mean_rows
 from hrope.evaluation.study import Study
-from hrope.evaluation.tables import Table, estimate
+from hrope.evaluation.tables import Table
 from hrope.model.subject import Subject
 from hrope.stats.intervals import Term
 
@@ -104,9 +104,7 @@ class Length(Analysis):
     def answers(self, findings: Findings) -> Iterator[Answer]:
         for quantity, how in (("loss_beyond_gap", ""), ("loss_beyond_interpolated_gap", " and with interpolation")):
             question = f"Beyond the training length{how}, does the model predict better than its control?"
-            for row in findings.pooled(quantity).itertuples():
-                verdict = verdict_by_sign(row, "Yes, better.", "No, worse.")
-                yield answer(question, row, verdict, f"The gap in loss is {estimate(row)}")
+            yield from gap_answers(findings, quantity, question, "Yes, better.", "No, worse.")
 
     def tables(self, findings: Findings) -> Iterator[Table]:
         columns = {"loss_beyond": "as it is", "loss_beyond_interpolated": "with interpolation"}

@@ -12,13 +12,13 @@ from data_modules.heldout import HeldOutDocument
 from data_modules.store.stream import TokenStream, join_paragraphs
 from hrope.analyses.length import BEYOND_TABLE, TOO_SHORT, interpolated, overall_rows, training_lengths
 from hrope.evaluation.analysis import Analysis
-from hrope.evaluation.findings import Answer, Findings, answer, verdict_by_sign
+from hrope.evaluation.findings import Answer, Findings, gap_answers
 from hrope.evaluation.groups import Group, Pair
 from hrope.evaluation.measurement import Arrays, Measurement, PerDocument
 from hrope.evaluation.plots import ReportFigure, quantity_figure
 from hrope.evaluation.rows import ResultRow, mean_rows
 from hrope.evaluation.study import Study
-from hrope.evaluation.tables import Table, estimate
+from hrope.evaluation.tables import Table
 from hrope.model.subject import Subject
 from hrope.stats.intervals import Term
 
@@ -107,9 +107,7 @@ class Retrieval(Analysis):
     def answers(self, findings: Findings) -> Iterator[Answer]:
         for quantity, where in (("saved_near_gap", "Within"), ("saved_far_gap", "Beyond")):
             question = f"{where} the training length, does the model retrieve a span better than its control?"
-            for row in findings.pooled(quantity).itertuples():
-                verdict = verdict_by_sign(row, "No, worse.", "Yes, better.")
-                yield answer(question, row, verdict, f"The gap in the loss saved is {estimate(row)}")
+            yield from gap_answers(findings, quantity, question, "No, worse.", "Yes, better.")
 
     def tables(self, findings: Findings) -> Iterator[Table]:
         columns = {"saved_near": "within the training length", "saved_far": "beyond it"}

@@ -1,6 +1,6 @@
 """What one analysis has found, and the pieces from which it makes its tables and its verdicts."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import pandas as pd
@@ -9,7 +9,7 @@ from hrope.evaluation.groups import Group
 from hrope.evaluation.plots import Palette
 from hrope.evaluation.rows import NOT_MATCHED, Flag
 from hrope.evaluation.study import Study
-from hrope.evaluation.tables import Cell, Table, TableLine, basis, tabulate
+from hrope.evaluation.tables import Cell, Table, TableLine, basis, estimate, tabulate
 
 _IN_SUMMARY = 3
 
@@ -118,3 +118,9 @@ def verdict_by_sign(row: TableLine, below_zero: str, above_zero: str) -> str:
         if row.status == "ok"
         else "Too little data to say."
     )
+
+
+def gap_answers(findings: Findings, quantity: str, question: str, below_zero: str, above_zero: str) -> Iterator[Answer]:
+    """An answer for each pair, by the sign of its gap."""
+    for row in findings.pooled(quantity).itertuples():
+        yield answer(question, row, verdict_by_sign(row, below_zero, above_zero), f"The gap is {estimate(row)}")

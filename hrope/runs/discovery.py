@@ -50,5 +50,6 @@ def _open_finished(folder: Path, checkpoint: str | int, allow_code: bool) -> Run
         )
     run = Run(folder, checkpoint, allow_code=allow_code)
     # Each of these raises if its files are damaged or its code is not allowed.
-    _ = run.step, run.labeller, run.corpus.checked(SPLITS[1:])
+    store = run.corpus.checked(SPLITS[1:])
+    _ = run.step, run.labeller, [store.split(name).origins for name in SPLITS[1:] if store.has(name)]
     return run

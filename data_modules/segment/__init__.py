@@ -11,12 +11,15 @@ _SURROGATES = re.compile("[\ud800-\udfff]")
 
 
 def unify_line_ends(text: str) -> str:
+    if not any(end in text for end in "\r\x0b\x85\u2028\u2029"):  # far quicker than the pattern
+        return text
     return _LINE_ENDS.sub("\n", text).replace("\u2029", "\n\n")
 
 
 def clean_lines(text: str) -> list[str]:
     """The text's lines, without byte-order mark, trailing whitespace or unpaired surrogates."""
-    return [line.rstrip() for line in _SURROGATES.sub("\ufffd", unify_line_ends(text.lstrip("\ufeff"))).split("\n")]
+    text = unify_line_ends(text if text.isascii() else _SURROGATES.sub("\ufffd", text.lstrip("\ufeff")))
+    return [line.rstrip() for line in text.split("\n")]
 
 
 def find_paragraphs(raw: RawDocument, notes: Notes, rules: int = RULES) -> Document:

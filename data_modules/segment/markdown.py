@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterator
 from functools import cache
 from itertools import groupby, pairwise
-
-from markdown_it import MarkdownIt
+from typing import Any
 
 from data_modules.segment.document import Paragraph
 from data_modules.segment.prose import SEPARATOR, label_sections, unwrap
@@ -16,7 +15,9 @@ _FRONT_MATTER_ENDS = {"---": ("---", "..."), "+++": ("+++",)}  # YAML and TOML
 
 
 @cache
-def _parser(indented_code: bool) -> MarkdownIt:
+def _parser(indented_code: bool) -> Any:
+    from markdown_it import MarkdownIt
+
     unneeded = ["inline", "reference", "html_block"]
     return MarkdownIt("commonmark").disable(unneeded if indented_code else [*unneeded, "code"])
 

@@ -9,11 +9,9 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path, PurePath
 from typing import IO, Any
-
-import chardet
-import pyarrow
 
 from data_modules.segment.document import Notes
 from hrope.core.errors import HropeError
@@ -21,7 +19,7 @@ from hrope.core.errors import HropeError
 MOST_EXPANSION = 100  # text compresses about fivefold
 _OPENERS: dict[str, Callable[[Path], Any]] = {
     **dict.fromkeys((".gz", ".tgz"), gzip.open),
-    **dict.fromkeys((".zst", ".zstd"), lambda path: pyarrow.input_stream(path, "zstd", 1 << 16)),
+    **dict.fromkeys((".zst", ".zstd"), lambda path: import_module("pyarrow").input_stream(path, "zstd", 1 << 16)),
     ".bz2": bz2.open,
     ".xz": lzma.open,
 }
@@ -110,6 +108,8 @@ def read_lines(file: File, reading: Reading, longest: int | None = None) -> Iter
 
 
 def _choose_encoding(file: File, reading: Reading) -> str:
+    import chardet  # here, like pyarrow, so that the worker processes start without it
+
     head = file.head(50_000_000)
     found = chardet.detect(head, max_bytes=len(head) + 1, compat_names=False, exclude_encodings=_NEVER_GUESSED)
     guess = found["encoding"] if found["encoding"] != "ascii" else None

@@ -6,9 +6,6 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
 
-from pyarrow import ArrowException
-from pyarrow.parquet import ParquetFile
-
 from data_modules.sources.columns import FileRow, is_wanted, select_column
 from data_modules.sources.reading import File, Reading, read_lines
 from data_modules.sources.tables import csv_rows
@@ -80,6 +77,9 @@ def _unwrap(value: Any, column: str | None) -> list[Any]:
 
 
 def _parquet_rows(file: File, reading: Reading) -> Iterator[FileRow]:
+    from pyarrow import ArrowException
+    from pyarrow.parquet import ParquetFile
+
     with file.open() as stream:
         try:
             table = ParquetFile(stream if type(stream) is io.BufferedReader else io.BytesIO(file.head(file.room)))

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The planted study of docs/results.md: 40 runs of half a minute. Stop it at any time and start it again.
+# The planted study of docs/results.md: 60 runs of half a minute. Stop it at any time and start it again.
 set -euo pipefail
 hrope-train -m +sweep=planted run_root=runs/planted logger=none hydra/launcher=joblib hydra.launcher.n_jobs=2
 hrope-evaluate runs=runs/planted out=reports/planted logger=none 'analysis=[loss,well,shuffle]' \

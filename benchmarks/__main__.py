@@ -13,6 +13,7 @@ BENCHMARKS = {
     "step": "benchmarks.step",
     "loop": "benchmarks.loop",
     "attention": "benchmarks.attention",
+    "analyses": "benchmarks.analyses",
     "study": "benchmarks.study",
     "geometry": "benchmarks.geometry",
     "corpus": "benchmarks.corpus",

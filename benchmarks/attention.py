@@ -10,8 +10,9 @@ from benchmarks.baseline import GPT2_VOCAB, neox
 from benchmarks.harness import Finding, in_turns, settings_for
 from hrope.analyses.dose import Dose
 from hrope.analyses.interventions import Interventions
+from hrope.analyses.well.sums import PairCells
 from hrope.config import ModelSettings
-from hrope.evaluation.attention import CellSums, log_mean_attention
+from hrope.evaluation.attention import log_mean_attention
 from hrope.evaluation.boundaries import choose_sites
 from hrope.evaluation.measurement import PerDocument, Sample
 from hrope.model.capture import attention_by_layer
@@ -26,11 +27,11 @@ def _our_well(shape: ModelSettings) -> Callable[[], None]:
     coords = torch.arange(shape.context)[:, None] // torch.tensor([128, 32, 1])
 
     def work() -> None:
-        cells = CellSums(shape.context, 16, "cpu")
-        cells.open_window(coords[:, 0])
-        cells.add(log_attention := log_mean_attention(attention_by_layer(model, tokens, coords[None])))
-        for first in (0, 1):
-            window_products(log_attention[0, first:, first:].numpy(), [coords[first:, 0].numpy()])
+        cells = PairCells(coords[:, 0], shape.context, 16, "cpu")
+        log_attention = log_mean_attention(attention_by_layer(model, tokens, coords[None]))
+        cells.add_up(cells.pairs_of(log_attention))
+        cells.counts()
+        window_products(log_attention[0], [coords[:, 0].numpy()])
 
     return work
 

@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+import torch
 from joblib import Parallel, delayed
 
 from benchmarks.harness import Finding
@@ -55,8 +56,9 @@ def _document_pool(random_labels: bool) -> np.ndarray:
 @cache
 def _indicator_pool(random_labels: bool) -> tuple[np.ndarray, np.ndarray]:
     """Each document's products of the indicators, and its pairs."""
-    sums = [window_products(np.zeros((_CONTEXT, _CONTEXT)), windows) for windows in _labels(random_labels)]
-    return np.array([products.sum(axis=0) for products, _ in sums]), np.array([pairs.sum(axis=0) for _, pairs in sums])
+    sums = [window_products(torch.zeros(_CONTEXT, _CONTEXT), windows) for windows in _labels(random_labels)]
+    products, pairs = (np.array(part)[:, 0].sum(axis=1) for part in zip(*sums, strict=True))
+    return products, pairs
 
 
 def _within_arm(

@@ -125,6 +125,7 @@ def run_checks(scratch: Path, base: Sequence[str], steps: int) -> Iterator[Check
         "stop and resume": resumes,
         "eager": lambda what: matches(what, trained(short, "compile=false", "tag=eager")),
         "float32, eager": lambda what: matches(what, trained(short, "trainer.precision=32-true", "compile=false")),
+        "recipe=fast": lambda what: learns(what, trained(short, "recipe=fast")),
         "ALiBi": lambda what: learns(what, trained(short, "model=alibi")),
     }
     for what, check in checks.items():

@@ -1,19 +1,19 @@
 defaults:
   - _self_
   - common
+  - recipe: standard
   - model: hierarchical
   - corpus: wikitext2
   - scale: paper
   - logger: wandb
 
+corpora: null  # a folder or list of files, folders or prepared stores: with -m, a job for each
 seed: 0
 tag: null  # starts a separate run with otherwise equal settings
 init_from: null  # a run folder or weights file to start from
 run_root: runs
 
-optim:  # AdamW. For another, add +optim._target_=torch.optim.SGD and its arguments, such as +optim.momentum=0.9
-  schedule: cosine  # after the warm-up; or linear, constant
-  final_lr_fraction: 0.1
+optim:  # for another optimiser, add +optim._target_=torch.optim.SGD and its arguments, such as +optim.momentum=0.9
   betas: [0.9, 0.95]
   weight_decay: 0.1
   clip: 1.0

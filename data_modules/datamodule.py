@@ -68,14 +68,15 @@ class MicroBatches(Dataset[Batch]):
 
 def _batch(stream: TokenStream, feed: Feed, context: int, windows: list[tuple[int, tuple[str, int]]]) -> Batch:
     """Windows at the given starts. One that meets the stream's end is padded with ignored targets."""
-    rows = []
-    for start, key in windows:
+    tokens, targets = np.zeros((len(windows), context), np.int64), np.full((len(windows), context), IGNORED)
+    coords = []
+    for row, (start, key) in enumerate(windows):
         stop = min(start + context, len(stream) - 1)
-        padding = (0, context - (stop - start))
-        tokens = np.pad(stream.tokens[start:stop], padding)
-        coords = np.pad(feed(stream, start, stop, key), (padding, (0, 0)))
-        rows.append((tokens, coords, np.pad(stream.tokens[start + 1 : stop + 1], padding, constant_values=IGNORED)))
-    return Batch(*(torch.from_numpy(np.stack(column)).long() for column in zip(*rows, strict=True)))
+        tokens[row, : stop - start] = stream.tokens[start:stop]
+        targets[row, : stop - start] = stream.tokens[start + 1 : stop + 1]
+        own = feed(stream, start, stop, key)
+        coords.append(own if len(own) == context else np.pad(own, ((0, context - len(own)), (0, 0))))
+    return Batch(*(torch.from_numpy(column).long() for column in (tokens, np.stack(coords), targets)))
 
 
 class ValidationBatches(Dataset[Batch]):

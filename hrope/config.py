@@ -61,6 +61,8 @@ class ModelSettings(Settings):
     width: Annotated[PositiveInt, Field(le=2**15)] = 512  # of the residual stream
     context: Length = 1024  # the tokens in a training window
     dropout: BelowOne = 0.1  # on the embeddings and on what each block adds, not on attention
+    activation: Literal["gelu", "relu2"] = "gelu"  # in each block's MLP; relu2 is the square of ReLU
+    zero_init: bool = False  # whether the projections into the residual stream start at zero
 
     @field_validator("axes")
     @classmethod
@@ -115,6 +117,15 @@ class ModelSettings(Settings):
         return [axis.rule for axis in self.axes.values() if isinstance(axis.rule, Plugin)]
 
 
+class MuonSettings(Settings):
+    """Muon on the blocks' matrices. Its rates are multiples of `optim.lr`, so that they follow the scale."""
+
+    rate: PositiveFloat = 1.0  # of those matrices, whose updates are scaled to the size of AdamW's
+    adamw_rate: PositiveFloat = 1.0  # of the embeddings and all else, which stay with AdamW
+    momentum: BelowOne = 0.95
+    iterations: Annotated[PositiveInt, Field(le=20)] = 5  # of Newton-Schulz, which makes an update orthogonal
+
+
 class OptimSettings(Settings):
     """The optimiser and its schedule. With `_target_`, any further keys become that optimiser's arguments."""
 
@@ -124,10 +135,12 @@ class OptimSettings(Settings):
     lr: PositiveFloat = 6e-4  # the peak rate
     warmup_steps: NonNegativeInt = 200  # of a linear rise to the peak, under every schedule
     schedule: Literal["cosine", "linear", "constant"] = "cosine"  # what follows the warm-up
+    stable_fraction: BelowOne = 0.0  # of the steps after the warm-up, that stay at the peak before the decay
     final_lr_fraction: Fraction = 0.1  # of the peak, where a cosine or linear decay ends
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)  # for any optimiser that has them
     weight_decay: NonNegativeFloat = 0.1  # on the matrices alone
     clip: PositiveFloat | None = 1.0  # the largest norm of the whole gradient
+    muon: MuonSettings | None = None
 
     def is_default(self, key: str) -> bool:
         return getattr(self, key) == OptimSettings.model_fields[key].default
@@ -141,6 +154,12 @@ class OptimSettings(Settings):
             )
         if self.schedule == "constant" and self.final_lr_fraction != 1 and not self.is_default("final_lr_fraction"):
             raise ValueError("optim.schedule=constant has no decay, so optim.final_lr_fraction would do nothing")
+        if self.schedule == "constant" and self.stable_fraction:
+            raise ValueError("optim.schedule=constant has no decay to put off. Set optim.stable_fraction=0")
+        if self.muon and self.target:
+            raise ValueError(
+                f"optim._target_={self.target} would replace Muon. Use recipe=standard, or optim.muon=null"
+            )
         return self
 
 
@@ -174,13 +193,14 @@ class TrainSettings(Settings):
 
     # The rest says where and how a run is computed, and is no part of its identity.
     scale_name: str = "custom"  # what folders and reports call this size
+    recipe_name: str = "standard"  # and this way of training
     variant: str = ""  # the overrides that set this run apart, such as "optim.lr=0.001"; wandb's names show them
     run_root: str = "runs"  # the folder that holds the run folders
     cache_dir: str | None = None  # for corpus stores; None: $HROPE_CACHE, else ~/.cache/hrope
     micro_batch_size: PositiveInt | None = None  # windows on a device at once; None: what suits it
     activation_checkpointing: bool | Literal["auto"] = False  # saves memory; auto: if they would not fit
     compile: bool | Literal["auto"] = "auto"  # whether to use torch.compile; auto: on CUDA, if it works
-    checkpoint_every: PositiveInt = 250  # steps between saves of resume.pt
+    checkpoint_every: PositiveInt | None = 250  # steps between saves of resume.pt; None: five minutes
     snapshots: tuple[NonNegativeInt, ...] = ()  # steps whose weights are kept
     log_every: PositiveInt = 10  # steps between rows of metrics
     probe_documents: NonNegativeInt = 16  # on which each validation looks at the well; 0: it does not
@@ -300,3 +320,4 @@ class Description:
     settings: dict[str, Any] = field(default_factory=dict)  # by dotted key: all that matters but the seed
     trained_on: str | None = None  # the name of the corpus
     training_fingerprint: str | None = None
+    recipe: str = "standard"

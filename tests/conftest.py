@@ -83,7 +83,7 @@ def sharp(trained, tmp_path):
         model = hrope.load_run(folder).model
         for weight in model.parameters():
             weight.data *= 8 if weight.ndim == 2 else 1
-        save_weights(model, folder / "last.safetensors", 4)
+        save_weights(model.state_dict(), folder / "last.safetensors", 4)
         return folder
 
     return make

@@ -14,6 +14,7 @@ import hrope
 from benchmarks import gpu_check
 from helpers import callbacks, logged_step, manifest, metrics, settings_of, stop_at, wait_for, weights
 from hrope.analyses import NAMES
+from hrope.analyses.well.sums import PairCells
 from hrope.evaluation import attention
 from hrope.launch.processes import probe
 from hrope.model.cost import training_bytes
@@ -85,20 +86,20 @@ def test_default_training_a_resume_and_every_analysis_match_the_cpu(kind, tiny, 
     assert ("Training eagerly" in messages.text) == (kind == "cuda")  # the stand-in has no compiler
 
 
-def sums_on_the_device(self, context, displacements, device, rows=1):
-    self._sums = torch.zeros(rows, dtype=torch.float64, device=device)
+def sums_on_the_device(self, matrices):
+    return matrices.double()
 
 
-def labels_left_on_the_cpu(self, labels):
-    self._cells = labels - torch.arange(len(labels), device=self.device)
+def sums_left_on_the_cpu(self, values):
+    return torch.zeros_like(values, device="cpu") + values
 
 
 @pytest.mark.parametrize(
     ("kind", "method", "fault", "message"),
-    [("mps", "__init__", sums_on_the_device, "float64"), ("cuda", "open_window", labels_left_on_the_cpu, "mixes")],
+    [("mps", "pairs_of", sums_on_the_device, "float64"), ("cuda", "add_up", sums_left_on_the_cpu, "mixes")],
 )
 def test_a_planted_device_fault_fails_that_test(kind, method, fault, message, tiny, sharp, tmp_path, monkeypatch):
-    monkeypatch.setattr(attention.CellSums, method, fault)
+    monkeypatch.setattr(PairCells, method, fault)
     with pytest.raises((TypeError, RuntimeError), match=message):
         check_against_the_cpu(kind, tiny, sharp, tmp_path)
 
@@ -213,7 +214,7 @@ def test_gpu_check_at_a_tiny_size(tiny, capsys):
     with stand_in("cuda"):
         code = gpu_check.main([*tiny, "model.context=128"], 8)
     table = capsys.readouterr().out
-    assert code == 0 and table.count(" ok ") == 6 and table.count("%") == 5 and "H100" in table, table
+    assert code == 0 and table.count(" ok ") == 7 and table.count("%") == 6 and "H100" in table, table
 
 
 def test_gpu_check_notices_a_device_that_computes_wrongly(tiny, tmp_path, monkeypatch):

@@ -3,6 +3,7 @@ import re
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -14,8 +15,10 @@ from helpers import FEW, analyze, values, write_prose
 from hrope.analyses import choose_analyses
 from hrope.analyses.well.sums import WellCells
 from hrope.config import EvaluateSettings
+from hrope.evaluation import attention
 from hrope.evaluation.engine import evaluate
 from hrope.model.transformer import Block
+from hrope.runs.run import Run
 
 
 def test_attention_analyses_run_no_head_and_a_second_evaluation_no_model(sharp, monkeypatch):
@@ -35,6 +38,22 @@ def test_attention_analyses_run_no_head_and_a_second_evaluation_no_model(sharp, 
         analyze(folder, "well", split="validation")
 
 
+@pytest.mark.parametrize("model", ["random_axial", "alibi"])
+def test_a_shared_pass_over_padded_batches_gives_what_each_analysis_gives_alone(sharp, monkeypatch, model):
+    folder, names = sharp(f"model={model}"), ["loss", "well", "interventions", "dose", "substitution", "heads"]
+    sample = {"max_documents": 4, "max_windows": 4}
+    alone = pd.concat([hrope.analyze(folder, name, **FEW | sample) for name in names], ignore_index=True)
+    shutil.rmtree(folder / "measurements")
+    passes, whole = [], Run.attention_by_layer
+    monkeypatch.setattr(Run, "attention_by_layer", lambda *given: passes.append(given[2:4]) or whole(*given))
+    monkeypatch.setattr(attention, "windows_at_once", lambda subject: 64)
+    shared = hrope.analyze(folder, names, **FEW | sample)
+    np.testing.assert_allclose(shared["value"], alone["value"], atol=1e-4)
+    batches = [coords for coords, first_query in passes if len(coords) > 1 and not first_query]
+    assert len(batches) == (2 if model == "random_axial" else 1)  # the second is fed the true labels
+    assert len(batches[0]) > 4 and not batches[0][:, -1].any(dim=1).all()  # some window was padded
+
+
 def test_every_layer_is_written_to_the_same_tensor(trained):
     run = hrope.load_run(trained())
     window = next(run.windows())
@@ -44,12 +63,13 @@ def test_every_layer_is_written_to_the_same_tensor(trained):
 def test_an_interrupted_measurement_continues_and_a_damaged_part_is_measured_again(sharp, monkeypatch):
     folder, measured, measure = sharp(), [], WellCells.measure_with
 
-    def counting(self, others, subject, document):
-        if len(measured) == 20 and "interrupted" not in measured:
-            measured.append("interrupted")
-            raise KeyboardInterrupt
-        measured.append(document.name)
-        return measure(self, others, subject, document)
+    def counting(self, others, subject, documents):
+        for document, arrays in zip(documents, measure(self, others, subject, documents), strict=True):
+            if len(measured) == 20 and "interrupted" not in measured:
+                measured.append("interrupted")
+                raise KeyboardInterrupt
+            measured.append(document.name)
+            yield arrays
 
     monkeypatch.setattr(WellCells, "measure_with", counting)
     with pytest.raises(KeyboardInterrupt):

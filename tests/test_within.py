@@ -26,7 +26,7 @@ def least_squares(windows):
 
 
 def curves_of(windows, min_documents=1):
-    sums = [window_products(a, [labels]) for a, labels in windows]
+    sums = [[kept[0] for kept in window_products(torch.from_numpy(a), [labels])] for a, labels in windows]
     products = Products(*(np.concatenate(part) for part in zip(*sums, strict=True)))
     return WithinCurves([[[products]]], min_documents, Sampling(np.arange(len(windows)), draws=0))
 
@@ -65,7 +65,7 @@ def plant(monkeypatch, logits):
     """Replace the model by the softmax of known logits(query, key, displacement)."""
 
     def attention_by_layer(self, tokens, coords, first_query=0, prefix=None):
-        i, labels = torch.arange(len(tokens))[:, None].double(), coords[0, :, 0]
+        i, labels = torch.arange(tokens.shape[-1])[:, None].double(), coords[0, :, 0]
         scores = logits(i, i.T, labels[:, None] - labels) + 0 * (i + i.T)
         yield scores.masked_fill(i < i.T, -torch.inf).softmax(dim=-1).float()[None, None]
 

@@ -8,6 +8,6 @@ batch_size: 256
 optim: {lr: 3.0e-4, warmup_steps: 1000}
 validate_every: 1000
 validation_windows: 512
-checkpoint_every: 250
+checkpoint_every: null  # every five minutes
 evaluation: {min_pairs: 2000, max_windows: 8, max_documents: 500}
 activation_checkpointing: auto

@@ -8,5 +8,5 @@ batch_size: 16
 optim: {lr: 6.0e-4, warmup_steps: 200}
 validate_every: 250
 validation_windows: 256
-checkpoint_every: 250
+checkpoint_every: null  # every five minutes
 evaluation: {min_pairs: 2000, max_windows: 16, max_documents: 500}

@@ -15,7 +15,7 @@ from hrope.core.errors import HropeError
 from hrope.core.walk import find_files
 
 TABLES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
-_CARD = re.compile(
+CARD = re.compile(
     r"(readme|licen[cs]e|copying|notice|citation|changelog)([._-].*)?\.(md|txt)|dataset_(infos?|dict)\.json"
 )
 
@@ -41,7 +41,7 @@ def of_formats(files: list[File], formats: Collection[str], notes: Notes) -> lis
     for file in {*files} - {*readable}:
         notes.count(f"skipped files of an unknown type ({file.format or 'no extension'})")
         warn_of_extension(file.format, f"The {file.format} files were skipped", notes)
-    data = [file for file in readable if not _CARD.fullmatch(PurePath(file.name.lower()).name)]
+    data = [file for file in readable if not CARD.fullmatch(PurePath(file.name.lower()).name)]
     if not data or not all(_holds_documents(file) or split_of(file.name) for file in data):
         return readable
     notes.count("skipped cards and licences", len(readable) - len(data))

@@ -35,25 +35,26 @@ class TokenStream:
         Where the span runs into another document, the paragraph index and the further axes go on
         counting, so that two documents never share a paragraph. The controls' labels do the same.
         """
-        position = np.arange(start, stop)
-        document, paragraph, sentence = (
-            np.searchsorted(starts, position, side="right") - 1
-            for starts in (self.document_starts, self.paragraph_starts, self.sentence_starts)
-        )
-        document_start = self.document_starts[document]
-        nested = indexing == "nested"
+        # All but the token index is the same throughout a sentence, so it is worked out once for each.
+        first, last = self.sentence_starts.searchsorted([start, stop - 1], side="right") - 1
+        sentence, begins = np.arange(first, last + 1), self.sentence_starts[first : last + 1]
+        document = self.document_starts.searchsorted(begins, side="right") - 1
+        paragraph = self.paragraph_starts.searchsorted(begins, side="right") - 1
+        document_start, nested = self.document_starts[document], indexing == "nested"
         sentences_from = self.paragraph_starts[paragraph] if nested else document_start
-        tokens_from = self.sentence_starts[sentence] if nested else document_start
         coordinates = {
-            "paragraph": paragraph - np.searchsorted(self.paragraph_starts, document_start[0]),
-            "sentence": sentence - np.searchsorted(self.sentence_starts, sentences_from),
-            "token": position - tokens_from,
+            "paragraph": paragraph - self.paragraph_starts.searchsorted(document_start[0]),
+            "sentence": sentence - self.sentence_starts.searchsorted(sentences_from),
+            "token": -(begins if nested else document_start),
         }
         for axis, values in self.labels.items():
             label = values[sentence].astype(np.int64)
             steps = np.where(np.diff(document) > 0, 1, np.diff(label))
             coordinates[axis] = np.cumsum(np.append(label[0], steps))
-        return coordinates
+        position = np.arange(start, stop)
+        of_token = begins.searchsorted(position, side="right") - 1
+        coordinates = {axis: values[of_token] for axis, values in coordinates.items()}
+        return coordinates | {"token": position + coordinates["token"]}
 
     def span(self, start: int, stop: int) -> "TokenStream":
         """A copy of the tokens from a paragraph's start to `stop`, as a document of its own."""

@@ -2,19 +2,19 @@
 
 from collections.abc import Iterator
 from functools import partial
-from itertools import islice
+from typing import Literal
 
 import numpy as np
 import torch
 from pydantic import PositiveInt
 
-from data_modules.heldout import HeldOutDocument
 from hrope.core.settings import Count
 from hrope.evaluation.analysis import AxisAnalysis
+from hrope.evaluation.attention import FromPass, Seen
 from hrope.evaluation.boundaries import Editor, choose_sites
 from hrope.evaluation.findings import Answer, Findings, answer, sign, verdict_by_sign
 from hrope.evaluation.groups import Group, Pair
-from hrope.evaluation.measurement import Arrays, Measurement, PerDocument
+from hrope.evaluation.measurement import Arrays, Measurement
 from hrope.evaluation.plots import ReportFigure, curves_by_corpus
 from hrope.evaluation.rows import ResultRow, mark_without_axis, mean_rows
 from hrope.evaluation.study import Study
@@ -23,24 +23,29 @@ from hrope.model.subject import Subject
 from hrope.stats.intervals import Term
 
 
-class DoseResponse(PerDocument):
+class DoseResponse(FromPass):
     axis: str
     boundaries: int
     displacements: int
     windows: int | None
 
-    def measure(self, subject: Subject, document: HeldOutDocument) -> Arrays:
-        doses = list(range(self.displacements + 1))
-        sums, count = np.zeros(len(doses)), 0
-        for window in islice(subject.windows_of(document.load(), document.name), self.windows):
-            for site in choose_sites(subject, window, self.axis, "merge", self.boundaries):
-                count += 1
-                if subject.sees(self.axis):
-                    editor = Editor(subject, window, self.axis, site.stop)
-                    editor.prepare(site.at)
-                    means = torch.cat([site.across(batch) for batch in editor.log_attention(site.at, doses)])
-                    sums += (means - means[0]).cpu().numpy()
-        return {"sums": sums, "count": np.array(count)}
+    def reads(self, number: int) -> bool:
+        return self.windows is None or number < self.windows
+
+    def needs(self, subject: Subject) -> Literal["prefix"] | None:
+        return "prefix" if subject.sees(self.axis) else None
+
+    def zeros(self, subject: Subject) -> Arrays:
+        return {"sums": np.zeros(self.displacements + 1), "count": np.array(0)}
+
+    def read(self, subject: Subject, seen: Seen) -> Arrays:
+        doses, sums = list(range(self.displacements + 1)), np.zeros(self.displacements + 1)
+        sites = choose_sites(subject, seen.window, self.axis, "merge", self.boundaries)
+        for site in sites if subject.sees(self.axis) else ():
+            editor = Editor(subject, seen.window, self.axis, seen.prefix, site.stop)
+            means = torch.cat([site.across(batch) for batch in editor.log_attention(site.at, doses)])
+            sums += (means - means[0]).cpu().numpy()
+        return {"sums": sums, "count": np.array(len(sites))}
 
 
 class Dose(AxisAnalysis):

@@ -1,54 +1,69 @@
 """Which layers and heads carry the well and the merge effect? Exploratory: no intervals, no pooled seeds."""
 
+import math
 from collections.abc import Iterator
+from typing import Literal
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from data_modules.heldout import HeldOutDocument
+from data_modules.heldout import Window
 from hrope.analyses.well import AnalysisOfWells
-from hrope.evaluation.attention import CellSums, floored_log, labels_of
+from hrope.analyses.well.sums import PairCells
+from hrope.evaluation.attention import FromPass, Reader, Seen, floored_log, labels_of
 from hrope.evaluation.boundaries import Editor, choose_sites
 from hrope.evaluation.findings import Findings
 from hrope.evaluation.groups import Group, Pair
-from hrope.evaluation.measurement import Arrays, Measurement, PerDocument
+from hrope.evaluation.measurement import Arrays, Measurement
 from hrope.evaluation.plots import ReportFigure, panels
 from hrope.evaluation.rows import Flag, ResultRow, mark_without_axis
 from hrope.evaluation.study import Study
 from hrope.model.subject import Subject
+from hrope.positions.edits import Site
 from hrope.stats.curves import Cells, Exact
 from hrope.stats.intervals import Estimate, divide
 
 EXPLORATORY = Flag("exploratory", "exploratory")
 
 
-class HeadCells(PerDocument):
+class HeadCells(FromPass):
     """Each head's cells and merge effect, summed over all documents: per document they would run to gigabytes."""
 
     axis: str
     displacements: int
 
-    def measure(self, subject: Subject, document: HeldOutDocument) -> Arrays:
-        layers, heads = subject.attention_shape
-        cells = CellSums(subject.context, self.displacements, subject.device, layers * heads)
-        merge, merges = np.zeros((layers, heads)), 0
-        for window in subject.windows_of(document.load(), document.name):
-            cells.open_window(labels_of(subject, window, self.axis))
-            sites = choose_sites(subject, window, self.axis, "merge", 1)
-            merges += len(sites)
-            site = sites[0] if sites and subject.sees(self.axis) else None
-            editor, before = Editor(subject, window, self.axis), []
-            for layer, attention in enumerate(editor.unedited()):
-                for head in range(heads):
-                    log_attention = floored_log(attention[0, head])
-                    cells.add(log_attention, layer * heads + head)
-                    if site:
-                        before.append(site.across(log_attention[site.at :]))
+    def needs(self, subject: Subject) -> Literal["prefix"]:
+        return "prefix"
+
+    def zeros(self, subject: Subject) -> Arrays:
+        counts = np.zeros((subject.context, self.displacements + 2), np.int32)
+        sums, merge = np.zeros((math.prod(subject.attention_shape), *counts.shape)), np.zeros(subject.attention_shape)
+        return {"total_sums": sums, "counts": counts, "total_merge": merge, "merges": np.array(0)}
+
+    def reader(self, subject: Subject, window: Window) -> Reader:
+        cells = PairCells(labels_of(subject, window, self.axis), subject.context, self.displacements, subject.device)
+        sites = choose_sites(subject, window, self.axis, "merge", 1)
+        site = sites[0] if sites and subject.sees(self.axis) else None
+        sums, before = [], []
+
+        def across(site: Site, later_rows: Tensor) -> Tensor:
+            return floored_log(site.box(later_rows)).mean(dim=(-2, -1))
+
+        def layer(attention: Tensor) -> None:
+            sums.append(cells.add_up(floored_log(cells.pairs_of(attention))))
             if site:
-                after = [site.across(floored_log(attention[0])) for attention in editor.edited(site.at, [0], site.stop)]
-                merge += (torch.stack(after) - torch.stack(before).view(layers, heads)).cpu().numpy()
-        sums, counts = cells.arrays()
-        return {"total_sums": sums, "counts": counts, "total_merge": merge, "merges": np.array(merges)}
+                before.append(across(site, attention[:, site.at :]))
+
+        def finish(seen: Seen) -> Arrays:
+            arrays = {"total_sums": torch.cat(sums).cpu().numpy(), "counts": cells.counts()}
+            if site:
+                edited = Editor(subject, window, self.axis, seen.prefix).edited(site.at, [0], site.stop)
+                after = torch.cat([across(site, attention) for attention in edited])
+                arrays["total_merge"] = (after - torch.stack(before)).cpu().numpy()
+            return arrays | {"merges": np.array(len(sites))}
+
+        return Reader(finish, layer)
 
 
 class Heads(AnalysisOfWells):

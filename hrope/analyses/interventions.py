@@ -3,24 +3,25 @@
 import textwrap
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import ClassVar
+from typing import Literal
 
 import numpy as np
 import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
-from data_modules.heldout import HeldOutDocument, Window
+from data_modules.heldout import Window
 from hrope.evaluation.analysis import AxisAnalysis
-from hrope.evaluation.attention import log_mean_attention
+from hrope.evaluation.attention import FromPass, Seen, log_mean_attention
 from hrope.evaluation.boundaries import Editor, choose_sites
 from hrope.evaluation.findings import Answer, Findings, answer, gap_answers, sign
 from hrope.evaluation.groups import Group, Pair
-from hrope.evaluation.measurement import Arrays, Measurement, PerDocument, Sample
+from hrope.evaluation.measurement import Arrays, Measurement, Sample
 from hrope.evaluation.plots import ReportFigure, panels
 from hrope.evaluation.rows import ResultRow, gap_rows, mark_without_axis, mean_rows
 from hrope.evaluation.study import Study
 from hrope.evaluation.tables import Table, estimate
+from hrope.model.capture import Prefix
 from hrope.model.subject import Subject
 from hrope.positions.edits import DISPLACEMENT_AFTER, Site
 from hrope.stats.intervals import Term
@@ -37,48 +38,47 @@ _VERDICTS = {  # by the signs of the merge's effect and the split's
 
 def effects(change: Tensor, site: Site) -> list[float]:
     """Raw, anchored and residual, from the change of a(i, j) in all rows from `site.at` to the window's end."""
-    raw, length = site.across(change).item(), change.shape[1]
+    length = change.shape[1]
     # Least squares is linear, so the change of the line is the line of the change, which is 0 in earlier rows.
     pairs = length * (length - 1) / 2
     mean_distance = (length + 1) / 3
     variance = (length + 1) * (length - 2) / 18
     change = change.tril(site.at - 1)
-    by_query, by_key = change.sum(dim=1).cpu().double(), change.sum(dim=0).cpu().double()
-    position = torch.arange(length, dtype=torch.float64)
-    mean_change = by_query.sum() / pairs
+    sums = torch.cat((site.across(change[None]), site.within(change[None]), change.sum(dim=0), change.sum(dim=1)))
+    (raw, within), by_key, by_query = np.split(sums.cpu().double().numpy(), [2, 2 + length])
+    position, mean_change = np.arange(length), by_query.sum() / pairs
     slope = ((by_query @ position[site.at :] - by_key @ position) / pairs - mean_change * mean_distance) / variance
     line = mean_change + slope * ((site.stop - site.start) / 2 - mean_distance)
-    return [raw, raw - site.within(change).item(), raw - line.item()]
+    return [raw, raw - within, raw - line]
 
 
-class EditEffects(PerDocument):
+class EditEffects(FromPass):
     axis: str
     boundaries: int
-    rule: ClassVar[str | None] = None  # the labels to feed, in place of the model's own
 
-    def measure(self, subject: Subject, document: HeldOutDocument) -> Arrays:
-        sums = {kind: np.zeros(len(FORMS)) for kind in DISPLACEMENT_AFTER}
-        counts = dict.fromkeys(DISPLACEMENT_AFTER, 0)
-        for window in subject.windows_of(document.load(), document.name, (self.axis, self.rule) if self.rule else None):
-            edits = [
-                (kind, s) for kind in counts for s in choose_sites(subject, window, self.axis, kind, self.boundaries)
-            ]
-            for kind, _ in edits:
-                counts[kind] += 1
-            if not edits or not subject.sees(self.axis):  # then no edit reaches the model, and each effect is 0
-                continue
-            editor = Editor(subject, window, self.axis)
-            before = log_mean_attention(editor.unedited())[0]
-            for kind, site in edits:
-                (after,) = editor.log_attention(site.at, [DISPLACEMENT_AFTER[kind]])
-                sums[kind] += effects(after[0] - before[site.at :], site)
-        return sums | {f"{kind}_count": np.array(count) for kind, count in counts.items()}
+    def needs(self, subject: Subject) -> Literal["prefix"] | None:
+        return "prefix" if subject.sees(self.axis) else None  # then no edit reaches the model, and each effect is 0
+
+    def zeros(self, subject: Subject) -> Arrays:
+        counts = {f"{kind}_count": np.array(0) for kind in DISPLACEMENT_AFTER}
+        return {kind: np.zeros(len(FORMS)) for kind in DISPLACEMENT_AFTER} | counts
+
+    def read(self, subject: Subject, seen: Seen) -> Arrays:
+        arrays, editor = self.zeros(subject), Editor(subject, seen.window, self.axis, seen.prefix)
+        for kind, displacement in DISPLACEMENT_AFTER.items():
+            for site in choose_sites(subject, seen.window, self.axis, kind, self.boundaries):
+                arrays[f"{kind}_count"] += 1
+                if subject.sees(self.axis):
+                    (after,) = editor.log_attention(site.at, [displacement])
+                    arrays[kind] += effects(after[0] - seen.log_attention[site.at :], site)
+        return arrays
 
 
 class TrueEditEffects(EditEffects):
     """With the true labels fed, a control gets the very windows, coordinates and edits that its model gets."""
 
-    rule = "real"
+    def label_rule(self) -> tuple[str, str]:
+        return self.axis, "real"
 
 
 class Passage(Measurement):
@@ -98,8 +98,8 @@ class Passage(Measurement):
 
     def _measure(self, subject: Subject, window: Window, site: Site) -> Arrays:
         start, stop = max(site.start, site.at - _PASSAGE_TOKENS), min(site.stop, site.at + _PASSAGE_TOKENS)
-        editor = Editor(subject, window, self.axis, stop)
-        before = log_mean_attention(editor.unedited())[0]
+        editor = Editor(subject, window, self.axis, prefix := Prefix(), stop)
+        before = log_mean_attention(subject.attention_by_layer(editor.tokens, editor.coords[None], 0, prefix))[0]
         after = torch.cat((before[: site.at], next(editor.log_attention(site.at, [0]))[0]))
         return {
             "before": before[start:, start:].cpu().numpy(),

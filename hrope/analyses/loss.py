@@ -3,15 +3,15 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import islice
+from typing import Literal
 
 import numpy as np
 
-from data_modules.heldout import HeldOutDocument
 from hrope.evaluation.analysis import Analysis
+from hrope.evaluation.attention import FromPass, Seen
 from hrope.evaluation.findings import Answer, Findings, answer, standing, verdict_by_sign
 from hrope.evaluation.groups import Group, Pair
-from hrope.evaluation.measurement import Arrays, Measurement, PerDocument
+from hrope.evaluation.measurement import Arrays, Measurement
 from hrope.evaluation.rows import Flag, ResultRow, gap_rows, mean_rows
 from hrope.evaluation.study import Study
 from hrope.evaluation.tables import Table, estimate, number
@@ -23,16 +23,24 @@ LOOK_AHEAD = Flag(
 )
 
 
-class HeldOutLoss(PerDocument):
+class HeldOutLoss(FromPass):
     rule: tuple[str, str] | None = None  # an axis, and the label rule to feed it in place of the model's own
     windows: int | None = None
 
-    def measure(self, subject: Subject, document: HeldOutDocument) -> Arrays:
-        text, totals = document.load(), np.zeros(3)
-        for window in islice(subject.windows_of(text, document.name, self.rule), self.windows):
-            losses = subject.token_losses(window.tokens, window.coords)
-            totals += losses.sum().item(), len(losses), text.sizes[window.start + 1 :][: len(losses)].sum()
-        return dict(zip(("nats", "tokens", "bytes"), totals, strict=True))
+    def label_rule(self) -> tuple[str, str] | None:
+        return self.rule
+
+    def reads(self, number: int) -> bool:
+        return self.windows is None or number < self.windows
+
+    def needs(self, subject: Subject) -> Literal["losses"]:
+        return "losses"
+
+    def zeros(self, subject: Subject) -> Arrays:
+        return dict.fromkeys(("nats", "tokens", "bytes"), np.zeros(()))
+
+    def read(self, subject: Subject, seen: Seen) -> Arrays:
+        return {"nats": seen.losses.sum().numpy(), "tokens": np.array(len(seen.losses)), "bytes": seen.sizes[1:].sum()}
 
 
 class Loss(Analysis):

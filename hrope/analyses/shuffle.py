@@ -7,12 +7,13 @@ from typing import get_args
 from data_modules.heldout import HeldOutDocument
 from data_modules.store.stream import TokenStream, join_paragraphs
 from hrope.analyses.well import AnalysisOfWells
+from hrope.analyses.well.flags import control_flags
 from hrope.analyses.well.presentation import best_depth
 from hrope.analyses.well.sums import WellCells, WithinProducts
 from hrope.analyses.well.within import BINNINGS
 from hrope.core.seeds import derive_rng
 from hrope.core.settings import Count
-from hrope.evaluation.attention import FromAttention
+from hrope.evaluation.attention import FromPass
 from hrope.evaluation.findings import Answer, Findings, answer, verdict_by_sign
 from hrope.evaluation.groups import Group, Pair
 from hrope.evaluation.measurement import Measurement
@@ -30,7 +31,7 @@ def reorder(document: TokenStream, order: Sequence[int]) -> TokenStream:
     return join_paragraphs([paragraphs[index] for index in order] + paragraphs[len(order) :])
 
 
-class _Shuffled(FromAttention):
+class _Shuffled(FromPass):
     """Shuffles the text that the well was measured on, so that both see the same tokens."""
 
     permutation: int
@@ -97,14 +98,17 @@ class Shuffle(AnalysisOfWells):
         """Shuffled less in order; for a pair, the model's change less the control's."""
         arms = [about.model, about.control] if isinstance(about, Pair) else [about]
         factors, ending = ([1, -1, -1, 1], "change_gap") if isinstance(about, Pair) else ([1, -1], "change")
-        wells = self._wells(study, arms, bootstrap)
+        wells, flags = (
+            self._wells(study, arms, bootstrap),
+            control_flags(about, self.axis) if isinstance(about, Pair) else (),
+        )
         for depth in get_args(Depth):
             change, status = wells.contrast(factors, depth)
-            yield ResultRow(about, f"{depth}_{ending}", change, status=status)
+            yield ResultRow(about, f"{depth}_{ending}", change, status=status, flags=flags)
         conditions = [each for arm in arms for each in ((arm, self._products()), self.well.within.in_order(arm))]
         for binning in BINNINGS:
             curves = self.well.within.curves(study, conditions, binning, bootstrap)
-            yield ResultRow(about, f"depth_{binning}_{ending}", curves.depth(factors))
+            yield ResultRow(about, f"depth_{binning}_{ending}", curves.depth(factors), flags=flags)
 
     def answers(self, findings: Findings) -> Iterator[Answer]:
         wordings = {

@@ -16,7 +16,7 @@ from hrope.core.errors import HropeError
 
 # Their values are text. Hydra would reject `é`, `=`, brackets or `~` in them, and read 007 as a number.
 _TEXT_KEYS = {
-    *("runs", "out", "dump", "run_root", "cache_dir", "tag", "init_from", "pretrained"),
+    *("runs", "out", "dump", "run_root", "cache_dir", "corpora", "tag", "init_from", "pretrained"),
     *(f"corpus.{key}" for key in ("path", "store", "tokenizer", "column", "id", "config", "revision", "name")),
     *(
         "model.name",
@@ -91,9 +91,9 @@ def _prepare(override: str, multirun: bool) -> str:
         raise HropeError(f"{name}= needs a value. To unset it, write {name}=null.")
     if _exists(value):
         return f"{key}={quoted(value)}"
-    if name == "runs" and value.startswith("[") and value.endswith("]"):
-        items = (item.strip().strip("'\"") for item in value[1:-1].split(","))
-        return f"{key}=[{','.join(map(quoted, items))}]"
+    if name in ("runs", "corpora") and value.startswith("[") and value.endswith("]"):
+        items = ",".join(quoted(item.strip().strip("'\"")) for item in value[1:-1].split(","))
+        return f"{key}=[{items}]" if name == "runs" else f"{key}={items}"
     sweepable = multirun and name not in ("run_root", "cache_dir")
     return f"{key}={','.join(map(quoted, value.split(',') if sweepable else [value]))}"
 

@@ -59,7 +59,23 @@ def plain(config: DictConfig) -> dict[str, Any]:
     except OmegaConfBaseException as error:
         raise HropeError(f"Impossible setting: {' '.join(str(error).split())}") from None
     del data["paths"]
+    if (entry := data.pop("corpora", None)) is not None:
+        if data["corpus"]["source"] not in ("text", "segmented"):
+            raise HropeError(f"corpora= reads your own files. Give corpus=text, not corpus={data['corpus']['name']}.")
+        data["corpus"] |= _one_of_the_corpora(entry)
     return dict(data)
+
+
+def _one_of_the_corpora(entry: str) -> dict[str, Any]:
+    """What one entry of `corpora` changes in `corpus`: it is a prepared store, or text that goes by the file's name."""
+    from data_modules.sources.reading import File  # here, so that --help stays quick
+    from data_modules.store import INFO_FILE
+
+    path = Path(entry).expanduser()
+    if (path / INFO_FILE).exists():
+        return {"store": entry}
+    ending = File(path.name, path, 0).format if path.is_file() else ""
+    return {"path": entry, "name": path.name[: path.name.lower().rfind(ending)] or path.name}
 
 
 def train_settings(config: DictConfig, overrides: Iterable[str]) -> "TrainSettings":

@@ -19,7 +19,7 @@ def main(argv: list[str]) -> int:
     from data_modules.build.cache import open_store  # here, so that --help stays quick
     from hrope.config import TrainSettings
     from hrope.core.settings import parse_settings
-    from hrope.report.corpus import print_sample, print_summary, warnings_about_well
+    from hrope.report.corpus import describe_repeat_well, print_sample, print_summary, warnings_about_well
 
     data = plain(compose("prepare", arguments.overrides))
     check_store_alone(arguments, data)
@@ -28,6 +28,7 @@ def main(argv: list[str]) -> int:
     store = open_store(settings.corpus, settings.cache_dir, dump and Path(dump).expanduser())
     context, defaults = settings.model.context, settings.evaluation
     print_summary(store, context)
+    print(describe_repeat_well(store, context, defaults.max_documents), end="\n\n")
     print_sample(store)
     for warning in (
         *store.info.warnings,

@@ -1,5 +1,7 @@
 """train.py and hrope-train."""
 
+from dataclasses import replace
+
 from hrope.cli.arguments import Arguments, command, parse_arguments
 from hrope.cli.compose import check_store_alone, combinations, compose, inform, sweep_axes, train_settings
 from hrope.core.errors import HropeError
@@ -13,9 +15,11 @@ def main(argv: list[str]) -> int:
 
 def _train(arguments: Arguments) -> int:
     from hrope.cli import sweep  # here, so that --help stays quick
+    from hrope.cli.corpora import with_each_corpus
     from hrope.launch import dry_run, processes
     from hrope.training.options import TrainerOptions
 
+    arguments = replace(arguments, overrides=list(with_each_corpus(arguments.overrides)))
     axes = sweep_axes(arguments.overrides)
     if not arguments.multirun and (lists := [key for key, values in axes.items() if len(values) > 1]):
         raise HropeError(f"{lists[0]} has several values. Add -m to train them all.")

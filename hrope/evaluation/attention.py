@@ -1,19 +1,22 @@
-"""From attention to a(i, j), its log, and to sums over pairs of tokens."""
+"""One pass through the model serves every measurement of a text: a(i, j), the losses, and the keys for edits."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from data_modules.heldout import HeldOutDocument, Window
 from data_modules.store.stream import TokenStream
-from hrope.core.devices import widest_float
 from hrope.evaluation.measurement import Arrays, PerDocument
+from hrope.model.capture import Prefix
 from hrope.model.subject import Subject
 
 _FLOOR = 1e-37  # where attention has underflowed, and above the diagonal, the log stays finite
+_GPU_WEIGHTS = 2**26  # of one layer's attention, in a batch of windows
 
 
 def floored_log(attention: Tensor) -> Tensor:
@@ -23,12 +26,12 @@ def floored_log(attention: Tensor) -> Tensor:
 def log_mean_attention(layers: Iterator[Tensor]) -> Tensor:
     """a(i, j) as [batch, queries, keys]: the log of the attention, after averaging it over layers and heads."""
     first = next(layers)
-    total, heads = first.sum(dim=1), first.shape[1]
+    total, heads, count = first.sum(dim=1), first.shape[1], 1
     del first
     for layer in layers:
         total += layer.sum(dim=1)
-        heads += layer.shape[1]
-    return floored_log(total.div_(heads))
+        count += 1
+    return floored_log(total.div_(heads * count))
 
 
 def labels_of(subject: Subject, window: Window, axis: str) -> Tensor:
@@ -36,63 +39,130 @@ def labels_of(subject: Subject, window: Window, axis: str) -> Tensor:
     return window.coords[:, subject.axes.index(axis)] if subject.sees(axis) else window.true[axis]
 
 
-class FromAttention(PerDocument):
-    """A measurement of a(i, j) in each window of a text. Those of the same text share their pass."""
+def windows_at_once(subject: Subject) -> int:
+    """A GPU wants few, large operations. On a CPU a batch gains nothing, and would only take memory."""
+    return 1 if subject.device == "cpu" else max(1, _GPU_WEIGHTS // (subject.attention_shape[1] * subject.context**2))
+
+
+@dataclass
+class Seen:
+    """What the pass gives of one window. Only what some measurement `needs` is filled in."""
+
+    window: Window
+    sizes: np.ndarray  # the bytes of text in each token
+    log_attention: Tensor = field(init=False)  # a(i, j): [time, time]
+    prefix: Prefix | None = None
+    losses: Tensor = field(init=False)  # of each token but the first
+
+
+class Reader(NamedTuple):
+    """Measures one window: `layer` gets each layer's attention [heads, time, time], and `finish` gives the arrays."""
+
+    finish: Callable[[Seen], Arrays]
+    layer: Callable[[Tensor], None] | None = None
+
+
+class FromPass(PerDocument):
+    """A measurement that adds up over a document's windows. Those of the same text and labels share their pass."""
 
     def text(self, subject: Subject, document: HeldOutDocument) -> TokenStream:
         return document.load()
 
-    def shared_pass(self) -> Hashable:
-        return FromAttention
+    def label_rule(self) -> tuple[str, str] | None:
+        """An axis, and the rule whose labels are fed in place of the model's own."""
+        return None
 
-    def begin(self, subject: Subject) -> tuple[Callable[[Window, Tensor], None], Callable[[], Arrays]]:
-        """For one document: a function that takes each window with its a(i, j), and one that gives the arrays."""
+    def reads(self, number: int) -> bool:
+        """Whether it reads a document's window of that number."""
+        return True
+
+    def needs(self, subject: Subject) -> Literal["attention", "prefix", "losses"] | None:
+        """ "prefix" includes the attention. With None, the model is not run for this measurement."""
+        return "attention"
+
+    def zeros(self, subject: Subject) -> Arrays:
+        """The arrays of a document without windows, in the types in which they are kept."""
         raise NotImplementedError
 
+    def read(self, subject: Subject, seen: Seen) -> Arrays:
+        """One window's share of those arrays."""
+        raise NotImplementedError
+
+    def reader(self, subject: Subject, window: Window) -> Reader:
+        """Override this in place of `read` to see each layer."""
+        return Reader(lambda seen: self.read(subject, seen))
+
+    def shared_pass(self) -> Hashable:
+        return FromPass, self.label_rule()
+
     def measure(self, subject: Subject, document: HeldOutDocument) -> Arrays:
-        return self.measure_with([], subject, document)[0]
+        return next(self.measure_with([], subject, [document]))[0]
 
-    def measure_with(self, others: Sequence[Any], subject: Subject, document: HeldOutDocument) -> list[Arrays]:
-        begun = [measurement.begin(subject) for measurement in (self, *others)]
-        for window in subject.windows_of(self.text(subject, document), document.name):
-            log_attention = log_mean_attention(subject.attention_by_layer(window.tokens, window.coords[None]))
-            for add, _ in begun:
-                add(window, log_attention)
-            del log_attention
-        return [finish() for _, finish in begun]
+    def measure_with(
+        self, others: Sequence[Any], subject: Subject, documents: Sequence[HeldOutDocument]
+    ) -> Iterator[list[Arrays]]:
+        measurements: list[FromPass] = [self, *others]
+        read = _read_in_batches(subject, self._jobs(measurements, subject, documents))
+        upcoming = next(read, None)
+        for document in documents:
+            zeros = [measurement.zeros(subject) for measurement in measurements]
+            totals = [{key: values.astype(np.float64) for key, values in arrays.items()} for arrays in zeros]
+            while upcoming and upcoming[0] is document:
+                for total, measurement in zip(totals, measurements, strict=True):
+                    for key, values in upcoming[1].get(measurement, {}).items():
+                        total[key] += values
+                upcoming = next(read, None)
+            yield [{k: v.astype(z[k].dtype) for k, v in t.items()} for t, z in zip(totals, zeros, strict=True)]
+
+    def _jobs(
+        self, measurements: list["FromPass"], subject: Subject, documents: Sequence[HeldOutDocument]
+    ) -> Iterator["_Job"]:
+        for document in documents:
+            text = self.text(subject, document)
+            for number, window in enumerate(subject.windows_of(text, document.name, self.label_rule())):
+                readers = {each: each.reader(subject, window) for each in measurements if each.reads(number)}
+                yield _Job(document, Seen(window, text.sizes[window.start :][: len(window.tokens)]), readers)
+                if not any(each.reads(number + 1) for each in measurements):
+                    break
 
 
-class CellSums:
-    """Adds up a(i, j) by distance and displacement, on the device. `rows` keeps several apart, such as heads."""
+class _Job(NamedTuple):
+    document: HeldOutDocument
+    seen: Seen
+    readers: dict[FromPass, Reader]
 
-    def __init__(self, context: int, displacements: int, device: str, rows: int = 1) -> None:
-        # MPS has no float64, and CUDA has no deterministic form of a weighted bincount.
-        on_host = widest_float(device) != torch.float64 or torch.are_deterministic_algorithms_enabled()
-        self.device = "cpu" if on_host else device
-        self.shape = context, displacements + 2
-        self.size = context * (displacements + 2)
-        self._sums = torch.zeros(rows, self.size, dtype=torch.float64, device=self.device)
-        self._counts = torch.zeros(self.size, dtype=torch.int64, device=self.device)
 
-    def open_window(self, labels: Tensor) -> None:
-        """Count the pairs of a window, and remember their cells for `add`."""
-        labels, other = labels.to(self.device, torch.int32), self.shape[1] - 1
-        position = torch.arange(len(labels), dtype=torch.int32, device=self.device)
-        cells = labels[:, None] - labels
-        cells.masked_fill_(cells < 0, other).clamp_(max=other)
-        # Keys that are not before their query land at distance 0, which `arrays` clears.
-        self._cells = cells.add_((position[:, None] - position).clamp_(min=0), alpha=self.shape[1]).flatten()
-        self._counts += torch.bincount(self._cells, minlength=self.size)
+def _read_in_batches(
+    subject: Subject, jobs: Iterator[_Job]
+) -> Iterator[tuple[HeldOutDocument, dict[FromPass, Arrays]]]:
+    while batch := list(islice(jobs, windows_at_once(subject))):
+        _run_model(subject, batch)
+        while batch:
+            document, seen, readers = batch.pop(0)
+            yield document, {measurement: reader.finish(seen) for measurement, reader in readers.items()}
+        del seen, readers  # before the next batch needs the memory
 
-    def add(self, log_attention: Tensor, row: int = 0) -> None:
-        values = log_attention.to(self.device).flatten().double()
-        self._sums[row] += torch.bincount(self._cells, values, minlength=self.size)
 
-    def arrays(self) -> tuple[np.ndarray, np.ndarray]:
-        """Sums [rows, distance, displacement] and counts [distance, displacement]."""
-        sums, counts = (
-            self._sums.view(-1, *self.shape).cpu().numpy(),
-            self._counts.view(self.shape).cpu().numpy(),
-        )
-        sums[:, 0], counts[0] = 0, 0
-        return sums, counts.astype(np.int32)
+def _run_model(subject: Subject, batch: list[_Job]) -> None:
+    """Fill in each job's `seen`. Short windows are padded at their end, which no earlier token can notice."""
+    needs = {measurement.needs(subject) for job in batch for measurement in job.readers}
+    windows = [job.seen.window for job in batch]
+    tokens = pad_sequence([window.tokens for window in windows], batch_first=True)
+    coords = pad_sequence([window.coords for window in windows], batch_first=True)
+    lengths, prefix = [len(window.tokens) for window in windows], Prefix("prefix" in needs, "losses" in needs)
+
+    def layers() -> Iterator[Tensor]:
+        for attention in subject.attention_by_layer(tokens, coords, 0, prefix):
+            for row, (job, length) in enumerate(zip(batch, lengths, strict=True)):
+                for reader in job.readers.values():
+                    if reader.layer:
+                        reader.layer(attention[row, :, :length, :length])
+            yield attention
+
+    if needs & {"attention", "prefix"}:
+        for row, (job, length, a) in enumerate(zip(batch, lengths, log_mean_attention(layers()), strict=True)):
+            job.seen.log_attention, job.seen.prefix = a[:length, :length], prefix.of_window(row)
+    if "losses" in needs:
+        losses = subject.token_losses(tokens, coords) if prefix.losses is None else prefix.losses
+        for job, length, own in zip(batch, lengths, losses.cpu(), strict=True):
+            job.seen.losses = own[: length - 1]

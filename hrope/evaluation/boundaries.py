@@ -7,7 +7,7 @@ from torch import Tensor
 
 from data_modules.heldout import Window
 from hrope.core.seeds import derive_rng
-from hrope.evaluation.attention import labels_of, log_mean_attention
+from hrope.evaluation.attention import labels_of, log_mean_attention, windows_at_once
 from hrope.model.capture import Prefix
 from hrope.model.subject import Subject
 from hrope.positions.edits import Site, find_restarts, find_sites, set_displacement
@@ -22,22 +22,17 @@ def choose_sites(subject: Subject, window: Window, axis: str, kind: str, most: i
 
 
 class Editor:
-    """Edits of one window. The tokens before an edit cannot notice it, so only the later ones are run again."""
+    """Edits of one window. The tokens before an edit cannot notice it, so only the later ones are run again.
 
-    def __init__(self, subject: Subject, window: Window, axis: str, stop: int | None = None) -> None:
-        self.subject, self.axis = subject, axis
+    `prefix` is what the pass over the unedited window has left.
+    """
+
+    def __init__(
+        self, subject: Subject, window: Window, axis: str, prefix: Prefix | None, stop: int | None = None
+    ) -> None:
+        self.subject, self.axis, self._prefix = subject, axis, prefix
         self.tokens, self.coords = window.tokens[:stop], window.coords[:stop]
         self._restarts = find_restarts(axis, labels_of(subject, window, axis), window.true)
-        self._prefix = Prefix()
-
-    def unedited(self) -> Iterator[Tensor]:
-        """The attention by layer. Run it to its end before any edit: it leaves the keys and values behind."""
-        return self.subject.attention_by_layer(self.tokens, self.coords[None], 0, self._prefix)
-
-    def prepare(self, at: int) -> None:
-        """In place of `unedited`, where only an edit at `at` will follow."""
-        for _ in self.subject.attention_by_layer(self.tokens[:at], self.coords[None, :at], 0, self._prefix):
-            pass
 
     def edited(self, at: int, displacements: list[int], stop: int | None = None) -> Iterator[Tensor]:
         """By layer, [displacements, heads, queries from `at` to `stop`, keys]."""
@@ -47,7 +42,8 @@ class Editor:
         return self.subject.attention_by_layer(self.tokens[:stop], coords, at, self._prefix)
 
     def log_attention(self, at: int, displacements: list[int]) -> Iterator[Tensor]:
-        """a(i, j) of the queries from `at`, in batches no larger than one layer's attention over a full window."""
-        size = max(1, self.subject.context**2 // ((len(self.tokens) - at) * len(self.tokens)))
+        """a(i, j) of the queries from `at`, in batches that take no more memory than those of whole windows."""
+        room = windows_at_once(self.subject) * self.subject.context**2
+        size = max(1, room // ((len(self.tokens) - at) * len(self.tokens)))
         for first in range(0, len(displacements), size):
             yield log_mean_attention(self.edited(at, displacements[first : first + size]))

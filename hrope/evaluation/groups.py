@@ -99,9 +99,10 @@ def corpus_label(subject: Subject, everyone: list[Subject]) -> str:
 def model_label(subject: Subject, everyone: list[Subject]) -> str:
     own = subject.description
     namesakes = [other.description for other in everyone if other.description.model == own.model]
-    differences = [f"scale={own.scale}"] if len({other.scale for other in namesakes}) > 1 else []
-    same_scale = [other.settings for other in namesakes if other.scale == own.scale]
-    differences += [assignment(key, own.settings.get(key)) for key in varying(same_scale)]
+    presets = [{"scale": other.scale, "recipe": other.recipe} for other in namesakes]
+    differences = [assignment(key, getattr(own, key)) for key in varying(presets)]
+    alike = [other.settings for other in namesakes if (other.scale, other.recipe) == (own.scale, own.recipe)]
+    differences += [assignment(key, own.settings.get(key)) for key in varying(alike)]
     if own.training_fingerprint and own.training_fingerprint != subject.corpus.info.fingerprint:
         versions = {other.training_fingerprint for other in namesakes if other.trained_on == own.trained_on}
         differences.append(

@@ -50,12 +50,8 @@ class Measurement(Settings):
         raise NotImplementedError
 
     def shared_pass(self) -> Hashable:
-        """Measurements for which this is equal are made together, in one pass through the model."""
+        """Only a `PerDocument` can share its pass through the model: with those for which this is equal."""
         return self
-
-    def part_with(self, others: Sequence[Any], subject: Subject, sample: Sample, index: int) -> list[Arrays]:
-        """One of the `parts` of this measurement, and the same part of the others that share its pass."""
-        return [measurement.parts(subject, sample)[index]() for measurement in (self, *others)]
 
 
 class PerDocument(Measurement):
@@ -63,25 +59,29 @@ class PerDocument(Measurement):
         """Arrays of the same shapes for every document."""
         raise NotImplementedError
 
-    def measure_with(self, others: Sequence[Any], subject: Subject, document: HeldOutDocument) -> list[Arrays]:
-        return [measurement.measure(subject, document) for measurement in (self, *others)]
+    def measure_with(
+        self, others: Sequence[Any], subject: Subject, documents: Sequence[HeldOutDocument]
+    ) -> Iterator[list[Arrays]]:
+        """For each document, the arrays of this measurement and of the others that share its pass."""
+        for document in documents:
+            yield [measurement.measure(subject, document) for measurement in (self, *others)]
 
     def parts(self, subject: Subject, sample: Sample) -> list[Callable[[], Arrays]]:
         def part(index: int) -> Arrays:
-            return self.part_with([], subject, sample, index)[0]
+            return _measure_part([self], subject, sample, index)[0]
 
         return [
             partial(part, index) for index in range(math.ceil(len(sample.documents(subject)) / _DOCUMENTS_PER_PART))
         ]
 
-    def part_with(self, others: Sequence[Any], subject: Subject, sample: Sample, index: int) -> list[Arrays]:
-        documents = sample.documents(subject)[index * _DOCUMENTS_PER_PART :][:_DOCUMENTS_PER_PART]
-        joined: list[Arrays] = [{} for _ in (self, *others)]
-        for document in documents:
-            measured = self.measure_with(others, subject, document)
-            rows = [{k: v if k.startswith(TOTAL) else np.asarray(v)[None] for k, v in m.items()} for m in measured]
-            joined = [_join(iter(both)) for both in zip(joined, rows, strict=True)]
-        return joined
+
+def _measure_part(sharing: Sequence[Any], subject: Subject, sample: Sample, index: int) -> list[Arrays]:
+    documents = sample.documents(subject)[index * _DOCUMENTS_PER_PART :][:_DOCUMENTS_PER_PART]
+    joined: list[Arrays] = [{} for _ in sharing]
+    for measured in sharing[0].measure_with(sharing[1:], subject, documents):
+        rows = [{k: v if k.startswith(TOTAL) else np.asarray(v)[None] for k, v in m.items()} for m in measured]
+        joined = [_join(iter(both)) for both in zip(joined, rows, strict=True)]
+    return joined
 
 
 def _join(parts: Iterator[Arrays]) -> Arrays:
@@ -135,10 +135,10 @@ def missing_pieces(tasks: list[Task]) -> list[Piece]:
 
 
 def measure_piece(index: int, tasks: list[Task]) -> None:
-    first, others = tasks[0], [task.measurement for task in tasks[1:]]
-    for task, arrays in zip(
-        tasks, first.measurement.part_with(others, first.subject, first.sample, index), strict=True
-    ):
+    subject, sample, sharing = tasks[0].subject, tasks[0].sample, [task.measurement for task in tasks]
+    alone = len(sharing) == 1
+    parts = [sharing[0].parts(subject, sample)[index]()] if alone else _measure_part(sharing, subject, sample, index)
+    for task, arrays in zip(tasks, parts, strict=True):
         _write(task.folder / _PART_FILE.format(index), arrays)
 
 

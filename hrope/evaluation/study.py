@@ -6,8 +6,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import lru_cache
 
-import numpy as np
-
 from data_modules.build.cache import cache_root
 from hrope.config import EvaluateSettings
 from hrope.core.seeds import derive_seed
@@ -15,9 +13,7 @@ from hrope.evaluation.groups import Group, form_groups, form_pairs, partition
 from hrope.evaluation.measurement import Arrays, Measurement, Sample, Task
 from hrope.evaluation.variants import form_comparisons
 from hrope.model.subject import Subject
-from hrope.stats.intervals import Sampling
-
-_ENOUGH_SOURCES = 10
+from hrope.stats.intervals import Sampling, resampling_units
 
 
 class Study:
@@ -64,12 +60,11 @@ class Study:
     def sampling(self, group: Group, bootstrap: bool = True) -> Sampling:
         """The units of resampling: the documents' sources, or the documents where there are few sources."""
         sources = [document.source for document in self._samples[id(group.first)].documents(group.first)]
-        distinct, units = np.unique(sources, return_inverse=True)
-        if len(distinct) < min(_ENOUGH_SOURCES, len(sources)):
-            units = np.arange(len(sources))
+        units, optimistic = resampling_units(sources)
+        if optimistic:
             self._optimistic.add(group.corpus)
             self.notify(
-                f"The held-out documents of {group.corpus} are pieces of only {len(distinct)} source(s), "
+                f"The held-out documents of {group.corpus} are pieces of only {len(set(sources))} source(s), "
                 "so their intervals are optimistic."
             )
         seed = derive_seed(self.settings.seed, "documents", group.first.corpus.info.fingerprint)

@@ -11,6 +11,14 @@ from hrope.evaluation.groups import Group, assignment, corpus_label, model_label
 from hrope.runs.identity import flatten, in_short
 
 _CORPUS_KEYS = set(CorpusSettings.model_fields) - OPERATIONAL | {"name"}
+# A scale or a recipe is compared as a whole: with the settings that begin so, which are those that it gives.
+_PRESETS = {
+    "recipe": ("model.activation", "model.zero_init", "optim.schedule", "optim.stable", "optim.final", "optim.muon"),
+    "scale": (
+        *("model.layers", "model.heads", "model.width", "model.context", "model.dropout", "steps", "batch_size"),
+        *("optim.lr", "optim.warmup", "validat", "corpus.tokenizer", "corpus.vocab_size", "corpus.max_tokens"),
+    ),
+}
 _TEXT = "the text"  # a key for what was trained on and measured on, beyond the corpus's settings
 
 
@@ -32,7 +40,8 @@ def _settings_of(group: Group) -> dict[str, Any]:
     own, corpus = subject.description, subject.corpus.info
     table = own.settings | flatten({"corpus": corpus.settings.model_dump(mode="json", include=_CORPUS_KEYS)})
     table["trainer.precision"] = table.pop("precision", None)
-    return table | {"model.name": own.model, _TEXT: (own.training_fingerprint, corpus.fingerprint)}
+    presets = {"scale": own.scale, "recipe": own.recipe}
+    return table | presets | {"model.name": own.model, _TEXT: (own.training_fingerprint, corpus.fingerprint)}
 
 
 def _as_written(value: object) -> str:
@@ -51,17 +60,19 @@ def form_comparisons(groups: list[Group], settings: EvaluateSettings) -> tuple[l
     of_corpus = any(key.startswith("corpus.") for key in keys)
 
     def value(table: dict[str, Any]) -> str:
-        shown = [key for key in ("model.name", "corpus.name") if key in keys] or keys
+        shown = [key for key in ("model.name", "corpus.name", *_PRESETS) if key in keys] or keys
         parts = (assignment(key.removeprefix("corpus."), table.get(key)) for key in shown)
         return ", ".join(parts) if len(shown) > 1 else _as_written(table.get(shown[0]))
 
     def other_differences(a: Group, b: Group) -> list[str]:
-        differing = [key for key in varying([tables[a], tables[b]]) if key not in keys]
+        differing = [key for key in varying([tables[a], tables[b]]) if key not in (*keys, *_PRESETS)]
         return [key for key in differing if not (key == _TEXT and of_corpus)]
 
     values = {group: value(table) for group, table in tables.items()}
     in_order = sorted(tables, key=lambda group: [_sort_key(tables[group].get(key)) for key in keys])
-    default = value(flatten(TrainSettings().model_dump(mode="json")) | {"trainer.precision": "32-true"})
+    default = value(
+        flatten(TrainSettings().model_dump(mode="json")) | {"trainer.precision": "32-true", "recipe": "standard"}
+    )
     base = default if default in values.values() else values[in_order[0]]
     if settings.baseline is not None and (base := _as_written(settings.baseline)) not in values.values():
         raise unknown_choice("baseline", base, set(values.values()))
@@ -95,7 +106,7 @@ def _compared_keys(names: tuple[str, ...], tables: dict[Group, dict[str, Any]]) 
         if not below:
             choices = ", ".join(everything) or "their seeds at most"
             raise HropeError(f"compare={name}: the runs do not differ in that. They differ in: {choices}.")
-        keys += below
+        keys += below + [key for key in everything if key.startswith(_PRESETS.get(name, ()))]
     return keys
 
 

@@ -1,16 +1,17 @@
-"""Read attention and hidden states one layer at a time, without the vocabulary head."""
+"""Read attention and hidden states one layer at a time. The vocabulary head runs only where losses are wanted."""
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from hrope.model.loss import token_losses
 from hrope.model.transformer import Transformer
 
-_QUERY_BLOCK = 128  # a block needs only the keys up to its end, which skips most of the masked half
+_CPU_QUERY_BLOCK = 128  # a block needs only the keys up to its end, which skips most of the masked half
 
 # From tokens [batch, time] and their coords to the residual stream [batch, time, width], layer by layer.
 Continuation = Callable[[Tensor, Tensor], Iterator[Tensor]]
@@ -18,19 +19,26 @@ Continuation = Callable[[Tensor, Tensor], Iterator[Tensor]]
 
 @dataclass
 class Prefix:
-    """The keys and values of one window. An edit at token `n` leaves those of the tokens before it valid."""
+    """What a pass leaves behind. An edit at token `n` leaves the keys and values of the tokens before it valid."""
 
-    keys: list[Tensor] = field(default_factory=list)  # per layer: [1, heads, time, head_dim]
+    keeps_keys: bool = True
+    keeps_losses: bool = False
+    keys: list[Tensor] = field(default_factory=list)  # per layer: [windows, heads, time, head_dim]
     values: list[Tensor] = field(default_factory=list)
+    losses: Tensor | None = None  # [windows, time - 1]; None from a model that needs a pass of its own for them
+    row: int = 0  # the window that `before` takes
+
+    def of_window(self, row: int) -> "Prefix":
+        return replace(self, row=row)
 
     def before(self, layer: int, length: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """The first `length` of ours in front of a batch of later ones."""
         if not length:
             return keys, values
-        size = len(keys), -1, -1, -1
+        size = keys.shape[0], -1, -1, -1
         return (
-            torch.cat((self.keys[layer][:, :, :length].expand(size), keys), dim=2),
-            torch.cat((self.values[layer][:, :, :length].expand(size), values), dim=2),
+            torch.cat((self.keys[layer][self.row, :, :length].expand(size), keys), dim=2),
+            torch.cat((self.values[layer][self.row, :, :length].expand(size), values), dim=2),
         )
 
 
@@ -40,47 +48,76 @@ def attention_by_layer(
 ) -> Iterator[Tensor]:
     """Each layer's weights [batch, heads, queries, keys], for the queries from `first_query` on.
 
-    tokens: [time]; coords: [batch, time, axes]. From query 0, an empty `prefix` is filled; from a
+    tokens: [time] or [batch, time]; coords: [batch, time, axes]. From query 0, an empty `prefix` is filled; from a
     later one it supplies the earlier tokens. Every layer overwrites the same tensor.
     """
-    batch, length = len(coords), len(tokens)
-    query_coords = coords[:, first_query:]
+    (batch, length, _), prefix = coords.shape, prefix or Prefix(keeps_keys=False)
+    tokens, query_coords = tokens.expand(batch, -1), coords[:, first_query:]
     rotate, bias = model.positions.rotation(query_coords), model.positions.bias(query_coords, coords)
-    x = model.embed(tokens[first_query:].expand(batch, -1), query_coords)
+    x = model.embed(tokens[:, first_query:], query_coords)
     weights = x.new_zeros(batch, model.settings.heads, length - first_query, length)
+    attend = (_attend_in_blocks if x.is_cpu else _attend_at_once)(weights, bias)
+    with_losses = prefix.keeps_losses and not first_query
     for layer, block in enumerate(model.blocks):
         queries, keys, values = block.project(x, rotate)  # type: ignore[operator]
-        if prefix is not None and first_query:
+        if first_query:
             keys, values = prefix.before(layer, first_query, keys, values)
-        elif prefix is not None:
+        elif prefix.keeps_keys:
             prefix.keys.append(keys)
-            prefix.values.append(values)
-        is_last = layer == len(model.blocks) - 1
-        attended = _attend(queries, keys, None if is_last else values, bias, weights)
+            prefix.values.append(values.contiguous())  # a view would keep the queries and keys twice
+        goes_on = with_losses or layer < len(model.blocks) - 1
+        attended = attend(queries * model.settings.head_dim**-0.5, keys, values if goes_on else None)
         yield weights
-        if attended:
-            x = block.update(x, torch.cat(attended, dim=2))  # type: ignore[operator]
+        if goes_on:
+            x = block.update(x, attended)  # type: ignore[operator]
+    if with_losses:
+        prefix.losses = next_token_losses(model.final_norm(x[:, :-1]), model.embedding.weight, tokens)
 
 
-def _attend(queries: Tensor, keys: Tensor, values: Tensor | None, bias: Tensor | None, out: Tensor) -> list[Tensor]:
-    """Write the causal attention weights to `out`, and return what each block of queries reads."""
-    count, earlier = queries.shape[2], keys.shape[2] - queries.shape[2]
-    queries, keys = queries / math.sqrt(queries.shape[-1]), keys.contiguous()
-    values = values if values is None else values.contiguous()
-    future = out.new_full((_QUERY_BLOCK, _QUERY_BLOCK), -math.inf).triu(1)
-    attended = []
-    for start in range(0, count, _QUERY_BLOCK):
-        stop = min(start + _QUERY_BLOCK, count)
-        visible = earlier + stop
-        scores = queries[:, :, start:stop] @ keys[:, :, :visible].mT
-        if bias is not None:
-            scores += bias[:, :, start:stop, :visible]
-        scores[..., earlier + start :] += future[: stop - start, : stop - start]
-        weights = torch.softmax(scores, dim=-1, out=scores)
-        out[:, :, start:stop, :visible] = weights
-        if values is not None:
-            attended.append(weights @ values[:, :, :visible])
-    return attended
+def next_token_losses(hidden: Tensor, head: Tensor, tokens: Tensor) -> Tensor:
+    """[..., time - 1], from the final states of all tokens but the last."""
+    targets = tokens[..., 1:]
+    return token_losses(hidden.flatten(0, -2), head, targets.flatten()).view(targets.shape)
+
+
+# From scaled queries, keys and perhaps values to what the queries read. The causal weights go to the maker's `out`.
+Attend = Callable[[Tensor, Tensor, Tensor | None], Tensor | None]
+
+
+def _attend_at_once(out: Tensor, bias: Tensor | None) -> Attend:
+    """The fewest operations, for a GPU."""
+    count, length = out.shape[2:]
+    mask = out.new_full((count, length), -math.inf).triu(length - count + 1)
+    mask = mask if bias is None else mask + bias
+
+    def attend(queries: Tensor, keys: Tensor, values: Tensor | None) -> Tensor | None:
+        torch.softmax((queries @ keys.mT).add_(mask), dim=-1, out=out)
+        return None if values is None else out @ values
+
+    return attend
+
+
+def _attend_in_blocks(out: Tensor, bias: Tensor | None) -> Attend:
+    """The least arithmetic, for a CPU."""
+    count, earlier = out.shape[2], out.shape[3] - out.shape[2]
+    future = out.new_full((_CPU_QUERY_BLOCK, _CPU_QUERY_BLOCK), -math.inf).triu(1)
+
+    def attend(queries: Tensor, keys: Tensor, values: Tensor | None) -> Tensor | None:
+        keys, values, attended = keys.contiguous(), None if values is None else values.contiguous(), []
+        for start in range(0, count, _CPU_QUERY_BLOCK):
+            stop = min(start + _CPU_QUERY_BLOCK, count)
+            visible = earlier + stop
+            scores = queries[:, :, start:stop] @ keys[:, :, :visible].mT
+            if bias is not None:
+                scores += bias[:, :, start:stop, :visible]
+            scores[..., earlier + start :] += future[: stop - start, : stop - start]
+            weights = torch.softmax(scores, dim=-1, out=scores)
+            out[:, :, start:stop, :visible] = weights
+            if values is not None:
+                attended.append(weights @ values[:, :, :visible])
+        return torch.cat(attended, dim=2) if attended else None
+
+    return attend
 
 
 def after_prefix(model: Transformer, prefix_tokens: Tensor, prefix_coords: Tensor) -> Continuation:

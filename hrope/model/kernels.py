@@ -92,3 +92,7 @@ def causal_attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         part = functional.scaled_dot_product_attention(block, keys[:, :, :stop], values[:, :, :stop], mask[:, :stop])
         parts.append(part.transpose(1, 2))
     return torch.cat(parts, dim=1).transpose(1, 2)
+
+
+def squared_relu(x: Tensor) -> Tensor:
+    return functional.relu(x).square()

@@ -60,17 +60,26 @@ def _through_head(
         for start in range(0, len(hidden), size):
             rows, wanted = hidden[start : start + size].to(dtype), targets[start : start + size, None]
             logits = product(rows, head, buffer[: len(rows)])
-            loss, for_logits = softmax_step(logits, wanted, vocab)
             counted = wanted >= 0
-            losses.append((loss * counted).squeeze(1))
-            if gradients is not None:
+            if gradients is None:
+                loss = _loss_alone(logits[:, :vocab], wanted)
+            else:
+                loss, for_logits = softmax_step(logits, wanted, vocab)
                 gradients[0][start : start + size] = product(for_logits, head.T) * counted
                 if in_place:
                     add_weight_gradient(gradients[1], rows * counted, for_logits)
                 else:
                     gradients[1].add_((for_logits.T @ (rows * counted))[:vocab])
-            del logits, for_logits  # before the next chunk's exist
+                del for_logits
+            losses.append((loss * counted).squeeze(1))
+            del logits  # before the next chunk's exist
     return torch.cat(losses)
+
+
+def _loss_alone(logits: Tensor, targets: Tensor) -> Tensor:
+    """Each row's loss. Logits in full precision are overwritten."""
+    wide = logits if logits.itemsize >= 4 else logits.float()
+    return -torch.log_softmax(wide, dim=1, out=wide).gather(1, targets.clamp(min=0))
 
 
 def _step_in_place(logits: Tensor, targets: Tensor, vocab: int) -> tuple[Tensor, Tensor]:

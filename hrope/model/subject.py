@@ -69,10 +69,13 @@ class Subject(Protocol):
     def attention_by_layer(
         self, tokens: Tensor, coords: Tensor, first_query: int = 0, prefix: Prefix | None = None
     ) -> Iterator[Tensor]:
-        """Each layer's weights [batch, heads, queries, keys], for tokens [time] and coords [batch, time, axes]."""
+        """Each layer's weights [batch, heads, queries, keys], for coords [batch, time, axes] and their tokens.
+
+        The tokens are [time] if the whole batch shares them.
+        """
 
     def token_losses(self, tokens: Tensor, coords: Tensor) -> Tensor:
-        """The loss of each token but the first, in nats: [time - 1]."""
+        """The loss of each token but the first, in nats: [time - 1]. A batch of windows gives a batch of those."""
 
     def attention(self, tokens: Tensor, coords: Tensor) -> Tensor:
         """All attention weights [layers, heads, time, time], for tokens [time] and coords [time, axes]."""

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from hrope.config import ModelSettings
 from hrope.core.seeds import derive_seed
-from hrope.model.kernels import Linear, causal_attention
+from hrope.model.kernels import Linear, causal_attention, squared_relu
 from hrope.model.loss import chunked_cross_entropy
 from hrope.positions.rotary import Rotation
 from hrope.positions.schemes import INIT_STD, build_scheme
@@ -20,6 +20,7 @@ class Block(nn.Module):
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__()
         width, self.heads = settings.width, settings.heads
+        self.activation = functional.gelu if settings.activation == "gelu" else squared_relu
         self.attention_norm = nn.LayerNorm(width, bias=False)
         self.qkv = Linear(width, 3 * width)
         self.attention_out = Linear(width, width)
@@ -38,13 +39,17 @@ class Block(nn.Module):
     def update(self, x: Tensor, attended: Tensor) -> Tensor:
         """The residual stream after this block, given what its heads read."""
         x = x + self.dropout(self.attention_out(attended.transpose(1, 2).flatten(2)))
-        return x + self.dropout(self.mlp_out(functional.gelu(self.mlp_in(self.mlp_norm(x)))))
+        return x + self.dropout(self.mlp_out(self.activation(self.mlp_in(self.mlp_norm(x)))))
 
     def forward(self, x: Tensor, rotate: Rotation | None, mask: Tensor | None) -> Tensor:
         queries, keys, values = self.project(x, rotate)
         if mask is None:
             return self.update(x, causal_attention(queries, keys, values))
         return self.update(x, functional.scaled_dot_product_attention(queries, keys, values, mask.to(queries.dtype)))
+
+
+def _run_block(block: nn.Module, x: Tensor, rotate: Rotation | None, mask: Tensor | None) -> Tensor:
+    return block(x, rotate, mask)
 
 
 class Transformer(nn.Module):
@@ -60,7 +65,7 @@ class Transformer(nn.Module):
         super().__init__()
         self.settings, self.auto_bases = settings, dict(auto_bases or {})
         self.activation_checkpointing = False
-        self._compiled_hidden: Callable[[Tensor, Tensor], Tensor] | None = None
+        self._compiled_block: Callable[..., Tensor] | None = None
         self.embedding = nn.Embedding(vocab_size, settings.width)
         self.positions = build_scheme(settings, self.auto_bases)
         self.dropout = nn.Dropout(settings.dropout)
@@ -71,7 +76,9 @@ class Transformer(nn.Module):
     def _initialise(self, seed: int) -> None:
         """Each matrix has a generator of its own, so variants agree on every matrix that they share."""
         for name, weight in self.named_parameters():
-            if weight.ndim == 2:
+            if name.endswith("_out.weight") and self.settings.zero_init:
+                nn.init.zeros_(weight)
+            elif weight.ndim == 2:
                 shrink = math.sqrt(2 * len(self.blocks)) if name.endswith("_out.weight") else 1
                 generator = torch.Generator().manual_seed(derive_seed(seed, "weights", name))
                 nn.init.normal_(weight, std=INIT_STD / shrink, generator=generator)
@@ -87,11 +94,12 @@ class Transformer(nn.Module):
             mask = mask + torch.full(mask.shape[-2:], -math.inf, device=mask.device).triu(1)
         x = self.embed(tokens, coords)
         yield x
+        run = self._compiled_block if self._compiled_block and self.training else _run_block
         for block in self.blocks:
             if self.activation_checkpointing and self.training:
-                x = checkpoint(block, x, rotate, mask, use_reentrant=False)
+                x = checkpoint(run, block, x, rotate, mask, use_reentrant=False)
             else:
-                x = block(x, rotate, mask)
+                x = run(block, x, rotate, mask)
             yield x
 
     def hidden(self, tokens: Tensor, coords: Tensor) -> Tensor:
@@ -105,10 +113,9 @@ class Transformer(nn.Module):
 
     def loss(self, tokens: Tensor, coords: Tensor, targets: Tensor) -> Tensor:
         """Cross-entropy in nats, summed over the targets that are not negative."""
-        compiled = self._compiled_hidden if self.training else None
-        hidden = (compiled or self.hidden)(tokens, coords).flatten(0, 1)
-        return chunked_cross_entropy(hidden, self.embedding.weight, targets.flatten(), compiled is not None)
+        hidden, compiled = self.hidden(tokens, coords).flatten(0, 1), self.training and bool(self._compiled_block)
+        return chunked_cross_entropy(hidden, self.embedding.weight, targets.flatten(), compiled)
 
     def compile_training(self, enabled: bool = True) -> None:
-        """Compile what a training step runs, in place, so that the weights keep their names."""
-        self._compiled_hidden = torch.compile(self.hidden, fullgraph=True, dynamic=False) if enabled else None
+        """Compile what a training step runs. All blocks share one compiled graph, and the weights keep their names."""
+        self._compiled_block = torch.compile(_run_block, fullgraph=True, dynamic=False) if enabled else None

@@ -32,9 +32,13 @@ class Site:
     at: int
     stop: int
 
+    def box(self, later_rows: Tensor) -> Tensor:
+        """The later part's queries by the earlier part's keys. later_rows: [..., queries from `at`, keys]"""
+        return later_rows[..., : self.stop - self.at, self.start : self.at]
+
     def across(self, later_rows: Tensor) -> Tensor:
-        """The mean over later queries and earlier keys. later_rows: [..., queries from `at`, keys]"""
-        return later_rows[..., : self.stop - self.at, self.start : self.at].mean(dim=(-2, -1))
+        """The mean over those pairs."""
+        return self.box(later_rows).mean(dim=(-2, -1))
 
     def within(self, later_rows: Tensor) -> Tensor:
         """The mean over the same queries' pairs inside their own part."""

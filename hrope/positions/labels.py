@@ -116,6 +116,8 @@ class Labeller:
         self, axis: str, tokens: np.ndarray, true: dict[str, np.ndarray], key: tuple[int | str, ...]
     ) -> np.ndarray:
         rule = self.settings.axes[axis].rule
+        if rule == "real":  # the commonest rule, which needs no random numbers
+            return true[axis]
         nested = self.settings.indexing == "nested" and rule in tuple(BOUNDARY_RULES)
         unit = "sentence" if axis == "token" else axis  # a nested token index has the sentences' boundaries
         density = self._densities.get(unit, 0.0)

@@ -20,15 +20,17 @@ class Rotation:
     def __init__(self, angles: Tensor, dtype: torch.dtype) -> None:
         """angles: [..., 1, time, planes]"""
         self.cos, self.sin = angles.cos().to(dtype), angles.sin().to(dtype)
-        # One complex product is the fastest form on a CPU. The compiler and bf16 need real arithmetic.
-        eager_cpu = angles.device.type == "cpu" and not torch.compiler.is_compiling()
-        self._turn = torch.complex(self.cos, self.sin) if eager_cpu else None
+        # One complex product is the fastest form without a compiler. The compiler and MPS need real arithmetic.
+        takes_complex = angles.device.type in ("cpu", "cuda") and not torch.compiler.is_compiling()
+        self._turn = torch.complex(self.cos, self.sin) if takes_complex else None
 
     def __call__(self, x: Tensor) -> Tensor:
         """x: [..., heads, time, head_dim]. Plane k is the channels 2k and 2k + 1."""
         pairs = x.unflatten(-1, (-1, 2))
-        if self._turn is not None and x.dtype == self.cos.dtype and _is_complex_layout(pairs):
-            return torch.view_as_real(torch.view_as_complex(pairs) * self._turn).flatten(-2)
+        if not torch.compiler.is_compiling() and self._turn is not None:
+            pairs = pairs.to(torch.promote_types(x.dtype, self.cos.dtype))
+            if _is_complex_layout(pairs):
+                return torch.view_as_real(torch.view_as_complex(pairs) * self._turn).flatten(-2).to(x.dtype)
         first, second = pairs.unbind(-1)
         rotated = (first * self.cos - second * self.sin, first * self.sin + second * self.cos)
         return torch.stack(rotated, dim=-1).flatten(-2).to(x.dtype)

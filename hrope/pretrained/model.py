@@ -19,8 +19,7 @@ from hrope.config import Description, EvaluationDefaults
 from hrope.core.errors import HropeError
 from hrope.core.files import file_digest
 from hrope.core.seeds import digest
-from hrope.model.capture import Continuation, Prefix
-from hrope.model.loss import token_losses
+from hrope.model.capture import Continuation, Prefix, next_token_losses
 from hrope.model.subject import Subject
 from hrope.pretrained.layers import FAMILIES, walk
 
@@ -124,10 +123,10 @@ class Pretrained(Subject):
 
     @torch.no_grad()
     def token_losses(self, tokens: Tensor, coords: Tensor) -> Tensor:
-        tokens, positions = tokens.to(self.device), coords[None, :-1, TOKEN_COLUMN].to(self.device)
-        inputs = {"attention_mask": torch.ones_like(tokens[None, :-1]), "position_ids": positions, "use_cache": False}
-        hidden = self.model.base_model(tokens[None, :-1], **inputs).last_hidden_state[0]
-        return token_losses(hidden, self.model.get_output_embeddings().weight, tokens[1:])
+        tokens, positions = tokens.to(self.device), torch.atleast_2d(coords[..., :-1, TOKEN_COLUMN]).to(self.device)
+        inputs = {"attention_mask": torch.ones_like(positions), "position_ids": positions, "use_cache": False}
+        hidden = self.model.base_model(torch.atleast_2d(tokens)[:, :-1], **inputs).last_hidden_state
+        return next_token_losses(hidden, self.model.get_output_embeddings().weight, tokens)
 
     def after_prefix(self, prefix_tokens: Tensor, prefix_coords: Tensor) -> Continuation:
         from transformers import DynamicCache

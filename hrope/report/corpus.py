@@ -1,5 +1,6 @@
 """What hrope-prepare shows of a store: its counts, a sample, and whether a well could be measured on it."""
 
+import math
 from itertools import islice
 
 import numpy as np
@@ -7,11 +8,14 @@ from rich.console import Console
 from rich.text import Text
 
 from data_modules.build.splits import HELD_OUT
+from data_modules.heldout import held_out_documents
 from data_modules.settings import SPLITS
 from data_modules.store import Split, Store
 from data_modules.windows import document_windows
 from hrope.core.console import print_table, printable
 from hrope.stats.curves import supported_cells
+from hrope.stats.intervals import Sampling, resampling_units
+from hrope.stats.repeats import repeat_sums, repeat_well
 from hrope.stats.well import FEWEST_DISPLACEMENTS, MIN_DOCUMENTS
 
 QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)
@@ -87,6 +91,23 @@ def pair_counts(paragraph: np.ndarray, context: int, displacements: int) -> np.n
             position - first + 1, minlength=context + 1
         )
     return counts.cumsum(axis=1)[:, :context]
+
+
+def describe_repeat_well(store: Store, context: int, max_documents: int | None) -> str:
+    """The text's own well, on the documents that `corpus_stats` would take."""
+    if not store.has("test"):
+        return "Repeat well: there are no test documents."
+    documents = held_out_documents(store, "test", context, None, max_documents)
+    sums = repeat_sums(documents, context)
+    resampling = Sampling(resampling_units([d.source for d in documents])[0], draws=0).resample(sums.sum(axis=1) > 0)
+    found = resampling.estimate(repeat_well(sums, resampling.weights)[:, None])
+    if math.isnan(found.low):
+        return "Repeat well: too few test documents have three paragraphs in a window, and tokens that recur."
+    return (
+        f"Repeat well: {found.value:+.3f} [{found.low:+.3f}, {found.high:+.3f}]. At equal distance, a rare "
+        f"token recurs {abs(math.expm1(found.value)):.0%} {'less' if found.value < 0 else 'more'} often two "
+        "paragraphs back than in its own paragraph. docs/results.md sets this against the wells of trained models."
+    )
 
 
 def print_summary(store: Store, context: int) -> None:

@@ -67,10 +67,18 @@ def identity(settings: TrainSettings, inputs: Inputs, without: tuple[str, ...] =
     return digest({key: value for key, value in chosen.items() if value != {}})[:10]
 
 
+def name_parts(settings: TrainSettings) -> list[str]:
+    """The model, corpus and scale, then the recipe unless it is the standard one, then any tag."""
+    recipe = settings.recipe_name if settings.recipe_name != "standard" else None
+    return list(filter(None, (settings.model.name, settings.corpus.name, settings.scale_name, recipe, settings.tag)))
+
+
 def readable_name(settings: TrainSettings, *more: str) -> str:
-    parts = [settings.model.name, settings.corpus.name, settings.scale_name, settings.tag, *more]
+    parts = [*name_parts(settings), *more]
     # A file's name may have 255 bytes, and a character takes up to four.
-    return "-".join(safe_name(part).encode()[:48].decode(errors="ignore") for part in parts if part)
+    return "-".join(
+        safe_name(part).encode()[: min(48, 240 // len(parts) - 1)].decode(errors="ignore") for part in parts
+    )
 
 
 def run_folder(settings: TrainSettings, inputs: Inputs) -> Path:
@@ -106,7 +114,7 @@ def in_short(value: Any) -> str:
 def name_variant(settings: TrainSettings, keys: Iterable[str]) -> str:
     """The overridden `keys` that shape the result, with their values, as in "indexing=global,optim.lr=0.001".
 
-    The model, corpus, scale, tag and seed are left out: a run's name has them anyway.
+    The model, corpus, scale, recipe, tag and seed are left out: a run's name has them anyway.
     """
     shaping = settings.model_dump(mode="json", include=RESULT_SETTINGS - {"seed", "tag"} | {"corpus"})
     values = flatten(shaping | {"trainer": {"precision": settings.trainer.get("precision")}})
@@ -139,4 +147,5 @@ def describe(manifest: Manifest) -> Description:
         flatten(chosen),
         config.corpus.name,
         manifest.corpus_fingerprint,
+        config.recipe_name,
     )

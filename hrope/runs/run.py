@@ -15,8 +15,7 @@ from data_modules.store.stream import TokenStream
 from hrope.core.errors import HropeError
 from hrope.core.files import file_digest
 from hrope.core.seeds import digest
-from hrope.model.capture import Continuation, Prefix, after_prefix, attention_by_layer
-from hrope.model.loss import token_losses
+from hrope.model.capture import Continuation, Prefix, after_prefix, attention_by_layer, next_token_losses
 from hrope.model.subject import Subject
 from hrope.model.transformer import Transformer
 from hrope.positions.labels import Labeller
@@ -171,8 +170,9 @@ class Run(Subject):
     @torch.no_grad()
     def token_losses(self, tokens: Tensor, coords: Tensor) -> Tensor:
         tokens, coords = tokens.to(self.device), coords.to(self.device)
-        hidden = self.model.hidden(tokens[None, :-1], coords[None, :-1])[0]
-        return token_losses(hidden, self.model.embedding.weight, tokens[1:])
+        batch = torch.atleast_2d(tokens)
+        hidden = self.model.hidden(batch[:, :-1], coords.expand(*batch.shape, -1)[:, :-1])
+        return next_token_losses(hidden, self.model.embedding.weight, tokens)
 
 
 def load_run(path: str | Path, checkpoint: str | int = "last", device: str = "cpu", allow_code: bool = False) -> Run:

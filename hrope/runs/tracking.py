@@ -11,7 +11,7 @@ from typing import Any
 
 from hrope.config import LoggerSettings
 from hrope.core.processes import within_deadline
-from hrope.runs.identity import group_name
+from hrope.runs.identity import group_name, name_parts
 from hrope.runs.manifest import METRICS_FILE, Inputs, Manifest
 
 log = logging.getLogger("hrope")
@@ -151,7 +151,7 @@ def wandb_description(manifest: Manifest, folder: Path, job_type: str = "train")
         "name": " ".join(filter(None, (folder.name, settings.variant))),
         "group": group_name(settings, manifest),
         "job_type": job_type,
-        "tags": [settings.model.name, settings.corpus.name, settings.scale_name, settings.tag],
+        "tags": name_parts(settings),
         "config": config | {"folder": folder.name},
     }
 

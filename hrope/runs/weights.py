@@ -10,8 +10,8 @@ from hrope.core.errors import HropeError
 from hrope.core.files import atomic_write
 
 
-def save_weights(model: nn.Module, path: Path, step: int) -> None:
-    tensors = {name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()}
+def save_weights(weights: dict[str, Tensor], path: Path, step: int) -> None:
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in weights.items()}
     with atomic_write(path) as file:
         file.write(safetensors.torch.save(tensors, metadata={"step": str(step)}))
 

@@ -15,6 +15,7 @@ from hrope.core.seeds import derive_rng
 
 LEVEL = 0.95
 _POWER = 0.8
+_ENOUGH_SOURCES = 10
 _MOST_GROWTH = 1000
 _RATIOS = np.concatenate(([0], np.geomspace(1e-2, 1e3, 1200)))
 
@@ -52,6 +53,13 @@ class Estimate:
 
     def without_interval(self) -> "Estimate":
         return replace(self.blank(), value=self.value)
+
+
+def resampling_units(sources: list[str]) -> tuple[np.ndarray, bool]:
+    """The unit of each document, which is its source; or itself where sources are few, which is then optimistic."""
+    distinct, units = np.unique(sources, return_inverse=True)
+    optimistic = len(distinct) < min(_ENOUGH_SOURCES, len(sources))
+    return np.arange(len(sources)) if optimistic else units, optimistic
 
 
 @dataclass(frozen=True)

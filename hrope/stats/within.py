@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from hrope.stats.intervals import Estimate, Sampling
 
@@ -17,37 +19,59 @@ SIZE = REACH + 2  # the indicators, then the log attention
 _NEGLIGIBLE = 1e-12  # of the pairs: an eigenvalue this small is rounding
 
 
-def window_products(log_attention: np.ndarray, labellings: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """For each labelling of a window, the cross products [SIZE, SIZE] and the pairs at each displacement [REACH].
+def window_products(log_attention: Tensor, labellings: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """The cross products [SIZE, SIZE] and the pairs at each displacement [REACH] of one window.
 
-    The products are those of the indicators and the log attention, once both effects have been taken out.
+    Both come by [with, without] its first token, and by labelling. The products are those of the indicators and
+    the log attention, once both effects have been taken out.
     """
-    length = len(log_attention)
-    # With a margin to its left, reading the triangle at a slant puts each distance into a column.
-    padded = np.zeros((length + 1, 2 * length))
-    a = padded[:length, length:]
-    np.copyto(a, log_attention, where=np.tri(length, k=-1, dtype=bool))
-    slanted = padded.ravel()[: length * (2 * length + 1)].reshape(length, -1)
-    a_by_query, a_by_distance, squares = a.sum(axis=1), slanted[:, length:0:-1].sum(axis=0), np.einsum("ij,ij", a, a)
+    starts = [np.flatnonzero(np.append(True, labels[1:] != labels[:-1])) for labels in labellings]
+    by_distance, squares, first_key, by_runs = _attention_sums(log_attention, starts)
+    by_query = by_runs[0].sum(axis=1)
+    products, pairs = np.empty((2, len(labellings), SIZE, SIZE)), np.empty((2, len(labellings), REACH))
+    for number, (labels, runs, by_run) in enumerate(zip(labellings, starts, by_runs, strict=True)):
+        column = _column(labels[:, None] - labels[runs])
+        by_indicator = np.bincount(column.ravel(), by_run.ravel(), SIZE)[1:]
+        with_first = by_query, by_distance, np.append(by_indicator, squares)
+        # The first token's pairs are the first key's, whose distance is the query's position.
+        of_first = np.append(np.bincount(column[:, 0], first_key, SIZE)[1:], first_key @ first_key)
+        without = (by_query - first_key)[1:], (by_distance - first_key)[:-1], with_first[2] - of_first
+        for skip, (a_by_query, a_by_distance, with_a) in enumerate((with_first, without)):
+            queries, distances = _indicator_counts(column[skip:], np.maximum(runs - skip, 0))
+            counts = queries.sum(axis=0)
+            raw = np.diag(np.append(counts, 0))
+            raw[-1] = raw[:, -1] = with_a
+            effects = _along_effects(np.c_[queries, a_by_query], np.c_[distances, a_by_distance])
+            products[skip, number], pairs[skip, number] = raw - effects.T @ effects, counts[:REACH]
+    return products, pairs
 
-    products, pairs = [], []
-    for labels in labellings:
-        by_query, by_distance, a_by_indicator = _indicator_sums(a, labels)
-        counts = by_query.sum(axis=0)
-        raw = np.diag(np.append(counts, squares))
-        raw[-1, :-1] = raw[:-1, -1] = a_by_indicator
-        effects = _along_effects(np.c_[by_query, a_by_query], np.c_[by_distance, a_by_distance])
-        products.append(raw - effects.T @ effects)
-        pairs.append(counts[:REACH])
-    return np.array(products), np.array(pairs)
+
+def _attention_sums(
+    log_attention: Tensor, starts: list[np.ndarray]
+) -> tuple[np.ndarray, float, np.ndarray, list[np.ndarray]]:
+    """All that needs every pair, on its device: the sums by distance, of squares, and by query and run of keys."""
+    a, length = log_attention.to(torch.float64, copy=True).contiguous().tril_(-1), len(log_attention)
+    flat = a.view(-1)
+    # In rows that are one longer, each distance falls into a column of its own, the longest first.
+    columns = flat[:-1].view(length - 1, length + 1).sum(dim=0)
+    small = torch.cat((columns, (flat @ flat)[None], a[:, 0]))
+    ends = np.concatenate([np.append(runs[1:], length) - 1 for runs in starts])
+    sums = torch.cat((small, a.cumsum_(dim=1)[:, torch.from_numpy(ends)].flatten())).cpu().numpy()
+    by_column, (squares,), first_key, up_to_ends = np.split(sums, np.cumsum([length + 1, 1, length]))
+    by_labelling = np.split(
+        up_to_ends.reshape(length, -1), np.cumsum([len(runs) for runs in starts[:-1]], dtype=int), 1
+    )
+    return np.append(0, by_column[:1:-1]), squares, first_key, [np.diff(part, prepend=0) for part in by_labelling]
 
 
-def _indicator_sums(a: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each indicator's count by query and by distance, and the sum of `a` under it. It works on runs of one label."""
-    length, starts = len(labels), np.flatnonzero(np.append(True, labels[1:] != labels[:-1]))
+def _column(displacement: np.ndarray) -> np.ndarray:
+    return np.where(displacement < 0, REACH + 1, np.minimum(displacement, REACH + 1))
+
+
+def _indicator_counts(column: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each indicator's count by query and by distance. `column` names it for each query and run of one label."""
+    length = len(column)
     query = np.arange(length)[:, None]
-    displacement = labels[:, None] - labels[starts]
-    column = np.where(displacement < 0, REACH + 1, np.minimum(displacement, REACH + 1))
     first, stop = np.minimum(starts, query), np.minimum(np.append(starts[1:], length), query)  # the keys before it
 
     def count(rows: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
@@ -55,9 +79,7 @@ def _indicator_sums(a: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.n
         return flat.reshape(-1, SIZE)[:length, 1:]
 
     # A run of keys covers a range of distances: mark its ends, then add up.
-    by_distance = (count(query - stop + 1) - count(query - first + 1)).cumsum(axis=0)
-    sums = np.bincount(column.ravel(), np.add.reduceat(a, starts, axis=1).ravel(), SIZE)[1:]
-    return count(query, (stop - first).ravel()), by_distance, sums
+    return count(query, (stop - first).ravel()), (count(query - stop + 1) - count(query - first + 1)).cumsum(axis=0)
 
 
 def _along_effects(by_query: np.ndarray, by_distance: np.ndarray) -> np.ndarray:

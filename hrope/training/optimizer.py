@@ -7,13 +7,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from hrope.config import OptimSettings
+from hrope.config import MuonSettings, OptimSettings
 from hrope.core.errors import HropeError
 from hrope.core.plugins import Plugin, instantiate
+from hrope.training.muon import Muon
 
 
 def build_optimizer(model: nn.Module, optim: OptimSettings) -> torch.optim.Optimizer:
-    """Fused AdamW, or the optimiser that `optim._target_` names. Only the matrices get weight decay."""
+    """Fused AdamW, Muon, or the optimiser that `optim._target_` names. Only the matrices get weight decay."""
+    if optim.muon:
+        return Muon(_muon_groups(model, optim, optim.muon), optim.muon, optim.betas)
     groups = [
         {"params": [p for p in model.parameters() if p.ndim >= 2], "weight_decay": optim.weight_decay},
         {"params": [p for p in model.parameters() if p.ndim < 2], "weight_decay": 0.0},
@@ -35,14 +38,27 @@ def build_optimizer(model: nn.Module, optim: OptimSettings) -> torch.optim.Optim
     return optimizer
 
 
+def _muon_groups(model: nn.Module, optim: OptimSettings, muon: MuonSettings) -> list[dict[str, Any]]:
+    """The linear layers' weights, then the embedding tables, then the vectors."""
+    linear = [layer.weight for layer in model.modules() if isinstance(layer, nn.Linear)]
+    others = [weight for weight in model.parameters() if not any(weight is own for own in linear)]
+    decay, rate = optim.weight_decay, optim.lr * muon.adamw_rate
+    return [
+        {"params": linear, "lr": optim.lr * muon.rate, "weight_decay": decay, "orthogonal": True},
+        {"params": [p for p in others if p.ndim >= 2], "lr": rate, "weight_decay": decay},
+        {"params": [p for p in others if p.ndim < 2], "lr": rate, "weight_decay": 0.0},
+    ]
+
+
 def learning_rate(step: int, steps: int, optim: OptimSettings, peak: float | None = None) -> float:
     """The rate of the update that completes `step`, counted from 1. Beyond `steps` it stays at its last value."""
     peak, step = optim.lr if peak is None else peak, min(step, steps)
     if step <= optim.warmup_steps:
         return peak * step / optim.warmup_steps
-    if optim.schedule == "constant":
+    decay_from = optim.warmup_steps + int(optim.stable_fraction * (steps - optim.warmup_steps))
+    if optim.schedule == "constant" or step <= decay_from:
         return peak
-    done, decay_steps = step - optim.warmup_steps, steps - optim.warmup_steps
+    done, decay_steps = step - decay_from, steps - decay_from
     left = (1 + math.cos(math.pi * done / decay_steps)) / 2 if optim.schedule == "cosine" else 1 - done / decay_steps
     return peak * (optim.final_lr_fraction + (1 - optim.final_lr_fraction) * left)
 

@@ -24,6 +24,8 @@ from hrope.training.module import LanguageModel
 from hrope.training.plan import Job, Outcome
 from hrope.training.progress import ProgressDisplay
 
+_SECONDS_BETWEEN_SAVES = 300  # where `checkpoint_every` names no steps
+
 
 class Interrupted(Exception):
     """Leaves the fit once the checkpoint is saved. `trainer.should_stop` would add a validation to the run."""
@@ -34,13 +36,22 @@ class RunFiles:
 
     def __init__(self, folder: Path, manifest: Manifest, model: nn.Module) -> None:
         self.folder, self.manifest, self.model = folder, manifest, model
+        self._unsaved_best: tuple[dict[str, torch.Tensor], int] | None = None  # weights, and their step
 
     def save_weights(self, name: str | int, step: int) -> None:
-        save_weights(self.model, weights_file(self.folder, name), step)
+        save_weights(self.model.state_dict(), weights_file(self.folder, name), step)
 
     def keep_if_best(self, row: MetricsRow, earlier: list[MetricsRow]) -> None:
+        """Early in a run every validation is the best so far, so the weights wait in memory for `save_best`."""
         if all(row["val_loss"] < other["val_loss"] for other in earlier if "val_loss" in other):
-            self.save_weights("best", int(row["step"]))
+            weights = {name: weight.to("cpu", copy=True) for name, weight in self.model.state_dict().items()}
+            self._unsaved_best = weights, int(row["step"])
+
+    def save_best(self) -> None:
+        if self._unsaved_best:
+            weights, step = self._unsaved_best
+            save_weights(weights, weights_file(self.folder, "best"), step)
+            self._unsaved_best = None
 
     def publish(self, step: int, rows: list[MetricsRow], finished: bool) -> None:
         """Bring the last weights and the manifest up to a saved checkpoint. The manifest goes last."""
@@ -62,6 +73,7 @@ class RunFiles:
             self.manifest.error = outcome.detail if outcome.status == "failed" else None
             with suppress(HropeError):  # on a full disk the first error is the one to report
                 self.manifest.write(self.folder)
+                self.save_best()
 
 
 @dataclass
@@ -88,6 +100,7 @@ class Recorder(Checkpoint):
         self._host_group: Any = None
         self._totals: torch.Tensor | None = None  # set while our own checkpoint is being saved
         self._timed_from = 0, 0.0  # a step, and the clock at its end
+        self._saved_at = time.monotonic()
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self.stop.listen()
@@ -136,12 +149,19 @@ class Recorder(Checkpoint):
             if self.outputs:
                 self.outputs.files.save_weights(step, step)
         interrupted = self._told_to_stop() or self._out_of_time
-        if interrupted or trainer.should_stop or step % settings.checkpoint_every == 0:
+        if interrupted or trainer.should_stop or self._save_is_due(trainer):
             self._save(trainer)
         if self.outputs:
             self.outputs.display.advance(step, self._row)
         if interrupted and not self.finished:
             raise Interrupted
+
+    def _save_is_due(self, trainer: pl.Trainer) -> bool:
+        if every := self.job.settings.checkpoint_every:
+            return self.module.step % every == 0
+        # The first process's clock decides, at a row of metrics: there all have just waited for their devices.
+        late = time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES
+        return bool(self._row) and trainer.strategy.broadcast(late)
 
     def _told_to_stop(self) -> bool:
         """Whether any process of the job has had a signal. All must stop at the same step."""
@@ -177,11 +197,14 @@ class Recorder(Checkpoint):
         self._totals = self._finite_totals()
         if not torch.stack([weight.isfinite().all() for weight in self.module.parameters()]).all():
             raise self._diverged("size of the weights")
+        if self.outputs:
+            self.outputs.files.save_best()  # first: a run that resumes from here will not pass that step again
         trainer.save_checkpoint(self.job.folder / RESUME_FILE, weights_only=False)
         self._totals = None
         if self.outputs:
             self.outputs.files.publish(self.module.step, self.metrics.rows, trainer.should_stop)
         self.saved_step, self.finished = self.module.step, trainer.should_stop
+        self._saved_at = time.monotonic()
 
     def on_save_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]

@@ -269,7 +269,7 @@ def probe_well(run: Run) -> dict[str, float]:
     """The depths on a few validation documents, with loose thresholds: for a dashboard, not a paper."""
     well, documents = Well(min_documents=2), Sample("validation", 2, run.settings.probe_documents).documents(run)
     cells, products = well.cells(run), WithinProducts(axis=well.axis)
-    measured = [sums | within for sums, within in (cells.measure_with([products], run, d) for d in documents)]
+    measured = [sums | within for sums, within in cells.measure_with([products], run, documents)]
     arrays = {key: np.stack([each[key] for each in measured]) for key in measured[0]}
     sampling = Sampling(np.arange(len(measured)), draws=0)
     rules = WellRules(min_pairs=20, min_documents=2, fit_range=default_range(run.top_frequency("paragraph")))

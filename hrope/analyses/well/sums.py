@@ -1,52 +1,86 @@
-"""What the well keeps of each document. Both kinds of sums come from one pass through the model."""
+"""What the well keeps of each document: sums of a(i, j), made on the model's device."""
 
-from collections.abc import Callable
+from functools import lru_cache
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from data_modules.heldout import Window
-from hrope.evaluation.attention import CellSums, FromAttention, labels_of
+from hrope.core.devices import widest_float
+from hrope.evaluation.attention import FromPass, Seen, labels_of
 from hrope.evaluation.measurement import Arrays
 from hrope.model.subject import Subject
 from hrope.stats.within import REACH, SIZE, window_products
 
 
-class WellCells(FromAttention):
+def summing_device(device: str) -> str:
+    """MPS has no float64, and CUDA is slow at sums by index that must repeat their bits."""
+    on_host = widest_float(device) != torch.float64 or torch.are_deterministic_algorithms_enabled()
+    return "cpu" if on_host else device
+
+
+@lru_cache(maxsize=1)
+def _pairs(context: int, device: str) -> tuple[Tensor, Tensor]:
+    """Each query with each earlier key. A shorter window's pairs are the first ones of these."""
+    queries, keys = torch.tril_indices(context, context, -1, dtype=torch.int32).to(device)
+    return queries, keys
+
+
+class PairCells:
+    """The cell of each pair of tokens in a window: its token distance by its displacement."""
+
+    def __init__(self, labels: Tensor, context: int, displacements: int, device: str) -> None:
+        self.device, self.shape, length = summing_device(device), (context, displacements + 2), len(labels)
+        queries, keys = (index[: length * (length - 1) // 2] for index in _pairs(context, self.device))
+        labels, other = labels.to(self.device, torch.int32), displacements + 1
+        cells = labels.index_select(0, queries) - labels.index_select(0, keys)
+        self._cells = (
+            cells.masked_fill_(cells < 0, other).clamp_(max=other).add_(queries - keys, alpha=other + 1).long()
+        )
+        self._places = keys.add(queries, alpha=length)
+
+    def pairs_of(self, matrices: Tensor) -> Tensor:
+        """[rows, time, time] -> [rows, pairs]"""
+        return matrices.to(self.device).flatten(1).index_select(1, self._places)
+
+    def add_up(self, values: Tensor) -> Tensor:
+        """[rows, pairs] -> [rows, distance, displacement]"""
+        values, (rows, _) = values.double(), values.shape
+        sums = values.new_zeros(rows, self.shape[0] * self.shape[1])
+        return sums.scatter_add_(1, self._cells.expand(rows, -1), values).view(rows, *self.shape)
+
+    def counts(self) -> np.ndarray:
+        return torch.bincount(self._cells, minlength=self.shape[0] * self.shape[1]).cpu().numpy().reshape(self.shape)
+
+
+class WellCells(FromPass):
     """The summed log attention and the number of pairs in each cell: one token distance at one displacement."""
 
     axis: str
     displacements: int
 
-    def begin(self, subject: Subject) -> tuple[Callable[[Window, Tensor], None], Callable[[], Arrays]]:
-        cells = CellSums(subject.context, self.displacements, subject.device)
+    def zeros(self, subject: Subject) -> Arrays:
+        shape = subject.context, self.displacements + 2
+        return {"sums": np.zeros(shape, np.float32), "counts": np.zeros(shape, np.int32)}
 
-        def add(window: Window, log_attention: Tensor) -> None:
-            cells.open_window(labels_of(subject, window, self.axis))
-            cells.add(log_attention)
-
-        def finish() -> Arrays:
-            sums, counts = cells.arrays()
-            return {"sums": sums[0].astype(np.float32), "counts": counts}
-
-        return add, finish
+    def read(self, subject: Subject, seen: Seen) -> Arrays:
+        labels = labels_of(subject, seen.window, self.axis)
+        cells = PairCells(labels, subject.context, self.displacements, subject.device)
+        sums = cells.add_up(cells.pairs_of(seen.log_attention[None]))
+        return {"sums": sums.cpu().numpy()[0], "counts": cells.counts()}
 
 
-class WithinProducts(FromAttention):
+class WithinProducts(FromPass):
     """The within-query fit's sums, by [with, without] a window's first token and by [the model's own, true] labels."""
 
     axis: str
 
-    def begin(self, subject: Subject) -> tuple[Callable[[Window, Tensor], None], Callable[[], Arrays]]:
-        totals = {"products": np.zeros((2, 2, SIZE, SIZE)), "pairs": np.zeros((2, 2, REACH))}
+    def zeros(self, subject: Subject) -> Arrays:
+        return {"products": np.zeros((2, 2, SIZE, SIZE)), "pairs": np.zeros((2, 2, REACH))}
 
-        def add(window: Window, log_attention: Tensor) -> None:
-            a, own = log_attention[0].cpu().numpy(), labels_of(subject, window, self.axis).numpy()
-            true = window.true[self.axis].numpy() if self.axis in window.true else 0 * own
-            labellings = [own] if np.array_equal(own, true) else [own, true]
-            for first in (0, 1):
-                products, pairs = window_products(a[first:, first:], [labels[first:] for labels in labellings])
-                totals["products"][first] += products
-                totals["pairs"][first] += pairs
-
-        return add, lambda: totals
+    def read(self, subject: Subject, seen: Seen) -> Arrays:
+        window, own = seen.window, labels_of(subject, seen.window, self.axis).numpy()
+        true = window.true[self.axis].numpy() if self.axis in window.true else 0 * own
+        log_attention = seen.log_attention.to(summing_device(subject.device))
+        products, pairs = window_products(log_attention, [own] if np.array_equal(own, true) else [own, true])
+        return {"products": products, "pairs": pairs}  # one labelling stands for both

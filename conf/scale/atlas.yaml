@@ -1,0 +1,12 @@
+# @package _global_
+# For +sweep=atlas, with recipe=fast.
+scale_name: atlas
+model: {layers: 2, heads: 2, width: 128, context: 512, dropout: 0.0}
+corpus: {tokenizer: bpe, vocab_size: 4096, max_tokens: 10_000_000}
+steps: 800
+batch_size: 4
+optim: {lr: 3.0e-3, warmup_steps: 50}
+validate_every: 400
+validation_windows: 64
+checkpoint_every: 200
+evaluation: {min_pairs: 200, max_windows: 3, max_documents: 120}

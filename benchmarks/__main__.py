@@ -11,10 +11,12 @@ from joblib import cpu_count
 BENCHMARKS = {
     "startup": "benchmarks.startup",
     "step": "benchmarks.step",
+    "recipe": "benchmarks.recipe",
     "loop": "benchmarks.loop",
     "attention": "benchmarks.attention",
     "analyses": "benchmarks.analyses",
     "study": "benchmarks.study",
+    "explorer": "benchmarks.explorer",
     "geometry": "benchmarks.geometry",
     "corpus": "benchmarks.corpus",
     "calibration": "benchmarks.calibration",

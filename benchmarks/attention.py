@@ -10,7 +10,7 @@ from benchmarks.baseline import GPT2_VOCAB, neox
 from benchmarks.harness import Finding, in_turns, settings_for
 from hrope.analyses.dose import Dose
 from hrope.analyses.interventions import Interventions
-from hrope.analyses.well.sums import PairCells
+from hrope.analyses.well.sums import PairCells, within_products
 from hrope.config import ModelSettings
 from hrope.evaluation.attention import log_mean_attention
 from hrope.evaluation.boundaries import choose_sites
@@ -18,7 +18,6 @@ from hrope.evaluation.measurement import PerDocument, Sample
 from hrope.model.capture import attention_by_layer
 from hrope.model.transformer import Transformer
 from hrope.runs.run import load_run
-from hrope.stats.within import window_products
 from hrope.training.job import train
 
 
@@ -31,7 +30,7 @@ def _our_well(shape: ModelSettings) -> Callable[[], None]:
         log_attention = log_mean_attention(attention_by_layer(model, tokens, coords[None]))
         cells.add_up(cells.pairs_of(log_attention))
         cells.counts()
-        window_products(log_attention[0], [coords[:, 0].numpy()])
+        within_products(log_attention[0], [coords[:, 0].numpy()])
 
     return work
 

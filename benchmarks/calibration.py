@@ -10,11 +10,12 @@ import torch
 from joblib import Parallel, delayed
 
 from benchmarks.harness import Finding
+from hrope.analyses.well.sums import within_products
 from hrope.report.corpus import pair_counts
 from hrope.stats.curves import Cells
 from hrope.stats.intervals import Estimate, Sampling, Term, difference, estimate_terms
 from hrope.stats.well import WellRules, Wells
-from hrope.stats.within import REACH, Products, WithinCurves, window_products
+from hrope.stats.within import REACH, Products, WithinCurves
 
 DEPTH, CONTROL_DEPTH, SEEDS = 0.3, 0.2, 3
 VARIANT_DEPTH = 0.45
@@ -56,7 +57,7 @@ def _document_pool(random_labels: bool) -> np.ndarray:
 @cache
 def _indicator_pool(random_labels: bool) -> tuple[np.ndarray, np.ndarray]:
     """Each document's products of the indicators, and its pairs."""
-    sums = [window_products(torch.zeros(_CONTEXT, _CONTEXT), windows) for windows in _labels(random_labels)]
+    sums = [within_products(torch.zeros(_CONTEXT, _CONTEXT), windows) for windows in _labels(random_labels)]
     products, pairs = (np.array(part)[:, 0].sum(axis=1) for part in zip(*sums, strict=True))
     return products, pairs
 

@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from hrope.core.errors import HropeError
     from hrope.positions.labels import LabelRequest
     from hrope.positions.rotary import HierarchicalRotary
+    from hrope.pretrained.model import load_pretrained
+    from hrope.report.attention import plot_attention
     from hrope.runs.run import Run, load_run
     from hrope.training.module import LanguageModel
 
@@ -24,7 +26,9 @@ __all__ = [
     "analyze",
     "build",
     "figures",
+    "load_pretrained",
     "load_run",
+    "plot_attention",
 ]
 
 _HOMES = {
@@ -38,7 +42,9 @@ _HOMES = {
     "analyze": "hrope.api",
     "build": "hrope.api",
     "figures": "hrope.api",
+    "load_pretrained": "hrope.pretrained.model",
     "load_run": "hrope.runs.run",
+    "plot_attention": "hrope.report.attention",
 }
 
 

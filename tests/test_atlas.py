@@ -16,7 +16,7 @@ from hrope.stats.repeats import repeat_sums, repeat_well
 
 
 def well_of(store, context=128):
-    sums = repeat_sums(held_out_documents(store, "both", context, None, None), context)
+    sums = repeat_sums([d.load() for d in held_out_documents(store, "both", context, None, None)], context)
     resampling = Sampling(np.arange(len(sums)), draws=0).resample(sums.any(axis=1))
     return resampling.estimate(repeat_well(sums, resampling.weights)[:, None])
 
@@ -44,7 +44,7 @@ def test_the_sums_equal_a_loop_over_pairs(prose):
                 repeats[k, i - j] += text.tokens[i] == text.tokens[j]
     both = np.maximum(pairs[0] + pairs[2], 1)
     expected = [sum(repeats[2] * pairs[0] / both), sum(repeats[0] * pairs[2] / both)]
-    assert min(expected) > 0 and repeat_sums([document], 300)[0] == pytest.approx(expected)
+    assert min(expected) > 0 and repeat_sums([text], 300)[0] == pytest.approx(expected)
 
 
 def test_a_few_repetitive_documents_do_not_carry_the_repeat_well(tmp_path, monkeypatch):

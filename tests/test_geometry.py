@@ -148,6 +148,10 @@ def test_each_family_with_small_random_weights(family, prose, tmp_path):
     theirs = subject.model(tokens[None], labels=tokens[None], output_attentions=True)
     torch.testing.assert_close(list(subject.attention_by_layer(tokens, coords)), list(theirs.attentions))
     torch.testing.assert_close(subject.token_losses(tokens, coords[0]).mean(), theirs.loss)
+    logits = sum(subject.scores(tokens, coords[0]).values()) + torch.full((39, 39), -torch.inf).triu(1)
+    torch.testing.assert_close(logits.softmax(dim=-1), torch.cat(theirs.attentions))
+    both = subject.token_losses(torch.stack((tokens, tokens.flip(0))), coords.expand(2, -1, -1))
+    torch.testing.assert_close(both[0].mean(), theirs.loss)
     if frequencies is not None:
         assert subject.frequencies()["token"].tolist() == pytest.approx(frequencies.tolist())
         assert_jump_equals_filler(subject)

@@ -6,10 +6,11 @@ import torch
 
 import hrope
 from helpers import analyze, values
+from hrope.analyses.well.sums import within_products
 from hrope.runs.run import Run
 from hrope.stats.intervals import Sampling
 from hrope.stats.shape import find_dip
-from hrope.stats.within import Products, WithinCurves, window_products
+from hrope.stats.within import Products, WithinCurves
 
 
 def least_squares(windows):
@@ -26,7 +27,7 @@ def least_squares(windows):
 
 
 def curves_of(windows, min_documents=1):
-    sums = [[kept[0] for kept in window_products(torch.from_numpy(a), [labels])] for a, labels in windows]
+    sums = [[kept[0] for kept in within_products(torch.from_numpy(a), [labels])] for a, labels in windows]
     products = Products(*(np.concatenate(part) for part in zip(*sums, strict=True)))
     return WithinCurves([[[products]]], min_documents, Sampling(np.arange(len(windows)), draws=0))
 

@@ -5,17 +5,19 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 from tokenizers import Tokenizer
 
-from data_modules.segment import find_paragraphs
-from data_modules.segment.document import Document, Notes, RawDocument, arrange_headings, arrange_separators
-from data_modules.segment.sentences import SentenceSplitter
+from data_modules.segment import find_paragraphs, unify_line_ends
+from data_modules.segment.document import RULES, Document, Notes, RawDocument, arrange_headings, arrange_separators
+from data_modules.segment.sentences import SentenceSplitter, train_punkt
 from data_modules.settings import Layout
+from data_modules.store.decoding import sentence_of_each, token_texts
 from data_modules.store.offsets import WordCache, chunks, splits_at_words, tokens_with_offsets
 from data_modules.store.stream import TokenStream
-from hrope.core.errors import HropeError
+from hrope.core.errors import HropeError, unknown_choice
 
 TOKENIZER_FILE = "tokenizer.json"
 PUNKT_FILE = "punkt.json"
@@ -56,15 +58,26 @@ class Encoder:
         ]
         return arrange_headings(replace(document, paragraphs=paragraphs), self.headings)
 
-    def encode_text(self, text: str, layout: Layout) -> TokenStream:
-        """A user's text as one document, which ends in a separator only if the text does."""
+    def _segment_text(self, text: str, layout: Layout) -> Document:
+        if layout not in get_args(Layout):
+            raise unknown_choice("layout", layout, get_args(Layout))
         document = self.segment(find_paragraphs(RawDocument(text, layout, "text"), Notes(), self._splitter.rules))
         if not document.paragraphs:
             raise HropeError("There is no text to encode.")
-        if not text.endswith("\n"):
-            last = document.paragraphs[-1].sentences
-            last[-1] = last[-1].rstrip()
+        return document
+
+    def encode_text(self, text: str, layout: Layout) -> TokenStream:
+        """A user's text as one document. It ends in the whitespace that the text ends in, not in a separator."""
+        document = self._segment_text(text, layout)
+        last = document.paragraphs[-1].sentences
+        last[-1] = last[-1].rstrip() + unify_line_ends(text[len(text.rstrip()) :])
         return self.encode(document)
+
+    def structure_of(self, tokens: list[int], text: str, layout: Layout) -> TokenStream:
+        """Tokens that are already chosen, such as a model's, in the sentences and paragraphs of their `text`."""
+        document, texts = self._segment_text(text, layout), token_texts(self.tokenizer, tokens)
+        sentence_of = sentence_of_each(texts, [s for paragraph in document.paragraphs for s in paragraph.sentences])
+        return _stream(document, np.array(tokens), sentence_of, np.array([len(text.encode()) for text in texts]))
 
     def encode(self, document: Document) -> TokenStream:
         """Tokenise a segmented document whole, then place each token in a sentence."""
@@ -77,16 +90,7 @@ class Encoder:
         parts = [self._tokenise(offset, piece) for offset, piece in chunks(document.text)]
         tokens, anchors, sizes = (np.concatenate(column) for column in zip(*parts, strict=True))
         sentence_of = np.maximum(np.searchsorted(first_characters, anchors, side="right") - 1, 0)
-        sentence_starts = np.flatnonzero(np.diff(sentence_of, prepend=-1))
-        present = sentence_of[sentence_starts]  # a token can swallow a very short sentence
-        counts = [len(paragraph.sentences) for paragraph in document.paragraphs]
-        paragraph_of = np.repeat(np.arange(len(counts)), counts)[present]
-        labels = {
-            axis: np.concatenate([p.sentence_labels(axis) for p in document.paragraphs])[present]
-            for axis in document.axes
-        }
-        paragraph_starts = sentence_starts[np.flatnonzero(np.diff(paragraph_of, prepend=-1))]
-        return TokenStream(tokens, np.zeros(1, np.int64), paragraph_starts, sentence_starts, labels, sizes)
+        return _stream(document, tokens, sentence_of, sizes)
 
     def _tokenise(self, offset: int, text: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Token ids, the character that each token belongs to, and the bytes of text that each adds."""
@@ -101,3 +105,22 @@ class Encoder:
         reached[-1:] = len(text)  # some tokenizers drop trailing whitespace
         sizes = np.diff(bytes_before[reached], prepend=0)
         return tokens.astype(np.int32), anchors + offset, sizes.astype(np.int32)
+
+
+def untrained_encoder(tokenizer: Tokenizer) -> Encoder:
+    """For a model without a corpus. Its Punkt has learnt no abbreviations."""
+    encoder = Encoder(Path(), headings="paragraph", separators="keep")
+    encoder.tokenizer, encoder._splitter = tokenizer, SentenceSplitter(train_punkt("") | {"rules": RULES})
+    return encoder
+
+
+def _stream(document: Document, tokens: np.ndarray, sentence_of: np.ndarray, sizes: np.ndarray) -> TokenStream:
+    sentence_starts = np.flatnonzero(np.diff(sentence_of, prepend=-1))
+    present = sentence_of[sentence_starts]  # a token can swallow a very short sentence
+    counts = [len(paragraph.sentences) for paragraph in document.paragraphs]
+    paragraph_of = np.repeat(np.arange(len(counts)), counts)[present]
+    labels = {
+        axis: np.concatenate([p.sentence_labels(axis) for p in document.paragraphs])[present] for axis in document.axes
+    }
+    paragraph_starts = sentence_starts[np.flatnonzero(np.diff(paragraph_of, prepend=-1))]
+    return TokenStream(tokens, np.zeros(1, np.int64), paragraph_starts, sentence_starts, labels, sizes)

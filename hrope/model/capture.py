@@ -23,6 +23,8 @@ class Prefix:
 
     keeps_keys: bool = True
     keeps_losses: bool = False
+    keeps_queries: bool = False
+    queries: list[Tensor] = field(default_factory=list)  # scaled, so that their products with the keys are the scores
     keys: list[Tensor] = field(default_factory=list)  # per layer: [windows, heads, time, head_dim]
     values: list[Tensor] = field(default_factory=list)
     losses: Tensor | None = None  # [windows, time - 1]; None from a model that needs a pass of its own for them
@@ -66,7 +68,10 @@ def attention_by_layer(
             prefix.keys.append(keys)
             prefix.values.append(values.contiguous())  # a view would keep the queries and keys twice
         goes_on = with_losses or layer < len(model.blocks) - 1
-        attended = attend(queries * model.settings.head_dim**-0.5, keys, values if goes_on else None)
+        queries = queries * model.settings.head_dim**-0.5
+        if prefix.keeps_queries:
+            prefix.queries.append(queries)
+        attended = attend(queries, keys, values if goes_on else None)
         yield weights
         if goes_on:
             x = block.update(x, attended)  # type: ignore[operator]

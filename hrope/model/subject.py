@@ -1,6 +1,6 @@
 """A subject is a model that the analyses can measure: one of our runs, or a pretrained model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -9,11 +9,15 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from data_modules.heldout import Window, held_out_documents
+from data_modules.settings import Layout
 from data_modules.store import Store
 from data_modules.store.stream import TokenStream
 from data_modules.windows import document_windows
 from hrope.config import Description, EvaluationDefaults
+from hrope.core.errors import HropeError
 from hrope.model.capture import Continuation, Prefix
+from hrope.model.scores import ScoreFactors
+from hrope.positions.edits import edit_boundary
 
 
 class Subject(Protocol):
@@ -81,6 +85,41 @@ class Subject(Protocol):
         """All attention weights [layers, heads, time, time], for tokens [time] and coords [time, axes]."""
         return torch.stack([layer[0].clone() for layer in self.attention_by_layer(tokens, coords[None])])
 
+    def score_factors(self, tokens: Tensor, coords: Tensor) -> ScoreFactors:
+        """The queries and keys of every head, for tokens [time] and coords [time, axes]."""
+
+    def encode(self, text: str, layout: Layout | None = None) -> tuple[Tensor, Tensor]:
+        """Tokens [time] and their coordinates [time, axes]. `layout` says what marks a paragraph, as in a corpus."""
+
+    def structure_of(self, tokens: Tensor) -> TokenStream:
+        """These tokens, with the sentences and paragraphs that their text shows."""
+
+    def scores(self, tokens: Tensor, coords: Tensor) -> dict[str, Tensor]:
+        """The attention scores [layers, heads, time, time] in parts: one for each axis, and "unrotated" for the rest.
+
+        Their sum is the logit. Later keys are not masked, so mask them before a softmax.
+        """
+        return self.score_factors(tokens, coords).parts()
+
+    def merge(self, coords: Tensor, at: int, axis: str = "paragraph") -> Tensor:
+        """New coordinates without the boundary before token `at`. The other axes stay as they are."""
+        return self._edit("merge", coords, int(at), axis)
+
+    def split(self, coords: Tensor, at: int, axis: str = "paragraph") -> Tensor:
+        """New coordinates with a boundary before token `at`. The other axes stay as they are."""
+        return self._edit("split", coords, int(at), axis)
+
+    def _edit(self, kind: str, coords: Tensor, at: int, axis: str) -> Tensor:
+        editable = [name for name in self.axes if name != "token" and self.sees(name)]
+        if axis not in editable:
+            choices = f"Choices: {', '.join(editable)}." if editable else "It is fed no segments at all."
+            raise HropeError(f"{self.name} has no {axis} boundaries to {kind}. {choices}")
+        settings = self.description.settings
+        # A nested sentence index begins again in each paragraph, and the edit must end there.
+        nested = axis == "sentence" and settings.get("model.indexing") == "nested"
+        enclosing = coords[:, 0] if nested and settings.get("model.axes.paragraph.rule") == "real" else None
+        return edit_boundary(kind, coords, self.axes.index(axis), at, enclosing)
+
     def windows(self, split: str = "test") -> Iterator[Window]:
         """The held-out windows that the analyses see by default."""
         limits = self.defaults.max_windows, self.defaults.max_documents
@@ -95,8 +134,9 @@ class Subject(Protocol):
     def tokenise(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False).ids
 
-    def decode(self, tokens: Tensor) -> str:
-        return self.tokenizer.decode(tokens.tolist(), skip_special_tokens=False)
+    def decode(self, tokens: Tensor | Sequence[int] | int) -> str:
+        """The text of some tokens, or of a single one."""
+        return self.tokenizer.decode(torch.as_tensor(tokens).reshape(-1).tolist(), skip_special_tokens=False)
 
     def release(self) -> None:
         """Free the weights. They are read again when they are next needed."""

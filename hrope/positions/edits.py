@@ -6,6 +6,8 @@ from itertools import pairwise
 
 from torch import Tensor
 
+from hrope.core.errors import HropeError
+
 DISPLACEMENT_AFTER = {"merge": 0, "split": 1}
 SHORTEST_PART = 16
 
@@ -22,6 +24,24 @@ def set_displacement(coords: Tensor, column: int, at: int, displacement: int, un
     edited = coords.clone()
     edited[at:stop, column] += displacement - (labels[at] - labels[at - 1])
     return edited
+
+
+def edit_boundary(kind: str, coords: Tensor, column: int, at: int, enclosing: Tensor | None = None) -> Tensor:
+    """A merge or a split that a user asks for. It does not reach beyond a change of the `enclosing` labels."""
+    if coords.ndim != 2 or not 0 < at < len(coords):
+        raise HropeError(
+            f"A {kind} takes coords [time, axes], and an `at` from 1 to time - 1; not {list(coords.shape)} and {at}."
+        )
+    restarts = [] if enclosing is None else (enclosing.diff().nonzero().flatten() + 1).tolist()
+    steps = coords[:, column].diff()
+    if at in restarts or steps[at - 1] < 0:
+        raise HropeError(f"The index begins again at token {at}, with a new paragraph, so it has no {kind} there.")
+    if kind == "split" and steps[at - 1] > 0:
+        raise HropeError(f"There is already a boundary before token {at}.")
+    if kind == "merge" and steps[at - 1] == 0:
+        places = ", ".join(map(str, ((steps > 0).nonzero().flatten() + 1)[:30].tolist())) or "none"
+        raise HropeError(f"There is no boundary before token {at}. The tokens that have one: {places}.")
+    return set_displacement(coords, column, at, DISPLACEMENT_AFTER[kind], next((r for r in restarts if r > at), None))
 
 
 @dataclass(frozen=True)

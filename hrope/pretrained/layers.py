@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 # By model_type: the attribute that holds the layers, and a layer's attention module.
 FAMILIES = {
@@ -49,6 +50,29 @@ def walk(model: Any, tokens: Tensor, positions: Tensor, cache: Any = None) -> It
         with getattr(layer, attention_name).register_forward_hook(partial(_keep_weights, weights)):
             state = layer(state, *arguments, **keywords)
         yield state, weights.pop()
+
+
+@torch.no_grad()
+def queries_and_keys(model: Any, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """Both [layers, heads, time, head_dim], rotated and scaled, as transformers hands them to its attention."""
+    from transformers import AttentionInterface
+
+    kept = []
+
+    def attend(_module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any) -> tuple[Tensor, None]:
+        key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (key, value))
+        kept.append((query := query * (options.get("scaling") or query.shape[-1] ** -0.5), key))
+        return scaled_dot_product_attention(query, key, value, is_causal=True, scale=1).transpose(1, 2), None
+
+    AttentionInterface.register("hrope_keeping", attend)
+    model.set_attn_implementation("hrope_keeping")
+    try:
+        model.base_model(tokens, position_ids=positions, use_cache=False)
+    finally:
+        model.set_attn_implementation("eager")
+    queries, keys = zip(*kept, strict=True)
+    kept.clear()  # transformers holds on to `attend`
+    return torch.cat(queries), torch.cat(keys)
 
 
 def _cache_arguments(model: Any, cache: Any) -> dict[str, Any]:

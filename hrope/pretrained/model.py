@@ -13,15 +13,17 @@ from torch import Tensor
 from data_modules.build.cache import cache_root, open_store
 from data_modules.build.tokenizer import load_named
 from data_modules.heldout import Window, cut_window
-from data_modules.settings import BUILT_IN_AXES, TOKEN_COLUMN, CorpusSettings
+from data_modules.settings import BUILT_IN_AXES, TOKEN_COLUMN, CorpusSettings, Layout
+from data_modules.store.encoder import Encoder, untrained_encoder
 from data_modules.store.stream import TokenStream
 from hrope.config import Description, EvaluationDefaults
 from hrope.core.errors import HropeError
 from hrope.core.files import file_digest
 from hrope.core.seeds import digest
 from hrope.model.capture import Continuation, Prefix, next_token_losses
+from hrope.model.scores import UNROTATED, ScoreFactors
 from hrope.model.subject import Subject
-from hrope.pretrained.layers import FAMILIES, walk
+from hrope.pretrained.layers import FAMILIES, queries_and_keys, walk
 
 
 class Pretrained(Subject):
@@ -112,6 +114,27 @@ class Pretrained(Subject):
         coords = np.outer(np.arange(stop - start), np.arange(len(self.axes)) == TOKEN_COLUMN)
         return cut_window(document, name, start, stop, lambda *_: coords, "nested", self.axes)
 
+    @cached_property
+    def _encoder(self) -> Encoder:
+        return self.corpus.encoder if self.has_corpus else untrained_encoder(self.tokenizer)
+
+    def encode(self, text: str, layout: Layout | None = None) -> tuple[Tensor, Tensor]:
+        """The text is tokenised as it stands. The model is fed the token column alone; the others show the text's."""
+        tokens = torch.tensor(self.tokenise(text), dtype=torch.int64)
+        true = self.structure_of(tokens, text, layout).coordinates(0, len(tokens), "nested")
+        coords = np.stack((true["paragraph"], true["sentence"], np.arange(len(tokens))), axis=1)
+        return tokens.to(self.device), torch.from_numpy(coords).to(self.device)
+
+    def structure_of(self, tokens: Tensor, text: str | None = None, layout: Layout | None = None) -> TokenStream:
+        text = self.decode(tokens) if text is None else text
+        return self._encoder.structure_of(tokens.tolist(), text, layout or "blank_lines")
+
+    def score_factors(self, tokens: Tensor, coords: Tensor) -> ScoreFactors:
+        positions = coords[None, :, TOKEN_COLUMN].to(self.device)
+        queries, keys = queries_and_keys(self.model, tokens[None].to(self.device), positions)
+        turned = 2 * len(self.frequencies().get("token", ()))  # the first channels of a head
+        return ScoreFactors(queries, keys, ["token"] * turned + [UNROTATED] * (keys.shape[-1] - turned))
+
     def _walk(self, tokens: Tensor, coords: Tensor, cache: Any = None) -> Iterator[tuple[Tensor, Tensor | None]]:
         positions = coords[..., TOKEN_COLUMN].to(self.device)
         return walk(self.model, tokens.to(self.device).expand(positions.shape), positions, cache)
@@ -143,3 +166,15 @@ class Pretrained(Subject):
             return (state for state, _ in self._walk(tokens, coords, cache))
 
         return continuation
+
+
+def load_pretrained(name: str, device: str = "cpu") -> Pretrained:
+    """A transformers model from a Hub id or a folder, with a run's `encode`, `decode`, `attention` and `scores`.
+
+    >>> model = hrope.load_pretrained("EleutherAI/pythia-70m")
+    >>> list(model.scores(*model.encode("One paragraph.\\n\\nAnd another.")))
+    ['token', 'unrotated']
+    """
+    model = Pretrained(str(name))
+    model.device = device
+    return model

@@ -98,7 +98,7 @@ def describe_repeat_well(store: Store, context: int, max_documents: int | None) 
     if not store.has("test"):
         return "Repeat well: there are no test documents."
     documents = held_out_documents(store, "test", context, None, max_documents)
-    sums = repeat_sums(documents, context)
+    sums = repeat_sums((document.load_whole() for document in documents), context)
     resampling = Sampling(resampling_units([d.source for d in documents])[0], draws=0).resample(sums.sum(axis=1) > 0)
     found = resampling.estimate(repeat_well(sums, resampling.weights)[:, None])
     if math.isnan(found.low):

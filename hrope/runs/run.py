@@ -1,21 +1,26 @@
 """A trained model with all that is needed to use and to measure it."""
 
+import math
+import re
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
 from data_modules.heldout import Window, cut_window
+from data_modules.settings import Layout
 from data_modules.store import Store
 from data_modules.store.encoder import TOKENIZER_FILE
 from data_modules.store.stream import TokenStream
 from hrope.core.errors import HropeError
 from hrope.core.files import file_digest
-from hrope.core.seeds import digest
+from hrope.core.seeds import derive_rng, digest
 from hrope.model.capture import Continuation, Prefix, after_prefix, attention_by_layer, next_token_losses
+from hrope.model.scores import ScoreFactors
 from hrope.model.subject import Subject
 from hrope.model.transformer import Transformer
 from hrope.positions.labels import Labeller
@@ -125,13 +130,56 @@ class Run(Subject):
                 )
         return Labeller(self.settings.model, self.training_corpus.info.lengths, self.seed)
 
-    def encode(self, text: str) -> tuple[Tensor, Tensor]:
-        """Tokens [time] and the coordinates [time, axes] that the model is fed for them."""
-        stream = self.training_corpus.encoder.encode_text(text, self.training_corpus.info.layout)
+    def read(self, text: str, layout: Layout | None = None) -> TokenStream:
+        """A text in tokens, sentences and paragraphs, prepared as the training corpus was."""
+        store = self.training_corpus
+        return self._with_every_axis(store.encoder.encode_text(text, layout or store.info.layout))
+
+    def structure_of(self, tokens: Tensor, text: str | None = None, layout: Layout | None = None) -> TokenStream:
+        store, text = self.training_corpus, self.decode(tokens) if text is None else text
+        return self._with_every_axis(store.encoder.structure_of(tokens.tolist(), text, layout or store.info.layout))
+
+    def _with_every_axis(self, stream: TokenStream) -> TokenStream:
         for axis in self.training_corpus.info.axes:
             stream.labels.setdefault(axis, 0 * stream.sentence_starts)
+        return stream
+
+    def encode(self, text: str, layout: Layout | None = None) -> tuple[Tensor, Tensor]:
+        """Tokens [time] and the coordinates [time, axes] that the model is fed. `layout` replaces the corpus's."""
+        stream = self.read(text, layout)
         window = self.window(stream, "text", 0, len(stream))
         return window.tokens.to(self.device), window.coords.to(self.device)
+
+    @torch.no_grad()
+    def generate(
+        self, prompt: str, max_tokens: int = 50, temperature: float = 0.8, seed: int = 0, layout: Layout | None = None
+    ) -> str:
+        """The prompt and its continuation, up to the end of a document. `temperature=0` takes the likeliest tokens.
+
+        The text is segmented again after each token, so new sentences and paragraphs get their coordinates.
+        The model sees the last `context` tokens.
+        """
+        if max_tokens < 0 or not 0 <= temperature < math.inf:
+            raise HropeError(f"max_tokens and temperature cannot be negative, but are {max_tokens} and {temperature}.")
+        stream, text, rng = self.read(prompt, layout), prompt, derive_rng(seed, "generate")
+        tokens, end_of_text = stream.tokens.tolist(), self.training_corpus.split("validation").stream.tokens[-1]
+        read = len(self.decode(tokens))
+        for _ in range(max_tokens):
+            window = self.window(stream, "text", max(0, len(stream) - self.context), len(stream))
+            hidden = self.model.hidden(window.tokens[None].to(self.device), window.coords[None].to(self.device))
+            logits = (self.model.embedding.weight @ hidden[0, -1]).cpu().numpy()
+            tokens.append(int(np.argmax(logits + temperature * rng.gumbel(size=len(logits)))))  # a softmax's draw
+            if tokens[-1] == end_of_text:
+                break
+            text = prompt + self.decode(tokens)[read:]
+            stream = self.structure_of(torch.tensor(tokens), text, layout)
+        return text
+
+    def score_factors(self, tokens: Tensor, coords: Tensor) -> ScoreFactors:
+        prefix = Prefix(keeps_queries=True)
+        for _ in self.attention_by_layer(tokens, coords[None], 0, prefix):
+            pass
+        return ScoreFactors.left_by(prefix, self.model, coords)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -183,6 +231,8 @@ def load_run(path: str | Path, checkpoint: str | int = "last", device: str = "cp
     >>> hrope.load_run(folder, checkpoint="best").settings.model.name
     'hierarchical'
     """
+    if re.fullmatch(r"[\w.-]+/[\w.-]+", str(path)) and not Path(path).parent.exists():
+        raise HropeError(f"There is no folder {path}. For a model of the Hub, use hrope.load_pretrained.")
     run = Run(Path(path).expanduser(), checkpoint, device, allow_code)
     run.model  # noqa: B018 (a damaged run should fail here, not at its first use)
     return run

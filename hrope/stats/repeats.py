@@ -1,10 +1,10 @@
 """The repeat well: how much less often a token recurs two paragraphs back than in its own, at equal distance."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import numpy as np
 
-from data_modules.heldout import HeldOutDocument
+from data_modules.store.stream import TokenStream
 from data_modules.windows import document_windows
 from hrope.stats.intervals import divide
 
@@ -23,9 +23,9 @@ def _count_pairs(tokens: np.ndarray, paragraph: np.ndarray, places: np.ndarray, 
     return np.bincount(kind * context + query - key, minlength=4 * context).reshape(2, 2, context)
 
 
-def repeat_sums(documents: Sequence[HeldOutDocument], context: int) -> np.ndarray:
+def repeat_sums(documents: Iterable[TokenStream], context: int) -> np.ndarray:
     """[documents, 2]: Mantel and Haenszel's sums across and within, with a stratum for each document and distance."""
-    texts = [document.split.document(document.index, _MOST_WINDOWS * context) for document in documents]
+    texts = [document.span(0, min(len(document), _MOST_WINDOWS * context)) for document in documents]
     frequency = np.bincount(np.concatenate([text.tokens for text in texts]))
     commonest = np.argsort(-frequency, kind="stable")
     is_rare = np.zeros(len(frequency), bool)

@@ -6,10 +6,9 @@ and an indicator for each displacement. The indicators' coefficients, W(k), are 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from hrope.stats.intervals import Estimate, Sampling
 
@@ -19,17 +18,30 @@ SIZE = REACH + 2  # the indicators, then the log attention
 _NEGLIGIBLE = 1e-12  # of the pairs: an eigenvalue this small is rounding
 
 
-def window_products(log_attention: Tensor, labellings: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+class AttentionSums(NamedTuple):
+    """All that the fit needs of a window's log attention, over the pairs whose key is before their query."""
+
+    by_distance: np.ndarray
+    squares: float
+    first_key: np.ndarray  # by query
+    by_runs: list[np.ndarray]  # for each labelling: by query, and by run of keys with one label
+
+
+def run_starts(labels: np.ndarray) -> np.ndarray:
+    return np.flatnonzero(np.append(True, labels[1:] != labels[:-1]))
+
+
+def window_products(sums: AttentionSums, labellings: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """The cross products [SIZE, SIZE] and the pairs at each displacement [REACH] of one window.
 
     Both come by [with, without] its first token, and by labelling. The products are those of the indicators and
     the log attention, once both effects have been taken out.
     """
-    starts = [np.flatnonzero(np.append(True, labels[1:] != labels[:-1])) for labels in labellings]
-    by_distance, squares, first_key, by_runs = _attention_sums(log_attention, starts)
+    by_distance, squares, first_key, by_runs = sums
     by_query = by_runs[0].sum(axis=1)
     products, pairs = np.empty((2, len(labellings), SIZE, SIZE)), np.empty((2, len(labellings), REACH))
-    for number, (labels, runs, by_run) in enumerate(zip(labellings, starts, by_runs, strict=True)):
+    for number, (labels, by_run) in enumerate(zip(labellings, by_runs, strict=True)):
+        runs = run_starts(labels)
         column = _column(labels[:, None] - labels[runs])
         by_indicator = np.bincount(column.ravel(), by_run.ravel(), SIZE)[1:]
         with_first = by_query, by_distance, np.append(by_indicator, squares)
@@ -44,24 +56,6 @@ def window_products(log_attention: Tensor, labellings: Sequence[np.ndarray]) -> 
             effects = _along_effects(np.c_[queries, a_by_query], np.c_[distances, a_by_distance])
             products[skip, number], pairs[skip, number] = raw - effects.T @ effects, counts[:REACH]
     return products, pairs
-
-
-def _attention_sums(
-    log_attention: Tensor, starts: list[np.ndarray]
-) -> tuple[np.ndarray, float, np.ndarray, list[np.ndarray]]:
-    """All that needs every pair, on its device: the sums by distance, of squares, and by query and run of keys."""
-    a, length = log_attention.to(torch.float64, copy=True).contiguous().tril_(-1), len(log_attention)
-    flat = a.view(-1)
-    # In rows that are one longer, each distance falls into a column of its own, the longest first.
-    columns = flat[:-1].view(length - 1, length + 1).sum(dim=0)
-    small = torch.cat((columns, (flat @ flat)[None], a[:, 0]))
-    ends = np.concatenate([np.append(runs[1:], length) - 1 for runs in starts])
-    sums = torch.cat((small, a.cumsum_(dim=1)[:, torch.from_numpy(ends)].flatten())).cpu().numpy()
-    by_column, (squares,), first_key, up_to_ends = np.split(sums, np.cumsum([length + 1, 1, length]))
-    by_labelling = np.split(
-        up_to_ends.reshape(length, -1), np.cumsum([len(runs) for runs in starts[:-1]], dtype=int), 1
-    )
-    return np.append(0, by_column[:1:-1]), squares, first_key, [np.diff(part, prepend=0) for part in by_labelling]
 
 
 def _column(displacement: np.ndarray) -> np.ndarray:

@@ -50,7 +50,7 @@ class TokenRepeats(Measurement):
     """One part for all documents, since they decide together which tokens are common."""
 
     def parts(self, subject: Subject, sample: Sample) -> list[Callable[[], Arrays]]:
-        return [lambda: {"repeats": repeat_sums(sample.documents(subject), subject.context)}]
+        return [lambda: {"repeats": repeat_sums((d.load_whole() for d in sample.documents(subject)), subject.context)}]
 
 
 def _jaccard(texts: list[str]) -> np.ndarray:

@@ -1,5 +1,6 @@
 """What the well keeps of each document: sums of a(i, j), made on the model's device."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -10,7 +11,7 @@ from hrope.core.devices import widest_float
 from hrope.evaluation.attention import FromPass, Seen, labels_of
 from hrope.evaluation.measurement import Arrays
 from hrope.model.subject import Subject
-from hrope.stats.within import REACH, SIZE, window_products
+from hrope.stats.within import REACH, SIZE, AttentionSums, run_starts, window_products
 
 
 def summing_device(device: str) -> str:
@@ -70,6 +71,18 @@ class WellCells(FromPass):
         return {"sums": sums.cpu().numpy()[0], "counts": cells.counts()}
 
 
+def within_products(log_attention: Tensor, labellings: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """The `window_products` of a(i, j). Every pair is read on its device, and few numbers leave it."""
+    a, length = log_attention.to(torch.float64, copy=True).contiguous().tril_(-1), len(log_attention)
+    flat, ends = a.view(-1), [np.append(run_starts(labels)[1:], length) - 1 for labels in labellings]
+    # In rows that are one longer, each distance falls into a column of its own, the longest first.
+    small = torch.cat((flat[:-1].view(length - 1, length + 1).sum(dim=0), (flat @ flat)[None], a[:, 0]))
+    up_to_ends = a.cumsum_(dim=1)[:, torch.from_numpy(np.concatenate(ends))].cpu().numpy()
+    by_column, (squares,), first_key = np.split(small.cpu().numpy(), [length + 1, length + 2])
+    by_runs = [np.diff(part, prepend=0) for part in np.split(up_to_ends, np.cumsum(list(map(len, ends))), axis=1)[:-1]]
+    return window_products(AttentionSums(np.append(0, by_column[:1:-1]), squares, first_key, by_runs), labellings)
+
+
 class WithinProducts(FromPass):
     """The within-query fit's sums, by [with, without] a window's first token and by [the model's own, true] labels."""
 
@@ -82,5 +95,5 @@ class WithinProducts(FromPass):
         window, own = seen.window, labels_of(subject, seen.window, self.axis).numpy()
         true = window.true[self.axis].numpy() if self.axis in window.true else 0 * own
         log_attention = seen.log_attention.to(summing_device(subject.device))
-        products, pairs = window_products(log_attention, [own] if np.array_equal(own, true) else [own, true])
+        products, pairs = within_products(log_attention, [own] if np.array_equal(own, true) else [own, true])
         return {"products": products, "pairs": pairs}  # one labelling stands for both

@@ -1,0 +1,193 @@
+"""What the page asks for, and the answers. A request names all that it depends on, so the server keeps no state."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+from pydantic import Field, NonNegativeInt
+from torch import Tensor
+
+from data_modules.settings import Layout
+from data_modules.store.decoding import token_texts
+from data_modules.store.stream import TokenStream
+from hrope.core.errors import HropeError
+from hrope.core.settings import Settings
+from hrope.evaluation.attention import floored_log
+from hrope.evaluation.groups import form_groups, form_pairs
+from hrope.evaluation.plots import Palette
+from hrope.explorer.reading import Head, Reading, of_head, read
+from hrope.positions.edits import Site, edit_boundary
+from hrope.report.attention import check_head
+from hrope.runs.run import Run
+
+_AXIS = "paragraph"
+
+
+class Source(Settings):
+    """A text under one run's tokenizer."""
+
+    run: NonNegativeInt  # runs go by their place in the list, so no request can name a file
+    document: NonNegativeInt = 0  # of the held-out ones
+    text: str | None = None  # in its place
+    layout: Layout | None = None
+
+
+class Query(Settings):
+    source: Source
+    control: NonNegativeInt | None = None
+    edits: Annotated[tuple[int, ...], Field(max_length=1000)] = ()  # in turn, each merges or splits before that token
+    head: Head = None
+    token: NonNegativeInt = 0  # the one that is pointed at
+
+
+@dataclass(frozen=True)
+class Text:
+    stream: TokenStream
+    is_cut: bool
+
+    def paragraphs(self, edits: tuple[int, ...] = ()) -> Tensor:
+        labels = torch.from_numpy(self.stream.coordinates(0, len(self.stream), "global")[_AXIS])[:, None]
+        for at in edits:
+            is_boundary = 0 < at < len(labels) and labels[at] != labels[at - 1]
+            labels = edit_boundary("merge" if is_boundary else "split", labels, 0, at)
+        return labels[:, 0]
+
+
+def _numbers(values: Tensor | np.ndarray | None) -> Any:
+    """For JSON, which has no NaN."""
+    array = values.cpu().numpy() if isinstance(values, Tensor) else values
+    return None if array is None or not np.isfinite(array).all() else array.tolist()
+
+
+class Explorer:
+    def __init__(self, runs: list[Run], left_out: dict[str, str]) -> None:
+        self.runs, self.left_out = runs, left_out
+        self._text = lru_cache(maxsize=4)(self._load_text)
+        self._reading = lru_cache(maxsize=8)(self._read)
+        groups = form_groups(list(runs))
+        palette = Palette({group.label: group.first.description.model for group in groups})
+        self._entries: dict[Any, dict[str, Any]] = {
+            run: {
+                "label": f"{group.label} on {group.corpus}, seed {run.seed}",
+                "colour": palette[group.label]["color"],
+                "controls": [],
+            }
+            for group in groups
+            for run in group.subjects
+        }
+        for pair in form_pairs(groups)[0]:
+            note = f" (not matched: {', '.join(pair.mismatches)})" * bool(pair.mismatches)
+            for run, control in zip(pair.model.subjects, pair.control.subjects, strict=True):
+                entry = {"run": runs.index(control), "label": pair.control.label + note}  # type: ignore[arg-type]
+                self._entries[run]["controls"].append(entry)
+
+    def listing(self) -> dict[str, Any]:
+        notices = [f"Left out {folder}: {why}" for folder, why in self.left_out.items()]
+        return {"runs": [self._entries[run] for run in self.runs], "notices": notices}
+
+    def documents(self, query: Query) -> dict[str, Any]:
+        run = self._run(query.source.run)
+        origins = run.corpus.split("test").origins if run.corpus.has("test") else []
+        return {"documents": [origin["id"] for origin in origins], "layout": run.corpus.info.layout}
+
+    def view(self, query: Query) -> dict[str, Any]:
+        """The text with its marks, and for each model all that does not depend on the pointer."""
+        text, models = self._text(query.source), []
+        labels = text.paragraphs(query.edits)
+        for number, before, now in self._readings(query):
+            shown, edited = of_head(now.maps, query.head), now is not before
+            models.append(
+                {
+                    "run": number,
+                    "losses": _numbers(now.losses),
+                    "map": _numbers(shown),
+                    "grid": _numbers(before.drops),
+                    "shape": self.runs[number].attention_shape,
+                    "lossChange": _numbers(now.losses - before.losses) if edited else None,
+                    "mapChange": _numbers(shown - of_head(before.maps, query.head)) if edited else None,
+                    "effect": _effect(before, now, labels, query.edits[-1]) if edited else None,
+                }
+            )
+        return {
+            "tokens": token_texts(self._run(query.source.run).tokenizer, text.stream.tokens.tolist()),
+            "sentences": text.stream.sentence_starts.tolist(),
+            "paragraphs": text.stream.paragraph_starts.tolist(),
+            "labels": labels.tolist(),
+            "isCut": text.is_cut,
+            "models": models,
+        }
+
+    def point(self, query: Query) -> dict[str, Any]:
+        """For each model, one token's attention, its change since the edits, and the parts of its scores."""
+        if query.token >= len(self._text(query.source).stream):
+            raise HropeError(f"The text has no token {query.token}.")
+        models = []
+        for _, before, now in self._readings(query):
+            attention, parts = now.row(query.token, query.head)
+            change = None
+            if now is not before:
+                change = floored_log(attention) - floored_log(before.row(query.token, query.head)[0])
+            named = {name: _numbers(part) for name, part in parts.items()}
+            models.append({"attention": _numbers(attention), "change": _numbers(change), "parts": named})
+        return {"models": models}
+
+    def _run(self, number: int) -> Run:
+        if number >= len(self.runs):
+            raise HropeError("There is no such run. Load the page again.")
+        return self.runs[number]
+
+    def _readings(self, query: Query) -> list[tuple[int, Reading, Reading]]:
+        """For the model and any control: its number, and its pass before the edits and after them."""
+        source, run = query.source, self._run(query.source.run)
+        if query.control not in (None, *(entry["run"] for entry in self._entries[run]["controls"])):
+            raise HropeError("That run is no control of this one. Load the page again.")
+        numbers = [number for number in (source.run, query.control) if number is not None]
+        for number, other in enumerate(self.runs):
+            if number in numbers:
+                check_head(other.attention_shape, *query.head or (None, None))
+            else:
+                other.release()
+        return [
+            (n, self._reading(n, source, ()), self._reading(n, source, query.edits if self.runs[n].sees(_AXIS) else ()))
+            for n in numbers
+        ]
+
+    def _load_text(self, source: Source) -> Text:
+        run = self._run(source.run)
+        if source.text is None:
+            if not run.corpus.has("test") or source.document >= len(run.corpus.split("test")):
+                raise HropeError("This run has no such held-out document. Paste a text instead.")
+            split = run.corpus.split("test")
+            start, stop = split.extent(source.document)
+            text = Text(split.document(source.document, run.context), stop - start > run.context)
+        elif not source.text.strip():
+            raise HropeError("The text is empty. Paste a few paragraphs, with a blank line between them.")
+        else:
+            text = Text(run.read(source.text, source.layout), False)
+        if not 2 <= len(text.stream) <= run.context:
+            raise HropeError(
+                f"This model reads 2 to {run.context:,} tokens, and the text has {len(text.stream):,}. "
+                + (
+                    "Add some words."
+                    if len(text.stream) < 2
+                    else f"Keep about {run.context / len(text.stream):.0%} of it."
+                )
+            )
+        return text
+
+    def _read(self, number: int, source: Source, edits: tuple[int, ...]) -> Reading:
+        """A control is fed the true paragraphs too, so that the same edits reach it."""
+        run, text = self.runs[number], self._text(source)
+        name = "text" if source.text is not None else f"test/{source.document}"
+        window = run.window(text.stream, name, 0, len(text.stream))
+        if run.sees(_AXIS):
+            window.coords[:, run.axes.index(_AXIS)] = text.paragraphs(edits)
+        return read(run, window.tokens, window.coords, text.paragraphs(), with_drops=not edits)
+
+
+def _effect(before: Reading, now: Reading, labels: Tensor, at: int) -> float:
+    """The mean change of log attention across the place of the last edit, as `interventions` measures it."""
+    start, stop = int((labels < labels[at - 1]).sum()), int((labels <= labels[at]).sum())
+    return Site(start, at, stop).across(now.log_attention[at:] - before.log_attention[at:]).item()

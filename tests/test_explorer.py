@@ -1,0 +1,189 @@
+"""hrope-explore: its numbers, what it refuses, and the page in a browser."""
+
+import http.client
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+
+import numpy as np
+import pytest
+import torch
+
+import hrope
+from benchmarks.browser import CHROMIUM, open_page, settle
+from helpers import wait_for
+from hrope.explorer.views import Explorer, Query
+from hrope.model.transformer import Block
+from hrope.runs.run import Run
+
+TEXT = "Bane <img src=x onerror=alert(1)> tiso. Nene baba ra.\n\nMelso tiba. Rane é so.\n\nBaba nene."
+
+
+@pytest.fixture
+def runs(sharp):
+    return [hrope.load_run(sharp(f"model={model}")) for model in ("hierarchical", "random_axial", "rope")]
+
+
+@pytest.fixture
+def port(cli, runs, tmp_path):
+    damaged = shutil.copytree(runs[0].folder, tmp_path / "z<b>damaged")
+    (damaged / "last.safetensors").write_bytes(b"broken")
+    command = cli("explore", tmp_path, "port=0")
+    wait_for(lambda: "Open http" in command.output or not command.process.is_alive())
+    yield int(re.search(r"127.0.0.1:(\d+)/", command.output)[1])
+    os.kill(command.pid, signal.SIGINT)
+    assert "Left out" in command.succeeded()
+
+
+def ask(port, path, body=None, **headers):
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=60)
+    connection.request("POST" if body else "GET", path, body and json.dumps(body), headers)
+    response = connection.getresponse()
+    return response.status, response.read().decode()
+
+
+def close(found, expected):
+    np.testing.assert_allclose(found, expected.detach(), atol=2e-5)
+
+
+@pytest.mark.parametrize("head", [None, (1, 0)])
+def test_the_pages_numbers_equal_those_of_the_python_calls(runs, monkeypatch, head):
+    tokens, coords = runs[0].encode(TEXT)
+    at, last = int((coords[:, 0] == 0).sum()), len(tokens) - 1
+    edited, explorer = runs[0].merge(runs[0].split(coords, 3), at), Explorer(runs, {})
+    query = Query(source={"run": 0, "text": TEXT}, control=1, edits=(3, at), head=head, token=last)
+    view = explorer.view(query)
+    with monkeypatch.context() as patch:
+        patch.setattr(Block, "project", None)  # pointing runs no model
+        rows = explorer.point(query)["models"]
+    assert "".join(view["tokens"]) == TEXT and view["labels"] == edited[:, 0].tolist()
+
+    def chosen(values):
+        return values.mean(dim=(0, 1)) if head is None else values[head]
+
+    for run, shown, row in zip(runs[:2], view["models"], rows, strict=True):
+        before, after = (run.attention(tokens, c) for c in (coords, edited))
+        close(row["attention"], chosen(after)[last])
+        close(row["change"], (chosen(after) / chosen(before))[last].log())
+        for axis, part in run.scores(tokens, edited).items():
+            close(row["parts"][axis], chosen(part)[last])
+        logits = (run.model(tokens[None], c[None])[0, :-1] for c in (coords, edited))
+        old, new = (torch.nn.functional.cross_entropy(each, tokens[1:], reduction="none") for each in logits)
+        close(shown["losses"], new)
+        close(shown["lossChange"], new - old)
+        member = torch.nn.functional.one_hot(coords[:, 0]).float()
+        close(shown["map"], member.T @ chosen(after) @ member / member.sum(dim=0)[:, None])
+        close(shown["mapChange"], member.T @ chosen(after - before) @ member / member.sum(dim=0)[:, None])
+        change = (after.mean(dim=(0, 1)) / before.mean(dim=(0, 1))).log()
+        close(shown["effect"], change[at : int((coords[:, 0] < 2).sum()), 3:at].mean())
+        assert abs(shown["effect"]) > 1e-4
+    flat = explorer.view(query.model_copy(update={"control": 2}))["models"][1]
+    assert flat["effect"] is None and len(flat["map"]) == 3
+
+
+def test_the_grid_finds_the_head_that_minds_boundaries_and_not_one_that_minds_distance(runs, monkeypatch):
+    whole = Run.attention_by_layer
+
+    def planted(self, tokens, coords, *rest):
+        i, across = torch.arange(len(tokens)), coords[0, :, 0, None] != coords[0, :, 0]
+        for layer, attention in enumerate(whole(self, tokens, coords, *rest)):
+            attention[0, 0], attention[0, 1] = (-0.1 * (i[:, None] - i)).exp().tril(), (-2.0 * layer * across).exp()
+            yield attention.tril()
+
+    monkeypatch.setattr(Run, "attention_by_layer", planted)
+    grid = Explorer(runs, {}).view(Query(source={"run": 0, "text": TEXT}))["models"][0]["grid"]
+    close(grid, torch.tensor([[0, 0], [0, -2.0]]))
+
+
+def test_what_the_server_refuses(port, cli, runs):
+    status, listing = ask(port, "/api/runs", Host=f"localhost:{port}", Origin=f"http://localhost:{port}")
+    assert status == 200 and len(json.loads(listing)["runs"]) == 3 and "damaged" in json.loads(listing)["notices"][0]
+    for headers in (
+        {"Host": f"example.org:{port}"},
+        {"Origin": "http://example.org"},
+        {"Origin": "http://127.0.0.1:1"},
+    ):
+        assert ask(port, "/api/runs", **headers)[0] == ask(port, "/", **headers)[0] == 403
+    assert ask(port, "/../views.py")[0] == 404
+    for change, message in (
+        ({"source": {"run": 0, "text": " \n"}}, "The text is empty"),
+        ({"source": {"run": 0, "text": "Bane tiso. " * 400}}, "reads 2 to 256 tokens"),
+        ({"source": {"run": 0, "text": "a" * 3_000_000}}, "far longer"),
+        ({"source": {"run": 3}}, "no such run"),
+        ({"source": {"run": str(runs[0].folder)}}, "cannot be read"),
+        ({"source": {"run": 0, "document": 999}}, "no such held-out document"),
+        ({"control": 0}, "no control"),
+        ({"edits": [9999]}, "from 1 to"),
+        ({"head": [0, 7]}, "no head 7"),
+    ):
+        status, answer = ask(port, "/api/view", {"source": {"run": 0}} | change)
+        assert status in (400, 413) and message in answer
+    (runs[2].folder / "last.safetensors").write_bytes(b"broken since")
+    assert "last.safetensors" in ask(port, "/api/view", {"source": {"run": 2}})[1]
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "Choose another" in cli("explore", runs[0].folder, f"port={taken.getsockname()[1]}").failed()
+    assert "does not exist" in cli("explore", "nowhere", "port=0").failed()
+
+
+@pytest.mark.skipif(not CHROMIUM, reason="no chromium on PATH; install it, or set HROPE_CHROMIUM")
+def test_picking_pasting_pointing_merging_and_undoing_in_a_browser(port, runs):
+    from playwright.sync_api import expect
+
+    run, faults, asked = runs[0], [], []
+    tokens, coords = run.encode(TEXT)
+    at, last = int((coords[:, 0] == 0).sum()), len(tokens) - 1
+    merged = run.merge(coords, at)
+
+    def as_shown(value):
+        return f"{value:+.3f}".replace("-", "\u2212")
+
+    with open_page(viewport={"width": 390, "height": 800}) as page:
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("request", lambda request: asked.append(request.url))
+        page.goto(f"http://127.0.0.1:{port}/")
+        settle(page)
+        own, control = page.locator("section").nth(0), page.locator("section").nth(1)
+        expect(page.locator("#notices")).to_contain_text("z<b>damaged")
+        page.select_option("#document", "1")
+        settle(page)
+        opening = run.decode(torch.tensor(run.corpus.split("test").document(1, 3).tokens))
+        assert "".join(own.locator(".token").all_text_contents()).startswith(opening)
+
+        page.select_option("#document", "pasted")
+        page.click("#show")
+        expect(page.locator("#error")).to_contain_text("The text is empty")
+        page.fill("#pasted", TEXT)
+        page.click("#show")
+        expect(own.locator(".token")).to_have_count(len(tokens))
+        assert "".join(own.locator(".token").all_text_contents()).replace("↵", "") == TEXT
+        assert not page.locator("img").count() and page.evaluate("document.documentElement.scrollWidth") <= 390
+
+        own.locator('[data-token="5"]').hover()
+        expect(control.locator(".query")).to_have_attribute("data-token", "5")
+        assert own.locator('.token[style*="background"]').count() == 6
+        own.locator('[data-head="1,0"]').click()
+        expect(own.locator(".legend")).to_contain_text("layer 1, head 0")
+        own.locator(f'[data-token="{last}"]').click()
+        expect(own.locator(".query")).to_have_attribute("data-token", str(last))
+        page.keyboard.press("ArrowLeft")
+        parts = [part[1, 0, last, last - 1] for part in run.scores(tokens, coords).values()]
+        expect(own.locator(".parts dd:not(.bar)")).to_have_text([*map(as_shown, parts), as_shown(sum(parts))])
+
+        unedited = own.locator(".effect").text_content()
+        own.locator(f'.mark[data-at="{at}"]').click()
+        for panel, model in ((own, run), (control, runs[1])):
+            change = model.token_losses(tokens, merged) - model.token_losses(tokens, coords)
+            expect(panel.locator(".effect")).to_contain_text(f"loss changes by {as_shown(change.sum())}")
+        expect(own.locator(".mark.edited")).to_have_text("|")
+        page.select_option("#control", label="rope")
+        expect(control.locator(".effect")).to_contain_text("no edit reaches it")
+        page.click("#undo")
+        expect(own.locator(".effect")).to_have_text(unedited)
+        expect(page.locator("#undo")).to_be_disabled()
+
+        page.select_option("#run", "1")
+        expect(page.locator("section h2")).to_have_text(["random_axial on text, seed 0"])
+    assert not faults and all(url.startswith(f"http://127.0.0.1:{port}/") for url in asked)

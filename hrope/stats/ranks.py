@@ -4,7 +4,6 @@ import math
 from itertools import permutations
 
 import numpy as np
-from scipy.stats import rankdata
 
 from hrope.core.seeds import derive_rng
 
@@ -17,8 +16,8 @@ def rank_test(statistics: np.ndarray, outcome: np.ndarray) -> tuple[np.ndarray, 
     The p is two-sided and corrected for their number: it is the share of the outcome's orders in which
     any statistic does as well as this one does (Westfall and Young).
     """
-    ranks = rankdata(np.vstack((statistics, outcome)), axis=1)
-    ranks -= ranks.mean(axis=1, keepdims=True)
+    values = np.vstack((statistics, outcome))
+    ranks = np.sign(values[:, :, None] - values[:, None]).sum(axis=2, dtype=float)  # about their mean, with ties shared
     ranks /= np.linalg.norm(ranks, axis=1, keepdims=True)
     ranks, own = ranks[:-1], ranks[-1]
     if math.factorial(len(own)) <= _MOST_ORDERS:

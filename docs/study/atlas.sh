@@ -1,0 +1,31 @@
+#!/usr/bin/env bash
+# The atlas of docs/results.md and the study of calibrated bases: 66 runs. Stop it at any time and start it again.
+# Usage: atlas.sh <folder with wikitext-2/, openwebtext/ and genres/> [further settings for hrope-train]
+set -euo pipefail
+data=$1 && shift
+
+prepare() {
+  [[ -e stores/$1 ]] || ln -s "$(hrope-prepare scale=atlas "${@:2}" | sed -n 's/^Store: //p')" "stores/$1"
+}
+mkdir -p stores
+prepare python_stdlib corpus=python_stdlib
+prepare wikitext2 corpus=wikitext2 "paths.wikitext2=$data/wikitext-2"
+prepare openwebtext corpus=openwebtext "paths.openwebtext=$data/openwebtext"
+for genre in meetings:auto novels-en:auto novels-fr:auto science:auto rfcs:markdown laws-de:markdown; do
+  name=${genre%:*}
+  prepare "$name" corpus=text "corpus.name=$name" "corpus.path=$data/genres/$name.jsonl.xz" "corpus.layout=${genre#*:}"
+done
+
+train() {
+  hrope-train +sweep=atlas 'snapshots=[100,200,400,600,800]' probe_documents=0 compile=false logger=none \
+    hydra/launcher=joblib hydra.launcher.n_jobs=2 "$@"
+}
+train run_root=runs/atlas corpora=stores "$@"
+nested=(run_root=runs/bases corpora=stores/python_stdlib model.axes.token.rule=real)
+train "${nested[@]}" "$@"
+train "${nested[@]}" model.axes.{paragraph,sentence,token}.base=auto "$@"
+
+hrope-evaluate runs=runs/atlas out=reports/atlas logger=none 'analysis=[loss,well,corpus_stats,interventions,shuffle,substitution]'
+over_steps=(logger=none 'analysis=[loss,well]' checkpoint=all bootstrap_draws=0)
+hrope-evaluate runs=runs/atlas out=reports/steps "${over_steps[@]}"
+hrope-evaluate runs=runs/bases out=reports/bases "${over_steps[@]}" 'compare=[model.axes.paragraph.base,model.axes.sentence.base,model.axes.token.base]'

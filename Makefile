@@ -7,7 +7,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 install: .venv/.installed
 
 demo: .venv/.installed
-	$(BIN)/python train.py -m model=hierarchical,random_axial corpus=python_stdlib scale=demo run_root=demo/runs logger=none
+	$(BIN)/python train.py +sweep=demo run_root=demo/runs logger=none hydra/launcher=joblib hydra.launcher.n_jobs=2
 	$(BIN)/python evaluate.py runs=demo/runs 'analysis=[loss,well]' out=demo/report logger=none
 
 test: .venv/.developing

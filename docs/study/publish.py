@@ -9,8 +9,11 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
+import matplotlib
 import pandas as pd
 
+from hrope.analyses.corpus_stats.atlas import scatter
+from hrope.evaluation.plots import RC, panels
 from hrope.evaluation.tables import estimate
 from hrope.report import published
 
@@ -28,9 +31,9 @@ _FILES = {
     "main/figures/effects.png": "effects.png",
     "variants/results.csv": "variants.csv",
     "variants/figures/dose.png": "dose.png",
-    "planted/results.csv": "planted.csv",
-    "planted/figures/within.png": "planted.png",
 }
+_PLANTED = (0, 0, 24), (0.4, 0.7, 24), (0.4, 0, 12), (0.4, 0, 24), (0.4, 0, 48), (0.8, 0, 24)
+_KEPT = r"(loss|(depth|gap)_(within|true)|u_star)(_gap|_change|_contrast)*|repeat_well|length_mean|gap_by_.*"
 _AGREEMENT = {
     "default": "nothing",
     "code_prefix": "a line of Python as the prefix",
@@ -61,6 +64,10 @@ def collect(reports: Path) -> None:
     for source, name in _FILES.items():
         if (reports / source).exists():
             shutil.copyfile(reports / source, HERE / name)
+    if (source := reports / "planted/results.csv").exists():
+        table = pd.read_csv(source).convert_dtypes()
+        kept = table[table["run"].isna() & table["quantity"].str.fullmatch(_KEPT)]
+        kept.to_csv(HERE / "planted.csv", index=False, float_format="%.5g")
     if not (reports / "smollm2").exists():
         return
     parts = []
@@ -144,23 +151,25 @@ def _geometry(models: Results) -> str:
     return markdown(["Quantity", "SmolLM2-135M, layer 15", "pythia-70m, layer 3", "Published, Qwen2.5-3B"], rows)
 
 
-def _planted(found: Results) -> str:
-    cases = ("0", "0"), ("0.4", "0"), ("0.8", "0"), ("0.4", "0.7")
-    lines = [(quantity, REAL, RANDOM) for quantity in ("loss_gap", "gap_within", "gap_true", "gap_u_min")]
-    lines += [("depth_within", REAL, ""), ("depth_within", RANDOM, ""), ("depth_true", RANDOM, "")]
-    lines += [("depth_within_change", REAL, "")]
-    corpora = [f"planted [strength={strength}, persistence={persistence}]" for strength, persistence in cases]
-    rows = (
-        [f"`{q}`" + f", {m}" * (not c), *(found.cell(q, corpus=corpus, model=m, control=c) for corpus in corpora)]
-        for q, m, c in lines
-    )
-    return markdown(["Strength, persistence", *map(", ".join, cases)], rows)
+def _planted(found: Results, *quantities: tuple[str, dict[str, str]]) -> str:
+    rows = []
+    for case in _PLANTED:
+        corpus = "planted [strength={}, persistence={}, paragraph_words={}]".format(*case)
+        if len(found.where(quantity=quantities[-1][0], corpus=corpus)):
+            rows.append([*map(str, case), *(found.cell(q, corpus=corpus, **whose) for q, whose in quantities)])
+    header = (f"`{q}`" + "".join(f", {model}" for model in whose.values() if model) for q, whose in quantities)
+    return markdown(["Strength", "Persistence", "Words", *header], rows)
 
 
-def _growth(found: Results) -> str:
-    quantities = [f"{gap}_contrast" for gap in ("loss_gap", "gap_within", "gap_true")]
-    rows = ([f"`{q}`", *(found.cell(q, variant=strength) for strength in (0, 0.8))] for q in quantities)
-    return markdown(["Less strength 0.4", "0", "0.8"], rows)
+def _planted_figure(found: Results) -> None:
+    labels = {"repeat_well": "repeat well of the text", "length_mean": "mean paragraph length, in tokens"}
+    rows = found.rows.assign(corpus=found.rows["corpus"].str.replace(r"[a-z_]+[ =]|[][]", "", regex=True))
+    with matplotlib.rc_context(RC):
+        figure, axes = panels(["", ""], size=(4.6, 3.3))
+        for ax, (name, label) in zip(axes, labels.items(), strict=True):
+            scatter(ax, rows[rows["quantity"] == name], rows[rows["quantity"] == "gap_within"])
+            ax.set(xlabel=label, ylabel="gap in depth")
+        figure.savefig(HERE / "planted.png", dpi=120)
 
 
 def tables(study: Results, variants: Results, models: Results, planted: Results) -> Mapping[str, Callable[[], str]]:
@@ -198,8 +207,15 @@ def tables(study: Results, variants: Results, models: Results, planted: Results)
             ),
             True,
         ),
-        "planted": lambda: _planted(planted),
-        "growth": lambda: _growth(planted),
+        "planted": lambda: _planted(planted, *((q, {}) for q in ("repeat_well", "gap_within", "gap_true", "loss_gap"))),
+        "planted_checks": lambda: _planted(
+            planted,
+            ("depth_true", {"model": RANDOM}),
+            ("depth_within_change", {"model": REAL}),
+        ),
+        "growth": lambda: _planted(
+            planted, *((f"{gap}_contrast", {}) for gap in ("gap_within", "gap_true", "loss_gap"))
+        ),
         "geometry": lambda: _geometry(models),
         "agreement": lambda: markdown(
             ["Changed", "Agreement"],
@@ -231,4 +247,5 @@ def page() -> str:
 if __name__ == "__main__":
     if len(sys.argv) > 1:
         collect(Path(sys.argv[1]))
+    _planted_figure(Results(HERE / "planted.csv"))
     PAGE.write_text(page(), encoding="utf-8")

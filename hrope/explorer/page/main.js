@@ -61,7 +61,7 @@ async function load(request, isLatest, pointAt = query) {
 function redraw(rows) {
   panels.forEach((panel, index) => {
     panel.show(shown.head, shown.edits.length > 0, byId("changes").checked);
-    panel.shade(query, rows[index]);
+    panel.shade(query, rows[index], rows);
   });
   describe();
 }
@@ -84,7 +84,7 @@ async function point(token) {
     while (panels[0].query !== query) {
       const [asked, current] = [query, panels], rows = await ask("point", { ...shown, token: asked });
       if (current !== panels) break;
-      panels.forEach((panel, index) => panel.shade(asked, rows.models[index]));
+      panels.forEach((panel, index) => panel.shade(asked, rows.models[index], rows.models));
       describe();
     }
   } catch (error) {

@@ -24,6 +24,11 @@ export class Panel {
     return this.root.querySelector(selector);
   }
 
+  // The panels share each colour scale, so that a small change looks small beside a large one.
+  limit(name) {
+    return largest(this.view.models.flatMap((model) => model[name]?.flat() ?? []));
+  }
+
   writeText() {
     const { tokens, labels } = this.view, text = this.find(".text");
     const sentences = new Set(this.view.sentences), paragraphs = new Set(this.view.paragraphs);
@@ -51,7 +56,7 @@ export class Panel {
     if (lossChange) {
       news = `Across the last edit, log attention changes by ${signed(effect)}. ` +
         `The summed loss changes by ${signed(lossChange.reduce((a, b) => a + b))} nats.`;
-      const limit = largest(lossChange);
+      const limit = this.limit("lossChange");
       lossChange.forEach((change, at) => (this.tokens[at + 1].style.borderColor = diverging(change, limit)));
     } else if (isEdited) {
       news = "This model has no paragraph coordinate, so no edit reaches it.";
@@ -66,7 +71,7 @@ export class Panel {
   }
 
   drawMap() {
-    const values = this.showsChange ? this.model.mapChange : this.model.map, limit = largest(values.flat());
+    const values = this.showsChange ? this.model.mapChange : this.model.map, limit = this.limit("mapChange");
     const canvas = this.find(".map"), count = (canvas.width = canvas.height = values.length), pen = canvas.getContext("2d");
     values.forEach((row, i) => row.forEach((value, j) => {
       pen.fillStyle = this.showsChange ? diverging(value, limit) : tint(this.run.colour, Math.sqrt(value));
@@ -82,7 +87,7 @@ export class Panel {
 
   drawGrid(head) {
     const [layers, heads] = this.model.shape, values = this.model.grid, grid = this.find(".grid");
-    const limit = largest(values?.flat() ?? []);
+    const limit = this.limit("grid");
     grid.style.gridTemplate = `repeat(${layers}, 1fr) / repeat(${heads}, 1fr)`;
     grid.replaceChildren(...Array.from({ length: layers * heads }, (_, index) => {
       const layer = Math.floor(index / heads), column = index % heads, value = values?.[layer][column];
@@ -95,10 +100,11 @@ export class Panel {
     }));
   }
 
-  // One token's row, as /api/point gives it.
-  shade(query, row) {
+  // One token's row, among those of all panels that /api/point gives.
+  shade(query, row, rows) {
     Object.assign(this, { query, row });
-    const values = this.showsChange ? row.change : row.attention, limit = largest(values);
+    const values = this.showsChange ? row.change : row.attention;
+    const limit = largest(rows.flatMap((each) => (this.showsChange ? each.change : each.attention) ?? []));
     this.tokens.forEach((token, at) => {
       token.style.backgroundColor = at > query ? "" :
         this.showsChange ? diverging(values[at], limit) : tint(this.run.colour, Math.sqrt(values[at] / limit));

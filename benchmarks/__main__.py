@@ -16,6 +16,7 @@ BENCHMARKS = {
     "attention": "benchmarks.attention",
     "analyses": "benchmarks.analyses",
     "study": "benchmarks.study",
+    "demo": "benchmarks.demo",
     "explorer": "benchmarks.explorer",
     "geometry": "benchmarks.geometry",
     "corpus": "benchmarks.corpus",

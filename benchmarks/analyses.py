@@ -1,25 +1,18 @@
 """The default analyses against those of earlier commits: time and memory on the CPU, and operations on a GPU.
 
-It needs the git history. Both sides measure the same run, which the earlier code trains.
+Both sides measure the same run, which the earlier code trains.
 """
 
-import os
 import shutil
-import subprocess
 import sys
-import tempfile
-import time
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 import pandas as pd
-import psutil
 
+from benchmarks.commits import FIRST_RELEASE, ROOT, SECOND_RELEASE, checkout, run_in
 from benchmarks.harness import Finding
 
-ROOT = Path(__file__).parents[1]
-FIRST_RELEASE, ONE_WINDOW_AT_A_TIME = "a2451b1", "8d00390"
 _ROUNDS = 2
 _COUNT_OPERATIONS = """
 import sys, hrope
@@ -31,32 +24,18 @@ print(gpu.operations)
 """
 
 
-def _checkout(commit: str, scratch: Path) -> Path:
-    subprocess.run(["git", "archive", "--output", scratch / f"{commit}.tar", commit], cwd=ROOT, check=True)
-    shutil.unpack_archive(scratch / f"{commit}.tar", scratch / commit)
-    return scratch / commit
-
-
-def _python(code: Path, *arguments: object) -> tuple[float, int, str]:
-    """Run Python on that copy of hrope: the seconds, the peak memory of all its processes, and what it printed."""
-    environment, peak = os.environ | {"PYTHONPATH": f"{code}{os.pathsep}{ROOT / 'tests'}"}, 0
-    command, started = [sys.executable, *map(str, arguments)], time.perf_counter()
-    with tempfile.TemporaryFile("w+") as output:
-        process = psutil.Popen(command, cwd=code, env=environment, stdout=output, stderr=output)
-        while process.poll() is None:
-            with suppress(psutil.Error):  # a process may end while it is looked at
-                peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children(recursive=True))))
-            time.sleep(0.1)
-        output.seek(0)
-        printed = output.read()
-    if process.returncode:
-        raise RuntimeError(printed)
-    return time.perf_counter() - started, peak, printed
-
-
 def _train(code: Path, scratch: Path, *overrides: str) -> Path:
     places = f"run_root={code}-runs", f"cache_dir={scratch}/cache"
-    _python(code, "train.py", "corpus=python_stdlib", "logger=none", "probe_documents=0", *places, *overrides)
+    run_in(
+        code,
+        sys.executable,
+        "train.py",
+        "corpus=python_stdlib",
+        "logger=none",
+        "probe_documents=0",
+        *places,
+        *overrides,
+    )
     return next(Path(f"{code}-runs").glob("*-seed0-*"))
 
 
@@ -73,11 +52,18 @@ def _largest_difference(ours: Path, theirs: Path) -> tuple[float, int]:
 
 
 def run(scratch: Path) -> Iterator[Finding]:
-    first = _checkout(FIRST_RELEASE, scratch)
+    first = checkout(FIRST_RELEASE, scratch)
     folder, times, peaks = _train(first, scratch, "scale=laptop", "steps=100"), [], []
     for _ in range(_ROUNDS):
         theirs, ours = (
-            _python(code, "evaluate.py", f"runs={_unmeasured(folder)}", f"out={scratch / name}", "logger=none")
+            run_in(
+                code,
+                sys.executable,
+                "evaluate.py",
+                f"runs={_unmeasured(folder)}",
+                f"out={scratch / name}",
+                "logger=none",
+            )
             for code, name in ((first, "theirs"), (ROOT, "ours"))
         )
         times.append(ours[0] / theirs[0])
@@ -90,11 +76,12 @@ def run(scratch: Path) -> Iterator[Finding]:
     difference, count = _largest_difference(scratch / "ours/results.csv", scratch / "theirs/results.csv")
     yield Finding("The same: largest difference of a value", [difference], high=1e-4, detail=f"{count} values")
 
-    unbatched = _checkout(ONE_WINDOW_AT_A_TIME, scratch)
+    unbatched = checkout(SECOND_RELEASE, scratch)
     shape = "scale=paper", "corpus.tokenizer=bpe", "steps=1", "batch_size=1"
     folder = _train(unbatched, scratch, *shape)
     before, now = (
-        int(_python(code, "-c", _COUNT_OPERATIONS, _unmeasured(folder))[2].split()[-1]) for code in (unbatched, ROOT)
+        int(run_in(code, sys.executable, "-c", _COUNT_OPERATIONS, _unmeasured(folder))[2].split()[-1])
+        for code in (unbatched, ROOT)
     )
-    what = f"Default analyses, `paper` shape, stand-in GPU: operations over {ONE_WINDOW_AT_A_TIME}'s"
+    what = f"Default analyses, `paper` shape, stand-in GPU: operations over {SECOND_RELEASE}'s"
     yield Finding(what, [now / before], high=1 / 3, detail=f"{now:,} against {before:,} for four documents")

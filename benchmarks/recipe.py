@@ -21,7 +21,7 @@ from hrope.training.parts import build_parts
 from hrope.training.plan import plan_job
 
 _FOLDERS = {"python_stdlib": None, "wikitext2": "wikitext-2", "openwebtext": "openwebtext"}
-_TUNED_RATE = 1.5e-3  # see the recipes in docs/training.md
+_TUNED_RATE = 4.5e-3  # see the recipes in docs/training.md
 _SHORTER = 300
 _ROUNDS = 20
 

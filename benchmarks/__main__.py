@@ -18,6 +18,7 @@ BENCHMARKS = {
     "study": "benchmarks.study",
     "demo": "benchmarks.demo",
     "explorer": "benchmarks.explorer",
+    "graft": "benchmarks.graft",
     "geometry": "benchmarks.geometry",
     "corpus": "benchmarks.corpus",
     "calibration": "benchmarks.calibration",

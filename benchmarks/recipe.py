@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from benchmarks.baseline import neox
 from benchmarks.harness import Finding, settings_for
 from data_modules.datamodule import Batch
 from hrope.model import kernels
+from hrope.training import muon
 from hrope.training.optimizer import Schedule, build_optimizer
 from hrope.training.parts import build_parts
 from hrope.training.plan import plan_job
@@ -97,7 +99,6 @@ def _on_corpus(scratch: Path, name: str, with_baseline: bool) -> Iterator[Findin
 
 
 def run(scratch: Path) -> Iterator[Finding]:
-    preferred, kernels.PREFER_ONEDNN = kernels.PREFER_ONEDNN, False
-    for number, name in enumerate(_FOLDERS):
-        yield from _on_corpus(scratch, name, with_baseline=not number)
-    kernels.PREFER_ONEDNN = preferred
+    with patch.object(kernels, "PREFER_ONEDNN", False), patch.object(muon, "HAS_AMX", False):  # both use oneDNN
+        for number, name in enumerate(_FOLDERS):
+            yield from _on_corpus(scratch, name, with_baseline=not number)

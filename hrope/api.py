@@ -40,7 +40,7 @@ def build(*overrides: str) -> "tuple[LanguageModel, CorpusDataModule]":
     (20, 20)
     """
     from hrope.cli.arguments import parse_arguments
-    from hrope.cli.compose import check_store_alone, compose, train_settings
+    from hrope.cli.compose import compose, refuse_idle_settings, train_settings
     from hrope.training.parts import build_parts
     from hrope.training.plan import plan_job
 
@@ -48,7 +48,7 @@ def build(*overrides: str) -> "tuple[LanguageModel, CorpusDataModule]":
     if idle := [key for key in arguments.keys() if key.partition(".")[0] in _TRAINER_KEYS]:  # noqa: SIM118
         logging.getLogger("hrope").warning("hrope.build makes no Trainer, so it has no use for %s.", ", ".join(idle))
     config = compose("train", arguments.overrides)
-    check_store_alone(arguments, config)
+    refuse_idle_settings(arguments, config)
     settings = train_settings(config, ())
     return build_parts(plan_job(settings), settings.micro_batch_size or settings.batch_size, world_size=1)
 

@@ -29,6 +29,8 @@ Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Checkpoint = Literal["last", "best"] | NonNegativeInt
 RuleName = Literal["real", "random", "resampled", "periodic", "constant", "reading_order", "none"]
 
+GRAFT_FAMILIES = ("llama", "qwen2", "gpt_neox")
+
 _SHORT_PRECISIONS = {"32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 # Lightning's callbacks that only watch. Any other may change a run's result, so it is part of its identity.
 _WATCHING_CALLBACKS = {
@@ -44,6 +46,54 @@ class AxisSettings(Settings):
     top: PositiveFloat = 1.0  # the fastest frequency, in radians per unit of the coordinate
     rule: RuleName | Plugin = "real"  # how its labels are made from the true ones; see positions/labels.py
     learnable: bool = False  # whether its frequencies are trained
+
+
+class BaseShape(Settings):
+    """What a graft takes from its base model's config.json, under the names that it has there."""
+
+    model_type: str
+    num_hidden_layers: PositiveInt
+    num_attention_heads: PositiveInt
+    num_key_value_heads: PositiveInt | None = None
+    hidden_size: PositiveInt
+    head_dim: PositiveInt | None = None
+    intermediate_size: PositiveInt
+    vocab_size: PositiveInt
+    max_position_embeddings: PositiveInt
+    tie_word_embeddings: bool = False
+
+    @property
+    def channels(self) -> int:
+        """Of a head."""
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def is_gated(self) -> bool:
+        return self.model_type != "gpt_neox"
+
+    @property
+    def block_weights(self) -> int:
+        heads = self.num_attention_heads + (self.num_key_value_heads or self.num_attention_heads)
+        outputs = 2 * heads * self.channels + (3 if self.is_gated else 2) * self.intermediate_size
+        return self.num_hidden_layers * self.hidden_size * outputs
+
+    @property
+    def weights(self) -> int:
+        return self.block_weights + (1 if self.tie_word_embeddings else 2) * self.vocab_size * self.hidden_size
+
+
+class GraftSettings(Settings):
+    """New planes on each head of a pretrained model."""
+
+    source: str  # its Hub id or folder
+    revision: str | None = None  # a branch or commit. A run pins the commit, or the hash of a folder's files
+    planes: dict[str, Annotated[int, Field(ge=0, le=256)]] = {"paragraph": 8, "sentence": 0}  # by axis
+    train_base: bool = False  # whether the pretrained weights are trained too
+    shape: BaseShape | None = None  # filled in from the model's config.json
+
+    @property
+    def name(self) -> str:
+        return self.source.rstrip("/").rpartition("/")[2]
 
 
 class ModelSettings(Settings):
@@ -63,6 +113,7 @@ class ModelSettings(Settings):
     dropout: BelowOne = 0.1  # on the embeddings and on what each block adds, not on attention
     activation: Literal["gelu", "relu2"] = "gelu"  # in each block's MLP; relu2 is the square of ReLU
     zero_init: bool = False  # whether the projections into the residual stream start at zero
+    graft: GraftSettings | None = None  # a pretrained model, in place of the shape above and of the axes' shares
 
     @field_validator("axes")
     @classmethod
@@ -72,7 +123,24 @@ class ModelSettings(Settings):
         return {name: axes.get(name, absent) for name in (*BUILT_IN_AXES, *sorted(axes))}
 
     @model_validator(mode="after")
+    def _graft_fits(self) -> "ModelSettings":
+        if self.graft is None:
+            return self
+        if self.activation != "gelu" or self.zero_init:
+            raise ValueError("a graft keeps the blocks of its base model. Use recipe=standard")
+        axes = [name for name, axis in self.axes.items() if axis.share and name != "token"]
+        if self.scheme != "rotary" or not axes:
+            choices = "hierarchical, random_axial, periodic_axial or sentence_axial"
+            raise ValueError(f"model={self.name} has no axis to graft. Use model={choices}")
+        wanted = {name for name, planes in self.graft.planes.items() if planes}
+        if not wanted or not wanted <= set(axes):
+            raise ValueError(f"model.graft.planes must give planes to some of {', '.join(axes)}, and to nothing else")
+        return self
+
+    @model_validator(mode="after")
     def _planes_fit(self) -> "ModelSettings":
+        if self.graft:
+            return self
         if self.width % (2 * self.heads):
             choices = [n for n in range(1, self.width) if self.width % (2 * n) == 0][:12]
             raise ValueError(
@@ -103,13 +171,22 @@ class ModelSettings(Settings):
         return self.width // self.heads
 
     @property
+    def rotary_dim(self) -> int:
+        """The channels of a head that the axes share out: all of them, or those that a graft adds."""
+        return 2 * sum(self.planes) if self.graft else self.head_dim
+
+    @property
     def planes(self) -> list[int]:
+        if self.graft:
+            return [self.graft.planes.get(name, 0) for name in self.axes]
         return [round(axis.share * self.head_dim / 2) for axis in self.axes.values()]
 
     def sees(self, axis: str) -> bool:
         """Whether that coordinate can change the model's output."""
         if self.scheme != "rotary":
             return axis == "token" and self.scheme != "none"
+        if self.graft and not self.graft.planes.get(axis):
+            return axis == "token"
         return axis in self.axes and self.axes[axis].share > 0 and self.axes[axis].rule != "none"
 
     @property

@@ -63,7 +63,7 @@ def with_attention(monkeypatch, function):
     """Replace the model by a known a(d, k)."""
 
     def attention_by_layer(self, tokens, coords, first_query=0, prefix=None):
-        position, labels = torch.arange(len(tokens)), coords[..., 0]
+        position, labels = torch.arange(tokens.shape[-1]), coords[..., 0]
         a = function((position[:, None] - position).abs().float(), (labels[:, :, None] - labels[:, None]).float())
         yield a.exp().tril()[:, None, first_query:]
 

@@ -82,7 +82,7 @@ def test_help_lists_the_choices_without_importing_torch():
     )
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "hydra" in imported
-    assert "random_axial" in result.stdout and "sweep: frequency" in result.stdout and "torch" not in imported
+    assert "random_axial" in result.stdout and "sweep: atlas" in result.stdout and "torch" not in imported
 
 
 @pytest.mark.parametrize("multirun", [[], ["-m"]])

@@ -64,8 +64,8 @@ def collect(reports: Path) -> None:
     for source, name in _FILES.items():
         if (reports / source).exists():
             shutil.copyfile(reports / source, HERE / name)
-    if (source := reports / "planted/results.csv").exists():
-        table = pd.read_csv(source).convert_dtypes()
+    if (planted := reports / "planted/results.csv").exists():
+        table = pd.read_csv(planted).convert_dtypes()
         kept = table[table["run"].isna() & table["quantity"].str.fullmatch(_KEPT)]
         kept.to_csv(HERE / "planted.csv", index=False, float_format="%.5g")
     if not (reports / "smollm2").exists():
@@ -156,7 +156,7 @@ def _planted(found: Results, *quantities: tuple[str, dict[str, str]]) -> str:
     for case in _PLANTED:
         corpus = "planted [strength={}, persistence={}, paragraph_words={}]".format(*case)
         if len(found.where(quantity=quantities[-1][0], corpus=corpus)):
-            rows.append([*map(str, case), *(found.cell(q, corpus=corpus, **whose) for q, whose in quantities)])
+            rows.append([*map(str, case), *(found.cell(q, True, corpus=corpus, **whose) for q, whose in quantities)])
     header = (f"`{q}`" + "".join(f", {model}" for model in whose.values() if model) for q, whose in quantities)
     return markdown(["Strength", "Persistence", "Words", *header], rows)
 

@@ -16,10 +16,11 @@ from hrope.core.errors import HropeError
 
 # Their values are text. Hydra would reject `é`, `=`, brackets or `~` in them, and read 007 as a number.
 _TEXT_KEYS = {
-    *("runs", "out", "dump", "run_root", "cache_dir", "corpora", "tag", "init_from", "pretrained"),
+    *("runs", "out", "dump", "run_root", "cache_dir", "corpora", "tag", "init_from", "pretrained", "graft"),
     *(f"corpus.{key}" for key in ("path", "store", "tokenizer", "column", "id", "config", "revision", "name")),
     *(
         "model.name",
+        "model.graft.revision",
         "logger.project",
         "logger.entity",
         "analysis.geometry.phrases",

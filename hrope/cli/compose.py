@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # a wheel, or a checkout
+_GIVEN_BY_A_BASE = r"corpus\.(tokenizer|vocab_size)|model\.(layers|heads|width|dropout|axes\.(token\..*|\w+\.share))"
 
 
 def run_hydra(name: str, task: Callable[[DictConfig], Any], argv: list[str]) -> None:
@@ -59,6 +60,9 @@ def plain(config: DictConfig) -> dict[str, Any]:
     except OmegaConfBaseException as error:
         raise HropeError(f"Impossible setting: {' '.join(str(error).split())}") from None
     del data["paths"]
+    if "graft" in data:
+        source = data.pop("graft")
+        data["model"]["graft"] = source and data["model"]["graft"] | {"source": source}
     if (entry := data.pop("corpora", None)) is not None:
         if data["corpus"]["source"] not in ("text", "segmented"):
             raise HropeError(f"corpora= reads your own files. Give corpus=text, not corpus={data['corpus']['name']}.")
@@ -109,12 +113,19 @@ def combinations(axes: Mapping[str, list[str]]) -> list[list[str]]:
     return [list(job) for job in product(*axes.values())]
 
 
-def check_store_alone(arguments: Arguments, data: Mapping[str, Any] | DictConfig) -> None:
-    """Refuse corpus settings beside `corpus.store`: a prepared store has its own, so they would be ignored."""
-    if (data.get("corpus") or {}).get("store") is not None:
-        for key in arguments.keys():  # noqa: SIM118
-            if key.startswith("corpus.") and key != "corpus.store":
-                raise HropeError(f"{key} has no effect on a prepared store. Give it to hrope-prepare instead.")
+def refuse_idle_settings(arguments: Arguments, data: Mapping[str, Any] | DictConfig) -> None:
+    """A prepared store and a pretrained model have settings of their own, so the user's would be ignored."""
+    has_store, has_base = (data.get("corpus") or {}).get("store") is not None, data.get("graft") is not None
+    for key in arguments.keys():  # noqa: SIM118
+        if has_store and key.startswith("corpus.") and key != "corpus.store":
+            raise HropeError(f"{key} has no effect on a prepared store. Give it to hrope-prepare instead.")
+        if has_base and re.fullmatch(_GIVEN_BY_A_BASE, key):
+            raise HropeError(
+                f"{key} has no effect on a graft, which keeps its base model's shape, tokenizer and token planes. "
+                "model.graft.planes sets the new ones."
+            )
+        if not has_base and key.startswith("model.graft"):
+            raise HropeError(f"{key} needs a model to graft onto. Add graft=<Hub id or folder>.")
 
 
 def _explain(error: Exception, name: str, overrides: list[str]) -> HropeError:

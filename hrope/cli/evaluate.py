@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from hrope.cli.arguments import command, parse_arguments
-from hrope.cli.compose import check_store_alone, compose, inform, plain
+from hrope.cli.compose import compose, inform, plain, refuse_idle_settings
 from hrope.core.errors import HropeError
 
 
@@ -20,7 +20,7 @@ def main(argv: list[str]) -> int:
     from hrope.core.settings import parse_settings
 
     data = plain(compose("evaluate", arguments.overrides))
-    check_store_alone(arguments, data)
+    refuse_idle_settings(arguments, data)
     settings = parse_settings(EvaluateSettings, data)
 
     from hrope.analyses import choose_analyses

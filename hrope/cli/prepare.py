@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from hrope.cli.arguments import command, parse_arguments
-from hrope.cli.compose import check_store_alone, compose, inform, plain
+from hrope.cli.compose import compose, inform, plain, refuse_idle_settings
 from hrope.core.console import show_messages
 from hrope.core.errors import HropeError
 
@@ -22,7 +22,7 @@ def main(argv: list[str]) -> int:
     from hrope.report.corpus import describe_repeat_well, print_sample, print_summary, warnings_about_well
 
     data = plain(compose("prepare", arguments.overrides))
-    check_store_alone(arguments, data)
+    refuse_idle_settings(arguments, data)
     dump = data.pop("dump")
     settings = parse_settings(TrainSettings, data)  # the scale also gives the window and the well's thresholds
     store = open_store(settings.corpus, settings.cache_dir, dump and Path(dump).expanduser())

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from hrope.cli.arguments import Arguments, command, parse_arguments
-from hrope.cli.compose import check_store_alone, combinations, compose, inform, sweep_axes, train_settings
+from hrope.cli.compose import combinations, compose, inform, refuse_idle_settings, sweep_axes, train_settings
 from hrope.core.errors import HropeError
 
 
@@ -32,7 +32,7 @@ def _train(arguments: Arguments) -> int:
     jobs = []
     for overrides in combinations(axes):
         config = compose("train", overrides)
-        check_store_alone(arguments, config)
+        refuse_idle_settings(arguments, config)
         settings = train_settings(config, overrides)
         TrainerOptions.of(settings).check_names()
         varying = [o for o, values in zip(overrides, axes.values(), strict=True) if len(values) > 1]

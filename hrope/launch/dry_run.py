@@ -1,22 +1,25 @@
 """List a sweep's jobs and their cost, without preparing a corpus or training."""
 
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
 from hrope.config import TrainSettings
 from hrope.core.console import print_table
-from hrope.model.cost import flops_per_token, parameter_count
+from hrope.model.base_models import with_base
+from hrope.model.cost import flops_per_token, parameter_count, training_bytes
 from hrope.training.options import TrainerOptions
 
 _GPT2_VOCAB = 50_257
 
 
 def show(jobs: list[tuple[str, TrainSettings]]) -> int:
-    from hrope.training.hardware import choose_hardware, estimated_hours, matmul_flops
+    from hrope.training.hardware import H100_FLOPS, choose_hardware, estimated_hours, matmul_flops, micro_batch_size
 
     measured = cache(matmul_flops)
     rows: list[tuple[Any, ...]] = []
-    for name, settings in jobs:
+    for name, asked in jobs:
+        settings = with_base(asked, pin=False)
         hardware, vocab = choose_hardware(TrainerOptions.of(settings)), _vocab_size(settings)
         flops = settings.tokens * flops_per_token(settings.model, vocab)
         # Best, last and each snapshot hold the weights once; the resume checkpoint three times.
@@ -24,17 +27,32 @@ def show(jobs: list[tuple[str, TrainSettings]]) -> int:
         peak = measured(hardware.accelerator, hardware.precision) * (
             1 if hardware.accelerator == "cpu" else hardware.world_size
         )
-        rows.append((name, settings.tokens, flops, disk, estimated_hours(flops, peak, hardware.accelerator)))
-    rows.append((f"all {len(jobs)}, one after another", *(sum(row[i] for row in rows) for i in range(1, 5))))
+        hours = estimated_hours(flops, peak, hardware.accelerator), estimated_hours(flops, H100_FLOPS, "cuda")
+        micro = micro_batch_size(settings, replace(hardware, accelerator="cuda"))
+        rows.append(
+            (name, settings.tokens, flops, disk, *hours, training_bytes(settings.model, vocab, micro, "bf16-mixed"))
+        )
+    *summed, memory = list(zip(*rows, strict=True))[1:]
+    rows.append((f"all {len(jobs)}, one after another", *map(sum, summed), max(memory)))
     print_table(
         f"Dry run on {hardware.name}",
-        ["job", "tokens", "FLOPs", "disk", "hours"],
+        ["job", "tokens", "FLOPs", "disk", "hours", "on one H100"],
         (
-            (name, f"{tokens:,}", f"{flops:.2e}", f"{disk / 1e6:,.0f} MB", f"{hours:,.2f}")
-            for name, tokens, flops, disk, hours in rows
+            (
+                name,
+                f"{tokens:,}",
+                f"{flops:.2e}",
+                f"{disk / 1e6:,.0f} MB",
+                f"{here:,.2f}",
+                f"{gpu:,.2f} h, {size / 1e9:,.1f} GB",
+            )
+            for name, tokens, flops, disk, here, gpu, size in rows
         ),
     )
-    print("Hours are estimated from a matrix product timed just now. A corpus store adds about 6 bytes a token.")
+    print(
+        "Hours are estimated from a matrix product timed just now. The H100's are computed, at 35% of its peak, "
+        "and its memory with all activations kept. A corpus store adds about 6 bytes a token."
+    )
     return 0
 
 
@@ -42,7 +60,9 @@ def _vocab_size(settings: TrainSettings) -> int:
     from data_modules.build.cache import open_store
     from data_modules.build.tokenizer import load_named
 
-    corpus = settings.corpus
+    corpus, graft = settings.corpus, settings.model.graft
+    if graft and graft.shape:
+        return graft.shape.vocab_size
     if corpus.store is not None:
         return open_store(corpus).info.vocab_size
     return {"bpe": corpus.vocab_size, "gpt2": _GPT2_VOCAB}.get(corpus.tokenizer) or load_named(

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import count, islice
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from hrope.model.decoder import Decoder
 from hrope.model.loss import token_losses
-from hrope.model.transformer import Transformer
 
 _CPU_QUERY_BLOCK = 128  # a block needs only the keys up to its end, which skips most of the masked half
 
@@ -46,7 +47,7 @@ class Prefix:
 
 @torch.no_grad()
 def attention_by_layer(
-    model: Transformer, tokens: Tensor, coords: Tensor, first_query: int = 0, prefix: Prefix | None = None
+    model: Decoder, tokens: Tensor, coords: Tensor, first_query: int = 0, prefix: Prefix | None = None
 ) -> Iterator[Tensor]:
     """Each layer's weights [batch, heads, queries, keys], for the queries from `first_query` on.
 
@@ -55,28 +56,28 @@ def attention_by_layer(
     """
     (batch, length, _), prefix = coords.shape, prefix or Prefix(keeps_keys=False)
     tokens, query_coords = tokens.expand(batch, -1), coords[:, first_query:]
-    rotate, bias = model.positions.rotation(query_coords), model.positions.bias(query_coords, coords)
-    x = model.embed(tokens[:, first_query:], query_coords)
-    weights = x.new_zeros(batch, model.settings.heads, length - first_query, length)
-    attend = (_attend_in_blocks if x.is_cpu else _attend_at_once)(weights, bias)
-    with_losses = prefix.keeps_losses and not first_query
-    for layer, block in enumerate(model.blocks):
-        queries, keys, values = block.project(x, rotate)  # type: ignore[operator]
+    weights = model.head.new_zeros(batch, model.settings.heads, length - first_query, length)
+    weigh = (_attend_in_blocks if weights.is_cpu else _attend_at_once)(
+        weights, model.positions.bias(query_coords, coords)
+    )
+    with_losses, layers = prefix.keeps_losses and not first_query, count()
+
+    def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor | None:
+        layer = next(layers)
         if first_query:
             keys, values = prefix.before(layer, first_query, keys, values)
         elif prefix.keeps_keys:
             prefix.keys.append(keys)
             prefix.values.append(values.contiguous())  # a view would keep the queries and keys twice
-        goes_on = with_losses or layer < len(model.blocks) - 1
-        queries = queries * model.settings.head_dim**-0.5
         if prefix.keeps_queries:
             prefix.queries.append(queries)
-        attended = attend(queries, keys, values if goes_on else None)
+        return weigh(queries, keys, values if with_losses or layer < model.settings.layers - 1 else None)
+
+    for state in islice(model.residual_stream(tokens[:, first_query:], query_coords, attend), 1, None):
+        last = state
         yield weights
-        if goes_on:
-            x = block.update(x, attended)  # type: ignore[operator]
     if with_losses:
-        prefix.losses = next_token_losses(model.final_norm(x[:, :-1]), model.embedding.weight, tokens)
+        prefix.losses = next_token_losses(model.final_norm(last[:, :-1]), model.head, tokens)
 
 
 def next_token_losses(hidden: Tensor, head: Tensor, tokens: Tensor) -> Tensor:
@@ -86,13 +87,13 @@ def next_token_losses(hidden: Tensor, head: Tensor, tokens: Tensor) -> Tensor:
 
 
 # From scaled queries, keys and perhaps values to what the queries read. The causal weights go to the maker's `out`.
-Attend = Callable[[Tensor, Tensor, Tensor | None], Tensor | None]
+Weigh = Callable[[Tensor, Tensor, Tensor | None], Tensor | None]
 
 
-def _attend_at_once(out: Tensor, bias: Tensor | None) -> Attend:
+def _attend_at_once(out: Tensor, bias: Tensor | None) -> Weigh:
     """The fewest operations, for a GPU."""
-    count, length = out.shape[2:]
-    mask = out.new_full((count, length), -math.inf).triu(length - count + 1)
+    rows, length = out.shape[2:]
+    mask = out.new_full((rows, length), -math.inf).triu(length - rows + 1)
     mask = mask if bias is None else mask + bias
 
     def attend(queries: Tensor, keys: Tensor, values: Tensor | None) -> Tensor | None:
@@ -102,15 +103,15 @@ def _attend_at_once(out: Tensor, bias: Tensor | None) -> Attend:
     return attend
 
 
-def _attend_in_blocks(out: Tensor, bias: Tensor | None) -> Attend:
+def _attend_in_blocks(out: Tensor, bias: Tensor | None) -> Weigh:
     """The least arithmetic, for a CPU."""
-    count, earlier = out.shape[2], out.shape[3] - out.shape[2]
+    rows, earlier = out.shape[2], out.shape[3] - out.shape[2]
     future = out.new_full((_CPU_QUERY_BLOCK, _CPU_QUERY_BLOCK), -math.inf).triu(1)
 
     def attend(queries: Tensor, keys: Tensor, values: Tensor | None) -> Tensor | None:
         keys, values, attended = keys.contiguous(), None if values is None else values.contiguous(), []
-        for start in range(0, count, _CPU_QUERY_BLOCK):
-            stop = min(start + _CPU_QUERY_BLOCK, count)
+        for start in range(0, rows, _CPU_QUERY_BLOCK):
+            stop = min(start + _CPU_QUERY_BLOCK, rows)
             visible = earlier + stop
             scores = queries[:, :, start:stop] @ keys[:, :, :visible].mT
             if bias is not None:
@@ -125,23 +126,22 @@ def _attend_in_blocks(out: Tensor, bias: Tensor | None) -> Attend:
     return attend
 
 
-def after_prefix(model: Transformer, prefix_tokens: Tensor, prefix_coords: Tensor) -> Continuation:
+def after_prefix(model: Decoder, prefix_tokens: Tensor, prefix_coords: Tensor) -> Continuation:
     """Run a rotary model on the prefix once, for any number of continuations."""
-    prefix, length, device = Prefix(), len(prefix_tokens), model.embedding.weight.device
+    prefix, length, device = Prefix(), len(prefix_tokens), model.head.device
     if length:
         for _ in attention_by_layer(model, prefix_tokens.to(device), prefix_coords[None].to(device), 0, prefix):
             pass
 
     @torch.no_grad()
     def continuation(tokens: Tensor, coords: Tensor) -> Iterator[Tensor]:
-        tokens, coords, time = tokens.to(device), coords.to(device), tokens.shape[1]
-        rotate, x = model.positions.rotation(coords), model.embed(tokens, coords)
+        time, layers = tokens.shape[1], count()
         visible = torch.ones(time, length + time, dtype=torch.bool, device=device).tril(length)
-        yield x
-        for layer, block in enumerate(model.blocks):
-            queries, keys, values = block.project(x, rotate)  # type: ignore[operator]
-            attended = scaled_dot_product_attention(queries, *prefix.before(layer, length, keys, values), visible)
-            x = block.update(x, attended)  # type: ignore[operator]
-            yield x
+
+        def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+            keys, values = prefix.before(next(layers), length, keys, values)
+            return scaled_dot_product_attention(queries, keys, values, visible, scale=1)
+
+        yield from model.residual_stream(tokens.to(device), coords.to(device), attend)
 
     return continuation

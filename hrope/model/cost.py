@@ -1,28 +1,51 @@
 """A model's size and arithmetic, from its settings alone."""
 
-from hrope.config import ModelSettings
+from hrope.config import BaseShape, ModelSettings
+
+
+def _base(settings: ModelSettings) -> BaseShape | None:
+    return settings.graft.shape if settings.graft else None
+
+
+def _new_planes(settings: ModelSettings) -> int:
+    """The weights and biases that a graft adds."""
+    return settings.layers * 2 * (settings.width + 1) * settings.heads * settings.rotary_dim
 
 
 def parameter_count(settings: ModelSettings, vocab_size: int) -> int:
+    """Those that are trained. A base model's leave out its norms and biases."""
     width = settings.width
     table = settings.context * width if settings.scheme == "learned" else 0
     axes = zip(settings.axes.items(), settings.planes, strict=True)
     frequencies = sum(n for (name, axis), n in axes if axis.learnable and settings.sees(name))
     table += frequencies if settings.scheme == "rotary" else 0
+    if settings.graft and (base := _base(settings)):
+        return _new_planes(settings) + table + base.weights * settings.graft.train_base
     return settings.layers * (12 * width**2 + 2 * width) + (vocab_size + 1) * width + table
 
 
 def flops_per_token(settings: ModelSettings, vocab_size: int) -> int:
     """Forward and backward. Attention is counted as causal: a query sees half the window on average."""
     width = settings.width
+    if settings.graft and (base := _base(settings)):
+        attention = settings.layers * settings.context * settings.heads * (base.channels + settings.rotary_dim)
+        per_weight = 6 if settings.graft.train_base else 4  # a frozen weight needs no gradient
+        return per_weight * (base.block_weights + base.vocab_size * width) + 6 * (attention + _new_planes(settings))
     return 6 * (settings.layers * (12 * width**2 + settings.context * width) + vocab_size * width)
 
 
 def training_bytes(settings: ModelSettings, vocab_size: int, micro_batch_size: int, precision: str) -> int:
     """An estimate of the memory that training takes on one device, if it keeps all its activations.
 
-    A parameter has a weight, a gradient, two Adam moments and a copy for DDP. A layer keeps 34 bytes for each
-    channel of each token in mixed precision (Korthikanti et al. 2022), and about twice that in float32.
+    A trained parameter has a weight, a gradient, two Adam moments and a copy for DDP; a frozen one has a weight and
+    its copy in half precision. A layer keeps 34 bytes for each channel of each token in mixed precision
+    (Korthikanti et al. 2022), 16 of them for an MLP of four times the width, and about twice that in float32.
     """
-    channels = micro_batch_size * settings.context * settings.width * settings.layers
-    return 20 * parameter_count(settings, vocab_size) + (68 if precision == "32-true" else 34) * channels
+    per_token, frozen = 34 * settings.width, 0
+    if settings.graft and (base := _base(settings)):
+        per_token = 18 * settings.width + (8 if base.is_gated else 4) * base.intermediate_size
+        frozen = 0 if settings.graft.train_base else base.weights
+    activations = (
+        micro_batch_size * settings.context * settings.layers * per_token * (2 if precision == "32-true" else 1)
+    )
+    return 20 * parameter_count(settings, vocab_size) + 6 * frozen + activations

@@ -94,5 +94,19 @@ def causal_attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     return torch.cat(parts, dim=1).transpose(1, 2)
 
 
-def squared_relu(x: Tensor) -> Tensor:
-    return functional.relu(x).square()
+class _SquaredRelu(torch.autograd.Function):
+    """Autograd would make three more passes over the activations."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(positive := functional.relu(x))
+        return positive * positive
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> Tensor:
+        return torch.addcmul(upstream.new_zeros(()), upstream, ctx.saved_tensors[0], value=2)
+
+
+def squared_relu(x: Tensor, training: bool) -> Tensor:
+    return _SquaredRelu.apply(x) if training and _is_eager_cpu(x) else functional.relu(x).square()

@@ -14,7 +14,7 @@ from hrope.model.kernels import add_weight_gradient, product
 _CPU_CHUNK, _GPU_CHUNK = 512, 4096
 _ALIGNMENT = 64  # tensor cores want the vocabulary to be a multiple of this
 
-Gradients = tuple[Tensor, Tensor]  # for the hidden states and for the head's weight
+Gradients = tuple[Tensor, Tensor | None]  # for the hidden states, and for the head's weight unless it is frozen
 
 
 def chunked_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor, compiled: bool = False) -> Tensor:
@@ -34,15 +34,15 @@ class _HeadAndLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, compiled: bool) -> Tensor:
-        gradients = torch.empty_like(hidden), torch.zeros_like(weight)
+        gradients = torch.empty_like(hidden), torch.zeros_like(weight) if weight.requires_grad else None
         losses = _through_head(hidden, weight, targets, gradients, compiled)
         ctx.save_for_backward(*gradients)
         return losses.sum()
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None, None]:
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         for_hidden, for_weight = ctx.saved_tensors
-        return for_hidden * upstream, for_weight * upstream, None, None
+        return for_hidden * upstream, None if for_weight is None else for_weight * upstream, None, None
 
 
 def _through_head(
@@ -66,9 +66,9 @@ def _through_head(
             else:
                 loss, for_logits = softmax_step(logits, wanted, vocab)
                 gradients[0][start : start + size] = product(for_logits, head.T) * counted
-                if in_place:
+                if gradients[1] is not None and in_place:
                     add_weight_gradient(gradients[1], rows * counted, for_logits)
-                else:
+                elif gradients[1] is not None:
                     gradients[1].add_((for_logits.T @ (rows * counted))[:vocab])
                 del for_logits
             losses.append((loss * counted).squeeze(1))

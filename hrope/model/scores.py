@@ -6,9 +6,7 @@ import torch
 from torch import Tensor
 
 from hrope.model.capture import Prefix
-from hrope.model.transformer import Transformer
-
-UNROTATED = "unrotated"
+from hrope.model.decoder import Decoder
 
 
 @dataclass(frozen=True)
@@ -21,12 +19,9 @@ class ScoreFactors:
     bias: Tensor | None = None  # [heads, time, time], which ALiBi adds for the token distance
 
     @classmethod
-    def left_by(cls, prefix: Prefix, model: Transformer, coords: Tensor) -> "ScoreFactors":
+    def left_by(cls, prefix: Prefix, model: Decoder, coords: Tensor) -> "ScoreFactors":
         """From a pass over one text that has kept its queries."""
-        settings, coords = model.settings, coords[None].to(prefix.keys[0].device)
-        turned = zip(settings.axes, settings.planes, strict=True) if settings.scheme == "rotary" else ()
-        owners = [axis if settings.sees(axis) else UNROTATED for axis, planes in turned for _ in range(2 * planes)]
-        owners += [UNROTATED] * (settings.head_dim - len(owners))
+        coords, owners = coords[None].to(prefix.keys[0].device), model.channel_owners()
         bias = model.positions.bias(coords, coords)
         return cls(torch.cat(prefix.queries), torch.cat(prefix.keys), owners, None if bias is None else bias[0])
 

@@ -1,17 +1,16 @@
 """A pre-norm decoder with tied embeddings. It knows position only through its scheme."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
 from hrope.config import ModelSettings
 from hrope.core.seeds import derive_seed
+from hrope.model.decoder import Attend, Decoder
 from hrope.model.kernels import Linear, causal_attention, squared_relu
-from hrope.model.loss import chunked_cross_entropy
 from hrope.positions.rotary import Rotation
 from hrope.positions.schemes import INIT_STD, build_scheme
 
@@ -20,7 +19,7 @@ class Block(nn.Module):
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__()
         width, self.heads = settings.width, settings.heads
-        self.activation = functional.gelu if settings.activation == "gelu" else squared_relu
+        self.is_gelu = settings.activation == "gelu"
         self.attention_norm = nn.LayerNorm(width, bias=False)
         self.qkv = Linear(width, 3 * width)
         self.attention_out = Linear(width, width)
@@ -39,21 +38,22 @@ class Block(nn.Module):
     def update(self, x: Tensor, attended: Tensor) -> Tensor:
         """The residual stream after this block, given what its heads read."""
         x = x + self.dropout(self.attention_out(attended.transpose(1, 2).flatten(2)))
-        return x + self.dropout(self.mlp_out(self.activation(self.mlp_in(self.mlp_norm(x)))))
+        inner = self.mlp_in(self.mlp_norm(x))
+        inner = functional.gelu(inner) if self.is_gelu else squared_relu(inner, self.training)
+        return x + self.dropout(self.mlp_out(inner))
 
-    def forward(self, x: Tensor, rotate: Rotation | None, mask: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, rotate: Rotation | None, mask: Tensor | None, attend: Attend | None = None) -> Tensor:
         queries, keys, values = self.project(x, rotate)
+        if attend is not None:
+            attended = attend(queries * queries.shape[-1] ** -0.5, keys, values)
+            return x if attended is None else self.update(x, attended)
         if mask is None:
             return self.update(x, causal_attention(queries, keys, values))
         return self.update(x, functional.scaled_dot_product_attention(queries, keys, values, mask.to(queries.dtype)))
 
 
-def _run_block(block: nn.Module, x: Tensor, rotate: Rotation | None, mask: Tensor | None) -> Tensor:
-    return block(x, rotate, mask)
-
-
-class Transformer(nn.Module):
-    """The language model. Its methods take tokens [batch, time] and their coords [batch, time, axes]."""
+class Transformer(Decoder):
+    """The language model that is trained from nothing."""
 
     def __init__(
         self,
@@ -62,10 +62,7 @@ class Transformer(nn.Module):
         auto_bases: Mapping[str, float] | None = None,
         seed: int = 0,
     ) -> None:
-        super().__init__()
-        self.settings, self.auto_bases = settings, dict(auto_bases or {})
-        self.activation_checkpointing = False
-        self._compiled_block: Callable[..., Tensor] | None = None
+        super().__init__(settings, vocab_size, auto_bases)
         self.embedding = nn.Embedding(vocab_size, settings.width)
         self.positions = build_scheme(settings, self.auto_bases)
         self.dropout = nn.Dropout(settings.dropout)
@@ -87,35 +84,16 @@ class Transformer(nn.Module):
         x, position = self.embedding(tokens), self.positions.embedding(coords)
         return self.dropout(x if position is None else x + position.to(x.dtype))
 
-    def residual_stream(self, tokens: Tensor, coords: Tensor) -> Iterator[Tensor]:
-        """[batch, time, width]: the embeddings, then the output of each block."""
-        rotate, mask = self.positions.rotation(coords), self.positions.bias(coords, coords)
+    @property
+    def head(self) -> Tensor:
+        return self.embedding.weight
+
+    def residual_stream(self, tokens: Tensor, coords: Tensor, attend: Attend | None = None) -> Iterator[Tensor]:
+        rotate, mask = self.positions.rotation(coords), None if attend else self.positions.bias(coords, coords)
         if mask is not None:
             mask = mask + torch.full(mask.shape[-2:], -math.inf, device=mask.device).triu(1)
         x = self.embed(tokens, coords)
         yield x
-        run = self._compiled_block if self._compiled_block and self.training else _run_block
         for block in self.blocks:
-            if self.activation_checkpointing and self.training:
-                x = checkpoint(run, block, x, rotate, mask, use_reentrant=False)
-            else:
-                x = run(block, x, rotate, mask)
+            x = self._run(block, x, rotate, mask, attend)
             yield x
-
-    def hidden(self, tokens: Tensor, coords: Tensor) -> Tensor:
-        for state in self.residual_stream(tokens, coords):
-            last = state
-        return self.final_norm(last)
-
-    def forward(self, tokens: Tensor, coords: Tensor) -> Tensor:
-        """Logits [batch, time, vocab]. Training never forms them; it calls `loss`."""
-        return functional.linear(self.hidden(tokens, coords), self.embedding.weight)
-
-    def loss(self, tokens: Tensor, coords: Tensor, targets: Tensor) -> Tensor:
-        """Cross-entropy in nats, summed over the targets that are not negative."""
-        hidden, compiled = self.hidden(tokens, coords).flatten(0, 1), self.training and bool(self._compiled_block)
-        return chunked_cross_entropy(hidden, self.embedding.weight, targets.flatten(), compiled)
-
-    def compile_training(self, enabled: bool = True) -> None:
-        """Compile what a training step runs. All blocks share one compiled graph, and the weights keep their names."""
-        self._compiled_block = torch.compile(_run_block, fullgraph=True, dynamic=False) if enabled else None

@@ -39,7 +39,7 @@ class Rotary(PositionScheme):
         self.settings = settings
         axes = settings.axes.items()
         self.rotary = HierarchicalRotary(
-            settings.head_dim,
+            settings.rotary_dim,
             settings.planes,
             bases=[auto_bases[name] if axis.base == "auto" else axis.base for name, axis in axes],
             tops=[axis.top if settings.sees(name) else 0.0 for name, axis in axes],

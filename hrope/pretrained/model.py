@@ -18,10 +18,11 @@ from data_modules.store.encoder import Encoder, untrained_encoder
 from data_modules.store.stream import TokenStream
 from hrope.config import Description, EvaluationDefaults
 from hrope.core.errors import HropeError
-from hrope.core.files import file_digest
 from hrope.core.seeds import digest
+from hrope.model.base_models import folder_content, load, load_language_model
 from hrope.model.capture import Continuation, Prefix, next_token_losses
-from hrope.model.scores import UNROTATED, ScoreFactors
+from hrope.model.decoder import UNROTATED
+from hrope.model.scores import ScoreFactors
 from hrope.model.subject import Subject
 from hrope.pretrained.layers import FAMILIES, queries_and_keys, walk
 
@@ -47,7 +48,7 @@ class Pretrained(Subject):
                 f"pretrained={name} is neither a folder with a tokenizer.json nor a model that the Hub would "
                 f"give ({' '.join(str(error.__cause__).split())[:200]}). Check the name and your connection."
             ) from error
-        self._config = self._load("AutoConfig")
+        self._config = load("AutoConfig", self._location)
         if self._config.model_type not in FAMILIES:
             raise HropeError(f"{name} is a {self._config.model_type} model. Choices: {', '.join(FAMILIES)}.")
         self.attention_shape = self._config.num_hidden_layers, self._config.num_attention_heads
@@ -60,24 +61,9 @@ class Pretrained(Subject):
             if self.corpus.encoder.tokenizer.get_vocab() != self._tokenizer.get_vocab():
                 raise HropeError(f"{self.corpus.folder} has another tokenizer than {name}. Give corpus.path= instead.")
 
-    def _load(self, kind: str, **options: Any) -> Any:
-        try:
-            import transformers
-        except ImportError:
-            raise HropeError("pretrained= needs transformers. Install hrope with its `pretrained` extra.") from None
-        transformers.utils.logging.disable_progress_bar()
-        try:
-            return getattr(transformers, kind).from_pretrained(self._location, trust_remote_code=False, **options)
-        except (OSError, ValueError) as error:
-            raise HropeError(f"Could not load {self.name}: {' '.join(str(error).split())[:300]}") from error
-
     @cached_property
     def model(self) -> Any:
-        options = {"dtype": torch.float32, "attn_implementation": "eager", "output_loading_info": True}
-        model, report = self._load("AutoModelForCausalLM", **options)
-        if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
-            raise HropeError(f"{self.name} has no weights for {', '.join(missing[:3])}. Name a whole language model.")
-        return model.to(self.device).eval()
+        return load_language_model(self._location, attn_implementation="eager").to(self.device).eval()
 
     @cached_property
     def fingerprint(self) -> str:
@@ -88,9 +74,7 @@ class Pretrained(Subject):
             folder = Path(cached_file(self._location, "config.json")).parent  # named after the commit
             content = [self._location, folder.name]
         else:
-            content = [
-                file_digest(f) for f in sorted(folder.iterdir()) if f.suffix in (".json", ".safetensors", ".bin")
-            ]
+            content = folder_content(folder)
         return digest([content, self.context, self.corpus.info.fingerprint if self.has_corpus else None])
 
     def sees(self, axis: str) -> bool:

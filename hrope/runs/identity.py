@@ -56,7 +56,7 @@ def identity(settings: TrainSettings, inputs: Inputs, without: tuple[str, ...] =
     chosen: dict[str, Any] = settings.model_dump(
         mode="json",
         include=RESULT_SETTINGS - set(without),
-        exclude={"model": {"controls"}},
+        exclude={"model": {"controls": True, "graft": {"source", "shape"}}},  # its revision stands for those
         exclude_defaults=True,
     )
     if (precision := settings.trainer.get("precision", "auto")) != "auto":
@@ -68,9 +68,10 @@ def identity(settings: TrainSettings, inputs: Inputs, without: tuple[str, ...] =
 
 
 def name_parts(settings: TrainSettings) -> list[str]:
-    """The model, corpus and scale, then the recipe unless it is the standard one, then any tag."""
+    """The model, corpus and scale, then any base model, the recipe unless it is the standard one, and any tag."""
     recipe = settings.recipe_name if settings.recipe_name != "standard" else None
-    return list(filter(None, (settings.model.name, settings.corpus.name, settings.scale_name, recipe, settings.tag)))
+    further = settings.model.graft.name if settings.model.graft else None, recipe, settings.tag
+    return list(filter(None, (settings.model.name, settings.corpus.name, settings.scale_name, *further)))
 
 
 def readable_name(settings: TrainSettings, *more: str) -> str:
@@ -132,6 +133,8 @@ def describe(manifest: Manifest) -> Description:
     config = manifest.config
     chosen = config.model_dump(mode="json", include=RESULT_SETTINGS - {"seed"}, exclude={"model": {"controls", "name"}})
     chosen |= {"precision": manifest.precision, "init_from": manifest.initial_weights}
+    if graft := config.model.graft:
+        chosen["model"]["graft"] = graft.model_dump(exclude={"source", "shape"}) | {"name": graft.name}
     for name, axis in config.model.axes.items():
         if not isinstance(axis.rule, str):
             chosen["model"]["axes"][name]["rule"]["source"] = manifest.code[axis.rule.target][:8]

@@ -19,10 +19,11 @@ from data_modules.store.stream import TokenStream
 from hrope.core.errors import HropeError
 from hrope.core.files import file_digest
 from hrope.core.seeds import derive_rng, digest
+from hrope.model.build import build_model
 from hrope.model.capture import Continuation, Prefix, after_prefix, attention_by_layer, next_token_losses
+from hrope.model.decoder import Decoder
 from hrope.model.scores import ScoreFactors
 from hrope.model.subject import Subject
-from hrope.model.transformer import Transformer
 from hrope.positions.labels import Labeller
 from hrope.runs.identity import describe, weights_file
 from hrope.runs.manifest import CORPUS_FOLDER, read_manifest
@@ -100,9 +101,9 @@ class Run(Subject):
         return digest([self.manifest.identity, weights, self.corpus.info.fingerprint])
 
     @cached_property
-    def model(self) -> Transformer:
+    def model(self) -> Decoder:
         vocab_size = self.training_corpus.info.vocab_size
-        model = Transformer(self.settings.model, vocab_size, self.manifest.auto_bases, self.seed)
+        model = build_model(self.settings.model, vocab_size, self.manifest.auto_bases, self.seed)
         if self.weights_path:
             load_weights(model, read_weights(self.weights_path), self.weights_path)
         return model.to(self.device).eval()
@@ -167,7 +168,7 @@ class Run(Subject):
         for _ in range(max_tokens):
             window = self.window(stream, "text", max(0, len(stream) - self.context), len(stream))
             hidden = self.model.hidden(window.tokens[None].to(self.device), window.coords[None].to(self.device))
-            logits = (self.model.embedding.weight @ hidden[0, -1]).cpu().numpy()
+            logits = (self.model.head[: self.model.vocab_size] @ hidden[0, -1]).cpu().numpy()
             tokens.append(int(np.argmax(logits + temperature * rng.gumbel(size=len(logits)))))  # a softmax's draw
             if tokens[-1] == end_of_text:
                 break
@@ -198,7 +199,7 @@ class Run(Subject):
         return self.settings.model.axes[axis].top if self.sees(axis) else 1.0
 
     def frequencies(self) -> dict[str, Tensor]:
-        return self.model.positions.frequencies()
+        return self.model.frequencies()
 
     def position_table(self) -> Tensor:
         positions = torch.arange(self.context, device=self.device)[:, None].expand(-1, len(self.axes))
@@ -220,7 +221,7 @@ class Run(Subject):
         tokens, coords = tokens.to(self.device), coords.to(self.device)
         batch = torch.atleast_2d(tokens)
         hidden = self.model.hidden(batch[:, :-1], coords.expand(*batch.shape, -1)[:, :-1])
-        return next_token_losses(hidden, self.model.embedding.weight, tokens)
+        return next_token_losses(hidden, self.model.head, tokens)
 
 
 def load_run(path: str | Path, checkpoint: str | int = "last", device: str = "cpu", allow_code: bool = False) -> Run:

@@ -153,7 +153,7 @@ class Training:
             step=self.recorder.saved_step,
             config=job.settings,
             auto_bases=self.module.model.auto_bases,
-            parameters=sum(weight.numel() for weight in self.module.parameters()),
+            parameters=sum(weight.numel() for weight in self.module.parameters() if weight.requires_grad),
             precision=self.hardware.precision,
             device=self.hardware.name,
             versions=installed_versions(),

@@ -18,10 +18,11 @@ from hrope.training.options import TrainerOptions
 _CPU_TOKENS, _GPU_TOKENS = 4096, 16_384  # in a micro-batch at width 512
 _USABLE_MEMORY = 0.7  # the rest is for the loss's chunks, the allocator and the driver
 _DTYPES = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+H100_FLOPS = 989.4e12
 # The maker's dense FLOP/s in half precision, by the GPU's whole name. Lightning's table matches parts of names,
 # and so takes an L40S for an L4, and an RTX A4000 for an A40.
 _RATED_FLOPS = {
-    r"NVIDIA H100 80GB HBM3|NVIDIA H200": 989.4e12,
+    r"NVIDIA H100 80GB HBM3|NVIDIA H200": H100_FLOPS,
     r"NVIDIA H100 PCIe": 756e12,
     r"NVIDIA A100[- ](SXM4-\d+GB|PCIE-\d+GB|80GB PCIe)": 312e12,
     r"NVIDIA L40S": 362e12,

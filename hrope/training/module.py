@@ -16,8 +16,9 @@ from hrope.config import ModelSettings, OptimSettings
 from hrope.core.devices import widest_float
 from hrope.core.errors import HropeError
 from hrope.core.seeds import derive_seed
+from hrope.model.build import build_model
 from hrope.model.cost import training_bytes
-from hrope.model.transformer import Transformer
+from hrope.model.decoder import Decoder
 from hrope.training.hardware import fits_in_memory
 from hrope.training.optimizer import Schedule, build_optimizer, learning_rate
 
@@ -27,7 +28,7 @@ log = logging.getLogger("hrope")
 
 
 class LanguageModel(pl.LightningModule):
-    """Trains a `Transformer` on the batches of a `CorpusDataModule`. `hrope.build` makes both.
+    """Trains a `Transformer`, or a graft, on the batches of a `CorpusDataModule`. `hrope.build` makes both.
 
     It logs `train_loss` and `grad_norm` at each step, and `val_loss`, `val_perplexity` and `val_bits_per_byte`
     at each validation. `load_from_checkpoint` passes the first three arguments as plain dicts.
@@ -51,7 +52,7 @@ class LanguageModel(pl.LightningModule):
 
     def __init__(
         self,
-        model: Transformer | dict[str, Any],
+        model: Decoder | dict[str, Any],
         optim: OptimSettings | dict[str, Any],
         plan: BatchPlan | dict[str, int],
         optimizer_state: dict[str, Any] | None = None,
@@ -60,7 +61,7 @@ class LanguageModel(pl.LightningModule):
     ) -> None:
         super().__init__()
         if isinstance(model, dict):
-            model = Transformer(ModelSettings(**model["settings"]), model["vocab_size"], model["auto_bases"])
+            model = build_model(ModelSettings(**model["settings"]), model["vocab_size"], model["auto_bases"])
         self.model, self.optim = model, OptimSettings.model_validate(optim)
         self.plan = BatchPlan(**plan) if isinstance(plan, dict) else plan
         self.compiled, self.recompute, self._optimizer_state = compiled, recompute, optimizer_state
@@ -72,7 +73,7 @@ class LanguageModel(pl.LightningModule):
         self.reports_itself = True
         shape = {
             "settings": model.settings.model_dump(mode="json"),
-            "vocab_size": model.embedding.num_embeddings,
+            "vocab_size": model.vocab_size,
             "auto_bases": model.auto_bases,
         }
         self.save_hyperparameters({"model": shape, "optim": self.optim.model_dump(), "plan": asdict(self.plan)})
@@ -122,7 +123,7 @@ class LanguageModel(pl.LightningModule):
         """Settles how to compute. Only a real step shows whether a machine can compile: it may lack Triton."""
         self._is_first_batch = False
         if self.recompute:
-            vocab_size, precision = self.model.embedding.num_embeddings, str(self.trainer.precision)
+            vocab_size, precision = self.model.vocab_size, str(self.trainer.precision)
             size = training_bytes(self.model.settings, vocab_size, len(batch.tokens), precision)
             self.model.activation_checkpointing = self.recompute is True or not fits_in_memory(size, self.device)
         if not self.compiled or (self.compiled == "auto" and self.device.type != "cuda"):

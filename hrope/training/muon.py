@@ -11,6 +11,7 @@ from torch.optim.adamw import adamw
 
 from hrope.config import MuonSettings
 
+HAS_AMX = torch.cpu._is_amx_tile_supported()  # Intel's matrix unit, which multiplies in bfloat16
 _QUINTIC = 3.4445, -4.7750, 2.0315  # applied again and again, it takes a singular value below 1 to between 0.7 and 1.2
 _ADAMW_SIZE = 0.2  # the usual root mean square of an update by AdamW (Liu et al. 2025)
 
@@ -30,8 +31,8 @@ def orthogonalise(matrices: Tensor, iterations: int) -> Tensor:
 
 def fastest_dtype(device: torch.device) -> torch.dtype:
     """bfloat16 is exact enough for `orthogonalise`, but very slow where it has to be emulated."""
-    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if native else torch.float32
+    on_gpu = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if on_gpu or (device.type == "cpu" and HAS_AMX) else torch.float32
 
 
 class Muon(torch.optim.Optimizer):

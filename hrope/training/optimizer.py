@@ -17,9 +17,10 @@ def build_optimizer(model: nn.Module, optim: OptimSettings) -> torch.optim.Optim
     """Fused AdamW, Muon, or the optimiser that `optim._target_` names. Only the matrices get weight decay."""
     if optim.muon:
         return Muon(_muon_groups(model, optim, optim.muon), optim.muon, optim.betas)
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
     groups = [
-        {"params": [p for p in model.parameters() if p.ndim >= 2], "weight_decay": optim.weight_decay},
-        {"params": [p for p in model.parameters() if p.ndim < 2], "weight_decay": 0.0},
+        {"params": [p for p in trained if p.ndim >= 2], "weight_decay": optim.weight_decay},
+        {"params": [p for p in trained if p.ndim < 2], "weight_decay": 0.0},
     ]
     if optim.target is None:
         return torch.optim.AdamW(groups, lr=optim.lr, betas=optim.betas, fused=True)

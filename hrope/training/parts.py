@@ -7,7 +7,8 @@ from data_modules.store.encoder import TOKENIZER_FILE
 from data_modules.windows import validation_starts
 from hrope.core.errors import HropeError
 from hrope.core.files import file_digest
-from hrope.model.transformer import Transformer
+from hrope.model.build import build_model
+from hrope.model.decoder import Decoder
 from hrope.positions.labels import Labeller
 from hrope.positions.schemes import unwrapped_base
 from hrope.runs.identity import initial_weights_file
@@ -27,7 +28,7 @@ def build_parts(job: Job, micro_batch_size: int, world_size: int) -> tuple[Langu
         for (name, axis), planes in zip(settings.model.axes.items(), settings.model.planes, strict=True)
         if axis.base == "auto"
     }
-    model = Transformer(settings.model, job.store.info.vocab_size, bases, settings.seed)
+    model = build_model(settings.model, job.store.info.vocab_size, bases, settings.seed)
     if settings.init_from is not None:
         _start_from(settings.init_from, model, job)
     plan = BatchPlan(
@@ -56,7 +57,7 @@ def _widest_span(job: Job, axis: str) -> int:
     return int(max(map(np.ptp, spans)))
 
 
-def _start_from(init_from: str, model: Transformer, job: Job) -> None:
+def _start_from(init_from: str, model: Decoder, job: Job) -> None:
     path = initial_weights_file(init_from)
     for folder in path.parents[:2]:
         theirs = folder / CORPUS_FOLDER / TOKENIZER_FILE

@@ -9,10 +9,12 @@ from typing import Literal
 from safetensors import SafetensorError, safe_open
 
 from data_modules.build.cache import cached_store, open_store
+from data_modules.build.tokenizer import load_named
 from data_modules.store import Store
 from data_modules.windows import check_trainable
 from hrope.config import TrainSettings
 from hrope.core.errors import HropeError
+from hrope.model.base_models import with_base
 from hrope.runs.identity import identity, inputs_of, readable_name, run_folder, weights_file
 from hrope.runs.manifest import MANIFEST_FILE, Inputs, Manifest, read_manifest
 
@@ -61,7 +63,10 @@ def _is_whole(weights: Path) -> bool:
 
 def plan_job(settings: TrainSettings) -> Job:
     """Prepares the corpus, since its content is part of the run's identity."""
+    settings = with_base(settings)
     store = open_store(settings.corpus, settings.cache_dir)
+    if settings.model.graft:
+        _check_tokens_fit(store, settings)
     if settings.corpus.store is not None:
         corpus = store.info.settings.model_copy(update={"store": settings.corpus.store})
         settings = settings.model_copy(update={"corpus": corpus})
@@ -72,16 +77,35 @@ def plan_job(settings: TrainSettings) -> Job:
     inputs = inputs_of(settings, store.info.fingerprint)
     job = Job(settings, store, inputs, run_folder(settings, inputs))
     if not job.folder.exists():
-        _mention_runs_on_other_segments(job)
+        _mention_earlier_runs(job)
     return job
 
 
-def _mention_runs_on_other_segments(job: Job) -> None:
-    """The same command starts a new run once the corpus's files, or the way that hrope reads them, have changed."""
+def _check_tokens_fit(store: Store, settings: TrainSettings) -> None:
+    graft = settings.model.graft
+    assert graft and graft.shape
+    if store.encoder.tokenizer.get_vocab() != load_named(settings.corpus.tokenizer).get_vocab():
+        raise HropeError(f"{store.folder} has another tokenizer. Prepare it with corpus.tokenizer={graft.source}")
+    if store.info.vocab_size > graft.shape.vocab_size:
+        raise HropeError(
+            f"graft={graft.source} has {graft.shape.vocab_size} embeddings, but its tokenizer.json, with an "
+            f"end-of-text token, has {store.info.vocab_size} tokens. Give the model its own tokenizer."
+        )
+
+
+def _mention_earlier_runs(job: Job) -> None:
+    """The same command starts a new run once the base model, the corpus's files or their reading have changed."""
     settings = job.settings
     for folder in sorted(job.folder.parent.glob(f"{readable_name(settings, f'seed{settings.seed}')}-*")):
         with suppress(HropeError):
             earlier = read_manifest(folder)
+            base, before = settings.model.graft, earlier.config.model.graft
+            if base and before and base.source == before.source and base.revision != before.revision:
+                log.warning(
+                    "%s has changed since %s was trained on it. This is a new run. For the old model, give "
+                    "model.graft.revision=%s, and restore its files if it is a folder.",
+                    *(base.source, folder, before.revision),
+                )
             then = job.inputs.model_copy(update={"corpus_fingerprint": earlier.corpus_fingerprint})
             if identity(settings, then) == earlier.identity and earlier.config.corpus.is_read_like(settings.corpus):
                 store = cached_store(earlier.corpus_fingerprint, settings.cache_dir) or "<the store that it used>"

@@ -19,7 +19,7 @@ from hrope.analyses.well.flags import (
     SHARED_CELLS,
     SMALL,
     TOO_FEW_PAIRS,
-    control_flags,
+    own_label_flags,
 )
 from hrope.analyses.well.sums import WellCells, WithinProducts
 from hrope.analyses.well.within import BINNINGS, WithinFit
@@ -167,7 +167,10 @@ class Well(AxisAnalysis):
     def _gap_rows(self, pair: Pair, wells: Wells) -> Iterator[ResultRow]:
         gap, status = wells.contrast([1, -1], "u_star")
         lowest, measured = wells.contrast([1, -1], "u_min")
-        shared = (SHARED_CELLS(", ".join(str(k + 1) for k in wells.fitted) or "none"), *control_flags(pair, self.axis))
+        shared = (
+            SHARED_CELLS(", ".join(str(k + 1) for k in wells.fitted) or "none"),
+            *own_label_flags(pair, self.axis),
+        )
         yield ResultRow(pair, "gap", gap, status=status, flags=shared)
         yield ResultRow(pair, "gap_u_min", lowest, status=measured, flags=shared)
         best = gap if status == "ok" else lowest

@@ -23,6 +23,13 @@ BEYOND_RANGE = Flag(
 SINK = Flag("sink", "without each window's first token, an attention sink, it is {:+.3f}", is_caveat=True)
 CLOCK = Flag("clock", "the control can use its labels as a clock", is_caveat=True)
 LEAK = Flag("leak", "the control can read the true paragraphs from its sentence coordinate", is_caveat=True)
+GRAFT = Flag("graft", "a base model has the text's dip before any graft, so go by gap_true", is_caveat=True)
+
+
+def own_label_flags(pair: Pair, axis: str) -> tuple[Flag, ...]:
+    """For a gap in which each model goes by the labels that it was fed."""
+    is_graft = "model.graft.name" in pair.control.first.description.settings
+    return control_flags(pair, axis) + (GRAFT,) * (is_graft and pair.control.first.sees(axis))
 
 
 def control_flags(pair: Pair, axis: str) -> tuple[Flag, ...]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from hrope.analyses.well.flags import LEVELS_OFF, SINK, TOO_FEW_DOCUMENTS, control_flags
+from hrope.analyses.well.flags import LEVELS_OFF, SINK, TOO_FEW_DOCUMENTS, control_flags, own_label_flags
 from hrope.analyses.well.sums import WithinProducts
 from hrope.evaluation.groups import Group, Pair
 from hrope.evaluation.measurement import Arrays
@@ -48,7 +48,8 @@ class WithinFit:
                 yield ResultRow(group, f"depth_{binning}", curves.depth(), flags=flags, single=single)
             for pair in pairs:
                 curves = self.curves(study, [self.in_order(pair.model), self.in_order(pair.control)], binning, True)
-                yield ResultRow(pair, f"gap_{binning}", curves.depth([1, -1]), flags=control_flags(pair, self.axis))
+                flags = (control_flags if binning == "true" else own_label_flags)(pair, self.axis)
+                yield ResultRow(pair, f"gap_{binning}", curves.depth([1, -1]), flags=flags)
 
     def _flags(self, study: Study, group: Group, binning: str, curves: WithinCurves) -> Iterator[Flag]:
         if not curves.supported[:DEPTH_RANGE].all():

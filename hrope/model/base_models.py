@@ -1,0 +1,122 @@
+"""Find a pretrained model on the Hub or in a folder, pin its revision, and load it. No remote code is run."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from hrope.config import GRAFT_FAMILIES, BaseShape, GraftSettings, ModelSettings, TrainSettings
+from hrope.core.errors import HropeError
+from hrope.core.files import file_digest
+from hrope.core.hub_errors import explained
+from hrope.core.seeds import digest
+
+
+def import_transformers() -> Any:
+    try:
+        import transformers
+    except ImportError:
+        raise HropeError("A pretrained model needs transformers. Install hrope with its `pretrained` extra.") from None
+    transformers.utils.logging.disable_progress_bar()
+    return transformers
+
+
+def load(kind: str, location: str, **options: Any) -> Any:
+    """`kind` names one of transformers' Auto classes."""
+    auto_class = getattr(import_transformers(), kind)
+    try:
+        return auto_class.from_pretrained(location, trust_remote_code=False, **options)
+    except Exception as error:  # the Hub's client, safetensors and transformers each raise their own
+        raise HropeError(f"Could not load {location}: {' '.join(str(error).split())[:300]}") from error
+
+
+def load_language_model(location: str, **options: Any) -> Any:
+    model, report = load("AutoModelForCausalLM", location, dtype="float32", output_loading_info=True, **options)
+    if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
+        raise HropeError(f"{location} has no weights for {', '.join(missing[:3])}. Name a whole language model.")
+    return model
+
+
+def folder_content(folder: Path) -> list[str]:
+    return [file_digest(file) for file in sorted(folder.iterdir()) if file.suffix in (".json", ".safetensors", ".bin")]
+
+
+def pinned_options(graft: GraftSettings) -> dict[str, Any]:
+    """What `load` needs to get the very weights that a run was trained on."""
+    folder = Path(graft.source)
+    if not folder.is_absolute():
+        return {"revision": graft.revision}
+    if not folder.is_dir():
+        raise HropeError(
+            f"The base model {folder} is gone. Put it back, or write its new place into the run's run.json, "
+            "at config.model.graft.source."
+        )
+    if _folder_revision(folder) != graft.revision:
+        raise HropeError(
+            f"The base model in {folder} has changed: its files no longer have the hash {graft.revision}, so the "
+            "grafted weights would not fit them. Restore those files, or train again."
+        )
+    return {}
+
+
+def _folder_revision(folder: Path) -> str:
+    return digest(folder_content(folder))[:40]
+
+
+def with_base(settings: TrainSettings, pin: bool = True) -> TrainSettings:
+    """A graft's settings with its base's shape, tokenizer and revision. Without `pin`, only config.json is read."""
+    graft = settings.model.graft
+    if graft is None:
+        return settings
+    folder = Path(graft.source).expanduser().resolve()
+    source, revision = (str(folder) if folder.is_dir() else graft.source), graft.revision
+    config = _file(source, "config.json", revision)
+    shape = _read_shape(config, graft.source)
+    if settings.model.context > shape.max_position_embeddings:
+        raise HropeError(
+            f"graft={graft.source} reads {shape.max_position_embeddings} tokens at most. Lower model.context."
+        )
+    corpus = settings.corpus
+    if pin:
+        # The Hub's client keeps a file in a folder that is named after the commit.
+        revision = revision or _folder_revision(folder) if folder.is_dir() else config.parent.name
+        corpus = corpus.model_copy(update={"tokenizer": str(_file(source, "tokenizer.json", revision))})
+    model: dict[str, Any] = settings.model.model_dump() | {
+        "graft": graft.model_dump() | {"source": source, "revision": revision, "shape": shape},
+        "layers": shape.num_hidden_layers,
+        "heads": shape.num_attention_heads,
+        "width": shape.hidden_size,
+        "dropout": 0.0,
+    }
+    model["axes"]["token"] = {"share": 0, "rule": "reading_order"}  # the base keeps its own clock
+    return settings.model_copy(update={"model": ModelSettings(**model), "corpus": corpus})
+
+
+def _file(source: str, name: str, revision: str | None) -> Path:
+    if Path(source).is_absolute():
+        if not (file := Path(source, name)).is_file():
+            raise HropeError(f"graft={source} has no {name}. Name a folder that `save_pretrained` wrote, or a Hub id.")
+        return file
+    from huggingface_hub import hf_hub_download
+
+    with explained(f"{name} of {source}", "graft and model.graft.revision", "name a folder with the model's files"):
+        return Path(hf_hub_download(source, name, revision=revision))
+
+
+def _read_shape(file: Path, name: str) -> BaseShape:
+    try:
+        config = dict(json.loads(file.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise HropeError(f"{file} is no model's config ({error}). Restore it.") from error
+    family, choices = config.get("model_type"), f"Choices: a model of the type {', '.join(GRAFT_FAMILIES)}."
+    if family not in GRAFT_FAMILIES:
+        rotary = any("rope" in key or "rotary" in key for key in config)
+        reason = "a family that is not supported" if rotary else "whose config shows no rotary positions"
+        raise HropeError(f"graft={name} is of the type {family}, {reason}. {choices}")
+    if config.get("use_sliding_window"):
+        raise HropeError(f"graft={name} attends in a sliding window, which a graft would not keep. Name another.")
+    try:
+        return BaseShape(**{key: value for key, value in config.items() if key in BaseShape.model_fields})
+    except ValidationError as error:
+        raise HropeError(f"{file} has no usable {error.errors()[0]['loc'][0]}. Restore it.") from error

@@ -1,0 +1,83 @@
+"""What training and the analyses ask of a language model: one built from nothing, or a graft."""
+
+from collections.abc import Callable, Iterator, Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from hrope.config import ModelSettings
+from hrope.model.loss import chunked_cross_entropy
+from hrope.positions.schemes import PositionScheme
+
+UNROTATED = "unrotated"
+
+# Takes the place of a layer's attention: from its scaled queries, keys and values [batch, heads, time, channels]
+# to what the queries read. It may return None in the last layer, whose output then means nothing.
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor | None]
+
+
+class Decoder(nn.Module):
+    """Its methods take tokens [batch, time] and their coords [batch, time, axes]."""
+
+    positions: PositionScheme
+    final_norm: Callable[[Tensor], Tensor]
+
+    def __init__(self, settings: ModelSettings, vocab_size: int, auto_bases: Mapping[str, float] | None) -> None:
+        super().__init__()
+        self.settings, self.vocab_size, self.auto_bases = settings, vocab_size, dict(auto_bases or {})
+        self.activation_checkpointing = False
+        self._compiled_block: Callable[..., Tensor] | None = None
+
+    @property
+    def head(self) -> Tensor:
+        """[vocab, width]: from the final states to the logits."""
+        raise NotImplementedError
+
+    def residual_stream(self, tokens: Tensor, coords: Tensor, attend: Attend | None = None) -> Iterator[Tensor]:
+        """[batch, time, width]: the embeddings, then the output of each block."""
+        raise NotImplementedError
+
+    def frequencies(self) -> dict[str, Tensor]:
+        """The rotary frequencies of each axis that has some."""
+        return self.positions.frequencies()
+
+    def channel_owners(self) -> list[str]:
+        """For each channel of a query, the axis that turns it, or "unrotated"."""
+        settings = self.settings
+        turned = zip(settings.axes, settings.planes, strict=True) if settings.scheme == "rotary" else ()
+        owners = [axis if settings.sees(axis) else UNROTATED for axis, planes in turned for _ in range(2 * planes)]
+        return owners + [UNROTATED] * (settings.rotary_dim - len(owners))
+
+    def hidden(self, tokens: Tensor, coords: Tensor) -> Tensor:
+        for state in self.residual_stream(tokens, coords):
+            last = state
+        return self.final_norm(last)
+
+    def forward(self, tokens: Tensor, coords: Tensor) -> Tensor:
+        """Logits [batch, time, vocab]. Training never forms them; it calls `loss`."""
+        return functional.linear(self.hidden(tokens, coords), self.head)
+
+    def loss(self, tokens: Tensor, coords: Tensor, targets: Tensor) -> Tensor:
+        """Cross-entropy in nats, summed over the targets that are not negative."""
+        hidden, compiled = self.hidden(tokens, coords).flatten(0, 1), self.training and bool(self._compiled_block)
+        return chunked_cross_entropy(hidden, self.head, targets.flatten(), compiled)
+
+    def compile_training(self, enabled: bool = True) -> None:
+        """Compile what a training step runs. All blocks share one compiled graph, and the weights keep their names."""
+        self._compiled_block = torch.compile(_call, fullgraph=True, dynamic=False) if enabled else None
+
+    def _run(self, block: nn.Module, *inputs: object) -> Tensor:
+        if not self.training:
+            return block(*inputs)
+        run = self._compiled_block or _call
+        return (
+            checkpoint(run, block, *inputs, use_reentrant=False)
+            if self.activation_checkpointing
+            else run(block, *inputs)
+        )
+
+
+def _call(block: nn.Module, *inputs: object) -> Tensor:
+    return block(*inputs)

@@ -1,0 +1,120 @@
+"""A pretrained model whose heads each get a few more planes, which the new axes turn.
+
+The layers are transformers' own. They call `_attention` with their queries and keys, and it appends the new ones.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from data_modules.settings import TOKEN_COLUMN
+from hrope.config import ModelSettings
+from hrope.core.errors import HropeError
+from hrope.core.seeds import derive_seed
+from hrope.model.base_models import import_transformers, load_language_model, pinned_options
+from hrope.model.decoder import UNROTATED, Attend, Decoder
+from hrope.positions.rotary import Rotation
+from hrope.positions.schemes import Rotary
+
+
+def _fused_attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """The fused kernels want the values as wide as the keys."""
+    padded = functional.pad(values, (0, keys.shape[-1] - values.shape[-1]))
+    read = functional.scaled_dot_product_attention(queries, keys, padded, is_causal=True, scale=1)
+    return read[..., : values.shape[-1]]
+
+
+def _attention(
+    _module: nn.Module, queries: Tensor, keys: Tensor, values: Tensor, _mask: None, **options: Any
+) -> tuple[Tensor, None]:
+    new_queries, new_keys = options["new_planes"]
+    if (sharing := queries.shape[1] // keys.shape[1]) > 1:  # grouped queries: each still gets new keys of its own
+        keys, values = keys.repeat_interleave(sharing, dim=1), values.repeat_interleave(sharing, dim=1)
+    queries = torch.cat((queries, new_queries), dim=-1) * options["scaling"]
+    read = options["attend"](queries, torch.cat((keys, new_keys), dim=-1), values)
+    return (torch.zeros_like(values) if read is None else read).transpose(1, 2), None
+
+
+class GraftedLayer(nn.Module):
+    """One of the base's layers, with the projections of its input that give the new queries and keys."""
+
+    def __init__(self, base: Any, settings: ModelSettings, seed: int) -> None:
+        super().__init__()
+        self.base, self.heads = base, settings.heads
+        self.queries, self.keys = (nn.Linear(settings.width, settings.heads * settings.rotary_dim) for _ in range(2))
+        for weight in (self.queries.weight, self.queries.bias, self.keys.bias):  # so the model starts as it was
+            nn.init.zeros_(weight)
+        nn.init.normal_(self.keys.weight, std=settings.width**-0.5, generator=torch.Generator().manual_seed(seed))
+
+    def forward(self, x: Tensor, own_rotation: Any, rotate: Rotation, attend: Attend) -> Tensor:
+        normed = self.base.input_layernorm(x)
+        new = [
+            rotate(part(normed).unflatten(-1, (self.heads, -1)).transpose(1, 2)) for part in (self.queries, self.keys)
+        ]
+        return self.base(x, position_embeddings=own_rotation, new_planes=new, attend=attend)
+
+
+class Graft(Decoder):
+    """Its `state_dict` holds only what is trained. The rest is read from the pinned base model."""
+
+    positions: Rotary
+
+    def __init__(
+        self, settings: ModelSettings, vocab_size: int, auto_bases: Mapping[str, float] | None = None, seed: int = 0
+    ) -> None:
+        super().__init__(settings, vocab_size, auto_bases)
+        graft = settings.graft
+        assert graft and graft.shape
+        import_transformers().AttentionInterface.register("hrope_graft", _attention)
+        is_neox = graft.shape.model_type == "gpt_neox"
+        options = pinned_options(graft) | ({"hidden_dropout": 0.0} if is_neox else {})  # the others have none
+        whole = load_language_model(graft.source, attn_implementation="hrope_graft", **options)
+        whole.requires_grad_(graft.train_base)
+        base, self.embedding = whole.base_model, whole.get_input_embeddings()
+        if not len(base.rotary_emb.inv_freq):
+            raise HropeError(f"graft={graft.source} rotates no channel, so it has no rotary positions. Name another.")
+        head = whole.get_output_embeddings().weight
+        self.untied_head = None if head is self.embedding.weight else head
+        self.own_rotary, self.positions = base.rotary_emb, Rotary(settings, self.auto_bases)
+        self.blocks = nn.ModuleList(
+            GraftedLayer(layer, settings, derive_seed(seed, "graft", number))
+            for number, layer in enumerate(base.layers)
+        )
+        self.final_norm = base.final_layer_norm if is_neox else base.norm
+        self._frozen = {name for name, weight in self.named_parameters() if not weight.requires_grad}
+        self.register_state_dict_post_hook(_drop_frozen)
+        self.register_load_state_dict_pre_hook(_keep_frozen)
+        self.train()  # transformers hands its modules over in eval mode
+
+    @property
+    def head(self) -> Tensor:
+        return self.embedding.weight if self.untied_head is None else self.untied_head
+
+    def residual_stream(self, tokens: Tensor, coords: Tensor, attend: Attend | None = None) -> Iterator[Tensor]:
+        x = self.embedding(tokens)
+        own_rotation, rotate = self.own_rotary(x, coords[..., TOKEN_COLUMN]), self.positions.rotation(coords)
+        yield x
+        for block in self.blocks:
+            x = self._run(block, x, own_rotation, rotate, attend or _fused_attention)
+            yield x
+
+    def frequencies(self) -> dict[str, Tensor]:
+        return super().frequencies() | {"token": self.own_rotary.inv_freq}
+
+    def channel_owners(self) -> list[str]:
+        assert self.settings.graft and self.settings.graft.shape
+        turned, own = 2 * len(self.own_rotary.inv_freq), self.settings.graft.shape.channels
+        return ["token"] * turned + [UNROTATED] * (own - turned) + super().channel_owners()
+
+
+def _drop_frozen(model: Graft, state: dict[str, Tensor], prefix: str, _metadata: Any) -> None:
+    for name in model._frozen:
+        del state[prefix + name]
+
+
+def _keep_frozen(model: Graft, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    for name in model._frozen:
+        state.setdefault(prefix + name, model.get_parameter(name))

@@ -1,0 +1,252 @@
+"""New planes on a pretrained model, against transformers' own model."""
+
+import json
+import logging
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import pytorch_lightning as pl
+import torch
+import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+import hrope
+from benchmarks.gpu_check import largest_difference
+from helpers import FEW, build, callbacks, manifest, metrics, settings_of, stop_at, values, weights
+from hrope.core.errors import HropeError
+from hrope.explorer.reading import read
+from hrope.launch.processes import probe
+from hrope.model.base_models import with_base
+from hrope.model.cost import flops_per_token, parameter_count
+from hrope.training.job import train
+from stand_in import stand_in
+
+ROPE = {"rope_type": "default", "rope_theta": 1e4}
+SHAPE = {"vocab_size": 320, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+SHAPE |= {"num_attention_heads": 4, "initializer_range": 0.2, "bos_token_id": 0, "eos_token_id": 0}
+FAMILIES = {
+    "llama": {
+        "num_key_value_heads": 1,
+        "head_dim": 16,
+        "rope_parameters": ROPE | {"rope_type": "linear", "factor": 4.0},
+    },
+    "qwen2": {"num_key_value_heads": 2, "tie_word_embeddings": True},
+    "gpt_neox": {"rope_parameters": ROPE | {"partial_rotary_factor": 0.5}, "hidden_dropout": 0.5},
+}
+ANALYSES = {name: {} for name in ("loss", "interventions", "substitution", "heads")} | {
+    "well": {"min_pairs": 5, "min_documents": 2},
+    "dose": {"displacements": 3},
+    "shuffle": {"permutations": 1},
+}
+
+
+@pytest.fixture(scope="session")
+def base(prose, tmp_path_factory):
+    """The folder of a small model of that family, with random weights."""
+    root = tmp_path_factory.mktemp("bases")
+
+    def make(family="qwen2", name=None, **changes):
+        folder = root / (name or family)
+        if not folder.exists():
+            torch.manual_seed(0)
+            config = transformers.AutoConfig.for_model(family, **SHAPE | FAMILIES.get(family, {}) | changes)
+            transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+            build(prose).encoder.tokenizer.save(str(folder / "tokenizer.json"))
+        return folder
+
+    return make
+
+
+def plain_model(location):
+    return transformers.AutoModelForCausalLM.from_pretrained(location, dtype=torch.float32).eval()
+
+
+def first_window(run):
+    window = next(window for window in run.windows() if window.coords[:, 0].max() > 1)
+    return window.tokens[None], window.coords[None]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@torch.no_grad()
+def test_it_starts_as_the_base_and_after_training_is_relative_and_causal(family, base, trained):
+    with torch.enable_grad():
+        folder = trained(f"graft={base(family)}", "model.graft.planes.sentence=2", "optim.lr=0.05")
+    start, run = hrope.load_run(folder, checkpoint=0), hrope.load_run(folder)
+    tokens, coords = first_window(run)
+    expected = plain_model(base(family))(tokens).logits.log_softmax(-1)
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        torch.testing.assert_close(start.model.train()(tokens, coords).log_softmax(-1), expected, atol=2e-5, rtol=0)
+
+    logits = run.model(tokens, coords)
+    torch.testing.assert_close(run.model(tokens, coords + torch.tensor([1000, 0, 0])), logits, atol=1e-4, rtol=0)
+    for column in (0, 1):
+        edited = coords.clone()
+        edited[:, 40:, column] += 2
+        change = (run.model(tokens, edited) - logits).abs().amax(dim=(0, 2))
+        assert change[:40].max() == 0 and change[40:].max() > 0.01
+    other = torch.cat((tokens[:, :40], tokens[:, 40:].flip(1)), dim=1)
+    assert torch.equal(run.model(other, coords)[:, :40], logits[:, :40])
+
+    assert set(weights(folder)) == {
+        f"blocks.{n}.{part}.{kind}" for n in (0, 1) for part in ("queries", "keys") for kind in ("weight", "bias")
+    }
+    assert manifest(folder)["parameters"] == parameter_count(run.settings.model, 0)
+    assert torch.load(folder / "resume.pt")["state_dict"].keys() == {f"model.{name}" for name in weights(folder)}
+
+
+@torch.no_grad()
+def test_the_new_planes_add_a_rotated_term_to_the_bases_own_score(base, trained):
+    with torch.enable_grad():
+        run = hrope.load_run(trained(f"graft={base('llama')}", "model.graft.planes.sentence=2", "optim.lr=0.05"))
+    (tokens,), (coords,) = first_window(run)
+    plain, layer = plain_model(base("llama")), run.model.blocks[0]
+    plain.set_attn_implementation("eager")
+    x = plain.model.layers[0].input_layernorm(plain.model.embed_tokens(tokens))
+    q, k = (torch.view_as_complex(part(x).view(-1, 4, 10, 2)) for part in (layer.queries, layer.keys))
+    angles = torch.cat([coords[:, [axis]] * 100.0 ** (-torch.arange(n) / n) for axis, n in ((0, 8), (1, 2))], dim=1)
+    turn = (1j * (angles[:, None] - angles)).exp()
+    added = torch.einsum("ihp,jhp,ijp->hij", q, k.conj(), turn).real / 16**0.5
+    expected = (plain(tokens[None], output_attentions=True).attentions[0][0].log() + added).softmax(-1)
+    parts = run.scores(tokens, coords)
+    assert added.abs().max() > 0.5
+    torch.testing.assert_close(run.attention(tokens, coords)[0], expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close((parts["paragraph"] + parts["sentence"])[0], added, atol=1e-4, rtol=0)
+    # The explorer's pass forms the weights itself, where training leaves that to the fused kernel.
+    losses = torch.nn.functional.cross_entropy(
+        run.model(tokens[None], coords[None])[0, :-1], tokens[1:], reduction="none"
+    )
+    torch.testing.assert_close(read(run, tokens, coords, coords[:, 0], True).losses, losses, atol=1e-4, rtol=0)
+    assert run.generate("Bane tiso.", max_tokens=3).startswith("Bane tiso.")
+
+
+def test_a_hub_model_is_pinned_to_its_commit_and_starts_as_it_was(prose):
+    name = "EleutherAI/pythia-70m"
+    module, data = hrope.build(f"graft={name}", "corpus=text", f"corpus.path={prose}", "scale=tiny", "model.context=48")
+    assert len(module.model.settings.graft.revision) == 40
+    tokens, coords, _ = data.training[0]
+    with torch.no_grad():
+        ours, theirs = module(tokens, coords).log_softmax(-1), plain_model(name)(tokens).logits.log_softmax(-1)
+        exact = plain_model(name).double()(tokens).logits.log_softmax(-1)
+    assert (ours - exact).abs().mean() < 2 * (theirs - exact).abs().mean() < 0.02  # its scores are huge, and round
+
+
+def test_the_arms_are_matched_and_the_analyses_agree_on_both_gpus(base, trained, tiny, tmp_path):
+    graft = f"graft={base()}", "optim.lr=0.02"
+    folders = [trained(*graft, f"model={name}") for name in ("hierarchical", "random_axial", "sentence_axial")]
+
+    def analyses(device):
+        copies = [
+            shutil.copytree(folder, tmp_path / device / folder.name)
+            for folder in folders[: 3 if device == "cpu" else 1]
+        ]
+        return hrope.analyze(copies, ANALYSES, device=device, **FEW | {"max_documents": 4})
+
+    table = analyses("cpu")
+    assert set(table.dropna(subset="value")["analysis"]) == set(ANALYSES)
+    gaps = table.query("quantity == 'gap_within'")
+    assert dict(zip(gaps["control"], gaps["note"].str.contains("go by gap_true"), strict=True)) == {
+        "random_axial": True,
+        "sentence_axial": False,  # it is fed no paragraphs, so it goes by the true ones
+    }
+    assert not table["note"].str.contains("not matched").any()
+    assert set(table.query("model == 'sentence_axial' and analysis == 'interventions'")["status"]) == {"not_applicable"}
+    untrained = hrope.analyze(folders, "well", checkpoint=0, min_documents=2, **FEW)
+    assert values(untrained, "gap_true") == pytest.approx([0, 0], abs=1e-6) != values(table, "gap_true")
+
+    expected = table.query("model == 'hierarchical' and control == ''").reset_index(drop=True)
+    for kind in ("cuda", "mps"):
+        with stand_in(kind) as gpu:
+            settings = settings_of(*tiny, *graft, "probe_documents=2", f"run_root={tmp_path}/trained on {kind}")
+            folder = Path(train(settings, probe).detail)
+            assert largest_difference(analyses(kind), expected) < 1e-3 and gpu.operations
+        np.testing.assert_allclose(metrics(folder)["train_loss"], metrics(folders[0])["train_loss"], atol=0.02)
+
+
+@pytest.mark.parametrize("more", [[], ["model.graft.train_base=true", "activation_checkpointing=true"]])
+def test_it_resumes_to_the_same_bits_and_two_processes_match_one(more, base, cli, tiny, trained, tmp_path):
+    graft = f"graft={base()}", "model=periodic_axial", *more
+    settings = settings_of(*tiny, *graft, f"run_root={tmp_path}/stopped", callbacks(stop_at(2)))
+    assert train(settings).exit_code == 143
+    whole = weights(trained(*graft))
+    torch.testing.assert_close(weights(Path(train(settings).detail)), whole, atol=0, rtol=0)
+    if more:
+        assert not torch.equal(whole["embedding.weight"], plain_model(base()).model.embed_tokens.weight)
+    else:
+        cli("train", *tiny, *graft, "trainer.devices=2").succeeded()
+        torch.testing.assert_close(weights(*cli.runs()), whole, atol=1e-4, rtol=0)
+        assert cli.runs()[0].name.startswith("periodic_axial-text-tiny-qwen2-seed0")
+
+
+def test_ones_own_trainer_and_the_count_of_flops(base, prose, tmp_path):
+    module, data = hrope.build(f"graft={base('llama')}", "corpus=text", f"corpus.path={prose}", "scale=tiny", "steps=2")
+    pl.Trainer(max_epochs=1, default_root_dir=tmp_path, logger=False, enable_progress_bar=False).fit(module, data)
+    loaded = hrope.LanguageModel.load_from_checkpoint(module.trainer.checkpoint_callback.best_model_path)
+    batch = data.training[0]
+    torch.testing.assert_close(loaded.model.loss(*batch), module.model.loss(*batch))
+    with FlopCounterMode(display=False) as counter:  # it leaves out the CPU's attention
+        module.model.loss(*batch).backward()
+    without_attention = flops_per_token(module.model.settings.model_copy(update={"context": 0}), 0)
+    assert counter.get_total_flops() / batch.tokens.numel() == pytest.approx(without_attention, rel=0.15)
+
+
+def test_a_changed_or_lost_base_is_refused_and_a_moved_one_is_the_same_run(base, tiny, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("hrope"), "propagate", True)
+    first, moved = shutil.copytree(base(), tmp_path / "a/base"), shutil.copytree(base(), tmp_path / "b/base")
+    folder = train(settings := settings_of(*tiny, f"graft={first}", f"run_root={tmp_path}/runs")).detail
+    assert train(settings_of(*tiny, f"graft={moved}", f"run_root={tmp_path}/runs")).status == "skipped"
+    changed = plain_model(first)
+    changed.model.norm.weight.data += 0.01
+    changed.save_pretrained(first)
+    with pytest.raises(HropeError, match="has changed"):
+        hrope.load_run(folder)
+    assert train(settings).detail != folder and "This is a new run" in caplog.text
+    shutil.rmtree(first)
+    with pytest.raises(HropeError, match="is gone"):
+        hrope.load_run(folder)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "overrides", "message"),
+    [
+        ("gpt2", {}, [], "no rotary positions"),
+        ("gpt_neox", {"name": "flat", "rope_parameters": ROPE | {"partial_rotary_factor": 0.0}}, [], "no rotary pos"),
+        ("phi", {}, [], "not supported.*llama, qwen2, gpt_neox"),
+        ("qwen2", {"name": "sliding", "use_sliding_window": True}, [], "sliding window"),
+        ("qwen2", {"name": "small", "vocab_size": 200}, [], "200 embeddings"),
+        ("qwen2", {}, ["model=rope"], "no axis to graft"),
+        ("qwen2", {}, ["recipe=fast"], "recipe=standard"),
+        ("qwen2", {}, ["model.graft.planes.paragraph=0"], "must give planes"),
+        ("qwen2", {}, ["model.width=64"], "no effect on a graft"),
+        ("qwen2", {}, ["model.context=100000"], "Lower model.context"),
+        ("qwen2", {}, ["graft=null", "model.graft.train_base=true"], "needs a model to graft onto"),
+    ],
+)
+def test_what_cannot_be_grafted_gets_a_message(family, changes, overrides, message, base, prose):
+    with pytest.raises(HropeError, match=message):
+        hrope.build(f"graft={base(family, **changes)}", "corpus=text", f"corpus.path={prose}", "scale=tiny", *overrides)
+
+
+def test_a_store_of_another_tokenizer_is_refused_and_no_code_of_the_model_runs(base, prose, tmp_path):
+    with pytest.raises(HropeError, match="another tokenizer"):
+        hrope.build(f"graft={base()}", f"corpus.store={build(prose, vocab_size=290).folder}", "scale=tiny")
+    folder = shutil.copytree(base(), tmp_path / "base")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"auto_map": {"AutoModelForCausalLM": "own.Model"}}))
+    (folder / "own.py").write_text("raise SystemExit('this must not run')")
+    module, _ = hrope.build(f"graft={folder}", f"corpus.store={build(prose).folder}", "scale=tiny")
+    assert type(module.model.blocks[0].base).__module__.startswith("transformers.")
+
+
+def test_the_dry_run_of_a_billion_parameters_needs_only_the_config(cli, tmp_path):
+    shape = {"hidden_size": 2048, "num_hidden_layers": 16, "num_attention_heads": 8, "intermediate_size": 8192}
+    config = transformers.AutoConfig.for_model("gpt_neox", vocab_size=50304, **shape)
+    config.save_pretrained(tmp_path / "large")
+    with torch.device("meta"):
+        count = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+    settings = with_base(settings_of(f"graft={tmp_path}/large"), pin=False)
+    assert settings.model.graft.shape.weights == pytest.approx(count, rel=1e-3) and count > 1e9
+    output = cli("train", "+sweep=graft", "graft=large", "scale=paper", "dry_run=true").succeeded()
+    assert "all 9, one after another" in output and " GB" in output

@@ -31,7 +31,7 @@ class _Rules(TorchFunctionMode):
         tensors = [leaf for leaf in tree_leaves([arguments, keywords]) if isinstance(leaf, Tensor)]
         if function in (Tensor.to, Tensor.cpu):
             return self._move(function, arguments, keywords)
-        if function is not torch._C._nn._parse_to and keywords.get("device") is not None:
+        if function is not torch._C._nn._parse_to and str(keywords.get("device")) not in ("None", "meta"):
             wanted = torch.device(keywords["device"]).type != "cpu"
             return self._mark(function(*arguments, **keywords | {"device": "cpu"}), wanted)
         if function in _CROSS_DEVICES or not any(map(_on_gpu, tensors)):

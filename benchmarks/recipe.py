@@ -24,7 +24,7 @@ from hrope.training.plan import plan_job
 
 _FOLDERS = {"python_stdlib": None, "wikitext2": "wikitext-2", "openwebtext": "openwebtext"}
 _TUNED_RATE = 4.5e-3  # see the recipes in docs/training.md
-_SHORTER = 300
+_SHORTER = 340  # steps: 300 end above the standard recipe's loss, and 400 well below it
 _ROUNDS = 20
 
 

@@ -1,9 +1,11 @@
 """A training step against GPT-NeoX's: on the CPU, and compiled in bf16 on a GPU where there is one."""
 
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -64,8 +66,19 @@ def _products(fastest: bool) -> Callable[[], None]:
     return work
 
 
+def _library_share(settings: TrainSettings) -> float:
+    """The share of a step, by torch's profiler, that is matrix products and attention. The baseline has those too."""
+    with patch.object(kernels, "PREFER_ONEDNN", False):
+        (work := steps(True, settings, settings.corpus.vocab_size, settings.batch_size, 5, "cpu"))()
+        with torch.profiler.profile() as profile:
+            work()
+    seconds = {event.key: event.self_cpu_time_total for event in profile.key_averages()}
+    return sum(time for name, time in seconds.items() if re.search("mm_?$|attention", name)) / sum(seconds.values())
+
+
 def run(scratch: Path) -> Iterator[Finding]:
     paper, laptop = (settings_for(scratch, f"scale={scale}") for scale in ("paper", "laptop"))
+    yield Finding("`laptop` step without oneDNN: share of matrix products and attention", [_library_share(laptop)])
     cases = [(laptop, laptop.corpus.vocab_size, 4, 5, "cpu"), (paper, GPT2_VOCAB, 2, 1, "cpu")]
     for case in cases + [(paper, GPT2_VOCAB, 16, 20, "cuda")] * torch.cuda.is_available():
         settings, vocab, batch, count, device = case

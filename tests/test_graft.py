@@ -3,6 +3,7 @@
 import json
 import logging
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,8 @@ import pytest
 import pytorch_lightning as pl
 import torch
 import transformers
+from torch._dynamo.testing import CompileCounter
+from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -115,9 +118,7 @@ def test_the_new_planes_add_a_rotated_term_to_the_bases_own_score(base, trained)
     torch.testing.assert_close(run.attention(tokens, coords)[0], expected, atol=1e-4, rtol=0)
     torch.testing.assert_close((parts["paragraph"] + parts["sentence"])[0], added, atol=1e-4, rtol=0)
     # The explorer's pass forms the weights itself, where training leaves that to the fused kernel.
-    losses = torch.nn.functional.cross_entropy(
-        run.model(tokens[None], coords[None])[0, :-1], tokens[1:], reduction="none"
-    )
+    losses = functional.cross_entropy(run.model(tokens[None], coords[None])[0, :-1], tokens[1:], reduction="none")
     torch.testing.assert_close(read(run, tokens, coords, coords[:, 0], True).losses, losses, atol=1e-4, rtol=0)
     assert run.generate("Bane tiso.", max_tokens=3).startswith("Bane tiso.")
 
@@ -178,6 +179,19 @@ def test_it_resumes_to_the_same_bits_and_two_processes_match_one(more, base, cli
         cli("train", *tiny, *graft, "trainer.devices=2").succeeded()
         torch.testing.assert_close(weights(*cli.runs()), whole, atol=1e-4, rtol=0)
         assert cli.runs()[0].name.startswith("periodic_axial-text-tiny-qwen2-seed0")
+
+
+def test_the_layers_compile_whole_and_share_their_graph(base, prose, monkeypatch):
+    deep = base("llama", "deep", num_hidden_layers=4)
+    module, data = hrope.build(f"graft={deep}", "corpus=text", f"corpus.path={prose}", "scale=tiny")
+    expected, counter = module.model.loss(*data.training[0]), CompileCounter()
+    torch._dynamo.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter))
+    module.model.compile_training()
+    hidden = module.model.hidden(*data.training[0][:2])
+    loss = functional.cross_entropy((hidden @ module.model.head.T).mT, data.training[0].targets, reduction="sum")
+    assert counter.frame_count == 2  # the first layer has its own: its input needs no gradient
+    assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
 
 
 def test_ones_own_trainer_and_the_count_of_flops(base, prose, tmp_path):

@@ -1,5 +1,5 @@
 # @package _global_
-# For graft=<model>, which gives the shape and the tokenizer. With pythia-70m, six minutes on a core.
+# For graft=<model>, which gives the shape and the tokenizer. With pythia-70m, eight minutes on a core.
 scale_name: graft
 model: {context: 512}
 corpus: {max_tokens: 10_000_000}

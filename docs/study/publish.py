@@ -20,7 +20,7 @@ from hrope.report import published
 HERE = Path(__file__).parent
 PAGE = HERE.parent / "results.md"
 CORPORA = ("python_stdlib", "wikitext2", "openwebtext")  # in the order of the published figures
-REAL, RANDOM = "hierarchical", "random_axial"
+REAL, RANDOM, UNROTATED = "hierarchical", "random_axial", "sentence_axial"
 
 _TABLE = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.S)
 _DEFAULTS = re.compile(r"indexing=nested(, )?|(, )?paragraph\.top=1\b")
@@ -34,6 +34,7 @@ _FILES = {
 }
 _PLANTED = (0, 0, 24), (0.4, 0.7, 24), (0.4, 0, 12), (0.4, 0, 24), (0.4, 0, 48), (0.8, 0, 24)
 _KEPT = r"(loss|(depth|gap)_(within|true)|u_star)(_gap|_change|_contrast)*|repeat_well|length_mean|gap_by_.*"
+_KEPT_OF_GRAFT = r"(loss|(u|depth|gap)_(within|true)|(merge|split)(_true)?)(_gap)?"
 _AGREEMENT = {
     "default": "nothing",
     "code_prefix": "a line of Python as the prefix",
@@ -68,6 +69,10 @@ def collect(reports: Path) -> None:
         table = pd.read_csv(planted).convert_dtypes()
         kept = table[table["run"].isna() & table["quantity"].str.fullmatch(_KEPT)]
         kept.to_csv(HERE / "planted.csv", index=False, float_format="%.5g")
+    if (reports / "graft_base").exists():
+        table = pd.concat(pd.read_csv(reports / name / "results.csv") for name in ("graft", "graft_base"))
+        kept = table[table["run"].isna() & table["quantity"].str.fullmatch(_KEPT_OF_GRAFT)].convert_dtypes()
+        kept.to_csv(HERE / "graft.csv", index=False, float_format="%.5g")
     if not (reports / "smollm2").exists():
         return
     parts = []
@@ -172,7 +177,20 @@ def _planted_figure(found: Results) -> None:
         figure.savefig(HERE / "planted.png", dpi=120)
 
 
-def tables(study: Results, variants: Results, models: Results, planted: Results) -> Mapping[str, Callable[[], str]]:
+def _graft(found: Results, column: str, names: Sequence[str], quantities: Sequence[str], step: int = 100) -> str:
+    """A line for each model, or for each control that `hierarchical` is set against."""
+
+    def cell(quantity: str, name: str) -> str:
+        rows = found.where(quantity=quantity, step=step, status="ok", **{column: name})
+        return "".join(estimate(row, quantity != "loss") for row in rows.itertuples())
+
+    lines = ([name, *(cell(quantity, name) for quantity in quantities)] for name in names)
+    return markdown([column.capitalize(), *(f"`{quantity}`" for quantity in quantities)], lines)
+
+
+def tables(
+    study: Results, variants: Results, models: Results, planted: Results, graft: Results
+) -> Mapping[str, Callable[[], str]]:
     def among(rows: pd.DataFrame, pattern: str) -> pd.DataFrame:
         return rows[rows["quantity"].str.fullmatch(pattern)]
 
@@ -216,6 +234,10 @@ def tables(study: Results, variants: Results, models: Results, planted: Results)
         "growth": lambda: _planted(
             planted, *((f"{gap}_contrast", {}) for gap in ("gap_within", "gap_true", "loss_gap"))
         ),
+        "graft_gaps": lambda: _graft(graft, "control", (RANDOM, UNROTATED), ("gap_true", "merge_true_gap", "loss_gap")),
+        "graft": lambda: _graft(
+            graft, "model", (REAL, RANDOM, UNROTATED), ("loss", "depth_true", "merge_true", "split_true")
+        ),
         "geometry": lambda: _geometry(models),
         "agreement": lambda: markdown(
             ["Changed", "Agreement"],
@@ -240,7 +262,9 @@ def tables(study: Results, variants: Results, models: Results, planted: Results)
 
 
 def page() -> str:
-    makers = tables(*(Results(HERE / f"{name}.csv") for name in ("results", "variants", "pretrained", "planted")))
+    makers = tables(
+        *(Results(HERE / f"{name}.csv") for name in ("results", "variants", "pretrained", "planted", "graft"))
+    )
     return _TABLE.sub(lambda found: found[1] + makers[found[2]]() + found[3], PAGE.read_text(encoding="utf-8"))
 
 

@@ -87,7 +87,8 @@ def _prepare_for_cluster(jobs: list[TrainSettings], launcher: DictConfig) -> Non
                 "All jobs of a submitit sweep get the same resources, so give trainer.devices and trainer.num_nodes "
                 "one number each, equal to hydra.launcher.tasks_per_node and hydra.launcher.nodes."
             )
-    for settings in {(job.corpus.model_dump_json(), job.cache_dir): job for job in jobs}.values():
+    by_store = {(job.corpus.model_dump_json(), job.cache_dir, repr(job.model.graft)): job for job in jobs}
+    for settings in by_store.values():
         plan_job(settings)
 
 

@@ -14,7 +14,14 @@ _GPT2_VOCAB = 50_257
 
 
 def show(jobs: list[tuple[str, TrainSettings]]) -> int:
-    from hrope.training.hardware import H100_FLOPS, choose_hardware, estimated_hours, matmul_flops, micro_batch_size
+    from hrope.training.hardware import (
+        H100_FLOPS,
+        USABLE_MEMORY,
+        choose_hardware,
+        estimated_hours,
+        matmul_flops,
+        micro_batch_size,
+    )
 
     measured = cache(matmul_flops)
     rows: list[tuple[Any, ...]] = []
@@ -44,14 +51,14 @@ def show(jobs: list[tuple[str, TrainSettings]]) -> int:
                 f"{flops:.2e}",
                 f"{disk / 1e6:,.0f} MB",
                 f"{here:,.2f}",
-                f"{gpu:,.2f} h, {size / 1e9:,.1f} GB",
+                f"{gpu:,.2f} h, {size / USABLE_MEMORY / 1e9:,.1f} GB",
             )
             for name, tokens, flops, disk, here, gpu, size in rows
         ),
     )
     print(
         "Hours are estimated from a matrix product timed just now. The H100's are computed, at 35% of its peak, "
-        "and its memory with all activations kept. A corpus store adds about 6 bytes a token."
+        "and its memory with all activations kept and room to spare. A corpus store adds about 6 bytes a token."
     )
     return 0
 

@@ -40,7 +40,13 @@ _BANNERS = re.compile(
     r"|You are using a CUDA|`Trainer|Running in `fast_dev_run`|Trainer already configured)"
 )
 _NEEDLESS_WARNINGS = (
-    *("does not have many workers", "LeafSpec", "`srun` command is available", "smaller than the logging interval"),
+    *(
+        "does not have many workers",
+        "persistent_workers",
+        "LeafSpec",
+        "`srun` command is available",
+        "smaller than the logging interval",
+    ),
     *(
         "sync_dist=True",
         "exists and is not empty",

@@ -16,7 +16,7 @@ from hrope.model.kernels import product
 from hrope.training.options import TrainerOptions
 
 _CPU_TOKENS, _GPU_TOKENS = 4096, 16_384  # in a micro-batch at width 512
-_USABLE_MEMORY = 0.7  # the rest is for the loss's chunks, the allocator and the driver
+USABLE_MEMORY = 0.7  # the rest is for the loss's chunks, the allocator and the driver
 _DTYPES = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 H100_FLOPS = 989.4e12
 # The maker's dense FLOP/s in half precision, by the GPU's whole name. Lightning's table matches parts of names,
@@ -85,8 +85,8 @@ def micro_batch_size(settings: TrainSettings, hardware: Hardware) -> int:
 def fits_in_memory(size: int, device: torch.device) -> bool:
     """Whether a device has room to train with that many bytes."""
     if device.type == "cuda":
-        return size < _USABLE_MEMORY * torch.cuda.get_device_properties(device).total_memory
-    return size < _USABLE_MEMORY * os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        return size < USABLE_MEMORY * torch.cuda.get_device_properties(device).total_memory
+    return size < USABLE_MEMORY * os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def matmul_flops(accelerator: str, precision: str) -> float:

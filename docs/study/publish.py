@@ -21,6 +21,7 @@ HERE = Path(__file__).parent
 PAGE = HERE.parent / "results.md"
 CORPORA = ("python_stdlib", "wikitext2", "openwebtext")  # in the order of the published figures
 REAL, RANDOM, UNROTATED = "hierarchical", "random_axial", "sentence_axial"
+BASE = "the base, before training"
 
 _TABLE = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.S)
 _DEFAULTS = re.compile(r"indexing=nested(, )?|(, )?paragraph\.top=1\b")
@@ -70,7 +71,10 @@ def collect(reports: Path) -> None:
         kept = table[table["run"].isna() & table["quantity"].str.fullmatch(_KEPT)]
         kept.to_csv(HERE / "planted.csv", index=False, float_format="%.5g")
     if (reports / "graft_base").exists():
-        table = pd.concat(pd.read_csv(reports / name / "results.csv") for name in ("graft", "graft_base"))
+        table = pd.concat(
+            [pd.read_csv(reports / n / "results.csv") for n in ("graft", "graft_base")], ignore_index=True
+        )
+        table["model"] = table["model"].mask(table["step"] == 0, BASE)
         kept = table[table["run"].isna() & table["quantity"].str.fullmatch(_KEPT_OF_GRAFT)].convert_dtypes()
         kept.to_csv(HERE / "graft.csv", index=False, float_format="%.5g")
     if not (reports / "smollm2").exists():
@@ -177,11 +181,11 @@ def _planted_figure(found: Results) -> None:
         figure.savefig(HERE / "planted.png", dpi=120)
 
 
-def _graft(found: Results, column: str, names: Sequence[str], quantities: Sequence[str], step: int = 100) -> str:
+def _graft(found: Results, column: str, names: Sequence[str], quantities: Sequence[str]) -> str:
     """A line for each model, or for each control that `hierarchical` is set against."""
 
     def cell(quantity: str, name: str) -> str:
-        rows = found.where(quantity=quantity, step=step, status="ok", **{column: name})
+        rows = found.where(quantity=quantity, status="ok", **{column: name})
         return "".join(estimate(row, quantity != "loss") for row in rows.itertuples())
 
     lines = ([name, *(cell(quantity, name) for quantity in quantities)] for name in names)
@@ -236,7 +240,7 @@ def tables(
         ),
         "graft_gaps": lambda: _graft(graft, "control", (RANDOM, UNROTATED), ("gap_true", "merge_true_gap", "loss_gap")),
         "graft": lambda: _graft(
-            graft, "model", (REAL, RANDOM, UNROTATED), ("loss", "depth_true", "merge_true", "split_true")
+            graft, "model", (BASE, REAL, RANDOM, UNROTATED), ("loss", "depth_true", "merge_true", "split_true")
         ),
         "geometry": lambda: _geometry(models),
         "agreement": lambda: markdown(

@@ -27,10 +27,10 @@ class ScoreFactors:
 
     def parts(self, rows: slice = slice(None)) -> dict[str, Tensor]:
         """By axis, the scores [layers, heads, queries, keys] of the queries in `rows`."""
-        queries, parts = self.queries[:, :, rows], {}
-        for owner in dict.fromkeys(self.owners):
-            own = queries.new_tensor([name == owner for name in self.owners])
-            parts[owner] = (queries * own) @ self.keys.mT
+        queries, axes = self.queries[:, :, rows], list(dict.fromkeys(self.owners))
+        apart = [queries * queries.new_tensor([owner == axis for owner in self.owners]) for axis in axes]
+        scores = torch.cat(apart, dim=2) @ self.keys.mT  # one product, since reading the keys is most of the work
+        parts = dict(zip(axes, scores.chunk(len(axes), dim=2), strict=True))
         if self.bias is not None:
             parts["token"] = self.bias[:, rows].repeat(len(queries), 1, 1, 1)
         return parts

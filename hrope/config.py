@@ -51,16 +51,16 @@ class AxisSettings(Settings):
 class BaseShape(Settings):
     """What a graft takes from its base model's config.json, under the names that it has there."""
 
-    model_type: str
-    num_hidden_layers: PositiveInt
-    num_attention_heads: PositiveInt
-    num_key_value_heads: PositiveInt | None = None
-    hidden_size: PositiveInt
-    head_dim: PositiveInt | None = None
-    intermediate_size: PositiveInt
-    vocab_size: PositiveInt
-    max_position_embeddings: PositiveInt
-    tie_word_embeddings: bool = False
+    model_type: str  # its family
+    num_hidden_layers: PositiveInt  # blocks
+    num_attention_heads: PositiveInt  # in each block
+    num_key_value_heads: PositiveInt | None = None  # None: one for each head
+    hidden_size: PositiveInt  # the width of the residual stream
+    head_dim: PositiveInt | None = None  # None: the width over the heads
+    intermediate_size: PositiveInt  # the width inside an MLP
+    vocab_size: PositiveInt  # its embeddings, which may outnumber its tokens
+    max_position_embeddings: PositiveInt  # its longest context
+    tie_word_embeddings: bool = False  # whether the head shares the embeddings
 
     @property
     def channels(self) -> int:

@@ -95,7 +95,7 @@ def test_the_atlas_of_a_folder(cli, tiny, tmp_path):
     (folder / "README.md").write_text("About these files.")
     (folder / "stored").symlink_to(build(write_prose(tmp_path / "e.jsonl", count=70), name="e", vocab_size=512).folder)
     sweep = "train", "+sweep=atlas", f"corpora={folder}", *(o for o in tiny if not o.startswith("corpus")), "steps=2"
-    assert "all 30, one after another" in cli(*sweep, "dry_run=true").succeeded()
+    assert "all 10, one after another" in cli(*sweep, "seed=0", "dry_run=true").succeeded()
     assert "10 finished" in cli(*sweep, "seed=0").succeeded()
     configs = [manifest(run)["config"] for run in cli.runs()]
     assert sorted({config["corpus"]["name"] for config in configs}) == ["e", "v1.1", "v1.2", "v1.3", "v1.4"]

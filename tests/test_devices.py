@@ -203,7 +203,7 @@ def test_the_large_scales_recompute_only_what_would_not_fit(scale, memory, fits)
 @pytest.mark.parametrize(("memory", "recomputes"), [(80e9, False), (1e6, True)])
 def test_auto_recomputation_reaches_the_model(tiny, tmp_path, monkeypatch, memory, recomputes):
     calls = []
-    monkeypatch.setattr("hrope.model.transformer.checkpoint", lambda block, *a, **_: calls.append(1) or block(*a))
+    monkeypatch.setattr("hrope.model.decoder.checkpoint", lambda block, *a, **_: calls.append(1) or block(*a))
     with stand_in("cuda", memory=memory):
         train(settings_of(*tiny, "steps=1", "activation_checkpointing=auto", f"run_root={tmp_path}"))
     assert bool(calls) == recomputes

@@ -262,5 +262,5 @@ def test_the_dry_run_of_a_billion_parameters_needs_only_the_config(cli, tmp_path
         count = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
     settings = with_base(settings_of(f"graft={tmp_path}/large"), pin=False)
     assert settings.model.graft.shape.weights == pytest.approx(count, rel=1e-3) and count > 1e9
-    output = cli("train", "+sweep=graft", "graft=large", "scale=paper", "dry_run=true").succeeded()
-    assert "all 9, one after another" in output and " GB" in output
+    output = cli("train", "+sweep=graft", "graft=large", "scale=paper", "seed=0", "dry_run=true").succeeded()
+    assert "all 3, one after another" in output and " GB" in output

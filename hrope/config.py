@@ -29,8 +29,6 @@ Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Checkpoint = Literal["last", "best"] | NonNegativeInt
 RuleName = Literal["real", "random", "resampled", "periodic", "constant", "reading_order", "none"]
 
-GRAFT_FAMILIES = ("llama", "qwen2", "gpt_neox")
-
 _SHORT_PRECISIONS = {"32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 # Lightning's callbacks that only watch. Any other may change a run's result, so it is part of its identity.
 _WATCHING_CALLBACKS = {
@@ -66,20 +64,6 @@ class BaseShape(Settings):
     def channels(self) -> int:
         """Of a head."""
         return self.head_dim or self.hidden_size // self.num_attention_heads
-
-    @property
-    def is_gated(self) -> bool:
-        return self.model_type != "gpt_neox"
-
-    @property
-    def block_weights(self) -> int:
-        heads = self.num_attention_heads + (self.num_key_value_heads or self.num_attention_heads)
-        outputs = 2 * heads * self.channels + (3 if self.is_gated else 2) * self.intermediate_size
-        return self.num_hidden_layers * self.hidden_size * outputs
-
-    @property
-    def weights(self) -> int:
-        return self.block_weights + (1 if self.tie_word_embeddings else 2) * self.vocab_size * self.hidden_size
 
 
 class GraftSettings(Settings):

@@ -23,7 +23,7 @@ from hrope.core.errors import HropeError
 from hrope.explorer.reading import read
 from hrope.launch.processes import probe
 from hrope.model.base_models import with_base
-from hrope.model.cost import flops_per_token, parameter_count
+from hrope.model.cost import base_weights, flops_per_token, parameter_count
 from hrope.training.job import train
 from stand_in import stand_in
 
@@ -261,6 +261,6 @@ def test_the_dry_run_of_a_billion_parameters_needs_only_the_config(cli, tmp_path
     with torch.device("meta"):
         count = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
     settings = with_base(settings_of(f"graft={tmp_path}/large"), pin=False)
-    assert settings.model.graft.shape.weights == pytest.approx(count, rel=1e-3) and count > 1e9
+    assert base_weights(settings.model.graft.shape) == pytest.approx(count, rel=1e-3) and count > 1e9
     output = cli("train", "+sweep=graft", "graft=large", "scale=paper", "seed=0", "dry_run=true").succeeded()
     assert "all 3, one after another" in output and " GB" in output

@@ -6,11 +6,13 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from hrope.config import GRAFT_FAMILIES, BaseShape, GraftSettings, ModelSettings, TrainSettings
+from hrope.config import BaseShape, GraftSettings, ModelSettings, TrainSettings
 from hrope.core.errors import HropeError
 from hrope.core.files import file_digest
 from hrope.core.hub_errors import explained
 from hrope.core.seeds import digest
+
+_GRAFT_FAMILIES = ("llama", "qwen2", "gpt_neox")
 
 
 def import_transformers() -> Any:
@@ -109,8 +111,8 @@ def _read_shape(file: Path, name: str) -> BaseShape:
         config = dict(json.loads(file.read_bytes()))
     except (ValueError, TypeError) as error:
         raise HropeError(f"{file} is no model's config ({error}). Restore it.") from error
-    family, choices = config.get("model_type"), f"Choices: a model of the type {', '.join(GRAFT_FAMILIES)}."
-    if family not in GRAFT_FAMILIES:
+    family, choices = config.get("model_type"), f"Choices: a model of the type {', '.join(_GRAFT_FAMILIES)}."
+    if family not in _GRAFT_FAMILIES:
         rotary = any("rope" in key or "rotary" in key for key in config)
         reason = "a family that is not supported" if rotary else "whose config shows no rotary positions"
         raise HropeError(f"graft={name} is of the type {family}, {reason}. {choices}")

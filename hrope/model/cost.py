@@ -3,8 +3,20 @@
 from hrope.config import BaseShape, ModelSettings
 
 
-def _base(settings: ModelSettings) -> BaseShape | None:
-    return settings.graft.shape if settings.graft else None
+def _is_gated(base: BaseShape) -> bool:
+    """Whether its MLPs have a third matrix."""
+    return base.model_type != "gpt_neox"
+
+
+def _block_weights(base: BaseShape) -> int:
+    heads = base.num_attention_heads + (base.num_key_value_heads or base.num_attention_heads)
+    outputs = 2 * heads * base.channels + (3 if _is_gated(base) else 2) * base.intermediate_size
+    return base.num_hidden_layers * base.hidden_size * outputs
+
+
+def base_weights(base: BaseShape) -> int:
+    """Those of a pretrained model, without its norms and biases."""
+    return _block_weights(base) + (1 if base.tie_word_embeddings else 2) * base.vocab_size * base.hidden_size
 
 
 def _new_planes(settings: ModelSettings) -> int:
@@ -13,24 +25,24 @@ def _new_planes(settings: ModelSettings) -> int:
 
 
 def parameter_count(settings: ModelSettings, vocab_size: int) -> int:
-    """Those that are trained. A base model's leave out its norms and biases."""
+    """Those that are trained."""
     width = settings.width
     table = settings.context * width if settings.scheme == "learned" else 0
     axes = zip(settings.axes.items(), settings.planes, strict=True)
     frequencies = sum(n for (name, axis), n in axes if axis.learnable and settings.sees(name))
     table += frequencies if settings.scheme == "rotary" else 0
-    if settings.graft and (base := _base(settings)):
-        return _new_planes(settings) + table + base.weights * settings.graft.train_base
+    if settings.graft and (base := settings.graft.shape):
+        return _new_planes(settings) + table + base_weights(base) * settings.graft.train_base
     return settings.layers * (12 * width**2 + 2 * width) + (vocab_size + 1) * width + table
 
 
 def flops_per_token(settings: ModelSettings, vocab_size: int) -> int:
     """Forward and backward. Attention is counted as causal: a query sees half the window on average."""
     width = settings.width
-    if settings.graft and (base := _base(settings)):
+    if settings.graft and (base := settings.graft.shape):
         attention = settings.layers * settings.context * settings.heads * (base.channels + settings.rotary_dim)
         per_weight = 6 if settings.graft.train_base else 4  # a frozen weight needs no gradient
-        return per_weight * (base.block_weights + base.vocab_size * width) + 6 * (attention + _new_planes(settings))
+        return per_weight * (_block_weights(base) + base.vocab_size * width) + 6 * (attention + _new_planes(settings))
     return 6 * (settings.layers * (12 * width**2 + settings.context * width) + vocab_size * width)
 
 
@@ -42,9 +54,9 @@ def training_bytes(settings: ModelSettings, vocab_size: int, micro_batch_size: i
     (Korthikanti et al. 2022), 16 of them for an MLP of four times the width, and about twice that in float32.
     """
     per_token, frozen = 34 * settings.width, 0
-    if settings.graft and (base := _base(settings)):
-        per_token = 18 * settings.width + (8 if base.is_gated else 4) * base.intermediate_size
-        frozen = 0 if settings.graft.train_base else base.weights
+    if settings.graft and (base := settings.graft.shape):
+        per_token = 18 * settings.width + (8 if _is_gated(base) else 4) * base.intermediate_size
+        frozen = 0 if settings.graft.train_base else base_weights(base)
     activations = (
         micro_batch_size * settings.context * settings.layers * per_token * (2 if precision == "32-true" else 1)
     )

@@ -60,8 +60,6 @@ class GraftedLayer(nn.Module):
 class Graft(Decoder):
     """Its `state_dict` holds only what is trained. The rest is read from the pinned base model."""
 
-    positions: Rotary
-
     def __init__(
         self, settings: ModelSettings, vocab_size: int, auto_bases: Mapping[str, float] | None = None, seed: int = 0
     ) -> None:

@@ -82,6 +82,8 @@ class Linear(nn.Linear):
 def causal_attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     """Causal attention over queries, keys and values of the shape [batch, heads, time, head_dim]."""
     time = queries.shape[2]
+    if values.is_cpu and values.dtype == torch.bfloat16 and time <= _KEY_BLOCK:
+        return _attention_by_products(queries, keys, values)
     if not (_is_eager_cpu(queries) and _QUERY_BLOCK < time <= _KEY_BLOCK):
         return functional.scaled_dot_product_attention(queries, keys, values, is_causal=True)
     # The CPU kernel skips masked keys only in whole blocks, so in a short window it would skip none.
@@ -92,6 +94,18 @@ def causal_attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         part = functional.scaled_dot_product_attention(block, keys[:, :, :stop], values[:, :, :stop], mask[:, :stop])
         parts.append(part.transpose(1, 2))
     return torch.cat(parts, dim=1).transpose(1, 2)
+
+
+def _attention_by_products(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """In bfloat16 the CPU kernel's backward pass is slower than plain products, which pay in a short window."""
+    time, block = queries.shape[2], 2 * _QUERY_BLOCK
+    future = values.new_full((time, time), -math.inf).triu(1)
+    parts = []
+    for start in range(0, time, block):
+        stop = start + block
+        scores = (queries[:, :, start:stop] / math.sqrt(queries.shape[3])) @ keys[:, :, :stop].mT
+        parts.append((scores + future[start:stop, :stop]).softmax(-1) @ values[:, :, :stop])
+    return torch.cat(parts, dim=2)
 
 
 class _SquaredRelu(torch.autograd.Function):

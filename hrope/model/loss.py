@@ -51,8 +51,9 @@ def _through_head(
     device, vocab = hidden.device.type, len(weight)
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
     in_place = dtype.itemsize >= 4 and not compiled
-    head = weight.to(dtype) if in_place else functional.pad(weight.to(dtype), (0, 0, 0, -vocab % _ALIGNMENT))
-    softmax_step = _step_in_place if in_place else _compiled_step() if compiled else _step
+    padded = device != "cpu" and not in_place
+    head = functional.pad(weight.to(dtype), (0, 0, 0, -vocab % _ALIGNMENT)) if padded else weight.to(dtype)
+    softmax_step = _step_in_place if not padded else _compiled_step() if compiled else _step
     size = _CPU_CHUNK if device == "cpu" else _GPU_CHUNK
     buffer = head.new_empty(min(size, len(hidden)), len(head))
     losses = []
@@ -84,6 +85,13 @@ def _loss_alone(logits: Tensor, targets: Tensor) -> Tensor:
 
 def _step_in_place(logits: Tensor, targets: Tensor, vocab: int) -> tuple[Tensor, Tensor]:
     """Each row's loss, and its gradient for the logits, written over them."""
+    if logits.itemsize < 4:  # in float32, a few rows at a time so that they stay in the cache
+        losses = []
+        for rows, wanted in zip(logits.split(64), targets.split(64), strict=True):
+            loss, gradient = _step_in_place(rows.float(), wanted, vocab)
+            rows.copy_(gradient)
+            losses.append(loss)
+        return torch.cat(losses), logits
     targets = targets.clamp(min=0)
     # Read off the largest probability, which cannot underflow as the target's can.
     below_top = logits.amax(dim=1, keepdim=True) - logits.gather(1, targets)

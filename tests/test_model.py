@@ -68,13 +68,17 @@ def test_reusing_the_prefix_equals_a_whole_pass(name):
         torch.testing.assert_close(part, whole[:, :, 50:], atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize(("autocast", "tolerance"), [(False, 1e-5), (True, 0.02)])
-def test_chunked_loss_and_gradients_equal_plain_cross_entropy(autocast, tolerance):
+@pytest.mark.parametrize(
+    ("autocast", "as_on_a_gpu", "tolerance"), [(False, False, 1e-5), (True, False, 0.02), (True, True, 0.02)]
+)
+def test_chunked_loss_and_gradients_equal_plain_cross_entropy(autocast, as_on_a_gpu, tolerance, monkeypatch):
+    if as_on_a_gpu:  # then the vocabulary is padded from 70 to 128
+        monkeypatch.setattr(kernels, "_CPU_HALF", None)
     torch.manual_seed(0)
     hidden, weight = torch.randn(1100, 16, requires_grad=True), (0.1 * torch.randn(70, 16)).requires_grad_()
     targets = torch.randint(70, (1100,)).index_fill(0, torch.arange(500, 600), -100)
     plain = functional.cross_entropy(hidden @ weight.T, targets, reduction="sum")
-    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):  # then the vocabulary is padded from 70 to 128
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
         chunked = chunked_cross_entropy(hidden, weight, targets)
     assert chunked.item() == pytest.approx(plain.item(), rel=tolerance / 10)
     for ours, theirs in zip(
@@ -174,7 +178,8 @@ def test_every_scheme_traces_as_one_graph(name):
     )
 
 
-def test_the_gpu_path_compiles_whole_and_once_and_keeps_the_names():
+def test_the_gpu_path_compiles_whole_and_once_and_keeps_the_names(monkeypatch):
+    monkeypatch.setattr(kernels, "_CPU_HALF", None)
     model, (tokens, coords) = sharp_model("hierarchical", "model.layers=1").train(), window(32)
     names, plain = list(model.state_dict()), gradients(model, tokens, 2 * coords)
     torch._dynamo.reset()
@@ -200,7 +205,12 @@ def test_the_cpu_kernels_give_the_loss_and_gradients_of_the_plain_ones(monkeypat
     assert all((ours - plain).norm() < 1e-4 * plain.norm() for ours, plain in zip(*found.values(), strict=True))
 
 
-def test_attention_in_blocks_equals_the_formula():
-    queries, keys, values = torch.randn(3, 2, 2, 300, 16).unbind()
-    scores = (queries @ keys.mT / 4).masked_fill(torch.ones(300, 300).triu(1) > 0, -torch.inf)
-    torch.testing.assert_close(kernels.causal_attention(queries, keys, values), scores.softmax(-1) @ values)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.bfloat16, 0.02)])
+def test_attention_in_blocks_and_its_gradients_equal_the_formula(dtype, tolerance):
+    torch.manual_seed(0)
+    inputs, upstream = torch.randn(3, 2, 2, 300, 16, requires_grad=True), torch.randn(2, 2, 300, 16)
+    queries, keys, values = inputs.unbind()
+    plain = (queries @ keys.mT / 4).masked_fill(torch.ones(300, 300).triu(1) > 0, -torch.inf).softmax(-1) @ values
+    ours = kernels.causal_attention(*inputs.to(dtype)).float()
+    found, expected = ([x, *torch.autograd.grad(x, inputs, upstream)[0]] for x in (ours, plain))
+    assert all((a - b).norm() < tolerance * b.norm() for a, b in zip(found, expected, strict=True))

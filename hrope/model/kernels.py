@@ -11,6 +11,7 @@ from torch.nn import functional
 _ROWS = 32  # oneDNN compiles a kernel for each shape, so rows are padded to a multiple of this
 _SMALL_WEIGHT = 2**22
 _QUERY_BLOCK, _KEY_BLOCK = 128, 512
+_CPU_HALF = torch.bfloat16
 
 
 def _is_amd_with_avx512() -> bool:
@@ -25,6 +26,10 @@ PREFER_ONEDNN = _is_amd_with_avx512() and hasattr(torch.ops.mkldnn, "_linear_poi
 
 def _is_eager_cpu(x: Tensor) -> bool:
     return x.is_cpu and not torch.compiler.is_compiling() and not torch.is_autocast_enabled("cpu")
+
+
+def is_cpu_bfloat16(x: Tensor) -> bool:
+    return x.is_cpu and x.dtype == _CPU_HALF
 
 
 def _suits_onednn(x: Tensor) -> bool:
@@ -82,7 +87,7 @@ class Linear(nn.Linear):
 def causal_attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     """Causal attention over queries, keys and values of the shape [batch, heads, time, head_dim]."""
     time = queries.shape[2]
-    if values.is_cpu and values.dtype == torch.bfloat16 and time <= _KEY_BLOCK:
+    if is_cpu_bfloat16(values) and time <= _KEY_BLOCK:
         return _attention_by_products(queries, keys, values)
     if not (_is_eager_cpu(queries) and _QUERY_BLOCK < time <= _KEY_BLOCK):
         return functional.scaled_dot_product_attention(queries, keys, values, is_causal=True)

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hrope.model.kernels import add_weight_gradient, product
+from hrope.model.kernels import add_weight_gradient, is_cpu_bfloat16, product
 
 _CPU_CHUNK, _GPU_CHUNK = 512, 4096
+_CACHED_ROWS = 64
 _ALIGNMENT = 64  # tensor cores want the vocabulary to be a multiple of this
 
 Gradients = tuple[Tensor, Tensor | None]  # for the hidden states, and for the head's weight unless it is frozen
+_Step = Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]
 
 
 def chunked_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor, compiled: bool = False) -> Tensor:
@@ -51,9 +53,12 @@ def _through_head(
     device, vocab = hidden.device.type, len(weight)
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
     in_place = dtype.itemsize >= 4 and not compiled
-    padded = device != "cpu" and not in_place
-    head = functional.pad(weight.to(dtype), (0, 0, 0, -vocab % _ALIGNMENT)) if padded else weight.to(dtype)
-    softmax_step = _step_in_place if not padded else _compiled_step() if compiled else _step
+    head = weight.to(dtype)
+    if in_place or is_cpu_bfloat16(head):
+        softmax_step: _Step = _step_in_place if in_place else _step_in_blocks
+    else:
+        head = functional.pad(head, (0, 0, 0, -vocab % _ALIGNMENT))
+        softmax_step = _compiled_step() if compiled else _step
     size = _CPU_CHUNK if device == "cpu" else _GPU_CHUNK
     buffer = head.new_empty(min(size, len(hidden)), len(head))
     losses = []
@@ -85,19 +90,22 @@ def _loss_alone(logits: Tensor, targets: Tensor) -> Tensor:
 
 def _step_in_place(logits: Tensor, targets: Tensor, vocab: int) -> tuple[Tensor, Tensor]:
     """Each row's loss, and its gradient for the logits, written over them."""
-    if logits.itemsize < 4:  # in float32, a few rows at a time so that they stay in the cache
-        losses = []
-        for rows, wanted in zip(logits.split(64), targets.split(64), strict=True):
-            loss, gradient = _step_in_place(rows.float(), wanted, vocab)
-            rows.copy_(gradient)
-            losses.append(loss)
-        return torch.cat(losses), logits
     targets = targets.clamp(min=0)
     # Read off the largest probability, which cannot underflow as the target's can.
     below_top = logits.amax(dim=1, keepdim=True) - logits.gather(1, targets)
     probabilities = torch.softmax(logits, dim=1, out=logits)
     loss = below_top - probabilities.amax(dim=1, keepdim=True).log()
     return loss, probabilities.scatter_add_(1, targets, torch.full_like(loss, -1))
+
+
+def _step_in_blocks(logits: Tensor, targets: Tensor, vocab: int) -> tuple[Tensor, Tensor]:
+    """The same for half-precision logits on a CPU, through float32 copies that fit its cache."""
+    losses = []
+    for rows, wanted in zip(logits.split(_CACHED_ROWS), targets.split(_CACHED_ROWS), strict=True):
+        loss, gradient = _step_in_place(rows.float(), wanted, vocab)
+        rows.copy_(gradient)
+        losses.append(loss)
+    return torch.cat(losses), logits
 
 
 def _step(logits: Tensor, targets: Tensor, vocab: int) -> tuple[Tensor, Tensor]:
@@ -109,5 +117,5 @@ def _step(logits: Tensor, targets: Tensor, vocab: int) -> tuple[Tensor, Tensor]:
 
 
 @cache
-def _compiled_step() -> Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]:
+def _compiled_step() -> _Step:
     return torch.compile(_step, fullgraph=True, dynamic=False)

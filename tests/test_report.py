@@ -11,6 +11,7 @@ import hrope
 import hrope.analyses
 from helpers import FEW
 from hrope.analyses import analysis_class, choose_analyses
+from hrope.analyses.well.flags import LIMITED_BY
 from hrope.config import EvaluateSettings
 from hrope.evaluation.engine import evaluate
 from hrope.evaluation.findings import Findings
@@ -131,7 +132,7 @@ def answer_to(analysis, flags=(), seeds=3, **quantities):
         rows.append(
             dict.fromkeys(COLUMNS, "") | row | {"status": (*status, "ok")[0], "n_documents": 9, "n_seeds": seeds}
         )
-    table = pd.DataFrame(rows).assign(interval_caveat="", flags=[flags] * len(rows))
+    table = pd.DataFrame(rows).assign(x=0.05, interval_caveat="", flags=[flags] * len(rows))
     (answer,) = analysis_class(analysis)().answers(Findings(table, None, [], None))
     return answer
 
@@ -166,6 +167,12 @@ def answer_to(analysis, flags=(), seeds=3, **quantities):
 )
 def test_answers_follow_the_intervals(analysis, quantities, expected):
     assert answer_to(analysis, **quantities).verdict.startswith(expected)
+
+
+def test_an_unresolved_gap_in_depth_comes_with_advice():
+    flags = (LIMITED_BY("seeds"),)
+    found = answer_to("well", flags, gap_true=(-0.3, 0.1), more_documents_true=(0, 0), more_seeds_true=(7, 7))
+    assert found.evidence.endswith("Limited by seeds. About 7 more seeds would resolve a gap of 0.05.")
 
 
 def test_a_warning_follows_its_flag_and_not_its_wording():

@@ -144,6 +144,15 @@ def test_the_gaps_split_the_depth_into_the_texts_part_and_the_coordinates(sharp)
     assert values(table, "gap_within") + values(table, "gap_true") == pytest.approx([real - random, real - text])
 
 
+def test_a_gap_that_is_unresolved_says_what_would_resolve_it(sharp):
+    folders = [sharp(f"model={model}", f"seed={seed}") for model in ("hierarchical", "random_axial") for seed in (0, 1)]
+    table = analyze(folders, "well", min_documents=3, resolve=0.001)
+    gaps = table[table["quantity"].isin(["gap_within", "gap_true"]) & (table["ci_low"] * table["ci_high"] < 0)]
+    expected = {name.replace("gap", f"more_{what}") for name in gaps["quantity"] for what in ("documents", "seeds")}
+    advice = table[table["quantity"].str.fullmatch("more_.*_(within|true)")]
+    assert expected and set(advice["quantity"]) == expected and set(advice["x"]) == {0.001}
+
+
 @pytest.mark.parametrize("clock", ["model.indexing=global", "model.axes.token.rule=reading_order"])
 def test_a_control_with_a_clock_of_its_own_is_not_suspected(trained, clock):
     table = analyze([trained(f"model={model}", clock) for model in ("hierarchical", "random_axial")], "well")

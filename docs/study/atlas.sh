@@ -24,10 +24,11 @@ train run_root=runs/atlas corpora=stores "$@"
 nested=(run_root=runs/bases corpora=stores/python_stdlib model.axes.token.rule=real)
 train "${nested[@]}" "$@"
 train "${nested[@]}" model.axes.{paragraph,sentence,token}.base=auto "$@"
-train run_root=runs/flat 'corpora=[stores/python_stdlib,stores/wikitext2,stores/openwebtext]' model=rope "$@"
 
 hrope-evaluate runs=runs/atlas out=reports/atlas logger=none 'analysis=[loss,well,corpus_stats,interventions,shuffle,substitution]'
-over_steps=(logger=none 'analysis=[loss,well]' checkpoint=all bootstrap_draws=0)
+over_steps=(logger=none 'analysis=[loss,well]' 'checkpoint=[200,400,800,last]' bootstrap_draws=0)
 hrope-evaluate runs=runs/atlas out=reports/steps "${over_steps[@]}"
 hrope-evaluate runs=runs/bases out=reports/bases "${over_steps[@]}" 'compare=[model.axes.paragraph.base,model.axes.sentence.base,model.axes.token.base]'
+
+train run_root=runs/flat 'corpora=[stores/python_stdlib,stores/wikitext2,stores/openwebtext]' model=rope "$@"
 hrope-evaluate 'runs=[runs/atlas,runs/flat]' out=reports/flat logger=none 'analysis=[loss]'

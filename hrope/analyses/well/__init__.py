@@ -109,7 +109,10 @@ class Well(AxisAnalysis):
         for pair, wells in compared:
             yield from self._gap_rows(pair, wells)
         yield from self._spread_rows(study, groups, compared)
-        yield from self.within.rows(study, groups, pairs)
+        for row in self.within.rows(study, groups, pairs):
+            yield row
+            if isinstance(row.about, Pair):
+                yield from self._advice_rows(row.about, row.estimate, row.quantity.removeprefix("gap"))
 
     def compares(self, quantity: str) -> bool:
         return super().compares(quantity) or quantity in ("u_min", "depth_true")
@@ -173,13 +176,17 @@ class Well(AxisAnalysis):
         )
         yield ResultRow(pair, "gap", gap, status=status, flags=shared)
         yield ResultRow(pair, "gap_u_min", lowest, status=measured, flags=shared)
-        best = gap if status == "ok" else lowest
-        if measured == "ok" and not best.resolved and best.high > best.low:
-            need = shortfall(best, self.resolve)
-            flags = (LIMITED_BY(need.limited_by) if best.n_seeds > 1 else ONE_SEED,)
-            more_seeds = need.more_seeds if best.n_seeds > 1 else np.nan
+        if measured == "ok":
+            yield from self._advice_rows(pair, gap if status == "ok" else lowest)
+
+    def _advice_rows(self, pair: Pair, gap: Estimate, suffix: str = "") -> Iterator[ResultRow]:
+        """For a gap that is unresolved, how many more documents and seeds it would take."""
+        if not gap.resolved and gap.high > gap.low:
+            need = shortfall(gap, self.resolve)
+            flags = (LIMITED_BY(need.limited_by) if gap.n_seeds > 1 else ONE_SEED,)
+            more_seeds = need.more_seeds if gap.n_seeds > 1 else np.nan
             for quantity, more in (("more_documents", need.more_documents), ("more_seeds", more_seeds)):
-                yield ResultRow(pair, quantity, replace(best.blank(), value=more), self.resolve, flags=flags)
+                yield ResultRow(pair, quantity + suffix, replace(gap.blank(), value=more), self.resolve, flags=flags)
 
     def _spread_rows(
         self, study: Study, groups: list[Group], compared: list[tuple[Pair, Wells]]

@@ -92,8 +92,11 @@ def _well_verdict(found: dict[str, TableLine]) -> tuple[str, str]:
 
 def answers(findings: Findings) -> Iterator[Answer]:
     for quantity, (question, below, above, name) in _WITHIN_QUESTIONS.items():
-        for row in findings.pooled(quantity).itertuples():
-            yield answer(question, row, verdict_by_sign(row, below, above), f"{name} is {estimate(row)}")
+        more = [quantity.replace("gap", f"more_{what}") for what in ("documents", "seeds") if "gap" in quantity]
+        for found in findings.by_subject(quantity, *more):
+            row, *needs = found.values()
+            advice = _advice(*needs) if needs else ""
+            yield answer(question, row, verdict_by_sign(row, below, above), f"{name} is {estimate(row)}", advice)
 
     for found in findings.by_subject("u_star", "u_min", "location", "depth_within"):
         if "u_star" in found:

@@ -24,11 +24,15 @@ train run_root=runs/atlas corpora=stores "$@"
 nested=(run_root=runs/bases corpora=stores/python_stdlib model.axes.token.rule=real)
 train "${nested[@]}" "$@"
 train "${nested[@]}" model.axes.{paragraph,sentence,token}.base=auto "$@"
-
-hrope-evaluate runs=runs/atlas out=reports/atlas logger=none 'analysis=[loss,well,corpus_stats,interventions,shuffle,substitution]'
-over_steps=(logger=none 'analysis=[loss,well]' 'checkpoint=[200,400,800,last]' bootstrap_draws=0)
-hrope-evaluate runs=runs/atlas out=reports/steps "${over_steps[@]}"
-hrope-evaluate runs=runs/bases out=reports/bases "${over_steps[@]}" 'compare=[model.axes.paragraph.base,model.axes.sentence.base,model.axes.token.base]'
-
 train run_root=runs/flat 'corpora=[stores/python_stdlib,stores/wikitext2,stores/openwebtext]' model=rope "$@"
-hrope-evaluate 'runs=[runs/atlas,runs/flat]' out=reports/flat logger=none 'analysis=[loss]'
+
+evaluate() {
+  hrope-evaluate logger=none "out=reports/$1" "${@:2}"
+}
+over_steps=('analysis=[loss,well]' 'checkpoint=[200,400,800,last]' bootstrap_draws=0)
+paper='runs/atlas/*-python_stdlib-*,runs/atlas/*-wikitext2-*,runs/atlas/*-openwebtext-*'
+evaluate atlas runs=runs/atlas 'analysis=[loss,well,corpus_stats]'
+evaluate steps runs=runs/atlas "${over_steps[@]}"
+evaluate bases runs=runs/bases "${over_steps[@]}" 'compare=[model.axes.paragraph.base,model.axes.sentence.base,model.axes.token.base]'
+evaluate paper "runs=[$paper]" 'analysis=[well,interventions,shuffle,substitution]'
+evaluate flat "runs=[$paper,runs/flat]" 'analysis=[loss]'

@@ -4,10 +4,11 @@ import runpy
 from helpers import ROOT
 
 
-def test_the_tables_of_the_results_page_are_those_of_its_csv_files():
+def test_the_tables_of_the_results_pages_are_those_of_their_csv_files():
     script = runpy.run_path(str(ROOT / "docs/study/publish.py"))
-    page = script["PAGE"].read_text(encoding="utf-8")
-    assert "<!-- table:" in page and script["page"]() == page
+    for page in script["PAGES"]:
+        text = page.read_text(encoding="utf-8")
+        assert "<!-- table:" in text and script["filled"](page) == text
 
 
 def test_every_local_link_leads_to_a_file_and_a_heading():

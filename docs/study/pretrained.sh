@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The pretrained models of docs/results.md. Usage: pretrained.sh <folder of the raw WikiText-2 files>
+# The pretrained models of docs/pretrained.md. Usage: pretrained.sh <folder of the raw WikiText-2 files>
 set -euo pipefail
 here=$(dirname "$0")
 evaluate() {

@@ -18,7 +18,7 @@ from hrope.evaluation.tables import estimate
 from hrope.report import published
 
 HERE = Path(__file__).parent
-PAGE = HERE.parent / "results.md"
+PAGES = HERE.parent / "results.md", HERE.parent / "pretrained.md"
 CORPORA = ("python_stdlib", "wikitext2", "openwebtext")  # in the order of the published figures
 REAL, RANDOM, UNROTATED = "hierarchical", "random_axial", "sentence_axial"
 BASE = "the base, before training"
@@ -265,15 +265,16 @@ def tables(
     }
 
 
-def page() -> str:
+def filled(page: Path) -> str:
     makers = tables(
         *(Results(HERE / f"{name}.csv") for name in ("results", "variants", "pretrained", "planted", "graft"))
     )
-    return _TABLE.sub(lambda found: found[1] + makers[found[2]]() + found[3], PAGE.read_text(encoding="utf-8"))
+    return _TABLE.sub(lambda found: found[1] + makers[found[2]]() + found[3], page.read_text(encoding="utf-8"))
 
 
 if __name__ == "__main__":
     if len(sys.argv) > 1:
         collect(Path(sys.argv[1]))
     _planted_figure(Results(HERE / "planted.csv"))
-    PAGE.write_text(page(), encoding="utf-8")
+    for page in PAGES:
+        page.write_text(filled(page), encoding="utf-8")

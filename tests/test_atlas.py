@@ -1,5 +1,6 @@
 """The repeat well, `corpora=`, and the statistics over many corpora."""
 
+import json
 import math
 from itertools import permutations
 
@@ -101,6 +102,9 @@ def test_the_atlas_of_a_folder(cli, tiny, tmp_path):
     assert sorted({config["corpus"]["name"] for config in configs}) == ["e", "v1.1", "v1.2", "v1.3", "v1.4"]
     assert {config["model"]["axes"]["token"]["rule"] for config in configs} == {"reading_order"}
 
+    last = next(run for run in cli.runs() if manifest(run)["config"]["corpus"]["name"] == "v1.4")
+    (last / "run.json").write_text(json.dumps(manifest(last) | {"best_validation_loss": 1, "last_validation_loss": 9}))
+
     chosen = "analysis=[well,corpus_stats]", "analysis.well.min_documents=2", "bootstrap_draws=0", "workers=1"
     output = cli("evaluate", *chosen, "max_windows=2", "logger=none").succeeded()
     table = pd.read_csv(tmp_path / "reports/latest/results.csv").query("run.isna()")
@@ -110,6 +114,7 @@ def test_the_atlas_of_a_folder(cli, tiny, tmp_path):
     for name in ("repeat_well", "length_mean"):
         expected = stats.spearmanr(values(table, name), gaps)[0]
         assert values(table, f"gap_by_{name}_rho") == pytest.approx([expected])
+    assert "overfitted" in table.query("quantity == 'gap_by_repeat_well_p'")["note"].item()
     assert "What predicts the depth" in output and "predict it." not in output  # one seed gives no verdict
     assert (tmp_path / "reports/latest/figures/atlas.png").exists()
 

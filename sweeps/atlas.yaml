@@ -1,6 +1,6 @@
 # @package _global_
 # What in a corpus sets the depth? 6 runs for each of corpora=<folder or list>, or of corpus=<list>.
-# With a token clock, the control has no use for its random labels.
+# With a token clock, the control does not need its random labels to tell distance.
 hydra:
   mode: MULTIRUN
   sweeper:

@@ -1,19 +1,19 @@
-"""Write the tables of docs/results.md from the CSV files in this folder.
+"""Write the tables and figures of docs/results.md and docs/pretrained.md from the CSV files in this folder.
 
-Given the `reports` folder that the scripts here wrote, first take the results and figures that it has.
+Given the `reports` folder that the scripts here wrote, first take the results that it has.
 """
 
 import re
-import shutil
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import matplotlib
 import pandas as pd
+from matplotlib.figure import Figure
 
 from hrope.analyses.corpus_stats.atlas import scatter
-from hrope.evaluation.plots import RC, panels
+from hrope.evaluation.plots import RC, Palette, draw_curves, panels
 from hrope.evaluation.tables import estimate
 from hrope.report import published
 
@@ -24,17 +24,20 @@ REAL, RANDOM, UNROTATED = "hierarchical", "random_axial", "sentence_axial"
 BASE = "the base, before training"
 
 _TABLE = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.S)
-_DEFAULTS = re.compile(r"indexing=nested(, )?|(, )?paragraph\.top=1\b")
-_UNSIGNED = re.compile(r"loss_[a-z]+$|loss$|location|spread|length_[a-z]+$|.*half_lag$")
-_FILES = {
-    "main/results.csv": "results.csv",
-    "main/figures/well.png": "well.png",
-    "main/figures/effects.png": "effects.png",
-    "variants/results.csv": "variants.csv",
-    "variants/figures/dose.png": "dose.png",
+_UNSIGNED = re.compile(r"loss_[a-z]+$|loss$")
+_DEPTHS = r"loss_gap|(depth|gap)_(within|true)"
+_KEPT = {  # for each report, the quantities whose pooled rows are committed
+    "atlas": _DEPTHS
+    + r"|loss|u_star|u_min|gap(_u_min)?|repeat_well|lexical_excess|length_[a-z]+|more_.*|.*_by_.*_(rho|p|error)",
+    "steps": _DEPTHS,
+    "bases": rf"({_DEPTHS}|loss|u_star|gap)(_contrast)?",
+    "flat": "loss_gap",
+    "paper": r"(merge|split)(_true)?(_gap)?|depth_within_change(_gap)?|loss_(real|constant)|.*_minus_.*",
+    "planted": r"(loss|(depth|gap)_(within|true)|u_star)(_gap|_change|_contrast)*|repeat_well|length_mean|gap_by_.*",
 }
+_PICTURED = "python_stdlib"
+_PARTS = {"gap": "Gap", "text": "Text's part", "coordinate": "Coordinate's part"}
 _PLANTED = (0, 0, 24), (0.4, 0.7, 24), (0.4, 0, 12), (0.4, 0, 24), (0.4, 0, 48), (0.8, 0, 24)
-_KEPT = r"(loss|(depth|gap)_(within|true)|u_star)(_gap|_change|_contrast)*|repeat_well|length_mean|gap_by_.*"
 _KEPT_OF_GRAFT = r"(loss|(u|depth|gap)_(within|true)|(merge|split)(_true)?)(_gap)?"
 _AGREEMENT = {
     "default": "nothing",
@@ -63,13 +66,12 @@ _PUBLISHED_GEOMETRY = {  # Qwen2.5-3B, layer 15; transport from layer 20 to 21
 
 
 def collect(reports: Path) -> None:
-    for source, name in _FILES.items():
-        if (reports / source).exists():
-            shutil.copyfile(reports / source, HERE / name)
-    if (planted := reports / "planted/results.csv").exists():
-        table = pd.read_csv(planted).convert_dtypes()
-        kept = table[table["run"].isna() & table["quantity"].str.fullmatch(_KEPT)]
-        kept.to_csv(HERE / "planted.csv", index=False, float_format="%.5g")
+    for name, quantities in _KEPT.items():
+        if (source := reports / name / "results.csv").exists():
+            table = pd.read_csv(source).convert_dtypes()
+            pictured = table["quantity"].isin(["u_true", "u_within"]) & (table["corpus"] == _PICTURED)
+            wanted = table["quantity"].str.fullmatch(quantities) | (pictured & (name == "atlas"))
+            table[table["run"].isna() & wanted].to_csv(HERE / f"{name}.csv", index=False, float_format="%.5g")
     if (reports / "graft_base").exists():
         table = pd.concat(
             [pd.read_csv(reports / n / "results.csv") for n in ("graft", "graft_base")], ignore_index=True
@@ -88,13 +90,11 @@ def collect(reports: Path) -> None:
 
 
 class Results:
-    """The rows that pool seeds, with the default settings left out of the models' labels."""
+    """The rows of one of the CSV files here."""
 
-    def __init__(self, path: Path) -> None:
-        table = pd.read_csv(path, dtype={"model": str, "control": str})
-        self.rows = table[table["run"].isna()].fillna({"model": "", "control": ""})
-        for column in ("model", "control"):
-            self.rows[column] = self.rows[column].map(lambda label: _DEFAULTS.sub("", label).removesuffix(" []"))
+    def __init__(self, name: str) -> None:
+        table = pd.read_csv(HERE / f"{name}.csv", dtype={"model": str, "control": str})
+        self.rows = table.fillna({"model": "", "control": ""})
 
     def where(self, **values: object) -> pd.DataFrame:
         return self.rows[(self.rows[list(values)] == pd.Series(values)).all(axis=1)]
@@ -103,10 +103,8 @@ class Results:
         (row,) = self.where(quantity=quantity, **values).itertuples()
         return estimate(row, signed and (quantity == "loss_gap" or not _UNSIGNED.match(quantity)))
 
-    def lowest_dose(self, model: str, corpus: str) -> str:
-        curve = self.where(quantity="dose", model=model, corpus=corpus)
-        lowest = curve.loc[curve["value"].idxmin()]
-        return f"{lowest['x']:.0f}: {self.cell('dose', model=model, corpus=corpus, x=lowest['x'])}"
+    def value(self, quantity: str, **values: object) -> float:
+        return self.where(quantity=quantity, **values)["value"].item()
 
 
 def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -114,11 +112,32 @@ def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "".join("| " + " | ".join(line).replace("*", r"\*") + " |\n" for line in lines)
 
 
-def by_corpus(study: Results, *lines: tuple[str, str, str]) -> str:
+def _by_repeat_well(atlas: Results) -> list[str]:
+    return list(atlas.where(quantity="repeat_well").sort_values("value")["corpus"])
+
+
+def _by_corpus(atlas: Results, columns: Mapping[str, tuple[str, str]]) -> str:
+    """A line for each corpus. `columns` gives each heading its quantity and model."""
+    rows = ([c, *(atlas.cell(q, corpus=c, model=m) for q, m in columns.values())] for c in _by_repeat_well(atlas))
+    return markdown(["Corpus", *columns], rows)
+
+
+def _predictors(atlas: Results) -> str:
+    def cell(part: str, statistic: str) -> str:
+        rho, p, error = (atlas.value(f"{part}_by_{statistic}_{measure}") for measure in ("rho", "p", "error"))
+        return f"{rho:+.2f} (p = {p:.2g}); {error:.3f}"
+
+    statistics = atlas.rows["quantity"].str.extract(r"^gap_by_(.*)_p$")[0].dropna()
+    rows = [[f"`{statistic}`", *(cell(part, statistic) for part in _PARTS)] for statistic in statistics]
+    rows.append(["none: the others' mean", *(f"{atlas.value(f'{part}_by_nothing_error'):.3f}" for part in _PARTS)])
+    return markdown(["Statistic", *_PARTS.values()], rows)
+
+
+def _beside_the_paper(*lines: tuple[Results, str, str, str]) -> str:
     """A line for each quantity, model and control, followed by the published figure where there is one."""
     rows = []
-    for quantity, model, control in lines:
-        cells = (study.cell(quantity, corpus=corpus, model=model, control=control) for corpus in CORPORA)
+    for found, quantity, model, control in lines:
+        cells = (found.cell(quantity, corpus=corpus, model=model, control=control) for corpus in CORPORA)
         rows.append([f"`{quantity}`", " less ".join(filter(None, (model, control))), *cells])
         for figure in published.FIGURES:
             if (figure.quantity, figure.model, figure.control) == (quantity, model, control):
@@ -126,30 +145,38 @@ def by_corpus(study: Results, *lines: tuple[str, str, str]) -> str:
     return markdown(["Quantity", "Model", *CORPORA], rows)
 
 
-def _statistics(study: Results) -> str:
-    own = study.where(analysis="corpus_stats", control="", corpus=CORPORA[0])["quantity"]
-    return markdown(["Statistic", *CORPORA], ([f"`{q}`", *(study.cell(q, corpus=c) for c in CORPORA)] for q in own))
+def _atlas_figure(atlas: Results) -> Figure:
+    curves = {
+        "told the true paragraphs": atlas.where(quantity="u_true", model=REAL),
+        "told random ones": atlas.where(quantity="u_true", model=RANDOM),
+    }
+    palette = Palette(dict(zip(curves, (REAL, RANDOM), strict=True)))
+    titles = ["Attention falls beyond a token's own paragraph", "The gap between the two models, in nine corpora"]
+    figure, (left, right) = panels(titles, size=(4.8, 3.4))
+    for name, rows in curves.items():
+        draw_curves(left, rows.assign(model=name), palette, baseline=0, label=name)
+    left.legend(title="Models of Python source,", frameon=False)
+    left.set(xlabel="true paragraphs back", ylabel="log attention, less that in its own paragraph")
+    scatter(right, atlas.where(quantity="repeat_well"), atlas.where(quantity="gap_within"))
+    right.set(
+        xlabel="repeat well of the text (negative: words gather in paragraphs)",
+        ylabel="gap in depth (negative: true labels deepen it)",
+    )
+    return figure
 
 
-def _variants(study: Results) -> str:
-    rows = []
-    for model in study.where(quantity="u_star", corpus="wikitext2")["model"]:
-        cells = [study.cell(quantity, corpus="wikitext2", model=model) for quantity in ("u_star", "location", "u_min")]
-        rows.append([model, *cells, study.cell("loss", corpus="wikitext2", model=model)])
-    return markdown(["WikiText-2", "U*", "Location", "Lowest U", "Loss"], rows)
-
-
-def _places(study: Results, variants: Results) -> str:
-    cases = [(study, model, corpus) for model in (REAL, RANDOM) for corpus in CORPORA]
-    cases += [(variants, f"{REAL} [paragraph.top={top}]", "wikitext2") for top in (0.5, 2)]
-    rows = ([m, c, found.cell("location", model=m, corpus=c), found.lowest_dose(m, c)] for found, m, c in cases)
-    return markdown(["Model", "Corpus", "The well's location", "The lowest dose, and its change"], rows)
-
-
-def _single(rows: pd.DataFrame, signed: bool) -> str:
-    names = (" against ".join(filter(None, (row.model, row.control))) for row in rows.itertuples())
-    cells = ([f"`{r.quantity}`", name, estimate(r, signed)] for name, r in zip(names, rows.itertuples(), strict=True))
-    return markdown(["Quantity", "Model", "Value"], cells)
+def _steps_figure(atlas: Results, steps: Results) -> Figure:
+    names = {"gap_within": "gap", "gap_true": "coordinate's part"}
+    palette, corpora = Palette(dict(zip(names.values(), (REAL, UNROTATED), strict=True))), _by_repeat_well(atlas)
+    figure, axes = panels(corpora, size=(3, 1.8))
+    for ax, corpus in zip(axes, corpora, strict=True):
+        ax.sharey(axes[0])
+        for quantity, name in names.items():
+            rows = steps.where(quantity=quantity, corpus=corpus).sort_values("step")
+            draw_curves(ax, rows.assign(x=rows["step"], model=name), palette, baseline=0)
+    axes[-2].set(xlabel="training step")
+    palette.legend(figure, names.values())
+    return figure
 
 
 def _geometry(models: Results) -> str:
@@ -170,15 +197,14 @@ def _planted(found: Results, *quantities: tuple[str, dict[str, str]]) -> str:
     return markdown(["Strength", "Persistence", "Words", *header], rows)
 
 
-def _planted_figure(found: Results) -> None:
+def _planted_figure(found: Results) -> Figure:
     labels = {"repeat_well": "repeat well of the text", "length_mean": "mean paragraph length, in tokens"}
     rows = found.rows.assign(corpus=found.rows["corpus"].str.replace(r"[a-z_]+[ =]|[][]", "", regex=True))
-    with matplotlib.rc_context(RC):
-        figure, axes = panels(["", ""], size=(4.6, 3.3))
-        for ax, (name, label) in zip(axes, labels.items(), strict=True):
-            scatter(ax, rows[rows["quantity"] == name], rows[rows["quantity"] == "gap_within"])
-            ax.set(xlabel=label, ylabel="gap in depth")
-        figure.savefig(HERE / "planted.png", dpi=120)
+    figure, axes = panels(["", ""], size=(4.6, 3.3))
+    for ax, (name, label) in zip(axes, labels.items(), strict=True):
+        scatter(ax, rows[rows["quantity"] == name], rows[rows["quantity"] == "gap_within"])
+        ax.set(xlabel=label, ylabel="gap in depth")
+    return figure
 
 
 def _graft(found: Results, column: str, names: Sequence[str], quantities: Sequence[str]) -> str:
@@ -192,43 +218,17 @@ def _graft(found: Results, column: str, names: Sequence[str], quantities: Sequen
     return markdown([column.capitalize(), *(f"`{quantity}`" for quantity in quantities)], lines)
 
 
-def tables(
-    study: Results, variants: Results, models: Results, planted: Results, graft: Results
-) -> Mapping[str, Callable[[], str]]:
+def tables() -> Mapping[str, Callable[[], str]]:
     def among(rows: pd.DataFrame, pattern: str) -> pd.DataFrame:
         return rows[rows["quantity"].str.fullmatch(pattern)]
 
-    edits = [(kind + form, REAL, "") for form in ("", "_anchored") for kind in ("merge", "split")]
-    orders = ("periodic_minus_real", "random_minus_periodic", "constant_minus_random")
+    atlas, planted, graft, models = map(Results, ("atlas", "planted", "graft", "pretrained"))
+    parts = ("gap_within", REAL), ("depth_true", RANDOM), ("gap_true", REAL)
     return {
-        "edits": lambda: by_corpus(
-            study, *edits, ("merge", RANDOM, ""), ("split", RANDOM, ""), ("merge_gap", REAL, RANDOM)
+        "atlas": lambda: _by_corpus(
+            atlas, {"Repeat well": ("repeat_well", ""), **dict(zip(_PARTS.values(), parts, strict=True))}
         ),
-        "depths": lambda: by_corpus(
-            study, ("u_star", REAL, ""), ("u_star", RANDOM, ""), ("gap", REAL, RANDOM), ("u_min", "rope", "")
-        ),
-        "spread": lambda: _single(among(study.where(analysis="well"), "spread(_ratio)?"), False),
-        "shuffle": lambda: by_corpus(
-            study,
-            *(("u_star_change", model, "") for model in (REAL, RANDOM)),
-            ("u_star_change_gap", REAL, RANDOM),
-            ("u_min_change", "rope", ""),
-        ),
-        "losses": lambda: by_corpus(
-            study,
-            *((quantity, REAL, "") for quantity in ("loss_real", "loss_constant", *orders)),
-            *(("loss_gap", REAL, control) for control in (RANDOM, "rope")),
-        ),
-        "statistics": lambda: _statistics(study),
-        "places": lambda: _places(study, variants),
-        "variants": lambda: _variants(variants),
-        "indexing": lambda: _single(
-            pd.concat(
-                variants.where(quantity="gap", model=REAL + indexing, control=RANDOM + indexing)
-                for indexing in ("", " [indexing=global]")
-            ),
-            True,
-        ),
+        "predictors": lambda: _predictors(atlas),
         "planted": lambda: _planted(planted, *((q, {}) for q in ("repeat_well", "gap_within", "gap_true", "loss_gap"))),
         "planted_checks": lambda: _planted(
             planted,
@@ -266,15 +266,21 @@ def tables(
 
 
 def filled(page: Path) -> str:
-    makers = tables(
-        *(Results(HERE / f"{name}.csv") for name in ("results", "variants", "pretrained", "planted", "graft"))
-    )
+    makers = tables()
     return _TABLE.sub(lambda found: found[1] + makers[found[2]]() + found[3], page.read_text(encoding="utf-8"))
+
+
+def draw() -> None:
+    atlas, steps, planted = map(Results, ("atlas", "steps", "planted"))
+    with matplotlib.rc_context(RC):
+        _atlas_figure(atlas).savefig(HERE / "atlas.png", dpi=120)
+        _steps_figure(atlas, steps).savefig(HERE / "steps.png", dpi=120)
+        _planted_figure(planted).savefig(HERE / "planted.png", dpi=120)
 
 
 if __name__ == "__main__":
     if len(sys.argv) > 1:
         collect(Path(sys.argv[1]))
-    _planted_figure(Results(HERE / "planted.csv"))
+    draw()
     for page in PAGES:
         page.write_text(filled(page), encoding="utf-8")

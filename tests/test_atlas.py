@@ -114,7 +114,8 @@ def test_the_atlas_of_a_folder(cli, tiny, tmp_path):
     for name in ("repeat_well", "length_mean"):
         expected = stats.spearmanr(values(table, name), gaps)[0]
         assert values(table, f"gap_by_{name}_rho") == pytest.approx([expected])
-    assert "overfitted" in table.query("quantity == 'gap_by_repeat_well_p'")["note"].item()
+    overfitted = table[table["note"].str.contains("overfitted", na=False)]["quantity"]
+    assert "gap_by_repeat_well_p" in set(overfitted) and overfitted.str.startswith("spread").any()
     assert "What predicts the depth" in output and "predict it." not in output  # one seed gives no verdict
     assert (tmp_path / "reports/latest/figures/atlas.png").exists()
 

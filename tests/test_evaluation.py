@@ -144,12 +144,11 @@ def test_another_corpus_and_another_checkpoint(trained, tmp_path):
     )
     with pytest.raises(hrope.HropeError, match="Choices: last, best, 0, 2, 4"):
         analyze(folder, "loss", checkpoint=3)
-    other = analyze(
-        folder, "loss", corpus={"name": "other", "path": str(write_prose(tmp_path / "b.jsonl", count=40, seed=5))}
-    ).iloc[0]
-    assert (other["corpus"], other["model"]) == ("other", "hierarchical [trained on text]") and other["value"] != last[
-        "value"
-    ]
+    corpus = {"name": "other", "path": str(write_prose(tmp_path / "b.jsonl", count=40, seed=5)), "separators": "drop"}
+    other = analyze(folder, "loss", corpus=corpus, checkpoint=[0, "last"]).query("quantity == 'loss'").set_index("step")
+    assert set(zip(other["corpus"], other["model"], strict=True)) == {("other", "hierarchical [trained on text]")}
+    assert other["value"][4] != last["value"]
+    assert other["note"].str.contains("trained with corpus.separators=keep").to_dict() == {0: True, 4: True}
 
 
 def test_links_that_lead_in_a_circle_do_not_hang_the_search_for_runs(trained, tmp_path):

@@ -58,9 +58,9 @@ def evaluate(settings: EvaluateSettings, analyses: Mapping[str, Analysis]) -> Re
     devices = choose_devices(settings.device, settings.workers)
     places, text = settings.run_folders, (settings.pretrained_context, settings.corpus, settings.cache_dir)
     runs, left_out = find_runs(places, settings.main_checkpoint, settings.allow_code) if places else ([], {})
-    caveats = {run: list(_prepare_run(run, settings)) for run in runs}
+    for run in runs:
+        _move_to_corpus(run, settings)
     study = Study([*runs, *([Pretrained(settings.pretrained, *text)] if settings.pretrained else [])], settings)
-    study.caveats |= caveats.items()
     over_steps = {name: analysis for name, analysis in analyses.items() if analysis.changes_with_training}
     earlier = list(_at_other_checkpoints(study, runs))
     measure_all([*_tasks(study, analyses), *(task for s in earlier for task in _tasks(s, over_steps))], devices)
@@ -73,7 +73,7 @@ def evaluate(settings: EvaluateSettings, analyses: Mapping[str, Analysis]) -> Re
         plain, groups = own["baseline"] == "", _applicable(study.groups, analysis)
         findings.append((analysis, Findings(own[plain], study, groups, palette, name, own[~plain])))
     earlier_rows = _frame(record for other in earlier for record in _records(other, over_steps))
-    notices = [f"{run.name}: {caveat}." for run in runs for caveat in caveats[run]] + study.notices
+    notices = [f"{run.name}: {caveat}." for run in runs for caveat in run.caveats()] + study.notices
     return Results(rows, earlier_rows, findings, *_describe_runs(study), runs, palette, notices, left_out, settings)
 
 
@@ -125,17 +125,11 @@ def _at_other_checkpoints(study: Study, runs: list[Run]) -> Iterator[Study]:
             yield study.with_subjects(new)
 
 
-def _prepare_run(run: Run, settings: EvaluateSettings) -> Iterator[str]:
-    """Move a run to the corpus that is asked for, under its own tokenizer, and give the caveats of its results."""
-    if settings.main_checkpoint == "last" and run.manifest.overfitting():
-        yield f"{run.description.model} has overfitted: its last validation loss is well above that of checkpoint=best"
+def _move_to_corpus(run: Run, settings: EvaluateSettings) -> None:
+    """Measure a run on the corpus that is asked for, if any, under its own tokenizer."""
     if settings.corpus is not None:
         tokenizer = run.training_corpus.folder / TOKENIZER_FILE
         run.use_corpus(open_store(settings.corpus.for_evaluation(str(tokenizer)), settings.cache_dir))
-        for key in ("headings", "separators"):
-            trained, now = (getattr(store.info.settings, key) for store in (run.training_corpus, run.corpus))
-            if trained != now:
-                yield f"{run.description.model} was trained with corpus.{key}={trained} but is evaluated with {now}"
 
 
 def _describe_runs(study: Study) -> tuple[pd.DataFrame, pd.DataFrame]:

@@ -47,6 +47,11 @@ class Pair:
     mismatches: tuple[str, ...] = ()  # what sets them apart, beyond what makes one the other's control
 
 
+def across(groups: Sequence[Group], corpora: str) -> Group:
+    """One model on several corpora. It has all their runs, so that a caveat of any goes with a result over them."""
+    return Group(corpora, groups[0].label, [subject for group in groups for subject in group.subjects])
+
+
 def partition(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     parts = defaultdict(list)
     for item in items:

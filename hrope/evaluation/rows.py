@@ -65,7 +65,7 @@ class ResultRow:
         group, e = self.groups[0], self.estimate
         steps, (comparison, baseline_value) = {s.step for s in group.subjects}, self.contrast or (None, math.nan)
         flags = (NOT_MATCHED(", ".join(pair.mismatches)), *self.flags) if pair and pair.mismatches else self.flags
-        caveats = (caveat for g in self.groups if g.label for s in g.subjects for caveat in study.caveats.get(s, ()))
+        caveats = (caveat for g in self.groups if g.label for s in g.subjects for caveat in s.caveats())
         flags += tuple(map(OF_THE_RUN, dict.fromkeys(caveats)))
         partial = "seeds only" if not e.n_documents else "" if e.n_seeds > 1 else "documents only"
         optimistic, has_interval = (

@@ -25,7 +25,6 @@ class Study:
         self.pairs, self.notices = form_pairs(self.groups)
         self.comparisons, without_baseline = form_comparisons(self.groups, settings)
         self.notices += without_baseline
-        self.caveats: dict[Subject, list[str]] = {}  # that go with every result of a subject
         self.data: Callable[..., Arrays] = lru_cache(maxsize=48)(self._data)
         self._samples: dict[int, Sample] = {}
         self._optimistic: set[str] = set()

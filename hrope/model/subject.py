@@ -49,6 +49,10 @@ class Subject(Protocol):
     def fingerprint(self) -> str:
         """A hash that changes with anything about the model or its text that a measurement depends on."""
 
+    def caveats(self) -> Iterator[str]:
+        """What must be said beside every result of this model."""
+        return iter(())
+
     def sees(self, axis: str) -> bool:
         """Whether that coordinate can change the model's output."""
 

@@ -116,6 +116,15 @@ class Run(Subject):
         self.corpus = store
         vars(self).pop("fingerprint", None)
 
+    def caveats(self) -> Iterator[str]:
+        model = self.description.model
+        if self.checkpoint == "last" and self.manifest.overfitting():
+            yield f"{model} has overfitted: its last validation loss is well above that of checkpoint=best"
+        for key in ("headings", "separators"):
+            trained, now = (getattr(store.info.settings, key) for store in (self.training_corpus, self.corpus))
+            if trained != now:
+                yield f"{model} was trained with corpus.{key}={trained} but is evaluated with {now}"
+
     @cached_property
     def labeller(self) -> Labeller:
         for plugin in self.settings.model.plugins:

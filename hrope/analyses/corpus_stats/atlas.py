@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from hrope.analyses.well.flags import control_flags
 from hrope.analyses.well.within import WithinFit
 from hrope.evaluation.findings import Answer, Findings, answer
-from hrope.evaluation.groups import Group, Pair, partition
+from hrope.evaluation.groups import Pair, across, partition
 from hrope.evaluation.plots import ReportFigure, panels, wrap
 from hrope.evaluation.rows import Flag, ResultRow
 from hrope.evaluation.study import Study
@@ -55,8 +55,8 @@ def _against_statistics(
         flags += (LEFT_OUT(", ".join(lacking)),)
     values, table = np.array([found[p].value for p in pairs]), pd.DataFrame([statistics[p.model.corpus] for p in pairs])
     ranked = table.loc[:, np.isfinite(table).all() & (table.max() - table.min() > 0)]
-    mismatches = next((pair.mismatches for pair in pairs if pair.mismatches), ())
-    about = Pair(_together([pair.model for pair in pairs]), _together([pair.control for pair in pairs]), mismatches)
+    corpora, mismatches = f"{len(pairs)} corpora", next((pair.mismatches for pair in pairs if pair.mismatches), ())
+    about = Pair(across([p.model for p in pairs], corpora), across([p.control for p in pairs], corpora), mismatches)
 
     def row(name: str, measure: str, value: float, *own: Flag) -> ResultRow:
         estimate = Estimate(float(value), n_seeds=min(len(pair.model.subjects) for pair in pairs))
@@ -70,11 +70,6 @@ def _against_statistics(
         for name, rho, p in zip(ranked.columns, *rank_test(ranked.to_numpy().T, values), strict=True):
             yield from (row(name, "rho", rho), row(name, "p", p), row(name, "error", error(ranked[name].to_numpy())))
     yield from (row(name, "rho", np.nan, NOT_RANKED) for name in table.columns.difference(ranked.columns))
-
-
-def _together(groups: list[Group]) -> Group:
-    """One model on all corpora, so that a caveat of any run goes with a result over them."""
-    return Group(f"{len(groups)} corpora", groups[0].label, [subject for group in groups for subject in group.subjects])
 
 
 def _tests(findings: Findings) -> Iterator[tuple[str, dict[str, dict[str, TableLine]]]]:

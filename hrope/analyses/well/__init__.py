@@ -26,7 +26,7 @@ from hrope.analyses.well.within import BINNINGS, WithinFit
 from hrope.core.errors import HropeError
 from hrope.evaluation.analysis import Analysis, AxisAnalysis
 from hrope.evaluation.findings import Answer, Findings
-from hrope.evaluation.groups import Group, Pair, partition
+from hrope.evaluation.groups import Group, Pair, across, partition
 from hrope.evaluation.measurement import Measurement, Sample
 from hrope.evaluation.plots import ReportFigure
 from hrope.evaluation.rows import Flag, ResultRow, pooled_and_single
@@ -251,7 +251,7 @@ def _common_seeds(family: list[Group]) -> set[int]:
 
 
 def _across(family: list[Group]) -> Group:
-    return replace(family[0], corpus=" / ".join(group.corpus for group in family))
+    return across(family, " / ".join(group.corpus for group in family))
 
 
 def _comparable_depth(wells: list[Wells], conditions: int) -> tuple[Depth, str]:

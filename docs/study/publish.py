@@ -133,6 +133,30 @@ def _predictors(atlas: Results) -> str:
     return markdown(["Statistic", *_PARTS.values()], rows)
 
 
+def _losses(atlas: Results, flat: Results) -> str:
+    def cells(corpus: str) -> list[str]:
+        against_rope = flat.cell("loss_gap", corpus=corpus, control="rope") if corpus in CORPORA else "not run"
+        return [corpus, atlas.cell("loss_gap", corpus=corpus), against_rope]
+
+    return markdown(["Corpus", "Against random labels", "Against flat RoPE"], map(cells, _by_repeat_well(atlas)))
+
+
+def _bases(found: Results) -> str:
+    columns = {
+        "Twin's depth": ("depth_within", RANDOM),
+        "Gap": ("gap_within", REAL),
+        "Gap in U*": ("gap", REAL),
+        "Loss gap": ("loss_gap", REAL),
+    }
+    found.rows[["model", "base"]] = found.rows["model"].str.extract(r"(\w+) \[paragraph.base=(\w+)")
+    rows = (
+        [base, str(step), *(found.cell(q, model=model, base=base, step=step) for q, model in columns.values())]
+        for base in ("100", "auto")
+        for step in sorted(set(found.rows["step"]))
+    )
+    return markdown(["Paragraph base", "Step", *columns], rows)
+
+
 def _beside_the_paper(*lines: tuple[Results, str, str, str]) -> str:
     """A line for each quantity, model and control, followed by the published figure where there is one."""
     rows = []
@@ -229,6 +253,8 @@ def tables() -> Mapping[str, Callable[[], str]]:
             atlas, {"Repeat well": ("repeat_well", ""), **dict(zip(_PARTS.values(), parts, strict=True))}
         ),
         "predictors": lambda: _predictors(atlas),
+        "losses": lambda: _losses(atlas, Results("flat")),
+        "bases": lambda: _bases(Results("bases")),
         "planted": lambda: _planted(planted, *((q, {}) for q in ("repeat_well", "gap_within", "gap_true", "loss_gap"))),
         "planted_checks": lambda: _planted(
             planted,

@@ -30,6 +30,11 @@ def _setting(results: Results) -> str:
     return ", ".join(results.settings.compared)
 
 
+def _named(results: Results, value: str) -> str:
+    """A value with its setting's name. A value of several settings has their names already."""
+    return value if "=" in value else f"{_setting(results)}={value}"
+
+
 def table(results: Results) -> Table:
     """A line for each quantity and model: its value at the baseline, then each variant's change from that."""
     found = _headlines(results)
@@ -63,7 +68,7 @@ def figures(results: Results) -> Iterator[ReportFigure]:
         panels.setdefault(title[0].upper() + title[1:], []).append((label, row))
     if found:
         baseline = found[0][1].comparison.baseline_value
-        caption = f"How each variant differs from {_setting(results)} = {baseline}, with 95% intervals."
+        caption = f"How each variant differs from {_named(results, baseline)}, with 95% intervals."
         yield ReportFigure("contrasts", caption, forest(panels, results.palette, f"change from {baseline}"))
 
 
@@ -83,6 +88,6 @@ def summary(results: Results) -> Iterator[str]:
         if (title, _model(row)) == (found[0][0], _model(found[0][1])):
             c = row.comparison
             yield (
-                f"On {c.corpus}, going from {_setting(results)} {c.baseline_value} to {c.value} changes the {title} "
+                f"On {c.corpus}, going from {_named(results, c.baseline_value)} to {c.value} changes the {title} "
                 f"of {_model(row)} by {number(row.value)} ({standing(row)})."
             )

@@ -68,7 +68,7 @@ def test_one_command_gives_the_ablations_table_figure_and_verdicts(cli, indexing
     choice = "compare=model.indexing", "baseline=global", "labels={nested:'In <paragraphs>',hierarchical:Ours}"
     output = cli("evaluate", runs, *options, *choice).succeeded()
     assert "Does model.indexing change the gap in depth?" in output
-    assert "going from model.indexing=nested to global" in " ".join(output.split())
+    assert "going from model.indexing=global to In <paragraphs>" in " ".join(output.split())
     assert "In &lt;paragraphs&gt; less global" in (tmp_path / "out/report.html").read_text()
     assert "Ours less random\\_axial" in (tmp_path / "out/tables/contrasts.tex").read_text()
     assert (tmp_path / "out/figures/contrasts.pdf").exists()

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The atlas of docs/results.md and the study of calibrated bases: 81 runs. Stop it at any time and start it again.
+# The atlas of docs/results.md and the study of calibrated bases: 87 runs. Stop it at any time and start it again.
 # Usage: atlas.sh <folder with wikitext-2/, openwebtext/ and genres/> [further settings for hrope-train]
 set -euo pipefail
 data=$1 && shift
@@ -25,7 +25,7 @@ nested=(run_root=runs/bases corpora=stores/python_stdlib model.axes.token.rule=r
 train "${nested[@]}" "$@"
 train "${nested[@]}" model.axes.{paragraph,sentence,token}.base=auto "$@"
 train run_root=runs/flat 'corpora=[stores/python_stdlib,stores/wikitext2,stores/openwebtext]' model=rope "$@"
-train run_root=runs/wide corpora=stores/python_stdlib model.width=128 "$@"
+train run_root=runs/larger corpora=stores/python_stdlib model.width=128 model.layers=2,4 "$@"
 
 evaluate() {
   hrope-evaluate logger=none "out=reports/$1" "${@:2}"
@@ -37,4 +37,4 @@ evaluate steps runs=runs/atlas "${over_steps[@]}"
 evaluate bases runs=runs/bases "${over_steps[@]}" 'compare=[model.axes.paragraph.base,model.axes.sentence.base,model.axes.token.base]'
 evaluate paper "runs=[$paper]" 'analysis=[well,interventions,shuffle,substitution]'
 evaluate flat "runs=[$paper,runs/flat]" 'analysis=[loss]'
-evaluate wide 'runs=[runs/atlas/*-python_stdlib-*,runs/wide]' 'analysis=[loss,well]' compare=model.width
+evaluate larger 'runs=[runs/atlas/*-python_stdlib-*,runs/larger]' 'analysis=[loss,well]' bootstrap_draws=0

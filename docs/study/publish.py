@@ -31,7 +31,7 @@ _KEPT = {  # for each report, the quantities whose pooled rows are committed
     + r"|loss|u_star|u_min|gap(_u_min)?|repeat_well|lexical_excess|length_[a-z]+|more_.*|.*_by_.*_(rho|p|error)",
     "steps": _DEPTHS,
     "bases": rf"({_DEPTHS}|loss|u_star|gap)(_contrast)?",
-    "wide": rf"({_DEPTHS}|loss)(_contrast)?",
+    "larger": _DEPTHS + "|loss",
     "flat": "loss_gap",
     "paper": r"(merge|split)(_true)?(_gap)?|depth_within_change(_gap)?|loss_(real|constant)|.*_minus_.*",
     "planted": r"(loss|(depth|gap)_(within|true)|u_star)(_gap|_change|_contrast)*|repeat_well|length_mean|gap_by_.*",

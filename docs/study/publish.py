@@ -134,6 +134,14 @@ def _predictors(atlas: Results) -> str:
     return markdown(["Statistic", *_PARTS.values()], rows)
 
 
+def _larger(found: Results, columns: Mapping[str, tuple[str, str]]) -> str:
+    found.rows[["model", "shape"]] = found.rows["model"].str.extract(r"(\w+) \[(.*)\]")
+    columns = {"Loss": ("loss", REAL), **columns}
+    shapes = found.where(quantity="loss", model=REAL).sort_values("value", ascending=False)["shape"]
+    rows = ([shape, *(found.cell(q, model=model, shape=shape) for q, model in columns.values())] for shape in shapes)
+    return markdown(["Python", *columns], rows)
+
+
 def _losses(atlas: Results, flat: Results) -> str:
     def cells(corpus: str) -> list[str]:
         against_rope = flat.cell("loss_gap", corpus=corpus, control="rope") if corpus in CORPORA else "not run"
@@ -247,14 +255,25 @@ def tables() -> Mapping[str, Callable[[], str]]:
     def among(rows: pd.DataFrame, pattern: str) -> pd.DataFrame:
         return rows[rows["quantity"].str.fullmatch(pattern)]
 
-    atlas, planted, graft, models = map(Results, ("atlas", "planted", "graft", "pretrained"))
+    atlas, paper, planted, graft, models = map(Results, ("atlas", "paper", "planted", "graft", "pretrained"))
     parts = ("gap_within", REAL), ("depth_true", RANDOM), ("gap_true", REAL)
+    columns = dict(zip(_PARTS.values(), parts, strict=True))
     return {
-        "atlas": lambda: _by_corpus(
-            atlas, {"Repeat well": ("repeat_well", ""), **dict(zip(_PARTS.values(), parts, strict=True))}
-        ),
+        "atlas": lambda: _by_corpus(atlas, {"Repeat well": ("repeat_well", ""), **columns}),
         "predictors": lambda: _predictors(atlas),
         "losses": lambda: _losses(atlas, Results("flat")),
+        "larger": lambda: _larger(Results("larger"), columns),
+        "paper": lambda: _beside_the_paper(
+            (atlas, "u_star", REAL, ""),
+            (atlas, "u_star", RANDOM, ""),
+            (atlas, "gap", REAL, RANDOM),
+            (atlas, "gap_u_min", REAL, RANDOM),
+            *((paper, edit, model, "") for edit in ("merge", "split") for model in (REAL, RANDOM)),
+            (paper, "depth_within_change", REAL, ""),
+            (paper, "loss_real", REAL, ""),
+            (paper, "loss_constant", REAL, ""),
+            (paper, "constant_minus_real", REAL, ""),
+        ),
         "bases": lambda: _bases(Results("bases")),
         "planted": lambda: _planted(planted, *((q, {}) for q in ("repeat_well", "gap_within", "gap_true", "loss_gap"))),
         "planted_checks": lambda: _planted(

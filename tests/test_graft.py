@@ -194,7 +194,8 @@ def test_the_layers_compile_whole_and_share_their_graph(base, prose, monkeypatch
     assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
 
 
-def test_ones_own_trainer_and_the_count_of_flops(base, prose, tmp_path):
+def test_ones_own_trainer_and_the_count_of_flops(base, prose, tmp_path, monkeypatch):
+    monkeypatch.setattr("hrope.model.kernels.PREFER_ONEDNN", False)  # torch's counter does not see those products
     module, data = hrope.build(f"graft={base('llama')}", "corpus=text", f"corpus.path={prose}", "scale=tiny", "steps=2")
     pl.Trainer(max_epochs=1, default_root_dir=tmp_path, logger=False, enable_progress_bar=False).fit(module, data)
     loaded = hrope.LanguageModel.load_from_checkpoint(module.trainer.checkpoint_callback.best_model_path)

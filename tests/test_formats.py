@@ -75,10 +75,11 @@ def test_a_run_on_the_old_segments_is_named_and_can_be_finished(cli, tmp_path):
 
 def as_released_and_stopped():
     from benchmarks.gpu_check import StopAt
-    from data_modules.build import builder, cache
+    from data_modules.build import cache
+    from data_modules.segment import sentences
     from hrope.training.module import LanguageModel
 
-    builder.RULES = cache._READER_REVISION = 1
+    sentences.RULES = cache._READER_REVISION = 1
     LanguageModel.configure_callbacks = lambda _: [StopAt(2)]
 
 

@@ -1,7 +1,7 @@
 # The other models start from this one. The scale gives layers, heads, width, context and dropout.
 name: hierarchical
 scheme: rotary
-indexing: nested  # or global
+indexing: global  # or nested, an ablation: sentences count from their paragraph, and tokens from their sentence
 controls: [random_axial, periodic_axial, sentence_axial, rope, partial_rope]
 axes:  # share: of a head's planes; frequencies: top * base ** (-k / planes)
   paragraph: {share: 0.25, base: 100, top: 1, rule: real, learnable: false}

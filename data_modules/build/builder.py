@@ -19,7 +19,7 @@ from data_modules.build.spool import Entry, Spool
 from data_modules.build.workers import Pool
 from data_modules.build.writer import SplitWriter
 from data_modules.segment import find_paragraphs, sentences
-from data_modules.segment.document import RULES, Document, Notes, RawDocument, arrange_headings, arrange_separators
+from data_modules.segment.document import Document, Notes, RawDocument, arrange_headings, arrange_separators
 from data_modules.settings import SPLITS, CorpusSettings, Layout
 from data_modules.store import INFO_FILE, StoreInfo
 from data_modules.store.encoder import PUNKT_FILE, TOKENIZER_FILE, Encoder
@@ -140,8 +140,7 @@ class _Builder:
             punkt = self.pool.begin(sentences.train_punkt, sample)
         fitted = named or tokenizer.train_bpe(self._tokenizer_sample(entries), self.settings.vocab_size)
         (self.folder / TOKENIZER_FILE).write_bytes(fitted.to_str().encode())
-        # WikiText has spaces around every mark and quote, which leaves the later rules nothing to go by.
-        write_json(self.folder / PUNKT_FILE, punkt() | {"rules": 1 if self.settings.source == "wikitext" else RULES})
+        write_json(self.folder / PUNKT_FILE, sentences.for_store(punkt(), self.settings.source == "wikitext"))
         self.progress.update(task, total=1, completed=1)
         return fitted
 

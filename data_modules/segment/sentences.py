@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import Any
 
+from data_modules.segment.document import RULES
 from data_modules.segment.marks import ends_tightly, sentence_starts
 from data_modules.segment.prose import SEPARATOR
 from hrope.core.errors import HropeError
@@ -77,6 +78,12 @@ def pretrained_punkt() -> Parameters:
             "corpus.sentences=punkt_tab needs NLTK's punkt_tab data, which is not installed. Run "
             "`python -m nltk.downloader punkt_tab`, or use corpus.sentences=punkt to train Punkt on the corpus."
         ) from None
+
+
+def for_store(parameters: Parameters, is_wikitext: bool) -> Parameters:
+    """What a store keeps in punkt.json: Punkt's parameters, and the number of the rules that cut its sentences."""
+    # WikiText has spaces around every mark and quote, which leaves the later rules nothing to go by.
+    return parameters | {"rules": 1 if is_wikitext else RULES}
 
 
 def _as_data(parameters: Any) -> Parameters:

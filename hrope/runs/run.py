@@ -1,12 +1,10 @@
 """A trained model with all that is needed to use and to measure it."""
 
-import math
 import re
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
-import numpy as np
 import torch
 from tokenizers import Tokenizer
 from torch import Tensor
@@ -18,13 +16,14 @@ from data_modules.store.encoder import TOKENIZER_FILE
 from data_modules.store.stream import TokenStream
 from hrope.core.errors import HropeError
 from hrope.core.files import file_digest
-from hrope.core.seeds import derive_rng, digest
+from hrope.core.seeds import digest
 from hrope.model.build import build_model
 from hrope.model.capture import Continuation, Prefix, after_prefix, attention_by_layer, next_token_losses
 from hrope.model.decoder import Decoder
 from hrope.model.scores import ScoreFactors
 from hrope.model.subject import Subject
 from hrope.positions.labels import Labeller
+from hrope.runs.generation import generate
 from hrope.runs.identity import describe, weights_file
 from hrope.runs.manifest import CORPUS_FOLDER, read_manifest
 from hrope.runs.weights import load_weights, read_weights, weights_step
@@ -160,30 +159,15 @@ class Run(Subject):
         window = self.window(stream, "text", 0, len(stream))
         return window.tokens.to(self.device), window.coords.to(self.device)
 
-    @torch.no_grad()
     def generate(
         self, prompt: str, max_tokens: int = 50, temperature: float = 0.8, seed: int = 0, layout: Layout | None = None
     ) -> str:
         """The prompt and its continuation, up to the end of a document. `temperature=0` takes the likeliest tokens.
 
-        The text is segmented again after each token, so new sentences and paragraphs get their coordinates.
+        An empty prompt starts a new document. New sentences and paragraphs get their coordinates as they are written.
         The model sees the last `context` tokens.
         """
-        if max_tokens < 0 or not 0 <= temperature < math.inf:
-            raise HropeError(f"max_tokens and temperature cannot be negative, but are {max_tokens} and {temperature}.")
-        stream, text, rng = self.read(prompt, layout), prompt, derive_rng(seed, "generate")
-        tokens, end_of_text = stream.tokens.tolist(), self.training_corpus.split("validation").stream.tokens[-1]
-        read = len(self.decode(tokens))
-        for _ in range(max_tokens):
-            window = self.window(stream, "text", max(0, len(stream) - self.context), len(stream))
-            hidden = self.model.hidden(window.tokens[None].to(self.device), window.coords[None].to(self.device))
-            logits = (self.model.head[: self.model.vocab_size] @ hidden[0, -1]).cpu().numpy()
-            tokens.append(int(np.argmax(logits + temperature * rng.gumbel(size=len(logits)))))  # a softmax's draw
-            if tokens[-1] == end_of_text:
-                break
-            text = prompt + self.decode(tokens)[read:]
-            stream = self.structure_of(torch.tensor(tokens), text, layout)
-        return text
+        return generate(self, prompt, max_tokens, temperature, seed, layout)
 
     def score_factors(self, tokens: Tensor, coords: Tensor) -> ScoreFactors:
         prefix = Prefix(keeps_queries=True)

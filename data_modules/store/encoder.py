@@ -46,6 +46,11 @@ class Encoder:
     def _splitter(self) -> SentenceSplitter:
         return SentenceSplitter(json.loads((self.folder / PUNKT_FILE).read_bytes()))
 
+    @property
+    def looks_ahead(self) -> bool:
+        """Whether a token's coordinates can depend on later text, as they can in stores cut by rules 1 and 2."""
+        return self._splitter.rules < 3
+
     def load(self) -> None:
         """Read the tokenizer and the splitter now, not at their first use."""
         _ = self.tokenizer, json.loads((self.folder / PUNKT_FILE).read_bytes())

@@ -8,7 +8,7 @@ from scipy import stats
 
 import hrope
 from data_modules import planted
-from data_modules.cache import open_store
+from data_modules.build.cache import open_store
 from data_modules.settings import CorpusSettings
 from helpers import FEW, analyze, settings_of, values, write_prose
 from hrope.stats.intervals import Sampling, Term, difference, estimate_terms
@@ -21,7 +21,7 @@ def indexings(trained):
     return [
         trained(f"model={model}", f"seed={seed}", *indexing)
         for model in MODELS
-        for indexing in ([], ["model.indexing=global"])
+        for indexing in (["model.indexing=nested"], [])
         for seed in (0, 1)
     ]
 
@@ -81,7 +81,7 @@ def test_one_command_gives_the_ablations_table_figure_and_verdicts(cli, indexing
 
 
 def test_variants_that_differ_in_more_are_not_comparable_and_other_texts_are_named(trained, tmp_path):
-    table = analyze([trained(), trained("optim.lr=0.001", "model.indexing=global")], "loss", compare="optim.lr")
+    table = analyze([trained(), trained("optim.lr=0.001", "model.indexing=nested")], "loss", compare="optim.lr")
     assert "not matched: they differ in model.indexing" in table.set_index("quantity").loc["loss_contrast", "note"]
     other = trained(f"corpus.path={write_prose(tmp_path / 'b.jsonl', count=60, seed=5)}", "corpus.name=other")
     table = analyze([trained(), other], ["loss", "well"], compare="corpus", labels={"other": "B"})

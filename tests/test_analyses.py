@@ -8,9 +8,13 @@ import torch
 from torch.nn import functional
 
 import hrope
+from data_modules.store.encoder import Encoder
 from helpers import FEW, analyze, values, write_lines, write_prose
+from hrope.analyses import choose_analyses
 from hrope.analyses.shuffle import reorder
+from hrope.config import EvaluateSettings
 from hrope.evaluation.boundaries import choose_sites
+from hrope.evaluation.engine import evaluate
 from hrope.evaluation.measurement import Sample
 from hrope.runs.run import Run
 
@@ -93,7 +97,7 @@ def test_a_curved_function_of_distance_has_no_well_under_the_exact_estimator(sha
 
 @pytest.mark.parametrize("axis", ["paragraph", "sentence"])
 def test_merge_split_and_dose_equal_whole_passes_over_edited_windows(sharp, axis):
-    folder = sharp()
+    folder = sharp(*["model.indexing=nested"] * (axis == "sentence"))  # such an edit ends with its paragraph
     run, column, expected = hrope.load_run(folder), ["paragraph", "sentence"].index(axis), defaultdict(list)
     for window in first_windows(run):
         before, (i, j) = log_attention(run, window), np.tril_indices(len(window.tokens), -1)
@@ -169,6 +173,32 @@ def test_losses_equal_cross_entropy_of_the_logits(sharp):
     )
     assert values(table, "bits_per_byte") == pytest.approx([totals["loss"] / math.log(2) / size])
     assert values(table, "perplexity") == pytest.approx([math.exp(totals["loss"] / tokens)], rel=1e-5)
+
+
+def test_the_loss_counts_short_documents_and_short_ends_and_the_well_does_not(sharp, tmp_path):
+    folder, sizes = sharp("model.context=64"), (1, 3, 9, 30, 45, 60, 75)
+    rows = [{"split": "test", "paragraphs": [[f"Kuti {n}" + " bane" * n], ["So."]]} for n in sizes]
+    corpus = {"name": "short", "source": "segmented", "path": str(write_lines(tmp_path / "s.jsonl", rows))}
+    chosen = {"loss": {}, "substitution": {"windows": None}, "well": {"min_documents": 1}}
+    settings = EvaluateSettings(runs=str(folder), corpus=corpus, **FEW | {"max_windows": "all"})
+    results = evaluate(settings, choose_analyses(chosen))
+    (run,), losses, lengths = results.runs, [], []
+    for document in Sample("test", None, None).documents(run):
+        lengths.append(len(text := document.load()))
+        for window in (run.window(text, "", s, min(s + 64, len(text))) for s in range(0, len(text), 64)):
+            logits = run.model(window.tokens[None], window.coords[None])[0, :-1]
+            losses += functional.cross_entropy(logits, window.tokens[1:], reduction="none").tolist()
+    table = results.table.query("run == ''").set_index("quantity")
+    assert table.loc[["loss", "loss_real"], "value"].tolist() == pytest.approx([np.mean(losses)] * 2)
+    assert table.loc["loss", "n_documents"] == 7 > sum(n >= 64 for n in lengths)
+    assert table.loc["depth_within", "n_documents"] <= sum(n >= 64 for n in lengths)
+
+
+@pytest.mark.parametrize("looks_ahead", [False, True])
+def test_a_loss_gap_has_a_caveat_only_if_its_sentences_were_cut_by_looking_ahead(trained, monkeypatch, looks_ahead):
+    monkeypatch.setattr(Encoder, "looks_ahead", looks_ahead)
+    table = analyze([trained(), trained("model=random_axial")], "loss").set_index("quantity")
+    assert ("word ahead" in table.loc["loss_gap", "note"]) == looks_ahead
 
 
 def test_the_identity_permutation_changes_nothing_and_a_shuffle_keeps_every_paragraph(trained):

@@ -81,10 +81,7 @@ def test_the_whole_study_in_one_command(cli, trained, tmp_path):
 
     page = Page((tmp_path / "out/report.html").read_text())
     assert not page.tags & {"script", "link"} and all(source.startswith("data:image/png") for source in page.sources)
-    assert all(
-        text in page.text
-        for text in (NAME, "<script>", "Is the well deeper", "-0.481", "at another scale (ours: tiny)")
-    )
+    assert all(text in page.text for text in (NAME, "Is the well deeper", "-0.481", "at another scale (ours: tiny)"))
     source = (tmp_path / "out/report.html").read_text()
     verdicts = [html.unescape(verdict) for verdict in re.findall("<strong>(.*?)</strong>", source)]
     assert {"No verdict from one seed.", "Not applicable."} < set(verdicts)
@@ -92,7 +89,7 @@ def test_the_whole_study_in_one_command(cli, trained, tmp_path):
     (two_back,) = table.query("quantity == 'u_within' and x == 2 and model == 'hierarchical' and n_seeds == 2")["value"]
     assert f"tokens two paragraphs back get {abs(math.exp(two_back) - 1):.0%}" in page.text.partition("Terms")[0]
     assert "-0.481" in page.text.partition("Appendix")[2] and "-0.481" not in output
-    assert "as a clock" in (tmp_path / "out/tables/gaps.tex").read_text()
+    assert not [f for f in (tmp_path / "out").rglob("*.*") if b"script" in f.read_bytes() and f.suffix != ".pdf"]
     assert "documents only" in (tmp_path / "out/tables/curve.tex").read_text()
     assert "not applicable" in (tmp_path / "out/tables/interventions.tex").read_text()
     for name in ("within", "well", "dose", "effects", "heads_u_min", "heads_merge", "training", "passage"):

@@ -1,5 +1,7 @@
 """The within-query curve, against planted attention and against a plain least-squares fit."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ import torch
 import hrope
 from helpers import analyze, values
 from hrope.analyses.well.sums import within_products
+from hrope.runs.identity import describe as describe_run
 from hrope.runs.run import Run
 from hrope.stats.intervals import Sampling
 from hrope.stats.shape import find_dip
@@ -95,23 +98,18 @@ def test_a_step_comes_through_the_softmax_as_a_step_that_levels_off(measure, mon
 
 
 @pytest.mark.parametrize(
-    ("logits", "first_token"),
+    "logits",
     [
-        (lambda i, j, k: ((i - j) / 9).sin() - 2 * (i - j).abs().log1p(), "keep"),
-        (lambda i, j, k: (i == j) * 4 * (i / 7).sin(), "keep"),  # what a query keeps for itself, all its keys lack
-        (lambda i, j, k: (j == 0) * 6.0, "drop"),
+        lambda i, j, k: ((i - j) / 9).sin() - 2 * (i - j).abs().log1p(),
+        lambda i, j, k: (i == j) * 4 * (i / 7).sin(),  # what a query keeps for itself, all its keys lack
+        lambda i, j, k: (j == 0) * 6.0,
     ],
     ids=["distance", "query", "sink"],
 )
-def test_attention_that_ignores_paragraphs_gives_zero(measure, monkeypatch, logits, first_token):
+def test_attention_that_ignores_paragraphs_gives_zero(measure, monkeypatch, logits):
     plant(monkeypatch, logits)
-    found = values(measure(first_token=first_token), "u_within")
+    found = values(measure(), "u_within")
     assert len(found) >= 3 and np.abs(found).max() < 1e-6
-
-
-def test_a_sink_that_moves_the_depth_is_named(measure, monkeypatch):
-    plant(monkeypatch, lambda i, j, k: (j == 0) * 12.0)
-    assert "attention sink" in note(measure(), "depth_within")
 
 
 def test_a_well_beyond_the_fit_range_is_called_so(measure, monkeypatch):
@@ -140,7 +138,7 @@ def test_the_gaps_split_the_depth_into_the_texts_part_and_the_coordinates(sharp)
     folders = [sharp(f"model={model}") for model in ("hierarchical", "random_axial")]
     table = analyze(folders, "well", max_documents=24, max_windows=2, min_documents=3)
     (real, random), (same, text) = values(table, "depth_within"), values(table, "depth_true")
-    assert real == same and random != text and "clock" in note(table, "gap_within")
+    assert real == same and random != text and note(table, "gap_within") == ""
     assert values(table, "gap_within") + values(table, "gap_true") == pytest.approx([real - random, real - text])
 
 
@@ -153,10 +151,25 @@ def test_a_gap_that_is_unresolved_says_what_would_resolve_it(sharp):
     assert expected and set(advice["quantity"]) == expected and set(advice["x"]) == {0.001}
 
 
-@pytest.mark.parametrize("clock", ["model.indexing=global", "model.axes.token.rule=reading_order"])
-def test_a_control_with_a_clock_of_its_own_is_not_suspected(trained, clock):
-    table = analyze([trained(f"model={model}", clock) for model in ("hierarchical", "random_axial")], "well")
-    assert note(table, "gap_within") == ""
+@pytest.mark.parametrize("rule", ["real", "reading_order"])
+def test_under_nested_indexing_every_gap_says_what_the_control_sees_and_lacks(trained, rule):
+    nested = ["model.indexing=nested", *[f"model.axes.token.rule={rule}"] * (rule != "real")]
+    table = analyze([trained(f"model={m}", *nested) for m in ("hierarchical", "random_axial")], ["well", "loss"])
+    for quantity in ("gap_within", "gap_true", "gap_u_min", "loss_gap"):
+        assert "sees where true paragraphs begin" in note(table, quantity)
+        assert ("no long-range position signal" in note(table, quantity)) == (rule == "real")
+
+
+def test_only_the_gaps_by_true_labels_apply_to_a_graft(trained, monkeypatch):
+    def describe(manifest):
+        return replace(own := describe_run(manifest), settings=own.settings | {"model.graft.name": "base"})
+
+    monkeypatch.setattr("hrope.runs.run.describe", describe)
+    runs = [trained(f"model={model}") for model in ("hierarchical", "random_axial")]
+    gaps = analyze(runs, ["well", "shuffle"], min_documents=2, permutations=1).query("control != ''")
+    withheld = gaps[gaps["status"] == "not_applicable"]
+    assert {"gap_within", "gap", "gap_u_min", "depth_within_change_gap"} <= set(withheld["quantity"])
+    assert withheld["value"].isna().all() and np.isfinite(values(gaps, "gap_true")).all()
 
 
 def test_both_curves_share_one_pass_and_stored_cells_are_kept(sharp, monkeypatch):

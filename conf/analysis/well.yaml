@@ -6,4 +6,4 @@ fit_range: null  # K; null: max(3, floor(5 / top frequency))
 estimator: exact  # or linear
 displacements: null  # how many are measured; null: 16, or K's default if larger
 resolve: 0.05  # for an unresolved gap, the size that the advice aims at
-first_token: keep  # drop leaves a window's first token, often an attention sink, out of the within-query curve
+first_token: drop  # of each window, in the within-query fit, since it is often an attention sink; or keep

@@ -105,7 +105,6 @@ class Passage(Measurement):
             "before": before[start:, start:].cpu().numpy(),
             "after": after[start:, start:].cpu().numpy(),
             "at": np.array([site.at - start]),
-            "text": np.array([subject.decode(window.tokens[a:b]) for a, b in ((start, site.at), (site.at, stop))]),
         }
 
 
@@ -194,4 +193,4 @@ def _passage_figure(data: Arrays, title: str) -> ReportFigure:
         ax.set(xlabel="key token", ylabel="query token")
     figure.suptitle(textwrap.shorten(title, 140))
     caption = "One passage. The box holds the pairs across the boundary that is merged."
-    return ReportFigure("passage", caption, figure, data["text"].tolist())
+    return ReportFigure("passage", caption, figure)

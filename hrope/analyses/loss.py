@@ -7,6 +7,7 @@ from typing import Literal
 
 import numpy as np
 
+from hrope.analyses.well.flags import control_flags
 from hrope.evaluation.analysis import Analysis
 from hrope.evaluation.attention import FromPass, Seen
 from hrope.evaluation.findings import Answer, Findings, answer, standing, verdict_by_sign
@@ -19,13 +20,17 @@ from hrope.model.subject import Subject
 from hrope.stats.intervals import Term
 
 LOOK_AHEAD = Flag(
-    "look_ahead", "a sentence splitter looks a word ahead, so coordinates hold a little that flat models lack"
+    "look_ahead", "this corpus was cut by an earlier sentence splitter, which looked a word ahead", is_caveat=True
 )
 
 
 class HeldOutLoss(FromPass):
     rule: tuple[str, str] | None = None  # an axis, and the label rule to feed it in place of the model's own
     windows: int | None = None
+    short_windows: bool = True  # part of the key, so that losses stored without them are not reused
+
+    def reads_short_windows(self) -> bool:
+        return self.short_windows
 
     def label_rule(self) -> tuple[str, str] | None:
         return self.rule
@@ -68,7 +73,9 @@ class Loss(Analysis):
             }
             yield replace(row, quantity="perplexity", estimate=replace(row.estimate, **ends))
         yield from mean_rows(study, groups, "bits_per_byte", bits_per_byte)
-        yield from gap_rows(study, pairs, "loss_gap", nats_per_token, LOOK_AHEAD)
+        for pair in pairs:
+            flags = control_flags(pair, "paragraph") + (LOOK_AHEAD,) * pair.model.first.corpus.encoder.looks_ahead
+            yield from gap_rows(study, [pair], "loss_gap", nats_per_token, *flags)
 
     def compares(self, quantity: str) -> bool:
         return quantity != "perplexity"
@@ -85,7 +92,7 @@ class Loss(Analysis):
         question = "Does the model predict held-out text better than its control?"
         for row in findings.pooled("loss_gap").itertuples():
             verdict = verdict_by_sign(row, "Yes, better.", "No, worse.")
-            yield answer(question, row, verdict, f"The gap is {estimate(row)} nats a token; {LOOK_AHEAD}")
+            yield answer(question, row, verdict, f"The gap is {estimate(row)} nats a token")
 
     def tables(self, findings: Findings) -> Iterator[Table]:
         columns = {"loss": "nats a token", "perplexity": "perplexity", "bits_per_byte": "bits a byte"}

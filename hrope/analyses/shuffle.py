@@ -7,7 +7,7 @@ from typing import get_args
 from data_modules.heldout import HeldOutDocument
 from data_modules.store.stream import TokenStream, join_paragraphs
 from hrope.analyses.well import AnalysisOfWells
-from hrope.analyses.well.flags import control_flags
+from hrope.analyses.well.flags import control_flags, without_graft_gaps
 from hrope.analyses.well.presentation import best_depth
 from hrope.analyses.well.sums import WellCells, WithinProducts
 from hrope.analyses.well.within import BINNINGS
@@ -92,7 +92,7 @@ class Shuffle(AnalysisOfWells):
         for group, single in (part for whole in groups for part in pooled_and_single(whole)):
             yield from (replace(row, single=single) for row in self._changes(study, group, not single))
         for pair in pairs:
-            yield from self._changes(study, pair, True)
+            yield from without_graft_gaps(self._changes(study, pair, True), self.axis)
 
     def _changes(self, study: Study, about: Group | Pair, bootstrap: bool) -> Iterator[ResultRow]:
         """Shuffled less in order; for a pair, the model's change less the control's."""

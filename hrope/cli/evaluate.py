@@ -25,7 +25,8 @@ def main(argv: list[str]) -> int:
 
     from hrope.analyses import choose_analyses
     from hrope.evaluation.engine import evaluate
-    from hrope.report.outputs import check_writable, write_report
+    from hrope.report.folder import check_writable
+    from hrope.report.outputs import write_report
     from hrope.report.prose import print_report, wrapped
 
     out = Path(settings.out).expanduser()

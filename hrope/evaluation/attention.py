@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from data_modules.heldout import HeldOutDocument, Window
 from data_modules.store.stream import TokenStream
+from data_modules.windows import document_windows
 from hrope.evaluation.measurement import Arrays, PerDocument
 from hrope.model.capture import Prefix
 from hrope.model.subject import Subject
@@ -76,6 +77,10 @@ class FromPass(PerDocument):
         """Whether it reads a document's window of that number."""
         return True
 
+    def reads_short_windows(self) -> bool:
+        """Whether it also reads a short document, or the short end of one, which the attention analyses leave out."""
+        return False
+
     def needs(self, subject: Subject) -> Literal["attention", "prefix", "losses"] | None:
         """ "prefix" includes the attention. With None, the model is not run for this measurement."""
         return "attention"
@@ -119,11 +124,17 @@ class FromPass(PerDocument):
     ) -> Iterator["_Job"]:
         for document in documents:
             text = self.text(subject, document)
-            for number, window in enumerate(subject.windows_of(text, document.name, self.label_rule())):
-                readers = {each: each.reader(subject, window) for each in measurements if each.reads(number)}
-                yield _Job(document, Seen(window, text.sizes[window.start :][: len(window.tokens)]), readers)
-                if not any(each.reads(number + 1) for each in measurements):
+            long_enough = len(document_windows(len(text), subject.context))
+            for number, start in enumerate(range(0, len(text) - 1, subject.context)):  # one token predicts nothing
+                chosen = [
+                    m for m in measurements if m.reads(number) and (number < long_enough or m.reads_short_windows())
+                ]
+                if not chosen:
                     break
+                stop = min(start + subject.context, len(text))
+                window = subject.window(text, document.name, start, stop, self.label_rule())
+                readers = {each: each.reader(subject, window) for each in chosen}
+                yield _Job(document, Seen(window, text.sizes[start:stop]), readers)
 
 
 class _Job(NamedTuple):

@@ -45,7 +45,6 @@ class ReportFigure:
     name: str
     caption: str
     figure: Figure
-    passage: Sequence[str] = ()  # text to show beneath it, in parts that have a boundary between them
     in_appendix: bool = False
 
 

@@ -4,7 +4,6 @@ import base64
 import io
 import json
 import re
-import tempfile
 import warnings
 from pathlib import Path
 
@@ -12,25 +11,17 @@ import jinja2
 import matplotlib
 import pandas as pd
 
-from hrope.core.files import atomic_write, safe_name, write_error
+from hrope.core.files import safe_name
 from hrope.evaluation.engine import Results
 from hrope.evaluation.plots import RC
 from hrope.report import contrasts, prose
 from hrope.report.figures import draw
+from hrope.report.folder import replace_files
 from hrope.report.panels import log_evaluation
 from hrope.report.tables import all_tables, latex
 from hrope.runs.manifest import installed_versions
 
-_INDEX_FILE = ".written.json"
 _FORMULA = re.compile(r"^(?=[=+\-@\t\r])")
-
-
-def check_writable(out: Path) -> None:
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=out).close()
-    except OSError as error:
-        raise write_error(out, error) from error
 
 
 def csv_text(table: pd.DataFrame) -> str:
@@ -41,7 +32,16 @@ def csv_text(table: pd.DataFrame) -> str:
 
 
 def write_report(results: Results, out: Path) -> Path:
-    _write(out / "results.csv", csv_text(results.table).encode())  # first: a fault in a figure must not cost it
+    files = {"results.csv": csv_text(results.table).encode()}
+    try:
+        files |= _render(results)
+    finally:  # a fault in a figure must not cost the numbers
+        replace_files(out, files)
+    log_evaluation(results, out, {Path(name).stem: out / name for name in files if name.endswith(".png")})
+    return out / "report.html"
+
+
+def _render(results: Results) -> dict[str, bytes]:
     files: dict[str, bytes] = {}
     drawn = draw(results)
     with matplotlib.rc_context(RC), warnings.catch_warnings():
@@ -71,26 +71,4 @@ def write_report(results: Results, out: Path) -> Path:
         settings=json.dumps(results.settings.model_dump(mode="json"), indent=1, ensure_ascii=False),
         versions=installed_versions(),
     )
-    files["report.html"] = page.encode(errors="replace")
-    _replace_files(out, files)
-    log_evaluation(results, out, {shown.name: out / f"figures/{shown.name}.png" for shown in drawn})
-    return out / "report.html"
-
-
-def _write(path: Path, content: bytes) -> None:
-    with atomic_write(path) as file:
-        file.write(content)
-
-
-def _replace_files(out: Path, files: dict[str, bytes]) -> None:
-    """Also removes what an earlier evaluation wrote here and this one did not, lest it pass for current."""
-    try:
-        earlier = set(json.loads((out / _INDEX_FILE).read_bytes()))
-    except (OSError, ValueError):
-        earlier = set()
-    for name, content in files.items():
-        _write(out / name, content)
-    for path in (*out.glob("figures/*"), *out.glob("tables/*")):
-        if path.relative_to(out).as_posix() in earlier - files.keys():
-            path.unlink()
-    _write(out / _INDEX_FILE, json.dumps(sorted(files)).encode())
+    return files | {"report.html": page.encode(errors="replace")}

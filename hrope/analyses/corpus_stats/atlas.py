@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from hrope.analyses.well.flags import control_flags
+from hrope.analyses.well.flags import GRAFT, control_flags, is_graft
 from hrope.analyses.well.within import WithinFit
 from hrope.evaluation.findings import Answer, Findings, answer
 from hrope.evaluation.groups import Pair, across, partition
@@ -34,6 +34,11 @@ def rows(
             continue
         outcomes = {pair: _outcomes(study, pair, fit) for pair in family}
         for name in OUTCOMES:
+            if name == "gap" and is_graft(family[0]):
+                yield from (
+                    ResultRow(p, "atlas_gap", Estimate(), status="not_applicable", flags=(GRAFT,)) for p in family
+                )
+                continue
             found = {pair: own[name] for pair, own in outcomes.items()}
             yield from (ResultRow(pair, f"atlas_{name}", estimate) for pair, estimate in found.items())
             yield from _against_statistics(name, found, statistics, control_flags(family[0], fit.axis))

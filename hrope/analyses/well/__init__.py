@@ -19,7 +19,8 @@ from hrope.analyses.well.flags import (
     SHARED_CELLS,
     SMALL,
     TOO_FEW_PAIRS,
-    own_label_flags,
+    control_flags,
+    without_graft_gaps,
 )
 from hrope.analyses.well.sums import WellCells, WithinProducts
 from hrope.analyses.well.within import BINNINGS, WithinFit
@@ -64,7 +65,7 @@ class Well(AxisAnalysis):
     estimator: Literal["exact", "linear"] = "exact"  # compare at equal token distance, or with one straight line
     displacements: Reach | None = None  # how many are measured; None: 16, or K if larger
     resolve: PositiveFloat = 0.05  # for an unresolved gap, the size that the advice on more data aims at
-    first_token: Literal["keep", "drop"] = "keep"  # whether the within-query fit has the pairs of a window's first
+    first_token: Literal["keep", "drop"] = "drop"  # of a window, in the within-query fit: often an attention sink
 
     @property
     def within(self) -> WithinFit:
@@ -101,6 +102,9 @@ class Well(AxisAnalysis):
         return Wells(conditions, self.rules(*groups), study.sampling(groups[0], bootstrap))
 
     def summarise(self, study: Study, groups: list[Group], pairs: list[Pair]) -> Iterator[ResultRow]:
+        return without_graft_gaps(self._rows(study, groups, pairs), self.axis)
+
+    def _rows(self, study: Study, groups: list[Group], pairs: list[Pair]) -> Iterator[ResultRow]:
         for whole in groups:
             for group, single in pooled_and_single(whole):
                 yield from (replace(row, single=single) for row in self._own_rows(study, group, not single))
@@ -172,7 +176,7 @@ class Well(AxisAnalysis):
         lowest, measured = wells.contrast([1, -1], "u_min")
         shared = (
             SHARED_CELLS(", ".join(str(k + 1) for k in wells.fitted) or "none"),
-            *own_label_flags(pair, self.axis),
+            *control_flags(pair, self.axis),
         )
         yield ResultRow(pair, "gap", gap, status=status, flags=shared)
         yield ResultRow(pair, "gap_u_min", lowest, status=measured, flags=shared)

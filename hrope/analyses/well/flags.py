@@ -1,7 +1,10 @@
 """The remarks that the well's results can carry."""
 
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
 from hrope.evaluation.groups import Pair
-from hrope.evaluation.rows import Flag
+from hrope.evaluation.rows import Flag, ResultRow
 
 TOO_FEW_PAIRS = Flag(
     "too_few_pairs",
@@ -20,27 +23,35 @@ LEVELS_OFF = Flag("levels_off", "the curve levels off: it is not seen to come ba
 BEYOND_RANGE = Flag(
     "beyond_range", "the well lies at k = {}, beyond the fit range; analysis.well.fit_range={} fits it", is_caveat=True
 )
-SINK = Flag("sink", "without each window's first token, an attention sink, it is {:+.3f}", is_caveat=True)
-CLOCK = Flag("clock", "the control can use its labels as a clock", is_caveat=True)
-LEAK = Flag("leak", "the control can read the true paragraphs from its sentence coordinate", is_caveat=True)
-GRAFT = Flag("graft", "a base model has the text's dip before any graft, so go by gap_true", is_caveat=True)
+CLOCK = Flag("clock", "under nested indexing the control has no long-range position signal", is_caveat=True)
+LEAK = Flag("leak", "the control sees where true paragraphs begin, in its other coordinates", is_caveat=True)
+GRAFT = Flag("graft", "a graft's base already dips across true boundaries, so only gap_true compares like with like")
 
 
-def own_label_flags(pair: Pair, axis: str) -> tuple[Flag, ...]:
-    """For a gap in which each model goes by the labels that it was fed."""
-    is_graft = "model.graft.name" in pair.control.first.description.settings
-    return control_flags(pair, axis) + (GRAFT,) * (is_graft and pair.control.first.sees(axis))
+def is_graft(pair: Pair) -> bool:
+    return "model.graft.name" in pair.control.first.description.settings
+
+
+def without_graft_gaps(rows: Iterable[ResultRow], axis: str) -> Iterator[ResultRow]:
+    """Withhold the gaps in which each graft goes by its own labels: their base alone would give a large one."""
+    for row in rows:
+        by_own_labels = "_within" in row.quantity or ("_true" not in row.quantity and row.groups[-1].first.sees(axis))
+        if isinstance(row.about, Pair) and is_graft(row.about) and by_own_labels:
+            row = replace(row, estimate=row.estimate.blank(), status="not_applicable", flags=(GRAFT,))
+        yield row
 
 
 def control_flags(pair: Pair, axis: str) -> tuple[Flag, ...]:
-    """The ways in which a control's labels are less idle than they look."""
+    """The ways in which a control's coordinates make it an unfair one."""
     control = pair.control.first
 
     def rule(name: str) -> object:
         return control.description.settings.get(f"model.axes.{name}.rule", "outside") if control.sees(name) else None
 
-    # A nested token index restarts in every sentence, so only the other labels tell near from far.
-    has_clock = control.description.settings.get("model.indexing") == "global" or rule("token") == "reading_order"
-    counts = control.corpus.info.splits.values()
-    leaks = axis == "paragraph" and rule("sentence") == "real" and all(c.sentences == c.paragraphs for c in counts)
-    return (CLOCK,) * (rule(axis) not in (None, "real", "constant") and not has_clock) + (LEAK,) * leaks
+    nested = control.description.settings.get("model.indexing") == "nested"
+    # Nested, the token index restarts in every sentence, and the sentence index in every true paragraph.
+    tokens_restart = nested and rule("token") not in (None, "reading_order")
+    sentences_restart = nested and rule("sentence") not in (None, "constant", "reading_order")
+    one_sentence_each = all(c.sentences == c.paragraphs for c in control.corpus.info.splits.values())
+    leaks = sentences_restart or (one_sentence_each and (rule("sentence") == "real" or tokens_restart))
+    return (LEAK,) * (leaks and axis == "paragraph") + (CLOCK,) * tokens_restart

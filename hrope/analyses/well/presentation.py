@@ -126,6 +126,8 @@ def _advice(documents: TableLine, seeds: TableLine) -> str:
     needs = [f"{r.value:,.0f} more {what}" for r, what in ((documents, "documents"), (seeds, "seeds")) if r.value > 0]
     study = f"About {' and '.join(needs)} would" if needs else "This much data would already"
     study = "No feasible study would" if math.isnan(documents.value) else study
+    if documents.status == "not_applicable":
+        return ""
     return f"{str(flag_of(documents, LIMITED_BY, ONE_SEED)).capitalize()}. {study} resolve a gap of {documents.x:g}"
 
 

@@ -1,17 +1,16 @@
 """The rows of the within-query curve: by the labels that a model was fed, and by the true ones."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
-from hrope.analyses.well.flags import LEVELS_OFF, SINK, TOO_FEW_DOCUMENTS, control_flags, own_label_flags
+from hrope.analyses.well.flags import LEVELS_OFF, TOO_FEW_DOCUMENTS, control_flags
 from hrope.analyses.well.sums import WithinProducts
 from hrope.evaluation.groups import Group, Pair
 from hrope.evaluation.measurement import Arrays
 from hrope.evaluation.rows import Flag, ResultRow, pooled_and_single
 from hrope.evaluation.study import Study
 from hrope.stats.shape import find_dip
-from hrope.stats.well import SMALL_DEPTH
 from hrope.stats.within import DEPTH_RANGE, REACH, Products, WithinCurves
 
 BINNINGS = ("within", "true")  # the endings of the quantities: by the model's own labels, and by the true ones
@@ -44,19 +43,15 @@ class WithinFit:
                 curves = self.curves(study, [self.in_order(group)], binning, not single)
                 for k, replicates in curves.curve_replicates().items():
                     yield ResultRow(group, f"u_{binning}", curves.resampling.estimate(replicates), k, single=single)
-                flags = tuple(self._flags(study, group, binning, curves))
+                flags = tuple(self._flags(curves))
                 yield ResultRow(group, f"depth_{binning}", curves.depth(), flags=flags, single=single)
             for pair in pairs:
                 curves = self.curves(study, [self.in_order(pair.model), self.in_order(pair.control)], binning, True)
-                flags = (control_flags if binning == "true" else own_label_flags)(pair, self.axis)
-                yield ResultRow(pair, f"gap_{binning}", curves.depth([1, -1]), flags=flags)
+                yield ResultRow(pair, f"gap_{binning}", curves.depth([1, -1]), flags=control_flags(pair, self.axis))
 
-    def _flags(self, study: Study, group: Group, binning: str, curves: WithinCurves) -> Iterator[Flag]:
+    def _flags(self, curves: WithinCurves) -> Iterator[Flag]:
         if not curves.supported[:DEPTH_RANGE].all():
             yield TOO_FEW_DOCUMENTS(self.min_documents)
         dip = find_dip(curves.curve_replicates(), curves.resampling, near=REACH // 2)
         if dip and not dip.comes_back:
             yield LEVELS_OFF
-        without = replace(self, first_token="drop").curves(study, [self.in_order(group)], binning, False).depth()
-        if abs(without.value - curves.depth().value) > SMALL_DEPTH:
-            yield SINK(without.value)

@@ -1,3 +1,3 @@
 # @package analysis.heads
-# It fits wells by the settings of analysis.well.
+# It takes axis, min_documents, fit_range and first_token from analysis.well.
 {}

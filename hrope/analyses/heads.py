@@ -1,6 +1,5 @@
-"""Which layers and heads carry the well and the merge effect? Exploratory: no intervals, no pooled seeds."""
+"""Which layers and heads carry the well and the merge effect? This is exploratory, so it gives no intervals."""
 
-import math
 from collections.abc import Iterator
 from typing import Literal
 
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from data_modules.heldout import Window
 from hrope.analyses.well import AnalysisOfWells
-from hrope.analyses.well.sums import PairCells
+from hrope.analyses.well.sums import summing_device, within_products
 from hrope.evaluation.attention import FromPass, Reader, Seen, floored_log, labels_of
 from hrope.evaluation.boundaries import Editor, choose_sites
 from hrope.evaluation.findings import Findings
@@ -21,28 +20,47 @@ from hrope.evaluation.rows import Flag, ResultRow, mark_without_axis
 from hrope.evaluation.study import Study
 from hrope.model.subject import Subject
 from hrope.positions.edits import Site
-from hrope.stats.curves import Cells, Exact
 from hrope.stats.intervals import Estimate, divide
+from hrope.stats.well import SMALL_DEPTH
+from hrope.stats.within import DEPTH_RANGE, REACH, SIZE, Products
 
 EXPLORATORY = Flag("exploratory", "exploratory")
+_NAMES = {"depth_within": "depth", "u_min": "lowest within-query W", "merge": "merge effect"}
 
 
-class HeadCells(FromPass):
-    """Each head's cells and merge effect, summed over all documents: per document they would run to gigabytes."""
+def head_products(
+    attention: Tensor, labels: Tensor, device: str, drop_first_token: bool = True
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the within-query fit's sums for one layer's attention [heads, time, time].
+
+    They are each head's cross products [heads, SIZE, SIZE], and the number of pairs at each displacement [REACH].
+    """
+    labellings, chosen = [labels.cpu().numpy()], (int(drop_first_token), 0)
+    heads = [within_products(floored_log(head), labellings) for head in attention.to(summing_device(device))]
+    return np.stack([products[chosen] for products, _ in heads]), heads[0][1][chosen]
+
+
+def head_curves(products: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    """Fit each head alone, and return W [layers, heads, REACH]. It is NaN where the pairs do not decide it."""
+    by_head = products.reshape(-1, SIZE, SIZE)
+    return Products(by_head, pairs).curves(np.eye(len(by_head))).reshape(*products.shape[:2], REACH)
+
+
+class HeadProducts(FromPass):
+    """Each head's sums for the within-query fit and for the merge effect, added up over all documents."""
 
     axis: str
-    displacements: int
+    drop_first_token: bool
 
     def needs(self, subject: Subject) -> Literal["prefix"]:
         return "prefix"
 
     def zeros(self, subject: Subject) -> Arrays:
-        counts = np.zeros((subject.context, self.displacements + 2), np.int32)
-        sums, merge = np.zeros((math.prod(subject.attention_shape), *counts.shape)), np.zeros(subject.attention_shape)
-        return {"total_sums": sums, "counts": counts, "total_merge": merge, "merges": np.array(0)}
+        products, merge = np.zeros((*subject.attention_shape, SIZE, SIZE)), np.zeros(subject.attention_shape)
+        return {"total_products": products, "pairs": np.zeros(REACH), "total_merge": merge, "merges": np.array(0)}
 
     def reader(self, subject: Subject, window: Window) -> Reader:
-        cells = PairCells(labels_of(subject, window, self.axis), subject.context, self.displacements, subject.device)
+        labels = labels_of(subject, window, self.axis)
         sites = choose_sites(subject, window, self.axis, "merge", 1)
         site = sites[0] if sites and subject.sees(self.axis) else None
         sums, before = [], []
@@ -51,12 +69,13 @@ class HeadCells(FromPass):
             return floored_log(site.box(later_rows)).mean(dim=(-2, -1))
 
         def layer(attention: Tensor) -> None:
-            sums.append(cells.add_up(floored_log(cells.pairs_of(attention))))
+            sums.append(head_products(attention, labels, subject.device, self.drop_first_token))
             if site:
                 before.append(across(site, attention[:, site.at :]))
 
         def finish(seen: Seen) -> Arrays:
-            arrays = {"total_sums": torch.cat(sums).cpu().numpy(), "counts": cells.counts()}
+            products, pairs = zip(*sums, strict=True)
+            arrays = {"total_products": np.stack(products), "pairs": pairs[0]}
             if site:
                 edited = Editor(subject, window, self.axis, seen.prefix).edited(site.at, [0], site.stop)
                 after = torch.cat([across(site, attention) for attention in edited])
@@ -70,28 +89,28 @@ class Heads(AnalysisOfWells):
     name = "heads"
 
     def measurements(self, subject: Subject) -> list[Measurement]:
-        return [HeadCells(**self.well.cells(subject).model_dump())]
+        return [HeadProducts(axis=self.axis, drop_first_token=self.well.first_token == "drop")]
 
     def summarise(self, study: Study, groups: list[Group], pairs: list[Pair]) -> Iterator[ResultRow]:
         for whole in groups:
             for subject in whole.subjects:
                 group, data = whole.at_seeds([subject.seed]), study.data(subject, *self.measurements(subject))
-                rules, counts = self.well.rules(group), data["counts"]
-                cells = Exact([Cells(counts, counts)], rules.min_pairs, rules.min_documents, rules.fit_range)
-                documents = int(cells.contributes.any(axis=1).sum())
-                merge = divide(data["total_merge"], data["merges"].sum())
-                for (layer, head), sums in zip(np.ndindex(merge.shape), data["total_sums"], strict=True):
-                    curve = cells.pooled_curve(Cells(sums[None], cells.arms[0].pairs[None]))
-                    estimates = {
-                        "u_min": Estimate(np.fmin.reduce(curve), n_documents=documents),
-                        "merge": Estimate(float(merge[layer, head]), n_documents=int((data["merges"] > 0).sum())),
-                    }
-                    for quantity, estimate in estimates.items():
+                curves, present = head_curves(data["total_products"], data["pairs"]), data["pairs"] > 0
+                curves[..., present.sum(axis=0) < self.well.min_documents] = np.nan
+                fitted, merged = present.any(axis=1), data["merges"] > 0
+                quantities = {
+                    "depth_within": (curves[..., :DEPTH_RANGE].mean(axis=-1), fitted),
+                    "u_min": (np.fmin.reduce(curves[..., : self.well.rules(group).fit_range], axis=-1), fitted),
+                    "merge": (divide(data["total_merge"], data["merges"].sum()), merged),
+                }
+                for layer, head in np.ndindex(subject.attention_shape):
+                    for quantity, (values, documents) in quantities.items():
+                        estimate = Estimate(float(values[layer, head]), n_documents=int(documents.sum()))
                         row = ResultRow(group, quantity, estimate, head, flags=(EXPLORATORY,), single=True, layer=layer)
                         yield from mark_without_axis([row], self.axis) if quantity == "merge" else [row]
 
     def figures(self, findings: Findings) -> Iterator[ReportFigure]:
-        for quantity, name in (("u_min", "lowest U"), ("merge", "merge effect")):
+        for quantity, name in _NAMES.items():
             rows, maps = findings.rows[findings.rows["quantity"] == quantity], {}
             for group in findings.groups:
                 own = rows[
@@ -104,12 +123,13 @@ class Heads(AnalysisOfWells):
                         index="layer", columns="x", values="value"
                     ).to_numpy(float)
             if maps:
-                limit = max(np.nanmax(np.abs(values)) for values in maps.values())
+                # The scale has a floor, so that values near zero stay pale.
+                limit = max(SMALL_DEPTH, *(np.nanmax(np.abs(values)) for values in maps.values()))
                 figure, axes = panels(list(maps), size=(3.3, 2.9))
                 for ax, values in zip(axes, maps.values(), strict=True):
                     image = ax.imshow(values, cmap="RdBu_r", vmin=-limit, vmax=limit, aspect="auto", origin="lower")
                     ax.set(xlabel="head", ylabel="layer")
                     ax.locator_params(nbins="auto", integer=True, min_n_ticks=1)
                 figure.colorbar(image, ax=axes, label=name, aspect=25)
-                caption = f"The {name} of each head, at each model's first seed. Exploratory."
+                caption = f"The {name} of each head, at each model's first seed. It is exploratory."
                 yield ReportFigure(f"heads_{quantity}", caption, figure, in_appendix=True)

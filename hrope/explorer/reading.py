@@ -1,6 +1,5 @@
-"""One model's pass over one text, and the numbers that the page shows of it."""
+"""Run one model over one text, and keep the numbers that the page shows."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -8,57 +7,61 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hrope.analyses.well.sums import PairCells
-from hrope.evaluation.attention import floored_log, log_mean_attention
+from hrope.analyses.heads import head_curves, head_products
+from hrope.evaluation.attention import log_mean_attention
 from hrope.model.capture import Prefix
 from hrope.model.scores import ScoreFactors
 from hrope.report.attention import paragraph_map
 from hrope.runs.run import Run
-from hrope.stats.curves import shared_pairs
-from hrope.stats.intervals import divide
+from hrope.stats.within import DEPTH_RANGE
 
 Head = tuple[int, int] | None  # a layer and one of its heads; None: the mean of all
+_FEWEST_PAIRS = 50  # of tokens at one displacement, for the head grid to use it
 
 
 def of_head(values: Tensor, head: Head) -> Tensor:
-    """values: [layers, heads, ...]"""
+    """Select one head of `values` [layers, heads, ...], or average over all heads."""
     return values.mean(dim=(0, 1)) if head is None else values[head]
 
 
 @dataclass(frozen=True)
-class Reading:
-    """What is kept of a pass. Any row of any head follows from it without the model."""
+class PassResults:
+    """The results of one forward pass. Any row of any head's attention follows from them without the model."""
 
     factors: ScoreFactors
     losses: Tensor  # of each token but the first
     log_attention: Tensor  # a(i, j)
     maps: Tensor  # [layers, heads, paragraphs, paragraphs]
-    drops: np.ndarray | None  # [layers, heads]: log attention across a boundary less within, at equal distance
+    curves: np.ndarray | None  # [layers, heads, displacements]: the within-query curve, as far as the text decides it
 
     def row(self, query: int, head: Head) -> tuple[Tensor, dict[str, Tensor]]:
-        """One query's attention to the tokens up to itself, and the parts of those scores."""
+        """Return one query's attention to the tokens up to itself, and each axis's part of its attention logits."""
         parts = {name: part[:, :, 0, : query + 1] for name, part in self.factors.parts(slice(query, query + 1)).items()}
         attention = torch.stack(list(parts.values())).sum(dim=0).softmax(dim=-1)
         return of_head(attention, head), {name: of_head(part, head) for name, part in parts.items()}
 
 
-def read(run: Run, tokens: Tensor, coords: Tensor, paragraph: Tensor, with_drops: bool) -> Reading:
-    """`paragraph` counts the text's own paragraphs from 0. The maps keep to them, so edits can be compared."""
+def read(run: Run, tokens: Tensor, coords: Tensor, paragraph: Tensor, with_curves: bool) -> PassResults:
+    """Run the model. The maps and curves go by `paragraph`, the text's own labels, so that edits can be compared."""
     prefix, maps, sums = Prefix(keeps_losses=True, keeps_queries=True), [], []
-    cells = PairCells(paragraph, len(tokens), 0, run.device) if with_drops else None
 
     def layers() -> Iterator[Tensor]:
         for attention in run.attention_by_layer(tokens, coords[None], 0, prefix):
             maps.append(paragraph_map(attention[0], paragraph))
-            if cells:
-                sums.append(cells.add_up(floored_log(cells.pairs_of(attention[0]))))
+            if with_curves:
+                sums.append(head_products(attention[0], paragraph, run.device))
             yield attention
 
-    log_attention, drops = log_mean_attention(layers())[0], None
-    if cells:
-        counts = cells.counts()  # [distance, within or across]
-        weight, means = shared_pairs(list(counts.T)), divide(torch.stack(sums).cpu().numpy(), counts, 0)
-        drops = (means[..., 1] - means[..., 0]) @ weight / (weight.sum() or math.nan)
+    log_attention = log_mean_attention(layers())[0]
     assert prefix.losses is not None
     factors = ScoreFactors.left_by(prefix, run.model, coords)
-    return Reading(factors, prefix.losses[0], log_attention, torch.stack(maps), drops)
+    return PassResults(factors, prefix.losses[0], log_attention, torch.stack(maps), _fit(sums) if sums else None)
+
+
+def _fit(layers: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray | None:
+    """Return each head's W(1) to W(3), cut before the first that the text does not decide. None means all are cut."""
+    products, pairs = np.stack([products for products, _ in layers]), layers[0][1]
+    curves = head_curves(products, pairs)
+    is_decided = np.isfinite(curves).all(axis=(0, 1)) & (pairs >= _FEWEST_PAIRS)
+    reach = int(is_decided[:DEPTH_RANGE].cumprod().sum())
+    return curves[..., :reach] if reach else None

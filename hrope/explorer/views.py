@@ -1,4 +1,4 @@
-"""What the page asks for, and the answers. A request names all that it depends on, so the server keeps no state."""
+"""The page's requests and their answers. A request names all that it depends on, so the server keeps no state."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -17,7 +17,7 @@ from hrope.core.settings import Settings
 from hrope.evaluation.attention import floored_log
 from hrope.evaluation.groups import form_groups, form_pairs
 from hrope.evaluation.plots import Palette
-from hrope.explorer.reading import Head, Reading, of_head, read
+from hrope.explorer.reading import Head, PassResults, of_head, read
 from hrope.positions.edits import Site, edit_boundary
 from hrope.report.attention import check_head
 from hrope.runs.run import Run
@@ -26,11 +26,11 @@ _AXIS = "paragraph"
 
 
 class Source(Settings):
-    """A text under one run's tokenizer."""
+    """A held-out document or a pasted text, and the run whose tokenizer reads it."""
 
     run: NonNegativeInt  # runs go by their place in the list, so no request can name a file
-    document: NonNegativeInt = 0  # of the held-out ones
-    text: str | None = None  # in its place
+    document: NonNegativeInt = 0  # its index among the held-out documents
+    text: str | None = None  # if given, it replaces the document
     layout: Layout | None = None
 
 
@@ -39,7 +39,7 @@ class Query(Settings):
     control: NonNegativeInt | None = None
     edits: Annotated[tuple[int, ...], Field(max_length=1000)] = ()  # in turn, each merges or splits before that token
     head: Head = None
-    token: NonNegativeInt = 0  # the one that is pointed at
+    token: NonNegativeInt = 0  # the token that the user points at
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Text:
 
 
 def _numbers(values: Tensor | np.ndarray | None) -> Any:
-    """For JSON, which has no NaN."""
+    """Convert to nested lists, or to None if any value is not finite, since JSON has no NaN."""
     array = values.cpu().numpy() if isinstance(values, Tensor) else values
     return None if array is None or not np.isfinite(array).all() else array.tolist()
 
@@ -65,7 +65,7 @@ class Explorer:
     def __init__(self, runs: list[Run], left_out: dict[str, str]) -> None:
         self.runs, self.left_out = runs, left_out
         self._text = lru_cache(maxsize=4)(self._load_text)
-        self._reading = lru_cache(maxsize=8)(self._read)
+        self._pass = lru_cache(maxsize=8)(self._read)
         groups = form_groups(list(runs))
         palette = Palette({group.label: group.first.description.model for group in groups})
         self._entries: dict[Any, dict[str, Any]] = {
@@ -93,17 +93,18 @@ class Explorer:
         return {"documents": [origin["id"] for origin in origins], "layout": run.corpus.info.layout}
 
     def view(self, query: Query) -> dict[str, Any]:
-        """The text with its marks, and for each model all that does not depend on the pointer."""
+        """Return the text with its boundaries, and each model's numbers that do not depend on the pointer."""
         text, models = self._text(query.source), []
         labels = text.paragraphs(query.edits)
-        for number, before, now in self._readings(query):
+        for number, before, now in self._passes(query):
             shown, edited = of_head(now.maps, query.head), now is not before
             models.append(
                 {
                     "run": number,
                     "losses": _numbers(now.losses),
                     "map": _numbers(shown),
-                    "grid": _numbers(before.drops),
+                    "grid": None if before.curves is None else _numbers(before.curves.mean(axis=-1)),
+                    "gridReach": 0 if before.curves is None else before.curves.shape[-1],
                     "shape": self.runs[number].attention_shape,
                     "lossChange": _numbers(now.losses - before.losses) if edited else None,
                     "mapChange": _numbers(shown - of_head(before.maps, query.head)) if edited else None,
@@ -120,11 +121,11 @@ class Explorer:
         }
 
     def point(self, query: Query) -> dict[str, Any]:
-        """For each model, one token's attention, its change since the edits, and the parts of its scores."""
+        """Return, for each model, one token's attention, its change by the edits, and the parts of its logits."""
         if query.token >= len(self._text(query.source).stream):
             raise HropeError(f"The text has no token {query.token}.")
         models = []
-        for _, before, now in self._readings(query):
+        for _, before, now in self._passes(query):
             attention, parts = now.row(query.token, query.head)
             change = None
             if now is not before:
@@ -138,8 +139,8 @@ class Explorer:
             raise HropeError("There is no such run. Load the page again.")
         return self.runs[number]
 
-    def _readings(self, query: Query) -> list[tuple[int, Reading, Reading]]:
-        """For the model and any control: its number, and its pass before the edits and after them."""
+    def _passes(self, query: Query) -> list[tuple[int, PassResults, PassResults]]:
+        """Return, for the model and any control, its number and its passes before and after the edits."""
         source, run = query.source, self._run(query.source.run)
         if query.control not in (None, *(entry["run"] for entry in self._entries[run]["controls"])):
             raise HropeError("That run is no control of this one. Load the page again.")
@@ -150,7 +151,7 @@ class Explorer:
             else:
                 other.release()
         return [
-            (n, self._reading(n, source, ()), self._reading(n, source, query.edits if self.runs[n].sees(_AXIS) else ()))
+            (n, self._pass(n, source, ()), self._pass(n, source, query.edits if self.runs[n].sees(_AXIS) else ()))
             for n in numbers
         ]
 
@@ -177,17 +178,17 @@ class Explorer:
             )
         return text
 
-    def _read(self, number: int, source: Source, edits: tuple[int, ...]) -> Reading:
-        """A control is fed the true paragraphs too, so that the same edits reach it."""
+    def _read(self, number: int, source: Source, edits: tuple[int, ...]) -> PassResults:
+        """Run one model on the edited text. A control is fed the true paragraphs too, so the same edits reach it."""
         run, text = self.runs[number], self._text(source)
         name = "text" if source.text is not None else f"test/{source.document}"
         window = run.window(text.stream, name, 0, len(text.stream))
         if run.sees(_AXIS):
             window.coords[:, run.axes.index(_AXIS)] = text.paragraphs(edits)
-        return read(run, window.tokens, window.coords, text.paragraphs(), with_drops=not edits)
+        return read(run, window.tokens, window.coords, text.paragraphs(), with_curves=not edits)
 
 
-def _effect(before: Reading, now: Reading, labels: Tensor, at: int) -> float:
-    """The mean change of log attention across the place of the last edit, as `interventions` measures it."""
+def _effect(before: PassResults, now: PassResults, labels: Tensor, at: int) -> float:
+    """Return the mean change of log attention across the place of the last edit, as `interventions` measures it."""
     start, stop = int((labels < labels[at - 1]).sum()), int((labels <= labels[at]).sum())
     return Site(start, at, stop).across(now.log_attention[at:] - before.log_attention[at:]).item()

@@ -1,8 +1,9 @@
 // One model's column of the page. Text from a document or a run is only ever set as text.
 
 const BLUE = "#0072B2", ORANGE = "#D55E00"; // less and more, in the report's palette
+const SMALLEST_DEPTH_SCALE = 0.25; // so that heads whose depth is near zero stay pale
 
-export const signed = (value, digits = 3) => (value < 0 ? "−" : "+") + Math.abs(value).toFixed(digits);
+const signed = (value, digits = 3) => (value.toFixed(digits) < 0 ? "−" : "+") + Math.abs(value).toFixed(digits);
 const largest = (values) => values.reduce((most, value) => Math.max(most, Math.abs(value)), 1e-9);
 const tint = (colour, share) => colour + Math.round(190 * Math.min(1, share)).toString(16).padStart(2, "0");
 const diverging = (value, limit) => tint(value < 0 ? BLUE : ORANGE, Math.abs(value) / limit);
@@ -47,7 +48,7 @@ export class Panel {
     });
   }
 
-  // All that does not follow the pointer.
+  // Draws everything that does not follow the pointer.
   show(head, isEdited, showsChange) {
     const { lossChange, effect, mapChange } = this.model;
     this.showsChange = showsChange && mapChange !== null;
@@ -87,7 +88,12 @@ export class Panel {
 
   drawGrid(head) {
     const [layers, heads] = this.model.shape, values = this.model.grid, grid = this.find(".grid");
-    const limit = this.limit("grid");
+    const limit = Math.max(this.limit("grid"), SMALLEST_DEPTH_SCALE), reach = this.model.gridReach;
+    const back = reach > 1 ? `1 to ${reach} paragraphs back` : "1 paragraph back";
+    const meaning = values
+      ? `Each head's log attention ${back}, less that in the query's own paragraph, for the same query and distance. Blue is less.`
+      : "This text has too few paragraphs, or too short ones, to measure a head's depth.";
+    grid.nextElementSibling.textContent = `${meaning} Rows are layers and columns are heads. Click one to see it alone.`;
     grid.style.gridTemplate = `repeat(${layers}, 1fr) / repeat(${heads}, 1fr)`;
     grid.replaceChildren(...Array.from({ length: layers * heads }, (_, index) => {
       const layer = Math.floor(index / heads), column = index % heads, value = values?.[layer][column];
@@ -100,7 +106,7 @@ export class Panel {
     }));
   }
 
-  // One token's row, among those of all panels that /api/point gives.
+  // Shades the text by one query's `row`. `rows` holds that of every panel, for the shared colour scale.
   shade(query, row, rows) {
     Object.assign(this, { query, row });
     const values = this.showsChange ? row.change : row.attention;
@@ -121,10 +127,10 @@ export class Panel {
     let words = name(query);
     if (query) words += ` has a loss of ${losses[query - 1].toFixed(3)}${lossChange ? `, changed by ${signed(lossChange[query - 1])}` : ""}`;
     if (!isPair) {
-      words += ". Hold it and point at an earlier token for the parts of their score.";
+      words += ". Hold it and point at an earlier token for the parts of their attention logit.";
     } else {
       words += `. It gives ${name(key)} ${(100 * row.attention[key]).toPrecision(3)}% of its attention`;
-      words += `${row.change ? `, a log change of ${signed(row.change[key])}` : ""}. Their score, by axis:`;
+      words += `${row.change ? `, a log change of ${signed(row.change[key])}` : ""}. The attention logit, by axis:`;
     }
     this.find(".pair").textContent = words;
     const parts = isPair ? Object.entries(row.parts).map(([axis, values]) => [axis, values[key]]) : [];

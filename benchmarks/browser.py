@@ -16,7 +16,7 @@ def open_page(**options: Any) -> Iterator[Any]:
     with sync_playwright() as playwright:
         # No name resolves, so the browser itself cannot call home.
         flags = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server", "--disable-gpu"]
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=flags).new_page(**options)
+        yield playwright.chromium.launch(executable_path=CHROMIUM, args=flags).new_context(**options).new_page()
 
 
 def settle(page: Any) -> None:

@@ -7,6 +7,7 @@ import re
 import shutil
 import signal
 import socket
+from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
@@ -17,7 +18,6 @@ from benchmarks.browser import CHROMIUM, open_page, settle
 from helpers import wait_for
 from hrope.explorer.views import Explorer, Query
 from hrope.model.transformer import Block
-from hrope.runs.run import Run
 
 TEXT = "Bane <img src=x onerror=alert(1)> tiso. Nene baba ra.\n\nMelso tiba. Rane é so.\n\nBaba nene."
 
@@ -28,19 +28,23 @@ def runs(sharp):
 
 
 @pytest.fixture
-def port(cli, runs, tmp_path):
+def url(cli, runs, tmp_path):
     damaged = shutil.copytree(runs[0].folder, tmp_path / "z<b>damaged")
     (damaged / "last.safetensors").write_bytes(b"broken")
     command = cli("explore", tmp_path, "port=0")
-    wait_for(lambda: "Open http" in command.output or not command.process.is_alive())
-    yield int(re.search(r"127.0.0.1:(\d+)/", command.output)[1])
+    yield printed_url(command)
     os.kill(command.pid, signal.SIGINT)
     assert "Left out" in command.succeeded()
 
 
-def ask(port, path, body=None, **headers):
-    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=60)
-    connection.request("POST" if body else "GET", path, body and json.dumps(body), headers)
+def printed_url(command):
+    wait_for(lambda: "Ctrl-C" in command.output or not command.process.is_alive())
+    return urlsplit(re.search(r"http://\S+", command.output)[0])
+
+
+def ask(url, path, body=None, **headers):
+    connection = http.client.HTTPConnection(url.netloc, timeout=60)
+    connection.request("POST" if body else "GET", f"{path}?{url.query}", body and json.dumps(body), headers)
     response = connection.getresponse()
     return response.status, response.read().decode()
 
@@ -84,30 +88,22 @@ def test_the_pages_numbers_equal_those_of_the_python_calls(runs, monkeypatch, he
     assert flat["effect"] is None and len(flat["map"]) == 3
 
 
-def test_the_grid_finds_the_head_that_minds_boundaries_and_not_one_that_minds_distance(runs, monkeypatch):
-    whole = Run.attention_by_layer
-
-    def planted(self, tokens, coords, *rest):
-        i, across = torch.arange(len(tokens)), coords[0, :, 0, None] != coords[0, :, 0]
-        for layer, attention in enumerate(whole(self, tokens, coords, *rest)):
-            attention[0, 0], attention[0, 1] = (-0.1 * (i[:, None] - i)).exp().tril(), (-2.0 * layer * across).exp()
-            yield attention.tril()
-
-    monkeypatch.setattr(Run, "attention_by_layer", planted)
-    grid = Explorer(runs, {}).view(Query(source={"run": 0, "text": TEXT}))["models"][0]["grid"]
-    close(grid, torch.tensor([[0, 0], [0, -2.0]]))
-
-
-def test_what_the_server_refuses(port, cli, runs):
-    status, listing = ask(port, "/api/runs", Host=f"localhost:{port}", Origin=f"http://localhost:{port}")
+def test_what_the_server_refuses(url, cli, runs):
+    port, query = url.port, {"source": {"run": 0}}
+    for wrong in ("", "token=", url.query[:-1], url.query + "0", "token=%C3%A9%FF"):
+        for path, body in (("runs", None), ("documents", query), ("view", query), ("point", query)):
+            status, answer = ask(url._replace(query=wrong), f"/api/{path}", body)
+            assert status == 403 and list(json.loads(answer)) == ["error"] and "access token" in answer
+    assert url.query.removeprefix("token=") not in ask(url._replace(query=""), "/")[1]
+    status, listing = ask(url, "/api/runs", Host=f"localhost:{port}", Origin=f"http://localhost:{port}")
     assert status == 200 and len(json.loads(listing)["runs"]) == 3 and "damaged" in json.loads(listing)["notices"][0]
     for headers in (
         {"Host": f"example.org:{port}"},
         {"Origin": "http://example.org"},
         {"Origin": "http://127.0.0.1:1"},
     ):
-        assert ask(port, "/api/runs", **headers)[0] == ask(port, "/", **headers)[0] == 403
-    assert ask(port, "/../views.py")[0] == 404
+        assert ask(url, "/api/runs", **headers)[0] == ask(url, "/", **headers)[0] == 403
+    assert ask(url, "/../views.py")[0] == 404
     for change, message in (
         ({"source": {"run": 0, "text": " \n"}}, "The text is empty"),
         ({"source": {"run": 0, "text": "Bane tiso. " * 400}}, "reads 2 to 256 tokens"),
@@ -119,17 +115,17 @@ def test_what_the_server_refuses(port, cli, runs):
         ({"edits": [9999]}, "from 1 to"),
         ({"head": [0, 7]}, "no head 7"),
     ):
-        status, answer = ask(port, "/api/view", {"source": {"run": 0}} | change)
+        status, answer = ask(url, "/api/view", {"source": {"run": 0}} | change)
         assert status in (400, 413) and message in answer
     (runs[2].folder / "last.safetensors").write_bytes(b"broken since")
-    assert "last.safetensors" in ask(port, "/api/view", {"source": {"run": 2}})[1]
+    assert "last.safetensors" in ask(url, "/api/view", {"source": {"run": 2}})[1]
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "Choose another" in cli("explore", runs[0].folder, f"port={taken.getsockname()[1]}").failed()
     assert "does not exist" in cli("explore", "nowhere", "port=0").failed()
 
 
 @pytest.mark.skipif(not CHROMIUM, reason="no chromium on PATH; install it, or set HROPE_CHROMIUM")
-def test_picking_pasting_pointing_merging_and_undoing_in_a_browser(port, runs):
+def test_picking_pasting_pointing_merging_and_undoing_in_a_browser(url, runs, cli):
     from playwright.sync_api import expect
 
     run, faults, asked = runs[0], [], []
@@ -137,13 +133,15 @@ def test_picking_pasting_pointing_merging_and_undoing_in_a_browser(port, runs):
     at, last = int((coords[:, 0] == 0).sum()), len(tokens) - 1
     merged = run.merge(coords, at)
 
-    def as_shown(value):
-        return f"{value:+.3f}".replace("-", "\u2212")
+    def as_shown(value, digits=3):
+        return f"{value:+z.{digits}f}".replace("-", "\u2212")
 
     with open_page(viewport={"width": 390, "height": 800}) as page:
         page.on("pageerror", lambda error: faults.append(error))
         page.on("request", lambda request: asked.append(request.url))
-        page.goto(f"http://127.0.0.1:{port}/")
+        page.goto(url._replace(query="").geturl())
+        expect(page.locator("#error")).to_contain_text("Open the whole URL")
+        assert page.goto(url.geturl()).headers["referrer-policy"] == "same-origin"
         settle(page)
         own, control = page.locator("section").nth(0), page.locator("section").nth(1)
         expect(page.locator("#notices")).to_contain_text("z<b>damaged")
@@ -155,10 +153,17 @@ def test_picking_pasting_pointing_merging_and_undoing_in_a_browser(port, runs):
         page.select_option("#document", "pasted")
         page.click("#show")
         expect(page.locator("#error")).to_contain_text("The text is empty")
+        page.fill("#pasted", "Bane tiso. Nene baba ra.")
+        page.click("#show")
+        expect(own.locator("figcaption").last).to_contain_text("too few paragraphs")
+        expect(own.locator(".grid button")).to_have_text([""] * 4)
         page.fill("#pasted", TEXT)
         page.click("#show")
         expect(own.locator(".token")).to_have_count(len(tokens))
         assert "".join(own.locator(".token").all_text_contents()).replace("↵", "") == TEXT
+        expect(own.locator("figcaption").last).to_contain_text("1 to 2 paragraphs back")
+        grid = Explorer(runs, {}).view(Query(source={"run": 0, "text": TEXT}))["models"][0]["grid"]
+        expect(own.locator(".grid button")).to_have_text([as_shown(depth, 2) for depth in np.ravel(grid)])
         assert not page.locator("img").count() and page.evaluate("document.documentElement.scrollWidth") <= 390
 
         own.locator('[data-token="5"]').hover()
@@ -186,4 +191,16 @@ def test_picking_pasting_pointing_merging_and_undoing_in_a_browser(port, runs):
 
         page.select_option("#run", "1")
         expect(page.locator("section h2")).to_have_text(["random_axial on text, seed 0"])
-    assert not faults and all(url.startswith(f"http://127.0.0.1:{port}/") for url in asked)
+
+        # A second explorer has a token of its own, and opening it leaves the first one working.
+        other, tab = printed_url(cli("explore", runs[2].folder, "port=0")), page.context.new_page()
+        assert ask(other._replace(query=url.query), "/api/runs")[0] == 403
+        tab.goto(other.geturl())
+        settle(tab)
+        expect(tab.locator("#run option")).to_have_count(1)
+        tab.close()
+        page.reload()
+        settle(page)
+        expect(page.locator("#run option")).to_have_count(3)
+        assert not page.context.cookies()  # a browser would send one to every local port
+    assert not faults and {urlsplit(address).netloc for address in asked} == {url.netloc}

@@ -1,5 +1,6 @@
 """hrope-explore: serve a page that shows the attention of some runs."""
 
+import secrets
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
@@ -15,7 +16,8 @@ _HELP = """Look at the attention of trained runs in a browser, and edit their pa
 
   hrope-explore runs/ [more folders] [port=8000] [checkpoint=last] [device=cpu] [allow_code=false]
 
-port=0 takes any free port. From another machine, tunnel to it: ssh -L 8000:127.0.0.1:8000 <host>"""
+Open the URL that it prints, whose access token keeps other users of this machine out. port=0 takes any free port.
+From another machine, tunnel to it: ssh -L 8000:127.0.0.1:8000 <host>"""
 
 
 class ExploreSettings(Settings):
@@ -50,6 +52,7 @@ def main(argv: list[str]) -> int:
         explorer = Explorer(runs, left_out)
         for notice in explorer.listing()["notices"]:
             show_messages().warning("%s", notice)
-        print(f"Open http://127.0.0.1:{listener.getsockname()[1]}/ in a browser. Ctrl-C stops it.", flush=True)
-        serve(explorer, listener)
+        port, access_token = listener.getsockname()[1], secrets.token_hex(24)
+        print(f"Open http://127.0.0.1:{port}/?token={access_token} in a browser. Ctrl-C stops it.", flush=True)
+        serve(explorer, listener, access_token)
     return 0

@@ -1,8 +1,9 @@
-"""The explorer's web server. It listens on loopback, and answers only its own page."""
+"""The explorer's web server. It listens on loopback, and gives data only to its own page, with the access token."""
 
 import os
+import secrets
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from pathlib import Path
 from threading import Lock
 from typing import Any
@@ -12,7 +13,7 @@ from pydantic import ValidationError
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.middleware import Middleware
-from starlette.middleware.base import BaseHTTPMiddleware
+from starlette.middleware.base import BaseHTTPMiddleware, RequestResponseEndpoint
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Mount, Route
@@ -25,6 +26,7 @@ _MOST_BYTES = 1_000_000
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",  # the page's URL has the access token
     "Cache-Control": "no-cache",
 }
 
@@ -33,8 +35,8 @@ def _refusal(message: str, status: int = 400) -> Response:
     return JSONResponse({"error": message.encode(errors="replace").decode()}, status)
 
 
-async def _only_our_page(request: Request, call_next: Callable[[Request], Awaitable[Response]]) -> Response:
-    """Any port will do, since a tunnel to a GPU box may change it. Another site's page has another Origin."""
+async def _only_our_page(request: Request, call_next: RequestResponseEndpoint) -> Response:
+    """Refuse other hosts, and the pages of other sites. Any port will do, since an SSH tunnel may change it."""
     host = request.headers.get("host", "")
     is_local = host.partition(":")[0] in ("127.0.0.1", "localhost")
     if not is_local or request.headers.get("origin", f"http://{host}") != f"http://{host}":
@@ -44,8 +46,14 @@ async def _only_our_page(request: Request, call_next: Callable[[Request], Awaita
     return response
 
 
-def build_app(explorer: Explorer) -> Starlette:
+def build_app(explorer: Explorer, access_token: str) -> Starlette:
+    """Serve the page's own files, which hold no data, to anyone. Everything under /api needs `?token=`."""
     one_at_a_time = Lock()
+
+    async def only_with_token(request: Request, call_next: RequestResponseEndpoint) -> Response:
+        if not secrets.compare_digest(request.query_params.get("token", "").encode(), access_token.encode()):
+            return _refusal("The access token is missing or wrong. Open the whole URL that hrope-explore printed.", 403)
+        return await call_next(request)
 
     def route(answer: Callable[[Query], dict[str, Any]]) -> Route:
         def respond(body: bytes) -> Response:
@@ -65,11 +73,14 @@ def build_app(explorer: Explorer) -> Starlette:
                 return _refusal("The text is far longer than this model reads. Paste a few paragraphs.", 413)
             return await run_in_threadpool(respond, body)
 
-        return Route(f"/api/{answer.__name__}", endpoint, methods=["POST"])
+        return Route(f"/{answer.__name__}", endpoint, methods=["POST"])
 
-    routes = [
-        Route("/api/runs", lambda _: JSONResponse(explorer.listing())),
+    api = [
+        Route("/runs", lambda _: JSONResponse(explorer.listing())),
         *map(route, (explorer.documents, explorer.view, explorer.point)),
+    ]
+    routes = [
+        Mount("/api", routes=api, middleware=[Middleware(BaseHTTPMiddleware, dispatch=only_with_token)]),
         Mount("/", StaticFiles(directory=Path(__file__).with_name("page"), html=True)),
     ]
     return Starlette(routes=routes, middleware=[Middleware(BaseHTTPMiddleware, dispatch=_only_our_page)])
@@ -86,5 +97,6 @@ def listen(port: int) -> socket.socket:
     return listener
 
 
-def serve(explorer: Explorer, listener: socket.socket) -> None:
-    uvicorn.Server(uvicorn.Config(build_app(explorer), log_level="warning", lifespan="off")).run([listener])
+def serve(explorer: Explorer, listener: socket.socket, access_token: str) -> None:
+    config = uvicorn.Config(build_app(explorer, access_token), log_level="warning", lifespan="off")
+    uvicorn.Server(config).run([listener])

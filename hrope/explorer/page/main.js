@@ -12,8 +12,9 @@ let latest = 0, isPointing = false;
 
 async function ask(name, request) {
   const options = request && { method: "POST", body: JSON.stringify(request) };
-  const response = await fetch(`api/${name}`, options).catch(() => {
-    throw new Error("The server does not answer. Start hrope-explore again.");
+  // The page's URL has the access token. A cookie would also be sent to the servers on all other local ports.
+  const response = await fetch(`api/${name}${location.search}`, options).catch(() => {
+    throw new Error("The server does not answer. Start hrope-explore again, and open the URL that it prints.");
   });
   const answer = await response.json().catch(() => ({ error: "The server failed. Its terminal says why." }));
   if (answer.error) throw new Error(answer.error);

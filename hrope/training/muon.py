@@ -11,7 +11,7 @@ from torch.optim.adamw import adamw
 
 from hrope.config import MuonSettings
 
-HAS_AMX = torch.cpu._is_amx_tile_supported()  # Intel's matrix unit, which multiplies in bfloat16
+HAS_AMX = torch.cpu.get_capabilities().get("amx_tile", False)  # Intel's matrix unit, which multiplies in bfloat16
 _QUINTIC = 3.4445, -4.7750, 2.0315  # applied again and again, it takes a singular value below 1 to between 0.7 and 1.2
 _ADAMW_SIZE = 0.2  # the usual root mean square of an update by AdamW (Liu et al. 2025)
 
@@ -61,16 +61,16 @@ class Muon(torch.optim.Optimizer):
         return [self.state[weight][name] for weight in weights]
 
     def _muon(self, weights: list[Any], group: dict[str, Any]) -> None:
-        gradients, means = [weight.grad for weight in weights], self._kept(weights, "momentum", torch.zeros_like)
-        torch._foreach_lerp_(means, gradients, 1 - group["momentum"])
-        torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
         by_shape = defaultdict(list)
-        for weight, ahead in zip(weights, torch._foreach_lerp(gradients, means, group["momentum"]), strict=True):
-            by_shape[weight.shape].append((weight, ahead))  # Nesterov's look-ahead
+        for weight, mean in zip(weights, self._kept(weights, "momentum", torch.zeros_like), strict=True):
+            mean.lerp_(weight.grad, 1 - group["momentum"])
+            weight.mul_(1 - group["lr"] * group["weight_decay"])
+            by_shape[weight.shape].append((weight, weight.grad.lerp(mean, group["momentum"])))  # Nesterov's look-ahead
         for shape, pairs in by_shape.items():
             alike, aheads = zip(*pairs, strict=True)
             updates = orthogonalise(torch.stack(aheads), group["iterations"]).contiguous()
-            torch._foreach_add_(alike, updates.unbind(), alpha=-group["lr"] * _ADAMW_SIZE * math.sqrt(max(shape)))
+            for weight, update in zip(alike, updates, strict=True):
+                weight.add_(update, alpha=-group["lr"] * _ADAMW_SIZE * math.sqrt(max(shape)))
 
     def _adamw(self, weights: list[Any], group: dict[str, Any]) -> None:
         adamw(

@@ -2,6 +2,7 @@ from functools import cache
 
 import pytest
 import torch
+from pytorch_lightning.plugins import HalfPrecision
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -151,6 +152,14 @@ def test_a_learned_table_interpolates_and_refuses_to_run_past_its_end():
     )
     with pytest.raises(HropeError, match="0 to 255"):
         scheme.embedding(torch.full((1, 3), 256))
+
+
+@pytest.mark.parametrize("name", ["sinusoidal", "alibi"])
+def test_a_default_dtype_of_bfloat16_rounds_no_frequency_or_slope(name):
+    scheme, coords = sharp_model(name, "model.heads=12", "model.width=48").positions, window()[1][None]
+    exact = scheme.embedding(coords), scheme.bias(coords, coords)
+    with HalfPrecision("bf16-true").forward_context():
+        torch.testing.assert_close((scheme.embedding(coords), scheme.bias(coords, coords)), exact, atol=0, rtol=0)
 
 
 def gradients(model, tokens, coords):

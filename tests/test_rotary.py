@@ -131,3 +131,58 @@ def test_wrong_shapes_are_explained(inputs):
         HierarchicalRotary(16, (3, 3, 3))
     with pytest.raises(HropeError, match="3 axes"):
         HierarchicalRotary(16)(inputs[0], inputs[1], inputs[2][..., :2])
+
+
+@pytest.mark.parametrize("count", [1, 5])
+def test_fewer_queries_than_keys_are_rotated_at_the_last_positions(inputs, count):
+    queries, keys, coords = inputs
+    rotary = HierarchicalRotary(16)
+    torch._dynamo.reset()
+    for call in (rotary, torch.compile(rotary, fullgraph=True, backend="eager")):
+        found = scores(call, queries[:, :, -count:], keys, coords)
+        torch.testing.assert_close(found, scores(rotary, *inputs)[:, :, -count:])
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "coords"),
+    [
+        ((2, 3, 1, 16), (2, 3, 1, 16), (2, 12, 3)),
+        ((2, 3, 12, 16), (2, 3, 1, 16), (2, 1, 3)),
+        ((2, 3, 1, 16), (2, 3, 12, 16), (2, 1, 3)),
+        ((1, 3, 12, 16), (2, 3, 12, 16), (2, 12, 3)),
+        ((2, 12, 16), (2, 12, 16), (2, 12, 3)),
+        ((2, 3, 12, 2), (2, 3, 12, 16), (2, 12, 3)),
+    ],
+)
+def test_shapes_that_would_broadcast_are_refused(queries, keys, coords):
+    with pytest.raises(HropeError, match="do not fit coords"):
+        HierarchicalRotary(16)(torch.ones(queries), torch.ones(keys), torch.ones(coords))
+
+
+@pytest.mark.parametrize("learnable", [False, True])
+def test_it_is_right_after_the_meta_device_and_from_pretrained(inputs, learnable, tmp_path):
+    import transformers
+
+    class Model(transformers.PreTrainedModel):
+        config_class = transformers.LlamaConfig
+
+        def __init__(self, config):
+            super().__init__(config)
+            self.head = torch.nn.Linear(2, 2)
+            self.rotary = HierarchicalRotary(16, (1, 2, 4), learnable=learnable)
+            self.post_init()
+
+    model = Model(transformers.LlamaConfig())
+    with torch.device("meta"):
+        allocated, assigned = (HierarchicalRotary(16, (1, 2, 4), learnable=learnable) for _ in range(2))
+    moved = HierarchicalRotary(16, (1, 2, 4), learnable=learnable).to("meta")
+    for rotary in (allocated, moved):
+        assert torch.equal(scores(rotary.to_empty(device="cpu"), *inputs), scores(model.rotary, *inputs))
+
+    assert list(model.rotary.state_dict()) == [f"log_scales.{axis}" for axis in range(3) if learnable]
+    for weight in model.rotary.parameters():
+        weight.data.normal_()
+    assigned.load_state_dict(model.rotary.state_dict(), assign=True)
+    model.save_pretrained(tmp_path)
+    for rotary in (assigned, Model.from_pretrained(tmp_path, dtype=torch.bfloat16).rotary):
+        assert torch.equal(scores(rotary, *inputs), scores(model.rotary, *inputs))

@@ -1,4 +1,4 @@
-"""Rotary position encoding with a separate block of planes for each coordinate."""
+"""Rotary position encoding in which each coordinate rotates its own block of channel pairs, or planes."""
 
 from collections.abc import Callable, Sequence
 from typing import Self
@@ -11,7 +11,8 @@ from hrope.core.errors import HropeError
 
 
 def frequency_ladder(planes: int, base: float, top: float) -> Tensor:
-    return top * base ** (-torch.arange(planes, dtype=torch.float64) / max(planes, 1))
+    """The frequencies of one axis, fastest first. They are on the CPU even where the default device is meta."""
+    return top * base ** (-torch.arange(planes, dtype=torch.float64, device="cpu") / max(planes, 1))
 
 
 class Rotation:
@@ -26,6 +27,7 @@ class Rotation:
 
     def __call__(self, x: Tensor) -> Tensor:
         """x: [..., heads, time, head_dim]. Plane k is the channels 2k and 2k + 1."""
+        self._check_shape(x)
         pairs = x.unflatten(-1, (-1, 2))
         if not torch.compiler.is_compiling() and self._turn is not None:
             pairs = pairs.to(torch.promote_types(x.dtype, self.cos.dtype))
@@ -34,6 +36,18 @@ class Rotation:
         first, second = pairs.unbind(-1)
         rotated = (first * self.cos - second * self.sin, first * self.sin + second * self.cos)
         return torch.stack(rotated, dim=-1).flatten(-2).to(x.dtype)
+
+    def _check_shape(self, x: Tensor) -> None:
+        """Heads and batch rows may share their angles. Any other broadcast would multiply `x`, or misplace it."""
+        *batch, _, time, planes = self.cos.shape
+        rows = x.shape[-3 - len(batch) : -3]
+        fits = x.ndim >= self.cos.ndim and x.shape[-2] == time and x.shape[-1] == 2 * planes
+        if not fits or any(ours != 1 and ours != theirs for ours, theirs in zip(batch, rows, strict=True)):
+            raise HropeError(
+                f"Queries or keys of the shape {list(x.shape)} do not fit coords for {[*batch, time]} tokens and "
+                f"head_dim={2 * planes}. Give [batch, heads, time, head_dim], and coords [batch, time, axes] with "
+                "a row for each key."
+            )
 
 
 def _is_complex_layout(pairs: Tensor) -> bool:
@@ -51,9 +65,6 @@ class HierarchicalRotary(nn.Module):
     >>> hrope.HierarchicalRotary(head_dim=64)(queries, keys, coords=torch.zeros(1, 5, 3))[0].equal(queries)
     True
     """
-
-    fixed_frequencies: Tensor
-    axis_of_plane: Tensor
 
     def __init__(
         self,
@@ -76,40 +87,54 @@ class HierarchicalRotary(nn.Module):
         ladders = [frequency_ladder(*axis) for axis in zip(self.planes, bases, tops, strict=True)]
         spare = total - sum(self.planes)
         axis_of_plane = [axis for axis, count in enumerate(self.planes) for _ in range(count)] + [0] * spare
-        self.register_buffer("fixed_frequencies", torch.cat([*ladders, torch.zeros(spare)]).float(), persistent=False)
-        self.register_buffer("axis_of_plane", torch.tensor(axis_of_plane), persistent=False)
+        # These are no buffers, which `to_empty` and transformers' `from_pretrained` would leave uninitialised.
+        self.fixed_frequencies = nn.functional.pad(torch.cat(ladders), (0, spare)).float()
+        self.axis_of_plane = torch.tensor(axis_of_plane, device="cpu")
         # A learnable frequency is its fixed one times exp(log_scale): positive, and at first the same.
+        learned = {str(axis): count for axis, count in enumerate(self.planes) if learnable[axis] and count}
         self.log_scales = nn.ParameterDict(
-            {str(a): nn.Parameter(torch.zeros(n)) for a, n in enumerate(self.planes) if learnable[a] and n}
+            {axis: nn.Parameter(torch.zeros(count, dtype=torch.float32)) for axis, count in learned.items()}
         )
 
     def frequencies(self) -> Tensor:
         """[head_dim / 2], in radians per unit of the plane's coordinate."""
         if not self.log_scales:
             return self.fixed_frequencies
-        blocks = self.fixed_frequencies.split([*self.planes, len(self.fixed_frequencies) - sum(self.planes)])
+        fixed = self.fixed_frequencies.to(next(self.log_scales.parameters()).device)
+        blocks = fixed.split([*self.planes, len(fixed) - sum(self.planes)])
         return torch.cat(
             [b * self.log_scales[str(a)].exp() if str(a) in self.log_scales else b for a, b in enumerate(blocks)]
         )
 
     def rotation(self, coords: Tensor) -> Rotation:
         """coords: [batch, time, axes] or [time, axes], whole or fractional."""
-        if coords.shape[-1] != len(self.planes):
-            raise HropeError(f"coords must end in {len(self.planes)} axes, but have the shape {list(coords.shape)}.")
-        exact = widest_float(coords.device)
-        angles = coords.to(exact)[..., self.axis_of_plane] * self.frequencies().to(exact)
+        if coords.ndim < 2 or coords.shape[-1] != len(self.planes):
+            raise HropeError(f"coords must be [batch, time, {len(self.planes)} axes], not {list(coords.shape)}.")
+        device, exact = coords.device, widest_float(coords.device)
+        angles = coords.to(exact)[..., self.axis_of_plane.to(device)] * self.frequencies().to(device, exact)
         return Rotation(angles.unsqueeze(-3), self.fixed_frequencies.dtype)
 
     def forward(self, queries: Tensor, keys: Tensor, coords: Tensor) -> tuple[Tensor, Tensor]:
-        """queries, keys: [batch, heads, time, head_dim]. Their numbers of heads may differ."""
+        """queries, keys: [batch, heads, time, head_dim], whose numbers of heads may differ. coords are the keys'.
+
+        If there are fewer queries than keys, as in decoding, they are those of the last positions.
+        """
         rotate = self.rotation(coords)
-        return rotate(queries), rotate(keys)
+        keys = rotate(keys)
+        if queries.ndim > 2 and (earlier := keys.shape[-2] - queries.shape[-2]) > 0:
+            rotate = self.rotation(coords[..., earlier:, :])
+        return rotate(queries), keys
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follow the model to its device, but not to half precision, which would round the frequencies."""
 
-        def move(tensor: Tensor) -> Tensor:
-            moved = fn(tensor)
-            return tensor.to(moved.device) if moved.is_floating_point() and moved.itemsize < 4 else moved
+        def convert(tensor: Tensor) -> Tensor:
+            converted = fn(tensor)
+            if tensor.is_meta:  # `to_empty` gives memory to the learnable frequencies, which start as the fixed ones
+                converted.zero_()
+            return tensor.to(converted.device) if converted.itemsize < 4 else converted
 
-        return super()._apply(move, recurse)
+        if not (target := convert(self.fixed_frequencies)).is_meta:
+            self.fixed_frequencies = self.fixed_frequencies.to(target)
+            self.axis_of_plane = self.axis_of_plane.to(target.device)
+        return super()._apply(convert, recurse)

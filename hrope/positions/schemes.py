@@ -1,4 +1,4 @@
-"""The position schemes. Each acts on the embeddings, on queries and keys, or on the scores."""
+"""The position schemes. Each acts on the embeddings, on queries and keys, or on the attention logits."""
 
 import math
 from collections.abc import Mapping
@@ -25,7 +25,7 @@ class PositionScheme(nn.Module):
         return None
 
     def bias(self, query_coords: Tensor, key_coords: Tensor) -> Tensor | None:
-        """[batch, heads, queries, keys], added to the attention scores."""
+        """[batch, heads, queries, keys], added to the attention logits."""
         return None
 
     def frequencies(self) -> dict[str, Tensor]:
@@ -81,7 +81,8 @@ class Sinusoidal(PositionScheme):
         self.ladder = frequency_ladder(settings.width // 2, 10_000, 1).tolist()  # no buffer: .to() would round it
 
     def embedding(self, coords: Tensor) -> Tensor:
-        angles = coords[..., TOKEN_COLUMN, None].float() * torch.tensor(self.ladder, device=coords.device)
+        positions = coords[..., TOKEN_COLUMN, None].float()
+        angles = positions * positions.new_tensor(self.ladder)
         # At amplitude 1 the table would drown token embeddings of our initial size.
         return torch.stack((angles.sin(), angles.cos()), dim=-1).flatten(-2) * (INIT_STD * math.sqrt(2))
 
@@ -96,7 +97,7 @@ class Alibi(PositionScheme):
 
     def bias(self, query_coords: Tensor, key_coords: Tensor) -> Tensor:
         distance = query_coords[:, None, :, None, TOKEN_COLUMN] - key_coords[:, None, None, :, TOKEN_COLUMN]
-        return -torch.tensor(self.slopes, device=distance.device)[:, None, None] * distance.float()
+        return -torch.tensor(self.slopes, dtype=torch.float32, device=distance.device)[:, None, None] * distance.float()
 
 
 def build_scheme(settings: ModelSettings, auto_bases: Mapping[str, float]) -> PositionScheme:

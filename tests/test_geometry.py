@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 import torch
-import transformers
 from torch.nn import functional
 
 import hrope
@@ -14,6 +13,7 @@ from hrope.evaluation.rows import Key
 from hrope.pretrained.model import Pretrained
 from hrope.runs.run import Run
 from hrope.stats import subspace
+from tiny_models import ROPE, save_model
 
 GRID = np.arange(100, 601, 2)
 DESIGN = subspace.design_matrix(GRID, 1e6 ** (-np.arange(64) / 64))
@@ -117,7 +117,6 @@ def test_the_jump_equals_masked_filler_on_our_model_and_no_prefix_gives_no_displ
     assert (moved_alone - alone).norm() < 1e-4 * (moved - unmoved).norm()
 
 
-ROPE = {"rope_type": "default", "rope_theta": 1e4}
 FAMILIES = {
     "qwen2": ({"num_key_value_heads": 2, "rope_parameters": ROPE | {"rope_theta": 1e6}}, 1e6 ** (-np.arange(4) / 4)),
     "llama": ({"rope_parameters": ROPE | {"rope_type": "linear", "factor": 4.0}}, 1e4 ** (-np.arange(4) / 4) / 4),
@@ -129,19 +128,7 @@ FAMILIES = {
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_with_small_random_weights(family, prose, tmp_path):
     options, frequencies = FAMILIES[family]
-    shape = {
-        "vocab_size": 300,
-        "hidden_size": 32,
-        "intermediate_size": 64,
-        "num_hidden_layers": 3,
-        "num_attention_heads": 4,
-    }
-    config = transformers.AutoConfig.for_model(
-        family, **shape, **options, initializer_range=0.2, bos_token_id=0, eos_token_id=0
-    )
-    torch.manual_seed(0)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
-    build(prose).encoder.tokenizer.save(str(tmp_path / "tokenizer.json"))
+    save_model(tmp_path, family, build(prose).encoder.tokenizer, num_hidden_layers=3, **options)
     subject = Pretrained(str(tmp_path))
 
     tokens, coords = torch.arange(1, 40), torch.arange(39)[None, :, None].expand(1, -1, 3)

@@ -11,6 +11,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 import transformers
+from huggingface_hub import constants as hub
 from torch._dynamo.testing import CompileCounter
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -22,14 +23,12 @@ from helpers import FEW, build, callbacks, manifest, metrics, settings_of, stop_
 from hrope.core.errors import HropeError
 from hrope.explorer.reading import read
 from hrope.launch.processes import probe
-from hrope.model.base_models import with_base
+from hrope.model.base_models import fetch_weights, with_base
 from hrope.model.cost import base_weights, flops_per_token, parameter_count
 from hrope.training.job import train
 from stand_in import stand_in
+from tiny_models import ROPE, llama2_tokenizer, plain_model, save_model
 
-ROPE = {"rope_type": "default", "rope_theta": 1e4}
-SHAPE = {"vocab_size": 320, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
-SHAPE |= {"num_attention_heads": 4, "initializer_range": 0.2, "bos_token_id": 0, "eos_token_id": 0}
 FAMILIES = {
     "llama": {
         "num_key_value_heads": 1,
@@ -54,17 +53,10 @@ def base(prose, tmp_path_factory):
     def make(family="qwen2", name=None, **changes):
         folder = root / (name or family)
         if not folder.exists():
-            torch.manual_seed(0)
-            config = transformers.AutoConfig.for_model(family, **SHAPE | FAMILIES.get(family, {}) | changes)
-            transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-            build(prose).encoder.tokenizer.save(str(folder / "tokenizer.json"))
+            save_model(folder, family, build(prose).encoder.tokenizer, **FAMILIES.get(family, {}) | changes)
         return folder
 
     return make
-
-
-def plain_model(location):
-    return transformers.AutoModelForCausalLM.from_pretrained(location, dtype=torch.float32).eval()
 
 
 def first_window(run):
@@ -132,6 +124,46 @@ def test_a_hub_model_is_pinned_to_its_commit_and_starts_as_it_was(prose):
         ours, theirs = module(tokens, coords).log_softmax(-1), plain_model(name)(tokens).logits.log_softmax(-1)
         exact = plain_model(name).double()(tokens).logits.log_softmax(-1)
     assert (ours - exact).abs().mean() < 2 * (theirs - exact).abs().mean() < 0.02  # its scores are huge, and round
+
+
+def test_after_fetching_a_hub_model_loads_without_a_network(services, tiny, tmp_path, monkeypatch):
+    folder = services.repos / "maker/sharded"
+    save_model(folder, "llama", llama2_tokenizer(("<unk>", "<s>", "<stop>")), shard_size="60KB")
+    (folder / "tokenizer_config.json").write_text('{"eos_token": "<stop>"}')
+    (folder / "pytorch_model.bin").write_text("The same weights in another format.")
+    monkeypatch.setattr(hub, "HF_HUB_CACHE", str(tmp_path / "downloads"))
+    monkeypatch.setattr(hub, "HUGGINGFACE_CO_URL_TEMPLATE", services.url + "/{repo_id}/resolve/{revision}/{filename}")
+    graft = with_base(settings_of("graft=maker/sharded")).model.graft
+    fetch_weights(graft)
+    assert not any(path.endswith(".bin") for path in services.hub_requests) and len(list(folder.glob("model-*"))) > 1
+
+    monkeypatch.setattr(hub, "HF_HUB_OFFLINE", True)
+    module, data = hrope.build(*tiny, "graft=maker/sharded", "corpus.max_tokens=2000")
+    assert torch.equal(module.model.head, plain_model(folder).lm_head.weight) and data.training.stream.tokens[-1] == 2
+    next(tmp_path.glob("downloads/*/snapshots/*/model-00002*")).unlink()
+    with pytest.raises(HropeError, match="not reachable, so a weights file of maker/sharded"):
+        fetch_weights(graft)
+
+
+def test_a_cast_keeps_every_frequency_and_the_kernel_gets_values_as_wide_as_the_keys(base, trained, monkeypatch):
+    run = hrope.load_run(trained(f"graft={base('llama')}", "model.graft.planes.sentence=2", "optim.lr=0.05"))
+    widths, kernel = [], functional.scaled_dot_product_attention
+
+    def recording_kernel(*arguments, **options):
+        widths.append([part.shape[-1] for part in arguments[:3]])
+        return kernel(*arguments, **options)
+
+    monkeypatch.setattr(functional, "scaled_dot_product_attention", recording_kernel)
+    tokens, coords = first_window(run)
+    *_, continued = run.after_prefix(tokens[0, :9], coords[0, :9])(tokens[:, 9:], coords[:, 9:])  # as in `geometry`
+    hidden = run.model.hidden(tokens, coords)
+    torch.testing.assert_close(run.model.final_norm(continued), hidden[:, 9:], atol=1e-4, rtol=0)
+    assert widths == [[36, 36, 36]] * 4
+
+    exact = {axis: frequencies.clone() for axis, frequencies in run.frequencies().items()}
+    torch.nn.Sequential(run.model).half().bfloat16()
+    torch.testing.assert_close(run.frequencies(), exact, atol=0, rtol=0)
+    assert (run.model.hidden(tokens, coords) - hidden).norm() < 0.1 * hidden.norm()
 
 
 def test_the_arms_are_matched_and_the_analyses_agree_on_both_gpus(base, trained, tiny, tmp_path):

@@ -1,11 +1,13 @@
 """Find a pretrained model on the Hub or in a folder, pin its revision, and load it. No remote code is run."""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
+from data_modules.build.tokenizer import download_configs
 from hrope.config import BaseShape, GraftSettings, ModelSettings, TrainSettings
 from hrope.core.errors import HropeError
 from hrope.core.files import file_digest
@@ -13,6 +15,14 @@ from hrope.core.hub_errors import explained
 from hrope.core.seeds import digest
 
 _GRAFT_FAMILIES = ("llama", "qwen2", "gpt_neox")
+# In the order in which transformers looks for them. An index lists the shards of a large model.
+_WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_explained = partial(explained, keys="graft and model.graft.revision", instead="name a folder with the model's files")
 
 
 def import_transformers() -> Any:
@@ -62,6 +72,28 @@ def pinned_options(graft: GraftSettings) -> dict[str, Any]:
     return {}
 
 
+def fetch_weights(graft: GraftSettings) -> None:
+    """Download all that a pinned graft needs, so that it loads on a machine without a network. Nothing is loaded."""
+    if Path(graft.source).is_absolute():
+        return
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    _tokenizer_file(graft.source, graft.revision)
+    download = partial(hf_hub_download, graft.source, revision=graft.revision)
+    with _explained(f"a weights file of {graft.source}"):
+        for name in _WEIGHT_FILES:
+            try:
+                file = Path(download(name))
+                break
+            except EntryNotFoundError:
+                if name == _WEIGHT_FILES[-1]:
+                    raise
+        if file.suffix == ".json":
+            for shard in sorted(set(json.loads(file.read_bytes())["weight_map"].values())):
+                download(shard)
+
+
 def _folder_revision(folder: Path) -> str:
     return digest(folder_content(folder))[:40]
 
@@ -83,7 +115,7 @@ def with_base(settings: TrainSettings, pin: bool = True) -> TrainSettings:
     if pin:
         # The Hub's client keeps a file in a folder that is named after the commit.
         revision = revision or _folder_revision(folder) if folder.is_dir() else config.parent.name
-        corpus = corpus.model_copy(update={"tokenizer": str(_file(source, "tokenizer.json", revision))})
+        corpus = corpus.model_copy(update={"tokenizer": str(_tokenizer_file(source, revision))})
     model: dict[str, Any] = settings.model.model_dump() | {
         "graft": graft.model_dump() | {"source": source, "revision": revision, "shape": shape},
         "layers": shape.num_hidden_layers,
@@ -91,7 +123,7 @@ def with_base(settings: TrainSettings, pin: bool = True) -> TrainSettings:
         "width": shape.hidden_size,
         "dropout": 0.0,
     }
-    model["axes"]["token"] = {"share": 0, "rule": "reading_order"}  # the base keeps its own clock
+    model["axes"]["token"] = {"share": 0, "rule": "reading_order"}  # for the base's own rotary encoding
     return settings.model_copy(update={"model": ModelSettings(**model), "corpus": corpus})
 
 
@@ -102,8 +134,17 @@ def _file(source: str, name: str, revision: str | None) -> Path:
         return file
     from huggingface_hub import hf_hub_download
 
-    with explained(f"{name} of {source}", "graft and model.graft.revision", "name a folder with the model's files"):
+    with _explained(f"{name} of {source}"):
         return Path(hf_hub_download(source, name, revision=revision))
+
+
+def _tokenizer_file(source: str, revision: str | None) -> Path:
+    """The base model's tokenizer.json, with the configs that name its special tokens beside it."""
+    file = _file(source, "tokenizer.json", revision)
+    if not Path(source).is_absolute():
+        with _explained(f"the tokenizer of {source}"):
+            download_configs(source, revision=file.parent.name)
+    return file
 
 
 def _read_shape(file: Path, name: str) -> BaseShape:

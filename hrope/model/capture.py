@@ -7,9 +7,9 @@ from itertools import count, islice
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
-from hrope.model.decoder import Decoder
+from hrope.model.decoder import Decoder, prepend_start
+from hrope.model.kernels import fused_attention
 from hrope.model.loss import token_losses
 
 _CPU_QUERY_BLOCK = 128  # a block needs only the keys up to its end, which skips most of the masked half
@@ -20,12 +20,12 @@ Continuation = Callable[[Tensor, Tensor], Iterator[Tensor]]
 
 @dataclass
 class Prefix:
-    """What a pass leaves behind. An edit at token `n` leaves the keys and values of the tokens before it valid."""
+    """The KV cache of a forward pass, with any start token first. An edit leaves that of the earlier tokens valid."""
 
     keeps_keys: bool = True
     keeps_losses: bool = False
     keeps_queries: bool = False
-    queries: list[Tensor] = field(default_factory=list)  # scaled, so that their products with the keys are the scores
+    queries: list[Tensor] = field(default_factory=list)  # scaled, so that queries @ keys.mT are the logits
     keys: list[Tensor] = field(default_factory=list)  # per layer: [windows, heads, time, head_dim]
     values: list[Tensor] = field(default_factory=list)
     losses: Tensor | None = None  # [windows, time - 1]; None from a model that needs a pass of its own for them
@@ -35,7 +35,7 @@ class Prefix:
         return replace(self, row=row)
 
     def before(self, layer: int, length: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """The first `length` of ours in front of a batch of later ones."""
+        """Prepend the cached keys and values of the first `length` tokens."""
         if not length:
             return keys, values
         size = keys.shape[0], -1, -1, -1
@@ -52,8 +52,11 @@ def attention_by_layer(
     """Each layer's weights [batch, heads, queries, keys], for the queries from `first_query` on.
 
     tokens: [time] or [batch, time]; coords: [batch, time, axes]. From query 0, an empty `prefix` is filled; from a
-    later one it supplies the earlier tokens. Every layer overwrites the same tensor.
+    later one it supplies the earlier tokens. Every layer overwrites the same tensor. A start token has no row or
+    column, so each row lacks the share of attention that goes to it.
     """
+    skipped, (tokens, coords) = model.start_length, prepend_start(model.start_token, tokens, coords)
+    first_query = first_query and first_query + skipped
     (batch, length, _), prefix = coords.shape, prefix or Prefix(keeps_keys=False)
     tokens, query_coords = tokens.expand(batch, -1), coords[:, first_query:]
     weights = model.head.new_zeros(batch, model.settings.heads, length - first_query, length)
@@ -75,23 +78,23 @@ def attention_by_layer(
 
     for state in islice(model.residual_stream(tokens[:, first_query:], query_coords, attend), 1, None):
         last = state
-        yield weights
+        yield weights[:, :, 0 if first_query else skipped :, skipped:]
     if with_losses:
-        prefix.losses = next_token_losses(model.final_norm(last[:, :-1]), model.head, tokens)
+        prefix.losses = next_token_losses(model.final_norm(last[:, skipped:-1]), model.head, tokens[:, skipped:])
 
 
 def next_token_losses(hidden: Tensor, head: Tensor, tokens: Tensor) -> Tensor:
-    """[..., time - 1], from the final states of all tokens but the last."""
+    """The losses [..., time - 1] of all tokens but the first, from the final states of all but the last."""
     targets = tokens[..., 1:]
     return token_losses(hidden.flatten(0, -2), head, targets.flatten()).view(targets.shape)
 
 
-# From scaled queries, keys and perhaps values to what the queries read. The causal weights go to the maker's `out`.
+# From scaled queries, keys and perhaps values to what the queries read. The attention weights are written to `out`.
 Weigh = Callable[[Tensor, Tensor, Tensor | None], Tensor | None]
 
 
 def _attend_at_once(out: Tensor, bias: Tensor | None) -> Weigh:
-    """The fewest operations, for a GPU."""
+    """Form all the weights at once. That takes the fewest operations, which suits a GPU."""
     rows, length = out.shape[2:]
     mask = out.new_full((rows, length), -math.inf).triu(length - rows + 1)
     mask = mask if bias is None else mask + bias
@@ -104,7 +107,7 @@ def _attend_at_once(out: Tensor, bias: Tensor | None) -> Weigh:
 
 
 def _attend_in_blocks(out: Tensor, bias: Tensor | None) -> Weigh:
-    """The least arithmetic, for a CPU."""
+    """Form the weights for a block of queries at a time. That takes the least arithmetic, which suits a CPU."""
     rows, earlier = out.shape[2], out.shape[3] - out.shape[2]
     future = out.new_full((_CPU_QUERY_BLOCK, _CPU_QUERY_BLOCK), -math.inf).triu(1)
 
@@ -113,11 +116,11 @@ def _attend_in_blocks(out: Tensor, bias: Tensor | None) -> Weigh:
         for start in range(0, rows, _CPU_QUERY_BLOCK):
             stop = min(start + _CPU_QUERY_BLOCK, rows)
             visible = earlier + stop
-            scores = queries[:, :, start:stop] @ keys[:, :, :visible].mT
+            logits = queries[:, :, start:stop] @ keys[:, :, :visible].mT
             if bias is not None:
-                scores += bias[:, :, start:stop, :visible]
-            scores[..., earlier + start :] += future[: stop - start, : stop - start]
-            weights = torch.softmax(scores, dim=-1, out=scores)
+                logits += bias[:, :, start:stop, :visible]
+            logits[..., earlier + start :] += future[: stop - start, : stop - start]
+            weights = torch.softmax(logits, dim=-1, out=logits)
             out[:, :, start:stop, :visible] = weights
             if values is not None:
                 attended.append(weights @ values[:, :, :visible])
@@ -128,7 +131,7 @@ def _attend_in_blocks(out: Tensor, bias: Tensor | None) -> Weigh:
 
 def after_prefix(model: Decoder, prefix_tokens: Tensor, prefix_coords: Tensor) -> Continuation:
     """Run a rotary model on the prefix once, for any number of continuations."""
-    prefix, length, device = Prefix(), len(prefix_tokens), model.head.device
+    prefix, length, device = Prefix(), model.start_length + len(prefix_tokens), model.head.device
     if length:
         for _ in attention_by_layer(model, prefix_tokens.to(device), prefix_coords[None].to(device), 0, prefix):
             pass
@@ -140,7 +143,7 @@ def after_prefix(model: Decoder, prefix_tokens: Tensor, prefix_coords: Tensor) -
 
         def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
             keys, values = prefix.before(next(layers), length, keys, values)
-            return scaled_dot_product_attention(queries, keys, values, visible, scale=1)
+            return fused_attention(queries, keys, values, visible)
 
         yield from model.residual_stream(tokens.to(device), coords.to(device), attend)
 

@@ -1,4 +1,4 @@
-"""What training and the analyses ask of a language model: one built from nothing, or a graft."""
+"""What training and the analyses ask of a language model: one trained from scratch, or a graft."""
 
 from collections.abc import Callable, Iterator, Mapping
 
@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from data_modules.settings import TOKEN_COLUMN
 from hrope.config import ModelSettings
 from hrope.model.loss import chunked_cross_entropy
 from hrope.positions.schemes import PositionScheme
@@ -18,11 +19,24 @@ UNROTATED = "unrotated"
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor | None]
 
 
+def prepend_start(start_token: int | None, tokens: Tensor, coords: Tensor) -> tuple[Tensor, Tensor]:
+    """Put the start token, if there is one, before tokens [..., time] and their coords [..., time, axes].
+
+    It shares the first token's paragraph and sentence, and lies one position before it.
+    """
+    if start_token is None:
+        return tokens, coords
+    first = coords[..., :1, :].sum(dim=-2, keepdim=True)  # the sum gives zeros for an empty text
+    first[..., TOKEN_COLUMN] -= 1
+    return functional.pad(tokens, (1, 0), value=start_token), torch.cat((first, coords), dim=-2)
+
+
 class Decoder(nn.Module):
-    """Its methods take tokens [batch, time] and their coords [batch, time, axes]."""
+    """A causal language model. Its methods take tokens [batch, time] and their coords [batch, time, axes]."""
 
     positions: PositionScheme
     final_norm: Callable[[Tensor], Tensor]
+    start_token: int | None = None  # read before each window, and left out of the hidden states and logits
 
     def __init__(self, settings: ModelSettings, vocab_size: int, auto_bases: Mapping[str, float] | None) -> None:
         super().__init__()
@@ -31,12 +45,17 @@ class Decoder(nn.Module):
         self._compiled_block: Callable[..., Tensor] | None = None
 
     @property
+    def start_length(self) -> int:
+        """How many tokens the model reads before a window: 1 if it has a start token, or else 0."""
+        return int(self.start_token is not None)
+
+    @property
     def head(self) -> Tensor:
         """[vocab, width]: from the final states to the logits."""
         raise NotImplementedError
 
     def residual_stream(self, tokens: Tensor, coords: Tensor, attend: Attend | None = None) -> Iterator[Tensor]:
-        """[batch, time, width]: the embeddings, then the output of each block."""
+        """The embeddings, then each block's output: [batch, time, width]. The caller prepends any start token."""
         raise NotImplementedError
 
     def frequencies(self) -> dict[str, Tensor]:
@@ -44,16 +63,16 @@ class Decoder(nn.Module):
         return self.positions.frequencies()
 
     def channel_owners(self) -> list[str]:
-        """For each channel of a query, the axis that turns it, or "unrotated"."""
+        """For each channel of a query, the axis that rotates it, or "unrotated"."""
         settings = self.settings
-        turned = zip(settings.axes, settings.planes, strict=True) if settings.scheme == "rotary" else ()
-        owners = [axis if settings.sees(axis) else UNROTATED for axis, planes in turned for _ in range(2 * planes)]
+        rotated = zip(settings.axes, settings.planes, strict=True) if settings.scheme == "rotary" else ()
+        owners = [axis if settings.sees(axis) else UNROTATED for axis, planes in rotated for _ in range(2 * planes)]
         return owners + [UNROTATED] * (settings.rotary_dim - len(owners))
 
     def hidden(self, tokens: Tensor, coords: Tensor) -> Tensor:
-        for state in self.residual_stream(tokens, coords):
+        for state in self.residual_stream(*prepend_start(self.start_token, tokens, coords)):
             last = state
-        return self.final_norm(last)
+        return self.final_norm(last[:, self.start_length :])
 
     def forward(self, tokens: Tensor, coords: Tensor) -> Tensor:
         """Logits [batch, time, vocab]. Training never forms them; it calls `loss`."""

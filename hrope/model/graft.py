@@ -1,14 +1,13 @@
-"""A pretrained model whose heads each get a few more planes, which the new axes turn.
+"""A pretrained model whose heads each get a few more pairs of channels, which the new axes rotate.
 
 The layers are transformers' own. They call `_attention` with their queries and keys, and it appends the new ones.
 """
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from data_modules.settings import TOKEN_COLUMN
 from hrope.config import ModelSettings
@@ -16,15 +15,9 @@ from hrope.core.errors import HropeError
 from hrope.core.seeds import derive_seed
 from hrope.model.base_models import import_transformers, load_language_model, pinned_options
 from hrope.model.decoder import UNROTATED, Attend, Decoder
+from hrope.model.kernels import fused_attention
 from hrope.positions.rotary import Rotation
 from hrope.positions.schemes import Rotary
-
-
-def _fused_attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    """The fused kernels want the values as wide as the keys."""
-    padded = functional.pad(values, (0, keys.shape[-1] - values.shape[-1]))
-    read = functional.scaled_dot_product_attention(queries, keys, padded, is_causal=True, scale=1)
-    return read[..., : values.shape[-1]]
 
 
 def _attention(
@@ -93,10 +86,11 @@ class Graft(Decoder):
 
     def residual_stream(self, tokens: Tensor, coords: Tensor, attend: Attend | None = None) -> Iterator[Tensor]:
         x = self.embedding(tokens)
-        own_rotation, rotate = self.own_rotary(x, coords[..., TOKEN_COLUMN]), self.positions.rotation(coords)
+        positions = coords[..., TOKEN_COLUMN] + self.start_length  # the base has its start token at position 0
+        own_rotation, rotate = self.own_rotary(x, positions), self.positions.rotation(coords)
         yield x
         for block in self.blocks:
-            x = self._run(block, x, own_rotation, rotate, attend or _fused_attention)
+            x = self._run(block, x, own_rotation, rotate, attend or fused_attention)
             yield x
 
     def frequencies(self) -> dict[str, Tensor]:
@@ -104,8 +98,17 @@ class Graft(Decoder):
 
     def channel_owners(self) -> list[str]:
         assert self.settings.graft and self.settings.graft.shape
-        turned, own = 2 * len(self.own_rotary.inv_freq), self.settings.graft.shape.channels
-        return ["token"] * turned + [UNROTATED] * (own - turned) + super().channel_owners()
+        rotated, own = 2 * len(self.own_rotary.inv_freq), self.settings.graft.shape.channels
+        return ["token"] * rotated + [UNROTATED] * (own - rotated) + super().channel_owners()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """A cast to half precision leaves out the base's rotary frequencies, as it does those of the new axes."""
+        exact = dict(self.own_rotary.named_buffers())
+        super()._apply(fn, recurse)
+        for name, frequencies in exact.items():
+            if (converted := self.own_rotary.get_buffer(name)).itemsize < 4:
+                setattr(self.own_rotary, name, frequencies.to(converted.device))
+        return self
 
 
 def _drop_frozen(model: Graft, state: dict[str, Tensor], prefix: str, _metadata: Any) -> None:

@@ -21,6 +21,8 @@ def _is_amd_with_avx512() -> bool:
     return amd and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
+# torch's public way to oneDNN, `to_mkldnn`, copies both operands and the result of every product. A torch that
+# lacks this operator gets plain products.
 PREFER_ONEDNN = _is_amd_with_avx512() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
@@ -99,6 +101,18 @@ def causal_attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         part = functional.scaled_dot_product_attention(block, keys[:, :, :stop], values[:, :, :stop], mask[:, :stop])
         parts.append(part.transpose(1, 2))
     return torch.cat(parts, dim=1).transpose(1, 2)
+
+
+def fused_attention(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None = None) -> Tensor:
+    """Attention for scaled queries, which is causal unless a mask [queries, keys] says what is `visible`.
+
+    A graft's values are narrower than its keys. They are padded, since the fused kernels need equal widths.
+    """
+    padded = functional.pad(values, (0, keys.shape[-1] - values.shape[-1]))
+    attended = functional.scaled_dot_product_attention(
+        queries, keys, padded, visible, is_causal=visible is None, scale=1
+    )
+    return attended[..., : values.shape[-1]]
 
 
 def _attention_by_products(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:

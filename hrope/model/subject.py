@@ -1,6 +1,7 @@
 """A subject is a model that the analyses can measure: one of our runs, or a pretrained model."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -79,7 +80,8 @@ class Subject(Protocol):
     ) -> Iterator[Tensor]:
         """Each layer's weights [batch, heads, queries, keys], for coords [batch, time, axes] and their tokens.
 
-        The tokens are [time] if the whole batch shares them.
+        The tokens are [time] if the whole batch shares them. A model that expects a start token reads one first. It
+        has no row or column, so each row lacks the share of attention that goes to it.
         """
 
     def token_losses(self, tokens: Tensor, coords: Tensor) -> Tensor:
@@ -99,9 +101,9 @@ class Subject(Protocol):
         """These tokens, with the sentences and paragraphs that their text shows."""
 
     def scores(self, tokens: Tensor, coords: Tensor) -> dict[str, Tensor]:
-        """The attention scores [layers, heads, time, time] in parts: one for each axis, and "unrotated" for the rest.
+        """The attention logits [layers, heads, time, time] in parts: one for each axis, and "unrotated" for the rest.
 
-        Their sum is the logit. Later keys are not masked, so mask them before a softmax.
+        The parts add up to the logits. Later keys are not masked, and a start token is left out.
         """
         return self.score_factors(tokens, coords).parts()
 
@@ -136,7 +138,10 @@ class Subject(Protocol):
             yield self.window(document, name, start, stop, rule)
 
     def tokenise(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens=False).ids
+        """The tokens of a piece of text. A leading space counts once, though Llama 2's tokenizer adds its own."""
+        encode = partial(self.tokenizer.encode, add_special_tokens=False)
+        adds_space = " " in self.decode(2 * encode("a").ids)
+        return encode(text.removeprefix(" ") if adds_space else text).ids
 
     def decode(self, tokens: Tensor | Sequence[int] | int) -> str:
         """The text of some tokens, or of a single one."""

@@ -53,7 +53,7 @@ class Block(nn.Module):
 
 
 class Transformer(Decoder):
-    """The language model that is trained from nothing."""
+    """The language model that is trained from scratch."""
 
     def __init__(
         self,

@@ -54,7 +54,7 @@ def walk(model: Any, tokens: Tensor, positions: Tensor, cache: Any = None) -> It
 
 @torch.no_grad()
 def queries_and_keys(model: Any, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-    """Both [layers, heads, time, head_dim], rotated and scaled, as transformers hands them to its attention."""
+    """The rotated queries and keys [layers, heads, time, head_dim] of one text, with the queries scaled."""
     from transformers import AttentionInterface
 
     kept = []

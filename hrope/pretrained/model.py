@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from data_modules.build.cache import cache_root, open_store
-from data_modules.build.tokenizer import load_named
+from data_modules.build.tokenizer import load_named, start_token
 from data_modules.heldout import Window, cut_window
 from data_modules.settings import BUILT_IN_AXES, TOKEN_COLUMN, CorpusSettings, Layout
 from data_modules.store.encoder import Encoder, untrained_encoder
@@ -21,14 +21,17 @@ from hrope.core.errors import HropeError
 from hrope.core.seeds import digest
 from hrope.model.base_models import folder_content, load, load_language_model
 from hrope.model.capture import Continuation, Prefix, next_token_losses
-from hrope.model.decoder import UNROTATED
+from hrope.model.decoder import UNROTATED, prepend_start
 from hrope.model.scores import ScoreFactors
 from hrope.model.subject import Subject
 from hrope.pretrained.layers import FAMILIES, queries_and_keys, walk
 
 
 class Pretrained(Subject):
-    """A transformers model. It is fed reading order alone, so its displacements are those of the true paragraphs."""
+    """A transformers model. It is fed reading order alone, so its displacements are those of the true paragraphs.
+
+    If its tokenizer puts a start token before a text, the model reads one before each window. No result includes it.
+    """
 
     seed, step, training_context = 0, None, None
     defaults = EvaluationDefaults(min_pairs=200, max_windows=3, max_documents=120)
@@ -52,8 +55,10 @@ class Pretrained(Subject):
         if self._config.model_type not in FAMILIES:
             raise HropeError(f"{name} is a {self._config.model_type} model. Choices: {', '.join(FAMILIES)}.")
         self.attention_shape = self._config.num_hidden_layers, self._config.num_attention_heads
-        self.position_limit: int | None = self._config.max_position_embeddings
-        self.context = min(context, self._config.max_position_embeddings)
+        self.start_token = start_token(self._location)
+        self._start_length = int(self.start_token is not None)
+        self.position_limit: int = self._config.max_position_embeddings - self._start_length
+        self.context = min(context, self.position_limit)
         self.is_rotary, self.is_additive = self._config.model_type != "gpt2", self._config.model_type == "gpt2"
         self.has_corpus = corpus is not None
         if corpus is not None:
@@ -75,7 +80,8 @@ class Pretrained(Subject):
             content = [self._location, folder.name]
         else:
             content = folder_content(folder)
-        return digest([content, self.context, self.corpus.info.fingerprint if self.has_corpus else None])
+        corpus = self.corpus.info.fingerprint if self.has_corpus else None
+        return digest([content, self.context, corpus, *[self.start_token] * self._start_length])
 
     def sees(self, axis: str) -> bool:
         return axis == "token"
@@ -89,7 +95,6 @@ class Pretrained(Subject):
 
     @property
     def tokenizer(self) -> Tokenizer:
-        self._tokenizer.encode_special_tokens = False  # so that a prefix can name a start token
         return self._tokenizer
 
     def window(
@@ -104,7 +109,7 @@ class Pretrained(Subject):
 
     def encode(self, text: str, layout: Layout | None = None) -> tuple[Tensor, Tensor]:
         """The text is tokenised as it stands. The model is fed the token column alone; the others show the text's."""
-        tokens = torch.tensor(self.tokenise(text), dtype=torch.int64)
+        tokens = torch.tensor(self.tokenizer.encode(text, add_special_tokens=False).ids, dtype=torch.int64)
         true = self.structure_of(tokens, text, layout).coordinates(0, len(tokens), "nested")
         coords = np.stack((true["paragraph"], true["sentence"], np.arange(len(tokens))), axis=1)
         return tokens.to(self.device), torch.from_numpy(coords).to(self.device)
@@ -113,41 +118,45 @@ class Pretrained(Subject):
         text = self.decode(tokens) if text is None else text
         return self._encoder.structure_of(tokens.tolist(), text, layout or "blank_lines")
 
-    def score_factors(self, tokens: Tensor, coords: Tensor) -> ScoreFactors:
-        positions = coords[None, :, TOKEN_COLUMN].to(self.device)
-        queries, keys = queries_and_keys(self.model, tokens[None].to(self.device), positions)
-        turned = 2 * len(self.frequencies().get("token", ()))  # the first channels of a head
-        return ScoreFactors(queries, keys, ["token"] * turned + [UNROTATED] * (keys.shape[-1] - turned))
+    def _inputs(self, tokens: Tensor, coords: Tensor, continues: bool = False) -> tuple[Tensor, Tensor]:
+        """Token ids and positions [batch, time]. Any start token comes first, unless the text `continues` a prefix."""
+        tokens, coords = prepend_start(None if continues else self.start_token, tokens, coords)
+        positions = torch.atleast_2d(coords[..., TOKEN_COLUMN]).to(self.device) + self._start_length
+        tokens, positions = torch.broadcast_tensors(tokens.to(self.device), positions)
+        return tokens, positions
 
-    def _walk(self, tokens: Tensor, coords: Tensor, cache: Any = None) -> Iterator[tuple[Tensor, Tensor | None]]:
-        positions = coords[..., TOKEN_COLUMN].to(self.device)
-        return walk(self.model, tokens.to(self.device).expand(positions.shape), positions, cache)
+    def score_factors(self, tokens: Tensor, coords: Tensor) -> ScoreFactors:
+        queries, keys = queries_and_keys(self.model, *self._inputs(tokens, coords))
+        rotated = 2 * len(self.frequencies().get("token", ()))  # the first channels of a head
+        owners = ["token"] * rotated + [UNROTATED] * (keys.shape[-1] - rotated)
+        return ScoreFactors.of_text(queries, keys, self._start_length, owners)
 
     def attention_by_layer(
         self, tokens: Tensor, coords: Tensor, first_query: int = 0, prefix: Prefix | None = None
     ) -> Iterator[Tensor]:
-        return (weights[:, :, first_query:] for _, weights in self._walk(tokens, coords) if weights is not None)
+        layers, skipped = walk(self.model, *self._inputs(tokens, coords)), self._start_length
+        return (weights[:, :, skipped + first_query :, skipped:] for _, weights in layers if weights is not None)
 
     @torch.no_grad()
     def token_losses(self, tokens: Tensor, coords: Tensor) -> Tensor:
-        tokens, positions = tokens.to(self.device), torch.atleast_2d(coords[..., :-1, TOKEN_COLUMN]).to(self.device)
-        inputs = {"attention_mask": torch.ones_like(positions), "position_ids": positions, "use_cache": False}
-        hidden = self.model.base_model(torch.atleast_2d(tokens)[:, :-1], **inputs).last_hidden_state
-        return next_token_losses(hidden, self.model.get_output_embeddings().weight, tokens)
+        inputs, positions = self._inputs(tokens[..., :-1], coords[..., :-1, :])
+        options = {"attention_mask": torch.ones_like(inputs), "position_ids": positions, "use_cache": False}
+        hidden = self.model.base_model(inputs, **options).last_hidden_state[:, self._start_length :]
+        return next_token_losses(hidden, self.model.get_output_embeddings().weight, tokens.to(self.device))
 
     def after_prefix(self, prefix_tokens: Tensor, prefix_coords: Tensor) -> Continuation:
         from transformers import DynamicCache
 
         once = DynamicCache()
-        if len(prefix_tokens):
-            for _ in self._walk(prefix_tokens, prefix_coords[None], once):
+        if self._start_length + len(prefix_tokens):
+            for _ in walk(self.model, *self._inputs(prefix_tokens, prefix_coords), once):
                 pass
 
         def continuation(tokens: Tensor, coords: Tensor) -> Iterator[Tensor]:
             cache = DynamicCache()
             for index, layer in enumerate(once.layers):
                 cache.update(*(part.expand(len(tokens), -1, -1, -1) for part in (layer.keys, layer.values)), index)
-            return (state for state, _ in self._walk(tokens, coords, cache))
+            return (state for state, _ in walk(self.model, *self._inputs(tokens, coords, continues=True), cache))
 
         return continuation
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from data_modules.settings import Indexing
-from data_modules.store import Split, Store
+from data_modules.store import Split, Store, nothing_held_out
 from data_modules.store.stream import TokenStream
 from data_modules.windows import Feed
 from hrope.core.errors import unknown_choice
@@ -55,7 +55,7 @@ class HeldOutDocument:
 def held_out_documents(
     store: Store, split: str, context: int, max_windows: int | None, max_documents: int | None
 ) -> list[HeldOutDocument]:
-    """Up to `max_documents`, evenly spread, each cut to its first `max_windows` windows."""
+    """Up to `max_documents`, evenly spread, each cut to its first `max_windows` windows. None is training text."""
     if split not in SPLIT_CHOICES:
         raise unknown_choice("split", split, SPLIT_CHOICES)
     max_tokens = max_windows and max_windows * context
@@ -64,7 +64,10 @@ def held_out_documents(
         HeldOutDocument(f"{name}/{index}", origin["source"], part, index, max_tokens)
         for name, part in parts.items()
         for index, origin in enumerate(part.origins)
+        if f"{name}/{index}" not in store.left_out
     ]
+    if not documents:
+        raise nothing_held_out(store, " and ".join(parts))
     if max_documents is not None and len(documents) > max_documents:
         return [documents[i * len(documents) // max_documents] for i in range(max_documents)]
     return documents

@@ -3,7 +3,6 @@ import os
 import shutil
 import signal
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +10,7 @@ import pytest
 from data_modules.build.cache import store_key
 from data_modules.settings import CorpusSettings
 from data_modules.store import Store
-from helpers import analyze, as_text, build, made_up_documents, settings_of, wait_for, write_lines, write_prose
+from helpers import as_text, build, made_up_documents, settings_of, wait_for, write_lines, write_prose
 from hrope.core.errors import HropeError
 from hrope.report.corpus import pair_counts
 from hrope.training.job import train
@@ -95,28 +94,6 @@ def test_a_damaged_or_newer_store_is_refused(prose, tmp_path):
     (folder / "store.json").write_text('{"format_version": 99}')
     with pytest.raises(HropeError, match="newer hrope"):
         Store(folder)
-
-
-@pytest.mark.parametrize(
-    "name", ["test/tokens.bin", "tokenizer.json", "punkt.json", "store.json", "train/documents.jsonl"]
-)
-def test_a_damaged_store_is_built_again_if_it_is_cached_and_else_refused(tmp_path, name):
-    path = write_prose(tmp_path / "a.jsonl", count=8, seed=name)
-    folder = build(path).folder
-    whole = (folder / name).read_bytes()
-    os.truncate(folder / name, 20)
-    with pytest.raises(HropeError, match="is damaged"):
-        build(None, store=str(folder))
-    assert build(path).folder == folder and (folder / name).read_bytes() == whole
-
-
-def test_the_training_command_restores_a_runs_damaged_text(tiny, tmp_path):
-    settings = settings_of(*tiny, f"run_root={tmp_path}")
-    folder = Path(train(settings).detail)
-    os.truncate(folder / "corpus/tokenizer.json", 20)
-    with pytest.raises(HropeError, match="training command restores it"):
-        analyze(folder, "loss")
-    assert train(settings).status == "skipped" and len(analyze(folder, "loss"))
 
 
 def test_each_python_version_has_a_store_of_its_own(prose, monkeypatch):

@@ -1,11 +1,12 @@
-"""Build a store: read, find paragraphs, split, fit Punkt and the tokenizer, encode, write."""
+"""Build a store: read, find paragraphs, split, fit Punkt and the tokenizer, encode, leave out repeats, write."""
 
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
+from itertools import compress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from rich.console import Console
 from rich.progress import Progress
@@ -22,11 +23,12 @@ from data_modules.segment import find_paragraphs, sentences
 from data_modules.segment.document import Document, Notes, RawDocument, arrange_headings, arrange_separators
 from data_modules.settings import SPLITS, CorpusSettings, Layout
 from data_modules.store import INFO_FILE, StoreInfo
+from data_modules.store.checksums import file_checksums, fingerprint_of, with_checksum
 from data_modules.store.encoder import PUNKT_FILE, TOKENIZER_FILE, Encoder
+from data_modules.store.shingles import SKETCH_FILE, HashedText, HeldOutIndex, SketchWriter
 from data_modules.store.stream import TokenStream
 from hrope.core.errors import HropeError
-from hrope.core.files import file_digest, write_json
-from hrope.core.seeds import digest
+from hrope.core.files import write_json
 
 _BPE_TRAINING_BYTES = 10_000_000
 _LONG_SENTENCE = 300  # characters; few real ones have more
@@ -38,6 +40,15 @@ _LAYOUT_WORDS = {
     "python": "Python",
     "wikitext": "WikiText",
 }
+
+
+class _Encoded(NamedTuple):
+    stream: TokenStream
+    id: str
+    source: str
+    dump_line: str
+    prose: dict[bool, int]  # its part of `_Builder.prose`
+    hashed: HashedText
 
 
 def build_store(settings: CorpusSettings, folder: Path, dump: BinaryIO | None = None) -> None:
@@ -56,6 +67,7 @@ class _Builder:
         self.layouts: Counter[Layout] = Counter()
         self.axes: Counter[str] = Counter()
         self.prose: Counter[bool] = Counter()  # characters, by whether their paragraph's sentences are that long
+        self.repeats: dict[str, int] = {}
 
     def build(self, dump: BinaryIO | None) -> None:
         # First, so that a mistyped name does not come to light after hours of reading.
@@ -72,14 +84,23 @@ class _Builder:
         fitted = self._fit(splits["train"] or entries, named)
 
         task = self.progress.add_task("Encoding", total=len(entries))
-        writers = {}
+        held_out = [entry for name in SPLITS[1:] for entry in splits[name] if splits["train"]]
+        arranged = (arrange_headings(self.spool.get(entry), self.settings.headings) for entry in held_out)
+        index = HeldOutIndex([HashedText.of(document.text) for document in arranged])
+        writers, sketch = {}, SketchWriter()
         for name in SPLITS:
             with SplitWriter(self.folder / name, sorted(self.axes), tokenizer.end_of_text(fitted)) as writer:
                 budget = self.settings.max_tokens if name == "train" else None
-                for _ in self._encode(splits[name], writer, budget, dump):
+                for text in self._encode(splits[name], writer, budget, dump):
+                    if name == "train":
+                        index.add_training_text(text)
+                        sketch.add_training_text(text)
                     self.progress.advance(task)
                 writer.sync()
             writers[name] = writer
+            if name == "train":  # only now is it known how much of that split the budget keeps
+                self._leave_out(list(compress(held_out, index.repeats())), splits)
+        sketch.write(self.folder / SKETCH_FILE)
         if self.prose[True] > 2 * self.prose[False]:
             self.notes.warn(
                 "Most of this prose lies in long paragraphs with almost no sentence boundaries, so its sentence "
@@ -87,10 +108,9 @@ class _Builder:
                 "another tool and use corpus=segmented."
             )
 
-        hashes = [file_digest(self.folder / TOKENIZER_FILE), *(w.hash.hexdigest() for w in writers.values())]
         lengths = writers["train"].lengths or writers["validation"].lengths or writers["test"].lengths
         info = StoreInfo(
-            fingerprint=digest(hashes)[:16],
+            fingerprint=fingerprint_of(self.folder / TOKENIZER_FILE, (writer.hash for writer in writers.values())),
             settings=self.settings,
             layout=self.layouts.most_common(1)[0][0],
             vocab_size=max(fitted.get_vocab().values()) + 1,
@@ -99,8 +119,20 @@ class _Builder:
             lengths={axis: dict(sorted(counts.items())) for axis, counts in lengths.items()},
             notes=dict(sorted(self.notes.counts.items())),
             warnings=self.notes.warnings,
+            repeats=self.repeats,
+            checksums=file_checksums(self.folder),
         )
-        write_json(self.folder / INFO_FILE, info.model_dump(mode="json"))
+        write_json(self.folder / INFO_FILE, with_checksum(info.model_dump(mode="json")))
+
+    def _leave_out(self, repeats: list[Entry], splits: dict[str, list[Entry]]) -> None:
+        """Take the held-out documents that repeat training text out of their splits."""
+        offsets = {entry.offset for entry in repeats}
+        for name, count in Counter(str(entry.split) for entry in repeats).items():
+            self.repeats[name] = count
+            self.notes.count(f"{name} documents left out because they repeat training text", count)
+            splits[name] = [entry for entry in splits[name] if entry.offset not in offsets]
+            if not splits[name]:
+                self.notes.warn(f"Every {name} document repeats training text, so that split is empty.")
 
     def _read(self) -> list[Entry]:
         task = self.progress.add_task("Reading", total=None)
@@ -157,22 +189,22 @@ class _Builder:
 
     def _encode(
         self, entries: list[Entry], writer: SplitWriter, budget: int | None, dump: BinaryIO | None
-    ) -> Iterator[None]:
-        """Write documents until the budget is reached, yielding after each."""
+    ) -> Iterator[HashedText]:
+        """Write documents until the budget is reached, and yield the hashes of each."""
         encode = partial(_encode_batch, self.folder, self.settings.headings, self.settings.separators, dump is not None)
         batches = self.pool.map(encode, map(self.spool.get, entries))
-        for done, (stream, name, source, line, prose) in enumerate(item for batch in batches for item in batch):
+        for done, document in enumerate(item for batch in batches for item in batch):
             if budget is not None and writer.counts.tokens >= budget:
                 self.notes.count("skipped training documents beyond corpus.max_tokens", len(entries) - done)
                 return
-            if not len(stream):
+            if not len(document.stream):
                 self.notes.count("skipped documents in which the tokenizer found no token")
                 continue
-            writer.add(stream, name, source)
-            self.prose.update(prose)
+            writer.add(document.stream, document.id, document.source)
+            self.prose.update(document.prose)
             if dump is not None:
-                dump.write(line.encode(errors="backslashreplace"))
-            yield None
+                dump.write(document.dump_line.encode(errors="backslashreplace"))
+            yield document.hashed
 
 
 def _outline(batch: list[RawDocument | Document]) -> tuple[list[Document], Notes]:
@@ -183,10 +215,7 @@ def _outline(batch: list[RawDocument | Document]) -> tuple[list[Document], Notes
 _worker_encoder = lru_cache(maxsize=1)(Encoder)
 
 
-def _encode_batch(
-    folder: Path, headings: str, separators: str, dump: bool, batch: list[Document]
-) -> list[tuple[TokenStream, str, str, str, dict[bool, int]]]:
-    """For each document its tokens, id, source, line of the dump, and its part of the count of prose."""
+def _encode_batch(folder: Path, headings: str, separators: str, dump: bool, batch: list[Document]) -> list[_Encoded]:
     encoder, results = _worker_encoder(folder, headings, separators), []
     for outline in batch:
         document, prose = encoder.segment(outline), {False: 0, True: 0}
@@ -196,5 +225,6 @@ def _encode_batch(
                 prose[sum(lengths) / len(lengths) > _LONG_SENTENCE] += sum(lengths)
         if document.paragraphs:
             line = dump_line(document) if dump else ""
-            results.append((encoder.encode(document), document.id, document.source, line, prose))
+            hashed = HashedText.of(document.text)
+            results.append(_Encoded(encoder.encode(document), document.id, document.source, line, prose, hashed))
     return results

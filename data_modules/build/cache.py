@@ -5,7 +5,8 @@ import os
 import shutil
 import sys
 import tempfile
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -24,7 +25,7 @@ from hrope.core.seeds import digest
 log = logging.getLogger("hrope")
 
 # Raise this when a change to the readers or segmenters makes the same input give another store.
-_READER_REVISION = 2
+_READER_REVISION = 3
 
 
 def cache_root(cache_dir: str | None) -> Path:
@@ -64,10 +65,17 @@ def open_store(settings: CorpusSettings, cache_dir: str | None = None, dump: Pat
     return Store(folder)
 
 
+def cached_stores(fingerprint: str, cache_dir: str | None) -> Iterator[Path]:
+    """The folders in the cache that claim to hold a store with that content."""
+    for info in sorted(cache_root(cache_dir).glob(f"stores/*/{INFO_FILE}")):
+        with suppress(OSError):  # another job may be replacing it
+            if f'"{fingerprint}"'.encode() in info.read_bytes():
+                yield info.parent
+
+
 def cached_store(fingerprint: str, cache_dir: str | None) -> Path | None:
     """The folder of a store with that content, if the cache still has one."""
-    infos = sorted(cache_root(cache_dir).glob(f"stores/*/{INFO_FILE}"))
-    return next((info.parent for info in infos if f'"{fingerprint}"'.encode() in info.read_bytes()), None)
+    return next(cached_stores(fingerprint, cache_dir), None)
 
 
 def _build_once(settings: CorpusSettings, folder: Path, dump: Path | None) -> None:

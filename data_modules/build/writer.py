@@ -1,6 +1,5 @@
 """Append encoded documents to the files of one split."""
 
-import hashlib
 import json
 import os
 from collections import Counter, defaultdict
@@ -10,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from data_modules.store import DOCUMENTS_FILE, DTYPES, LABEL_DTYPE, SplitCounts
+from data_modules.store.checksums import ContentHash
 from data_modules.store.stream import TokenStream
 
 
@@ -23,8 +23,7 @@ class SplitWriter(ExitStack):
         self._dtypes = DTYPES | {f"label_{axis}": LABEL_DTYPE for axis in axes}
         self._files = {key: self.enter_context((folder / f"{key}.bin").open("wb")) for key in self._dtypes}
         self._documents = self.enter_context((folder / DOCUMENTS_FILE).open("wb"))
-        self._sources: dict[str, int] = {}
-        self.hash = hashlib.sha256()
+        self.hash = ContentHash()
         self.counts = SplitCounts()
         self.lengths: dict[str, Counter[int]] = defaultdict(Counter)
 
@@ -39,13 +38,11 @@ class SplitWriter(ExitStack):
             "paragraph_starts": document.paragraph_starts + offset,
             "sentence_starts": sentences + offset,
         } | {f"label_{axis}": values for axis, values in labels.items()}
+        arrays = {key: values.astype(self._dtypes[key]) for key, values in arrays.items()}
         for key, values in arrays.items():
-            data = values.astype(self._dtypes[key]).tobytes()
-            self._files[key].write(data)
-            self.hash.update(data)
+            self._files[key].write(values.data)
         self._documents.write(json.dumps({"id": name, "source": source}).encode() + b"\n")
-        # Which documents share a source matters to the statistics; what the files are called does not.
-        self.hash.update(str(self._sources.setdefault(source, len(self._sources))).encode())
+        self.hash.add(arrays.values(), source)
 
         starts = {"paragraph": document.paragraph_starts, "sentence": sentences}
         for axis, values in labels.items():

@@ -108,7 +108,8 @@ class Task:
     @property
     def folder(self) -> Path:
         name, settings = type(self.measurement).__name__, self.measurement.model_dump(mode="json")
-        key = digest([_REVISION, name, settings, self.subject.fingerprint, vars(self.sample)])
+        left_out = sorted(self.subject.corpus.left_out) if self.subject.has_corpus else []
+        key = digest([_REVISION, name, settings, self.subject.fingerprint, vars(self.sample), *left_out])
         return self.root / f"{name}-{key[:16]}"
 
     def _parts(self) -> dict[Path, Callable[[], Arrays]]:
@@ -149,11 +150,20 @@ def _write(path: Path, arrays: Arrays) -> None:
         file.write(buffer.getvalue())
 
 
+def _read(path: Path) -> Arrays:
+    """A stored part. A zip file has a checksum of each member, and says at its end how many members it has."""
+    data = path.read_bytes()
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        if archive.testzip() or len(archive.namelist()) != int.from_bytes(data[-12:-10], "little"):
+            raise zipfile.BadZipFile(path)
+    with np.load(io.BytesIO(data), allow_pickle=False) as arrays:
+        return dict(arrays)
+
+
 def _read_or_measure(path: Path, part: Callable[[], Arrays]) -> Arrays:
     try:
-        with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
-            return dict(archive)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error):
+        return _read(path)
+    except (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error):
         arrays = part()
         _write(path, arrays)
         return arrays

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -9,8 +10,10 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
+from data_modules.build.cache import cached_stores
+from data_modules.build.overlap import Overlap, find_overlap
 from data_modules.heldout import Window, cut_window
-from data_modules.settings import Layout
+from data_modules.settings import SPLITS, Layout
 from data_modules.store import Store
 from data_modules.store.encoder import TOKENIZER_FILE
 from data_modules.store.stream import TokenStream
@@ -24,7 +27,7 @@ from hrope.model.scores import ScoreFactors
 from hrope.model.subject import Subject
 from hrope.positions.labels import Labeller
 from hrope.runs.generation import generate
-from hrope.runs.identity import describe, weights_file
+from hrope.runs.identity import describe, initial_weights_file, weights_file
 from hrope.runs.manifest import CORPUS_FOLDER, read_manifest
 from hrope.runs.weights import load_weights, read_weights, weights_step
 
@@ -45,6 +48,12 @@ class Run(Subject):
         self.manifest = read_manifest(folder)
         self.settings = self.manifest.config
         self.corpus = self.training_corpus = Store(folder / CORPUS_FOLDER)
+        if self.corpus.info.fingerprint != self.manifest.corpus_fingerprint:
+            raise HropeError(
+                f"{self.corpus.folder} is damaged, or is not the corpus that this run was trained on. The run's "
+                "training command restores it."
+            )
+        self._unchecked: int | None = None  # documents that could not be compared with the training text
         self.description = describe(self.manifest)
         self.attention_shape = self.settings.model.layers, self.settings.model.heads
         self.name, self.seed = folder.resolve().name, self.settings.seed
@@ -73,7 +82,7 @@ class Run(Subject):
     def at(self, checkpoint: str | int) -> "Run":
         """This run, on the same corpus, at another checkpoint."""
         other = Run(self.folder, checkpoint, self.device, self.allow_code)
-        other.corpus = self.corpus
+        other.corpus, other._unchecked = self.corpus, self._unchecked
         return other
 
     @cached_property
@@ -107,18 +116,53 @@ class Run(Subject):
             load_weights(model, read_weights(self.weights_path), self.weights_path)
         return model.to(self.device).eval()
 
-    def use_corpus(self, store: Store) -> None:
-        """Take the held-out windows from another store. Random labels keep the density they were trained at."""
+    def use_corpus(self, store: Store, cache_dir: str | None = None) -> None:
+        """Take the held-out windows from a store, less the documents that repeat this model's training text.
+
+        Random labels keep the density that they were trained at.
+        """
         if file_digest(store.folder / TOKENIZER_FILE) != file_digest(self.training_corpus.folder / TOKENIZER_FILE):
             raise HropeError(f"{store.folder} has another tokenizer than {self.name}. Give corpus.path= instead.")
         Labeller(self.settings.model, store.info.lengths, self.seed)  # raises if an axis has no labels there
-        self.corpus = store
+        overlaps = list(self._overlaps(store, cache_dir))
+        self.corpus = store.without(name for overlap in overlaps for name in overlap.repeats)
+        self._unchecked = max(overlap.unchecked for overlap in overlaps)
         vars(self).pop("fingerprint", None)
+
+    def _overlaps(self, store: Store, cache_dir: str | None) -> Iterator[Overlap]:
+        """Compare a store with this run's training text, and with that of the runs that it was initialised from."""
+        own, given = self.training_corpus, self.settings.corpus.store
+        caches = dict.fromkeys((cache_dir, self.settings.cache_dir))
+        places = [store.folder, *([Path(given).expanduser()] if given else [])]
+        places += [folder for cache in caches for folder in cached_stores(own.info.fingerprint, cache)]
+        own.check_against(places)
+        yield find_overlap(store, own, places, cache_dir)
+        if parent := self._parent():
+            yield from parent._overlaps(store, cache_dir)
+
+    def _parent(self) -> "Run | None":
+        """The run whose weights this one began with, if it is still there."""
+        if self.settings.init_from is not None:
+            with suppress(HropeError, OSError):
+                weights = initial_weights_file(self.settings.init_from)
+                if file_digest(weights)[:16] == self.manifest.initial_weights:
+                    return Run(weights.parents[weights.parent.name == "snapshots"])
+        return None
+
+    def windows(self, split: str = "test") -> Iterator[Window]:
+        if self._unchecked is None:
+            self.use_corpus(self.corpus)
+        return super().windows(split)
 
     def caveats(self) -> Iterator[str]:
         model = self.description.model
         if self.checkpoint == "last" and self.manifest.overfitting():
             yield f"{model} has overfitted: its last validation loss is well above that of checkpoint=best"
+        if self._unchecked:
+            yield (
+                f"{self._unchecked:,} held-out documents could not be compared with the training text of {model}, "
+                "because the store that it was trained on is not in the cache"
+            )
         for key in ("headings", "separators"):
             trained, now = (getattr(store.info.settings, key) for store in (self.training_corpus, self.corpus))
             if trained != now:
@@ -228,5 +272,6 @@ def load_run(path: str | Path, checkpoint: str | int = "last", device: str = "cp
     if re.fullmatch(r"[\w.-]+/[\w.-]+", str(path)) and not Path(path).parent.exists():
         raise HropeError(f"There is no folder {path}. For a model of the Hub, use hrope.load_pretrained.")
     run = Run(Path(path).expanduser(), checkpoint, device, allow_code)
+    run.corpus.checked(SPLITS[1:])
     run.model  # noqa: B018 (a damaged run should fail here, not at its first use)
     return run

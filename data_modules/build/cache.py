@@ -40,7 +40,8 @@ def store_key(settings: CorpusSettings) -> str:
         chosen["code"] = settings.source.source_digest()
     try:
         if file := tokenizer.local_file(settings.tokenizer):
-            chosen["tokenizer"] = file_digest(file)
+            # The config files beside it take part in choosing the end-of-text token.
+            chosen["tokenizer"] = file_digest(file), tokenizer.end_of_text(tokenizer.load_named(str(file)))
         content = {name: file_digest(path) for name, path in sources.input_files(settings).items()}
     except OSError as error:
         raise HropeError(f"Could not read {error.filename}: {error.strerror}.") from error

@@ -2,30 +2,28 @@
 
 from collections.abc import Iterator, Sequence
 
-from data_modules.heldout import SPLIT_CHOICES, held_out_documents
-from hrope.evaluation.groups import corpus_label, partition
-from hrope.model.subject import Subject
+from data_modules.heldout import SPLIT_CHOICES
+from data_modules.store import Store
+from hrope.evaluation.groups import Group, partition
 
 
-def share_documents(subjects: Sequence[Subject], split: str) -> list[str]:
+def share_documents(groups: Sequence[Group], split: str) -> list[str]:
     """Leave a document out for all the models on its corpus if it is left out for one. Returns the notices of that."""
-    measured = [subject for subject in subjects if subject.has_corpus]
     notices: list[str] = []
-    for peers in partition(measured, lambda subject: subject.corpus.info.fingerprint):
-        left_out = frozenset[str]().union(*(subject.corpus.left_out for subject in peers))
-        for subject in peers:
+    for peers in partition((g for g in groups if g.first.has_corpus), lambda g: g.first.corpus.info.fingerprint):
+        subjects = [subject for group in peers for subject in group.subjects]
+        left_out = {name for subject in subjects for name in subject.corpus.left_out}
+        for subject in subjects:
             subject.corpus = subject.corpus.without(left_out)
-        notices += _notices(peers[0], corpus_label(peers[0], measured), split)
+        notices += _notices(subjects[0].corpus, peers[0].corpus, split)
     return notices
 
 
-def _notices(subject: Subject, label: str, split: str) -> Iterator[str]:
-    store = subject.corpus
+def _notices(store: Store, label: str, split: str) -> Iterator[str]:
     for name in SPLIT_CHOICES.get(split, ()):
-        count = store.info.repeats.get(name, 0) + sum(key.startswith(f"{name}/") for key in store.left_out)
-        if count:
-            kept = len(held_out_documents(store, name, subject.context, None, None))
+        when_built = store.info.repeats.get(name, 0)
+        if count := when_built + sum(document.startswith(f"{name}/") for document in store.left_out):
             yield (
-                f"{count:,} of the {count + kept:,} {name} documents of {label} repeat training text, and are left "
-                "out for every model."
+                f"Left out {count:,} of the {when_built + store.info.splits[name].documents:,} {name} documents of "
+                f"{label} for every model, because they repeat training text."
             )

@@ -23,6 +23,7 @@ benchmark: .venv/.developing
 	$(BIN)/python -m benchmarks
 
 gpu-check: .venv/.installed
+	$(PIP) --editable '.[pretrained]'
 	$(BIN)/python -m benchmarks.gpu_check
 
 $(BIN)/python:

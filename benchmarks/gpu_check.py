@@ -14,16 +14,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pytorch_lightning as pl
+import torch
+from tokenizers import Tokenizer
 
 import hrope
 from benchmarks.harness import settings_for
+from data_modules.store.encoder import TOKENIZER_FILE
 from hrope.core.console import print_table, show_messages
 from hrope.launch.processes import probe
+from hrope.model.base_models import import_transformers
 from hrope.model.cost import flops_per_token
-from hrope.runs.manifest import METRICS_FILE, read_manifest
+from hrope.runs.manifest import CORPUS_FOLDER, METRICS_FILE, read_manifest
 from hrope.training.hardware import choose_hardware, estimated_hours, peak_flops
 from hrope.training.job import train
-from hrope.training.options import TrainerOptions
 
 log = logging.getLogger("hrope")
 
@@ -33,6 +36,7 @@ _TRAINING_SECONDS, _MOST_STEPS, _FEWEST_STEPS = 40, 400, 8  # of the main run; t
 _LOSS_TOLERANCE = 0.1  # between settings that round differently and draw other dropout masks
 _RESUME_TOLERANCE = 0.02  # a GPU does not repeat its own bits
 _ANALYSIS_TOLERANCE = 0.005
+_GRAFT_TOLERANCE = 0.01  # relative
 _WELL = {"min_pairs": 20, "min_documents": 2}
 _ANALYSES: dict[str, dict[str, Any]] = {
     **{name: {} for name in ("loss", "interventions", "substitution", "heads")},
@@ -70,8 +74,21 @@ def largest_difference(ours: pd.DataFrame, reference: pd.DataFrame) -> float:
     return float(((ours["value"] - reference["value"]).abs() / reference["value"].abs().clip(lower=1)).max())
 
 
-def run_checks(scratch: Path, base: Sequence[str], steps: int) -> Iterator[Check]:
-    """Train with the overrides `base`. A check that raises has failed, and the others go on."""
+def _base_with_large_logits(tokenizer: Path, folder: Path) -> Path:
+    """Save a small random GPT-NeoX whose logits lie near 1,000, as pythia-70m's do. Half precision ruins those."""
+    transformers, vocab_size = import_transformers(), Tokenizer.from_file(str(tokenizer)).get_vocab_size()
+    shape = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+    torch.manual_seed(0)
+    model = transformers.GPTNeoXForCausalLM(transformers.GPTNeoXConfig(vocab_size=vocab_size, eos_token_id=0, **shape))
+    model.gpt_neox.final_layer_norm.bias.data[0] = 30
+    model.get_output_embeddings().weight.data.mul_(10)[:, 0] = 30
+    model.save_pretrained(folder)
+    shutil.copy(tokenizer, folder)
+    return folder
+
+
+def run_checks(scratch: Path, base: Sequence[str], steps: int, only: str = "") -> Iterator[Check]:
+    """Run the checks that have `only` in their name, with the overrides `base`. A check that raises has failed."""
     short = max(_FEWEST_STEPS, steps // 4)
 
     @cache
@@ -119,16 +136,26 @@ def run_checks(scratch: Path, base: Sequence[str], steps: int) -> Iterator[Check
         detail = f"{steady[0]['value'].count()} values differ by at most {difference:.1e}"
         return Check(what, difference <= _ANALYSIS_TOLERANCE, detail)
 
+    def grafts(what: str) -> Check:
+        base_model = _base_with_large_logits(trained(steps) / CORPUS_FOLDER / TOKENIZER_FILE, scratch / "base")
+        graft = f"graft={base_model}", "model.context=128", "batch_size=2", "validation_windows=2", "probe_documents=0"
+        folders = [trained(_FEWEST_STEPS, *graft, *more) for more in ((), ("trainer.accelerator=cpu", "tag=cpu"))]
+        ours, exact = (metrics(folder)[["train_loss", "grad_norm"]] for folder in folders)
+        error = float((ours / exact - 1).abs().max().max())
+        detail = f"{read_manifest(folders[0]).precision}; loss and gradient norm within {error:.1e} of the CPU's"
+        return Check(what, error <= _GRAFT_TOLERANCE, detail)
+
     checks: dict[str, Callable[[str], Check]] = {
         f"defaults, {steps} steps": lambda what: learns(what, trained(steps)),
         "analyses, against the CPU": analyses_agree,
         "stop and resume": resumes,
         "eager": lambda what: matches(what, trained(short, "compile=false", "tag=eager")),
-        "float32, eager": lambda what: matches(what, trained(short, "trainer.precision=32-true", "compile=false")),
+        "float32, eager": lambda what: matches(what, trained(short, "trainer.precision=32", "compile=false", "tag=32")),
         "recipe=fast": lambda what: learns(what, trained(short, "recipe=fast")),
         "ALiBi": lambda what: learns(what, trained(short, "model=alibi")),
+        "a graft, against the CPU": grafts,
     }
-    for what, check in checks.items():
+    for what, check in ((what, check) for what, check in checks.items() if only in what):
         log.info("Checking: %s", what)
         try:
             yield check(what)
@@ -140,7 +167,7 @@ def main(base: Sequence[str] = PAPER, most_steps: int = _MOST_STEPS) -> int:
     """0 if every check passed, or if there is no GPU to check."""
     with tempfile.TemporaryDirectory() as scratch:
         settings = settings_for(Path(scratch), *base)
-        hardware = choose_hardware(TrainerOptions.of(settings))
+        hardware = choose_hardware(settings)
         if hardware.accelerator == "cpu":
             print("torch finds no GPU here, so nothing was checked. See Installing in docs/training.md.")
             return 0

@@ -38,7 +38,7 @@ class Contender:
         torch.manual_seed(settings.seed)
         self.model = neox(settings.model, job.store.info.vocab_size, "sdpa") if baseline else module.model
         self.optimizer = build_optimizer(self.model, settings.optim)
-        self.schedule = Schedule(self.optimizer, settings.optim, settings.steps, 0)
+        self.schedule = Schedule(self.optimizer, settings.optim, settings.steps)
         self.step, self.seconds = 0, 0.0
 
     def _summed_loss(self, batch: Batch) -> Tensor:
@@ -60,7 +60,7 @@ class Contender:
 
     @torch.no_grad()
     def validation_loss(self) -> float:
-        return float(sum(map(self._summed_loss, self.data.validation_batches()))) / self.data.validation_targets
+        return float(sum(map(self._summed_loss, self.data.val_dataloader()))) / self.data.validation_targets
 
 
 def _time_to(what: str, ours: Contender, target: float, seconds: float, high: float = float("inf")) -> Finding:

@@ -17,7 +17,6 @@ from hrope.model.cost import flops_per_token
 from hrope.model.transformer import Transformer
 from hrope.training.hardware import choose_hardware, peak_flops
 from hrope.training.optimizer import build_optimizer
-from hrope.training.options import TrainerOptions
 
 _MATRIX, _PRODUCTS = 4096, 2
 
@@ -105,5 +104,5 @@ def run(scratch: Path) -> Iterator[Finding]:
             ratio = [ours.peak_bytes / theirs.peak_bytes]
             yield Finding("`paper` step: peak memory over GPT-NeoX's", ratio, high=0.6, detail=detail)
         if device == "cuda":
-            peak = peak_flops(choose_hardware(TrainerOptions.of(settings)))
+            peak = peak_flops(choose_hardware(settings))
             yield Finding(f"MFU on {torch.cuda.get_device_name()}", [flops / s / peak for s in ours.seconds], low=0.35)

@@ -1,6 +1,7 @@
 defaults:
   - _self_
   - common
+  - recipe: standard  # a scale may choose another; it changes no store
   - corpus: wikitext2
   - scale: paper
 

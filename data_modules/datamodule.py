@@ -30,14 +30,13 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True)
 class BatchPlan:
-    """How the global batches of steps `first_step` to `steps` are shared out."""
+    """How the global batches of a run are shared out over ranks and micro-batches."""
 
     seed: int
     context: int
     batch_size: int
     micro_batch_size: int
     steps: int
-    first_step: int = 0
     rank: int = 0
     world_size: int = 1
 
@@ -47,23 +46,26 @@ class BatchPlan:
 
 
 class MicroBatches(Dataset[Batch]):
-    """One process's micro-batches, in the order of training."""
+    """One rank's micro-batches, in the order of training.
 
-    def __init__(self, stream: TokenStream, feed: Feed, plan: BatchPlan) -> None:
-        check_trainable(len(stream), plan.context)
-        self.stream, self.feed, self.plan = stream, feed, plan
+    It holds the store and not its arrays, so that a spawned worker maps the files instead of getting a copy.
+    """
+
+    def __init__(self, store: Store, feed: Feed, plan: BatchPlan) -> None:
+        check_trainable(len(store.split("train").stream), plan.context)
+        self.store, self.feed, self.plan = store, feed, plan
 
     def __len__(self) -> int:
-        return (self.plan.steps - self.plan.first_step) * self.plan.accumulation
+        return self.plan.steps * self.plan.accumulation
 
     def __getitem__(self, index: int) -> Batch:
-        plan = self.plan
-        first = plan.first_step * plan.batch_size + (index * plan.world_size + plan.rank) * plan.micro_batch_size
+        plan, stream = self.plan, self.store.split("train").stream
+        first = (index * plan.world_size + plan.rank) * plan.micro_batch_size
         windows = [
-            (training_start(len(self.stream), plan.context, plan.seed, number), ("train", number))
+            (training_start(len(stream), plan.context, plan.seed, number), ("train", number))
             for number in range(first, first + plan.micro_batch_size)
         ]
-        return _batch(self.stream, self.feed, plan.context, windows)
+        return _batch(stream, self.feed, plan.context, windows)
 
 
 def _batch(stream: TokenStream, feed: Feed, context: int, windows: list[tuple[int, tuple[str, int]]]) -> Batch:
@@ -80,9 +82,9 @@ def _batch(stream: TokenStream, feed: Feed, context: int, windows: list[tuple[in
 
 
 class ValidationBatches(Dataset[Batch]):
-    """One process's share of the validation windows. No window is repeated to even out the shares.
+    """One rank's share of the validation windows. No window is repeated to even out the shares.
 
-    Every process must take the same number of batches, so a short share ends in one without targets.
+    Every rank must take the same number of batches, so a short share ends in one without targets.
     """
 
     def __init__(self, stream: TokenStream, feed: Feed, plan: BatchPlan, starts: list[int]) -> None:
@@ -147,9 +149,8 @@ class CorpusDataModule(pl.LightningDataModule):
 
     def __init__(self, store: Store, feed: Feed, plan: BatchPlan, validation_windows: int | None) -> None:
         super().__init__()
-        self.feed, self.plan, self._given_plan = feed, plan, plan
-        self.training = MicroBatches(store.split("train").stream, feed, plan)
-        self._validation = store.split("validation").stream
+        self.store, self.feed, self.plan, self._given_plan = store, feed, plan, plan
+        self.training = MicroBatches(store, feed, plan)
         self._starts = validation_starts(len(self._validation), plan.context, validation_windows)
 
     def setup(self, stage: str) -> None:
@@ -187,12 +188,13 @@ class CorpusDataModule(pl.LightningDataModule):
         batches = ValidationBatches(self._validation, self.feed, self.plan, self._starts)
         return DataLoader(batches, batch_size=None, sampler=_InOrder(len(batches)))
 
-    def validation_batches(self) -> Iterator[Batch]:
-        return iter(self.val_dataloader())
+    @property
+    def _validation(self) -> TokenStream:
+        return self.store.split("validation").stream
 
     @property
     def validation_targets(self) -> int:
-        """How many tokens a whole validation predicts, over all processes."""
+        """How many tokens a whole validation predicts, over all ranks."""
         return sum(min(self.plan.context, len(self._validation) - 1 - start) for start in self._starts)
 
     @property

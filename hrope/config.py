@@ -27,7 +27,7 @@ BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Length = Annotated[int, Field(ge=2, le=2**20)]  # of a window, in tokens
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Checkpoint = Literal["last", "best"] | NonNegativeInt
-RuleName = Literal["real", "random", "resampled", "periodic", "constant", "reading_order", "none"]
+RuleName = Literal["auto", "real", "random", "resampled", "periodic", "constant", "reading_order", "none"]
 
 _SHORT_PRECISIONS = {"32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 # Lightning's callbacks that only watch. Any other may change a run's result, so it is part of its identity.
@@ -42,7 +42,9 @@ class AxisSettings(Settings):
     # Plane k of n has the frequency top * base ** (-k / n).
     base: Annotated[float, Field(ge=1)] | Literal["auto"] = 100.0
     top: PositiveFloat = 1.0  # the fastest frequency, in radians per unit of the coordinate
-    rule: RuleName | Plugin = "real"  # how its labels are made from the true ones; see positions/labels.py
+    # How its labels are made from the true ones; see positions/labels.py. "auto" is for the sentence axis: it is
+    # "real", but "none" in a corpus whose sentences are its paragraphs, where it would show a control those.
+    rule: RuleName | Plugin = "real"
     learnable: bool = False  # whether its frequencies are trained
 
 
@@ -103,6 +105,8 @@ class ModelSettings(Settings):
     @classmethod
     def _fixed_order(cls, axes: dict[str, AxisSettings]) -> dict[str, AxisSettings]:
         """Put the axes in the order of the coordinates' columns: the built-in ones, then any others by name."""
+        if others := [name for name, axis in axes.items() if axis.rule == "auto" and name != "sentence"]:
+            raise ValueError(f"rule=auto is for the sentence axis. Give model.axes.{others[0]}.rule=real")
         absent = AxisSettings(share=0, rule="none")
         return {name: axes.get(name, absent) for name in (*BUILT_IN_AXES, *sorted(axes))}
 
@@ -275,6 +279,19 @@ class TrainSettings(Settings):
         return self.steps * self.batch_size * self.model.context
 
     @property
+    def precision(self) -> str:
+        """The precision as far as the settings decide it. "auto" leaves it to the device.
+
+        A graft trains in float32. A pretrained model's logits can be near 1,000, as pythia-70m's are, and half
+        precision then rounds its gradient to noise.
+        """
+        asked = str(self.trainer.get("precision", "auto"))
+        return "32-true" if asked == "auto" and self.model.graft else asked
+
+    def with_precision(self, precision: str) -> "TrainSettings":
+        return self.model_copy(update={"trainer": self.trainer | {"precision": precision}})
+
+    @property
     def active_callbacks(self) -> list[dict[str, Any]]:
         """The configured callbacks that may change the result, as EarlyStopping does."""
 
@@ -326,7 +343,7 @@ class EvaluateSettings(Settings):
     checkpoint: Checkpoint | Literal["all"] | tuple[Checkpoint, ...] = "last"  # which weights; a number is a step
     compare: str | tuple[str, ...] | None = None  # a setting, or several that vary together, whose effect is tested
     baseline: str | None = None  # the value that the others are set against; None: the default, or else the lowest
-    labels: dict[str, str] | None = None  # short names for its values, and for models and corpora, in that comparison
+    labels: dict[str, str] | None = None  # short names for models, corpora and the compared values
     max_windows: PositiveInt | Literal["all"] | None = None  # of a document; None: as the runs' scale says
     max_documents: PositiveInt | Literal["all"] | None = None  # None: as the runs' scale says
     bootstrap_draws: Annotated[int, Field(ge=0, le=100_000)] = 2000  # for boot_low and boot_high
@@ -346,8 +363,8 @@ class EvaluateSettings(Settings):
 
     @model_validator(mode="after")
     def _nothing_is_ignored(self) -> "EvaluateSettings":
-        if not self.compared and (self.baseline is not None or self.labels):
-            raise ValueError("baseline= and labels= belong to a comparison. Add compare=<setting>")
+        if not self.compared and self.baseline is not None:
+            raise ValueError("baseline= belongs to a comparison. Add compare=<setting>")
         if self.checkpoint == ():
             raise ValueError("checkpoint=[] names no weights. List some steps, or give checkpoint=all")
         return self

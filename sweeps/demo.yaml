@@ -9,8 +9,6 @@ hydra:
       steps: 100
       corpus: planted
       corpus.strength: 0.8
-      model.indexing: global
-      model.axes.sentence.rule: none
       probe_documents: 0
       seed: 0,1,2
       model: hierarchical,random_axial

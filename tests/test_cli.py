@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from helpers import ROOT
+from helpers import ROOT, settings_of
+from hrope.cli.arguments import parse_arguments
+from hrope.cli.compose import compose, plain
 
 
 @pytest.mark.parametrize(
@@ -93,6 +95,18 @@ def test_odd_paths_and_names_stay_text(cli, tiny, prose, tmp_path, multirun):
     assert len(list((tmp_path / root).glob("hierarchical-text-tiny-007-seed0-*"))) == 1
     cli("evaluate", f"runs={root}", "analysis=loss", "out=1e3", "logger=none").succeeded()
     assert (tmp_path / "1e3/report.html").exists()
+
+
+def test_any_letter_can_stand_in_a_table_or_a_list():
+    given = parse_arguments(["labels={größe:Größe,0.1:全局 😀,a:'ü, ö'}", "logger.tags=[été]", "baseline=größe"])
+    settings = plain(compose("evaluate", given.overrides))
+    assert settings["labels"] == {"größe": "Größe", 0.1: "全局 😀", "a": "ü, ö"}
+    assert (settings["logger"]["tags"], settings["baseline"]) == (["été"], "größe")
+
+
+def test_the_quick_scale_brings_its_recipe_unless_another_is_named():
+    assert settings_of("scale=quick").optim.muon and not settings_of("recipe=standard", "scale=quick").optim.muon
+    assert plain(compose("prepare", ["scale=quick"]))["scale_name"] == "quick"
 
 
 def test_a_terminal_that_cannot_show_the_text_gets_escapes(cli, prose):

@@ -1,7 +1,8 @@
-"""What hrope does on a GPU, tried on the stand-ins."""
+"""What hrope does on a GPU, tried on mock devices."""
 
 import logging
 import os
+import pickle
 import shutil
 import signal
 from pathlib import Path
@@ -15,13 +16,13 @@ from benchmarks import gpu_check
 from helpers import callbacks, logged_step, manifest, metrics, settings_of, stop_at, wait_for, weights
 from hrope.analyses import NAMES
 from hrope.analyses.well.sums import PairCells
+from hrope.config import TrainSettings
 from hrope.evaluation import attention
 from hrope.launch.processes import probe
 from hrope.model.cost import training_bytes
 from hrope.model.transformer import Transformer
 from hrope.training.hardware import choose_hardware, fits_in_memory, micro_batch_size, peak_flops
 from hrope.training.job import train
-from hrope.training.options import TrainerOptions
 from stand_in import stand_in
 
 PROBED = ["model=random_axial", "probe_documents=4", "steps=6", "validate_every=3", "log_every=1"]
@@ -83,7 +84,7 @@ def check_against_the_cpu(kind, tiny, sharp, tmp_path):
 @pytest.mark.parametrize("kind", ["cuda", "mps"])
 def test_default_training_a_resume_and_every_analysis_match_the_cpu(kind, tiny, sharp, tmp_path, messages):
     check_against_the_cpu(kind, tiny, sharp, tmp_path)
-    assert ("Training eagerly" in messages.text) == (kind == "cuda")  # the stand-in has no compiler
+    assert ("Training eagerly" in messages.text) == (kind == "cuda")  # the mock has no compiler
 
 
 def sums_on_the_device(self, matrices):
@@ -183,7 +184,7 @@ def test_at_the_compilers_limit_auto_trains_eagerly_and_true_says_what_to_do(tin
 )
 def test_mfu_is_a_share_of_this_gpus_own_peak(name, precision, peak):
     with stand_in("cuda", name):
-        found = peak_flops(choose_hardware(TrainerOptions(precision=precision)))
+        found = peak_flops(choose_hardware(settings_of(f"trainer.precision={precision}")))
     assert found == (1e12 if peak == "measured" else peak)
 
 
@@ -194,7 +195,7 @@ def test_the_large_scales_recompute_only_what_would_not_fit(scale, memory, fits)
         size = training_bytes(
             settings.model,
             50_257,
-            micro_batch_size(settings, choose_hardware(TrainerOptions.of(settings))),
+            micro_batch_size(settings, choose_hardware(settings)),
             "bf16-mixed",
         )
         assert settings.activation_checkpointing == "auto" and fits_in_memory(size, torch.device("cuda")) == fits
@@ -214,7 +215,46 @@ def test_gpu_check_at_a_tiny_size(tiny, capsys):
     with stand_in("cuda"):
         code = gpu_check.main([*tiny, "model.context=128"], 8)
     table = capsys.readouterr().out
-    assert code == 0 and table.count(" ok ") == 7 and table.count("%") == 6 and "H100" in table, table
+    assert code == 0 and table.count(" ok ") == 8 and table.count("%") == 6 and "H100" in table, table
+
+
+def test_gpu_check_notices_a_graft_in_half_precision(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(TrainSettings, "precision", "auto")
+    with stand_in("cuda"):
+        (check,) = gpu_check.run_checks(tmp_path, [*tiny, "model.context=128"], 2, only="graft")
+    assert not check.passed and check.detail.startswith("bf16-mixed"), check
+
+
+def test_the_chosen_gpu_is_the_one_that_is_named_and_timed(monkeypatch):
+    chosen = []
+    with stand_in("cuda"), monkeypatch.context() as patch:
+        patch.setattr("torch.cuda.device_count", lambda: 3)
+        patch.setattr("torch.cuda.set_device", chosen.append)
+        patch.setattr("torch.cuda.get_device_name", lambda device=None: f"Card {device.index if device else 0}")
+        patch.setattr("hrope.training.hardware.matmul_flops", lambda device, _: 10 + device.index)
+        hardware = choose_hardware(settings_of("trainer.devices=[2]"))
+        assert (hardware.name, peak_flops(hardware), chosen) == ("Card 2", 12, [2])
+        with pytest.raises(hrope.HropeError, match="needs more GPUs"):
+            choose_hardware(settings_of("trainer.devices=[3]"))
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
+def test_half_precision_is_refused_on_an_apple_gpu_whose_attention_would_see_later_tokens(precision, monkeypatch):
+    settings = settings_of(f"trainer.precision={precision}")
+    with stand_in("mps"):
+        monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.13.0"))
+        assert choose_hardware(settings).precision == precision
+        monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.9.1"))
+        assert choose_hardware(settings_of()).precision == "32-true"
+        with pytest.raises(hrope.HropeError, match="sees later tokens"):
+            choose_hardware(settings)
+
+
+def test_a_spawned_loader_maps_the_corpus_instead_of_getting_a_copy(tiny):
+    _, data = hrope.build(*tiny)
+    sent = pickle.dumps(data)
+    assert len(sent) < data.store.split("validation").stream.tokens.nbytes / 5
+    torch.testing.assert_close(pickle.loads(sent).training[3], data.training[3])
 
 
 def test_gpu_check_notices_a_device_that_computes_wrongly(tiny, tmp_path, monkeypatch):

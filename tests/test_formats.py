@@ -28,12 +28,14 @@ def settings_of_run(folder, store):
     return TrainSettings(**config | {"run_root": str(folder.parent), "corpus": {"store": str(store)}})
 
 
-def test_an_old_run_gives_the_numbers_that_it_gave(old):
+def test_an_old_run_gives_the_numbers_that_it_gave(old, monkeypatch):
     (folder,), expected = (old / "finished").iterdir(), json.loads((old / "expected.json").read_text())
     run = hrope.load_run(folder)
     tokens, coords = run.encode(expected["text"])
     assert (tokens.tolist(), coords.tolist()) == (expected["tokens"], expected["coords"])
     assert run.model(tokens[None], coords[None])[0, -1, :8].tolist() == pytest.approx(expected["logits"], abs=1e-5)
+    if manifest(folder)["format_version"] < 3:  # their recorded loss leaves out windows under 64 tokens
+        monkeypatch.setattr("hrope.analyses.loss.HeldOutLoss.reads_short_windows", lambda self: False)
     assert hrope.analyze(folder, "loss")["value"][0] == pytest.approx(expected["loss"], rel=1e-6)
 
 
@@ -46,6 +48,19 @@ def test_an_old_store_still_gives_the_old_identity_and_an_old_checkpoint_resumes
         pd.read_csv(folder / "metrics.csv")["train_loss"].tolist() for folder in (interrupted, finished)
     )
     assert resumed == pytest.approx(straight, rel=1e-5)
+
+
+def test_old_checkpoints_load_and_vouch_for_old_weights(old):
+    (folder,) = (old / "finished").iterdir()
+    original, content = weights(folder), (folder / "last.safetensors").read_bytes()
+    if manifest(folder)["format_version"] > 1:
+        loaded = hrope.LanguageModel.load_from_checkpoint(folder / "resume.pt").model
+        torch.testing.assert_close(loaded.state_dict(), original, atol=0, rtol=0)
+    (folder / "last.safetensors").write_bytes(content[:-400] + bytes(400))
+    with pytest.raises(hrope.HropeError, match="is damaged"):
+        hrope.load_run(folder)
+    assert train(settings_of_run(folder, old / "store")).status == "finished"
+    torch.testing.assert_close(weights(folder), original, atol=0, rtol=0)
 
 
 def test_a_released_model_with_a_flat_control_gains_partial_rope(tmp_path):
@@ -83,14 +98,18 @@ def as_released_and_stopped():
     LanguageModel.configure_callbacks = lambda _: [StopAt(2)]
 
 
-def test_a_run_that_format_1_left_in_mid_step_resumes_by_the_same_command(cli, tmp_path):
+def test_a_run_that_format_1_left_in_mid_step_is_named_and_resumes_as_the_message_says(cli, tmp_path):
     """It was killed at step 9, two steps after its checkpoint, with gradient accumulation."""
     shutil.copytree(ROOT / "tests/formats/1", tmp_path, dirs_exist_ok=True)
     command = """train model=random_axial scale=tiny corpus=text corpus.store=store logger=none run_root=killed
         model.layers=1 model.heads=1 model.width=16 model.context=64 steps=14 micro_batch_size=2 validate_every=4
         checkpoint_every=7 log_every=3 probe_documents=0"""
-    assert "Resuming at step 7" in cli(*command.split()).succeeded()
     (folder,), expected = (tmp_path / "killed").iterdir(), tmp_path / "killed_expected"
+    advice = re.search(
+        rf"{folder.name}, used the defaults.* finish that one, give (.*)", cli(*command.split()).succeeded()
+    )
+    assert advice[1] == "model.indexing=nested"
+    assert "Resuming at step 7" in cli(*command.split(), advice[1]).succeeded()
     torch.testing.assert_close(weights(folder), weights(expected), atol=1e-4, rtol=0)
     columns = ["step", "train_loss", "learning_rate", "grad_norm", "val_loss"]
     pd.testing.assert_frame_equal(metrics(folder)[columns], metrics(expected)[columns], rtol=1e-4)

@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 
@@ -9,7 +10,7 @@ import torch
 from data_modules.datamodule import BatchPlan, CorpusDataModule, MicroBatches
 from data_modules.store.stream import TokenStream
 from data_modules.windows import document_windows, training_start
-from helpers import build, settings_of
+from helpers import build, made_up_documents, settings_of, write_lines
 from hrope import load_run
 from hrope.positions.edits import DISPLACEMENT_AFTER, set_displacement
 from hrope.positions.labels import Labeller
@@ -33,7 +34,7 @@ def store(prose):
 
 
 def labeller(store, *overrides, seed=0):
-    return Labeller(settings_of("scale=tiny", *overrides).model, store.info.lengths, seed)
+    return Labeller(settings_of("scale=tiny", "model.indexing=nested", *overrides).model, store.info.lengths, seed)
 
 
 def test_true_coordinates_by_hand():
@@ -72,7 +73,7 @@ def test_random_labels_ignore_the_text_and_change_with_step_and_seed(store):
     assert not np.array_equal(
         here[:, 0], labeller(store, "model=random_axial", seed=1)(stream, 0, 900, ("train", 0))[:, 0]
     )
-    batches = MicroBatches(stream, feed, BatchPlan(0, 512, 2, 2, 20))
+    batches = MicroBatches(store, feed, BatchPlan(0, 512, 2, 2, 20))
     assert len({tuple(row.tolist()) for step in range(20) for row in batches[step].coords[..., 0]}) == 40
 
 
@@ -83,24 +84,32 @@ def test_periodic_labels_are_a_grid_and_a_flat_model_gets_reading_order(store):
     assert labeller(store, "model=rope")(stream, 77, 80, ()).tolist() == [[0, 0, 0], [0, 0, 1], [0, 0, 2]]
 
 
-def test_variants_and_any_number_of_devices_get_the_same_batches(store):
-    stream = store.split("train").stream
+def test_by_default_no_coordinate_shows_a_control_where_true_paragraphs_begin(trained, tmp_path):
+    """Moving the paragraph boundaries of a text, and keeping its sentences, must leave the control's input as it is."""
+    run, stream = load_run(trained("model=random_axial")), load_run(trained()).corpus.split("test").document(0)
+    moved = replace(stream, paragraph_starts=stream.sentence_starts[::4])
+    assert torch.equal(*(run.window(text, "a", 0, 200).coords for text in (stream, moved)))
 
-    def step(name, first_step, micro=4, world_size=1):
+    chat = [{"paragraphs": [paragraph[:1] for paragraph in document]} for document in made_up_documents(40)]
+    corpus = "corpus=segmented", f"corpus.path={write_lines(tmp_path / 'chat.jsonl', chat)}", "steps=1"
+    assert run.sees("sentence") and not load_run(trained(*corpus, "model=random_axial")).sees("sentence")
+    assert load_run(trained(*corpus, "model.axes.sentence.rule=real")).sees("sentence")
+
+
+def test_variants_and_any_number_of_devices_get_the_same_batches(store):
+    def step(name, micro=4, world_size=1):
         feed = labeller(store, f"model={name}")
-        plans = [BatchPlan(0, 64, 4, micro, 9, first_step, rank, world_size) for rank in range(world_size)]
+        plans = [BatchPlan(0, 64, 4, micro, 9, rank, world_size) for rank in range(world_size)]
         parts = [
-            MicroBatches(stream, feed, p)[(5 - first_step) * p.accumulation + i]
-            for i in range(plans[0].accumulation)
-            for p in plans
+            MicroBatches(store, feed, p)[5 * p.accumulation + i] for i in range(plans[0].accumulation) for p in plans
         ]
         return [torch.cat(column) for column in zip(*parts, strict=True)]
 
-    tokens, coords, targets = step("random_axial", 0)
+    tokens, coords, targets = step("random_axial")
     assert torch.equal(tokens[:, 1:], targets[:, :-1])
     for name in ("hierarchical", "periodic_axial", "sentence_axial", "rope"):
-        assert torch.equal(step(name, 0)[0], tokens)
-    torch.testing.assert_close(step("random_axial", 3, micro=1, world_size=2), [tokens, coords, targets])
+        assert torch.equal(step(name)[0], tokens)
+    torch.testing.assert_close(step("random_axial", micro=1, world_size=2), [tokens, coords, targets])
 
 
 @pytest.mark.parametrize("tokens", [101, 199, 200, 1000, 1037])
@@ -112,10 +121,8 @@ def test_a_pass_has_no_window_twice_and_none_past_the_end(tokens):
 
 
 def test_validation_counts_each_token_once_on_three_processes(store):
-    parts = [
-        CorpusDataModule(store, labeller(store), BatchPlan(0, 300, 6, 2, 1, 0, rank, 3), None) for rank in range(3)
-    ]
-    targets = torch.cat([batch.targets.flatten() for part in parts for batch in part.validation_batches()])
+    parts = [CorpusDataModule(store, labeller(store), BatchPlan(0, 300, 6, 2, 1, rank, 3), None) for rank in range(3)]
+    targets = torch.cat([batch.targets.flatten() for part in parts for batch in part.val_dataloader()])
     assert sorted(targets[targets >= 0].tolist()) == sorted(store.split("validation").stream.tokens[1:].tolist())
 
 
@@ -134,7 +141,7 @@ def test_merge_then_split_restores_and_each_touches_one_boundary_of_one_axis():
 
 
 def test_an_automatic_base_keeps_the_slowest_plane_from_wrapping_and_is_shared_with_the_control(trained):
-    options = [f"model.axes.{axis}.base=auto" for axis in ("paragraph", "token")]
+    options = [f"model.axes.{axis}.base=auto" for axis in ("paragraph", "token")] + ["model.indexing=nested"]
     real, control = (load_run(trained(f"model={name}", *options)) for name in ("hierarchical", "random_axial"))
     torch.testing.assert_close(real.frequencies(), control.frequencies())
     for axis in ("paragraph", "token"):

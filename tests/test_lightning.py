@@ -15,11 +15,10 @@ from pytorch_lightning.loggers import CSVLogger
 from torch.nn import functional
 
 import hrope
-from data_modules.datamodule import BatchPlan, CorpusDataModule, MicroBatches
+from data_modules.datamodule import BatchPlan, MicroBatches
 from helpers import analyze, callbacks, manifest, metrics, settings_of, stop_at, weights
 from hrope.model.transformer import Transformer
 from hrope.training.job import train
-from hrope.training.module import LanguageModel
 from hrope.training.plan import plan_job
 
 DROPOUT = ["model=random_axial", "model.dropout=0.1", "steps=6", "micro_batch_size=2"]
@@ -107,7 +106,7 @@ def test_sgd_under_each_schedule_equals_a_plain_loop_across_a_resume(tiny, tmp_p
     groups = [{"params": [p for p in model.parameters() if p.ndim == n], "weight_decay": 0.1 * (n - 1)} for n in (2, 1)]
     optimizer = torch.optim.SGD(groups, momentum=0.9)
     labeller = hrope.load_run(job.folder).labeller
-    batches = MicroBatches(job.store.split("train").stream, labeller, BatchPlan(0, 256, 4, 4, 5))
+    batches = MicroBatches(job.store, labeller, BatchPlan(0, 256, 4, 4, 5))
     for step, factor in enumerate(factors):
         tokens, coords, targets = batches[step]
         optimizer.zero_grad()
@@ -123,7 +122,7 @@ def slow_vectors(groups, lr):
     return torch.optim.SGD(groups, lr=lr)
 
 
-def test_a_users_optimiser_keeps_its_rates(tiny, trained):
+def test_a_users_optimiser_keeps_its_learning_rates(tiny, trained):
     options = f"+optim._target_={__name__}.slow_vectors", "log_every=1", callbacks("LearningRateMonitor")
     rows = metrics(trained(*options))
     np.testing.assert_allclose(rows[["lr-SGD/pg1", "lr-SGD/pg2"]], np.outer([0.25, 0.5, 0.75, 1], [5e-3, 5e-4]))
@@ -147,6 +146,7 @@ def test_a_users_optimiser_keeps_its_rates(tiny, trained):
         (["+optim._target_=torch.optim.SDG"], "Could not load _target_"),
         ([callbacks("EarlyStopping,monitr:val_loss")], "monitr"),
         ([callbacks("torch.nn.ReLU")], "is no pytorch_lightning.Callback"),
+        (["+trainer.limit_test_batches=3"], "no effect"),
         (["+trainer.profiler=simpel"], "Lightning rejects"),
     ],
 )
@@ -244,24 +244,54 @@ def test_build_works_inside_a_hydra_program_and_names_what_it_cannot_use(tiny, c
     assert "no use for logger" in caplog.text and "trainer.devices" in caplog.text
 
 
-def test_the_released_calls_of_the_two_classes_still_work(tiny, trained):
-    """They resumed without Lightning's checkpoints: by the plan's first step and the optimiser's state."""
-    job, folder = plan_job(settings_of(*tiny, *DROPOUT)), trained(*DROPOUT)
-    model, labeller, state = Transformer(job.settings.model, 512), hrope.load_run(folder).labeller, None
-    for first, count in ((0, 2), (2, 4)):
-        plan = BatchPlan(0, 256, 4, 2, 6, first, 0, 1)
-        data, module = (
-            CorpusDataModule(job.store, labeller, plan, 4),
-            LanguageModel(model, job.settings.optim, plan, state),
-        )
-        trainer = own_trainer(accumulate_grad_batches=plan.accumulation, max_steps=count)
-        trainer.fit(module, datamodule=data)
-        state = trainer.optimizers[0].state_dict()
-    assert module.step == 6 and len(list(CorpusDataModule(job.store, labeller, plan, 4).train_dataloader())) == 8
-    same(model.state_dict(), weights(folder))
-    total, count = module.validation_totals(data.validation_batches())
-    expected = metrics(folder)[["val_loss", "val_bits_per_byte"]].iloc[-1].tolist()
-    assert [total / count, total / math.log(2) / data.validation_bytes] == pytest.approx(expected)
+class Changes(pl.Callback):
+    """Changes the model in a way that its weights do not hold."""
+
+    def __init__(self, how):
+        self.how = how
+
+    def setup(self, trainer, module, stage):
+        if self.how == "hook":
+            module.model.embedding.register_forward_hook(lambda _, __, states: states.flip(-1))
+        if self.how == "layer":
+            module.model.final_norm = torch.nn.Sequential(module.model.final_norm, torch.nn.Tanh())
+        if self.how == "class":
+            torch.nn.LayerNorm.forward = lambda _, states: states
+
+    def on_validation_batch_start(self, trainer, module, batch, *_):
+        if self.how == "batch":
+            batch.targets.fill_(5)
+
+
+@pytest.mark.parametrize(("how", "evidence"), [("hook", "reloaded"), ("batch", "reloaded"), ("layer", "no longer fit")])
+def test_a_change_that_the_weights_do_not_hold_fails_the_run_at_its_first_validation(tiny, tmp_path, how, evidence):
+    options = "steps=1000", "validate_every=2", callbacks(f"{__name__}.Changes,how:{how}"), f"run_root={tmp_path}"
+    with pytest.raises(hrope.HropeError, match=rf"Changes\(how={how}\) changed the model.*{evidence}"):
+        train(settings_of(*tiny, *options))
+    (folder,) = tmp_path.iterdir()
+    assert manifest(folder)["status"] == "failed" and not list(folder.glob("*.safetensors"))
+
+
+def test_a_run_that_patched_a_class_is_refused_where_that_patch_is_absent(trained, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.nn.LayerNorm, "forward", torch.nn.LayerNorm.forward)
+        folder = trained(callbacks(f"{__name__}.Changes,how:class"))
+        assert hrope.load_run(folder).step == 4
+    for use in (hrope.load_run, lambda folder: analyze(folder, "loss")):
+        with pytest.raises(hrope.HropeError, match="does not give the outputs that it gave in training"):
+            use(folder)
+
+
+def test_averaged_weights_are_the_ones_that_are_saved_and_restored(tiny, trained, tmp_path):
+    options = "steps=6", "validate_every=4", "snapshots=[1,2,3,4,5,6]"
+    settings = settings_of(*tiny, *options, f"run_root={tmp_path}", callbacks("WeightAveraging", stop_at(2)))
+    assert [train(settings).status for _ in range(2)] == ["interrupted", "finished"]
+    (folder,), raw = tmp_path.iterdir(), [weights(trained(*options) / "snapshots", f"step-{n}") for n in range(1, 7)]
+    (folder / "last.safetensors").unlink()
+    train(settings)
+    for name, steps in (("snapshots/step-3", 3), ("snapshots/step-4", 4), ("best", 6), ("last", 6)):
+        mean = {key: torch.stack([each[key] for each in raw[:steps]]).mean(dim=0) for key in raw[0]}
+        torch.testing.assert_close(weights(folder, name), mean)
 
 
 def test_a_finished_run_is_trained_further_as_a_new_one(trained, tmp_path):

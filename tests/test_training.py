@@ -13,6 +13,7 @@ from torch.nn import functional
 import hrope
 from data_modules.datamodule import BatchPlan, MicroBatches
 from helpers import (
+    analyze,
     callbacks,
     logged_step,
     made_up_documents,
@@ -25,6 +26,7 @@ from helpers import (
     write_lines,
 )
 from hrope.model.transformer import Transformer
+from hrope.runs.discovery import find_runs
 from hrope.runs.identity import identity
 from hrope.runs.manifest import Inputs
 from hrope.training.job import train
@@ -49,7 +51,7 @@ def test_training_equals_a_plain_pytorch_loop(tiny, trained):
     optimizer = torch.optim.AdamW(
         [{"params": matrices, "weight_decay": 0.1}, {"params": vectors, "weight_decay": 0}], betas=(0.9, 0.95)
     )
-    batches, losses = MicroBatches(job.store.split("train").stream, run.labeller, BatchPlan(0, 256, 4, 4, 6)), []
+    batches, losses = MicroBatches(job.store, run.labeller, BatchPlan(0, 256, 4, 4, 6)), []
     for step, rate in enumerate([0.5, 1, *(0.1 + 0.45 * (1 + math.cos(math.pi * n / 4)) for n in (1, 2, 3, 4))]):
         tokens, coords, targets = batches[step]
         losses.append(functional.cross_entropy(model(tokens, coords).flatten(0, 1), targets.flatten()))
@@ -96,7 +98,7 @@ def test_identity_follows_what_affects_the_result_and_nothing_else():
         "steps=9",
         "tag=a",
         "optim.lr=0.1",
-        "model.indexing=global",
+        "model.indexing=nested",
         "model.axes.sentence.base=99",
         "trainer.precision=bf16-mixed",
     ]
@@ -207,11 +209,59 @@ def test_a_run_resumes_with_another_micro_batch(tiny, trained, tmp_path):
     np.testing.assert_allclose(metrics(folder)[REPRODUCIBLE], metrics(trained(*options))[REPRODUCIBLE], rtol=1e-4)
 
 
-def test_lost_last_weights_come_back_from_the_checkpoint(tiny, trained, tmp_path):
+@pytest.mark.parametrize("damage", ["emptied", "one bit", "its step", "another run's"])
+def test_damaged_last_weights_are_refused_and_come_back_from_the_checkpoint(tiny, trained, tmp_path, damage):
     folder = shutil.copytree(trained(), tmp_path / trained().name)
-    (folder / "last.safetensors").write_bytes(b"")
+    content = (folder / "last.safetensors").read_bytes()
+    (folder / "last.safetensors").write_bytes(
+        {
+            "emptied": b"",
+            "one bit": content[:-9] + bytes([content[-9] ^ 1]) + content[-8:],
+            "its step": content.replace(b'"step":"4"', b'"step":"3"'),
+            "another run's": (trained("seed=1") / "last.safetensors").read_bytes(),
+        }[damage]
+    )
+    for use in (hrope.load_run, lambda folder: analyze(folder, "loss")):
+        with pytest.raises(hrope.HropeError, match=r"last\.safetensors (is.* damaged|holds the weights of another)"):
+            use(folder)
     assert train(settings_of(*tiny, f"run_root={tmp_path}")).status == "finished"
     torch.testing.assert_close(weights(folder), weights(trained()), atol=0, rtol=0)
+
+
+def test_a_seed_counts_once_however_its_precision_was_named(tiny, trained, tmp_path):
+    assert trained() == trained("trainer.precision=32")
+    for order in (["trainer.precision=32"], [], ["seed=1"]):  # the default cannot know that it will get float32
+        train(settings_of(*tiny, *order, f"run_root={tmp_path}"))
+    assert len(list(tmp_path.iterdir())) == 3 and set(analyze(tmp_path, "loss")["n_seeds"]) == {2}
+
+
+@pytest.mark.parametrize("stray", ["metrics.csv", "run.json", "last.safetensors"])
+def test_a_stray_file_hides_no_run_below_it(trained, tmp_path, stray):
+    folder = shutil.copytree(trained(), tmp_path / "old/first" / trained().name)
+    for above in folder.parents[:3]:
+        (above / stray).write_text("mine")
+    runs, left_out = find_runs([str(tmp_path)], "last", False)
+    assert [run.folder for run in runs] == [folder] and len(left_out) == (0 if stray == "metrics.csv" else 3)
+
+
+def signal_before_the_ranks_meet():
+    from hrope.training.fit import Training
+
+    announce = Training._announce
+    Training._announce = lambda *arguments: (signal.raise_signal(signal.SIGTERM), announce(*arguments))[1]
+
+
+def signal_as_lightning_starts():
+    from hrope.training.module import LanguageModel
+
+    LanguageModel.on_validation_start = lambda self: self.global_rank and signal.raise_signal(signal.SIGTERM)
+
+
+@pytest.mark.parametrize("moment", [signal_before_the_ranks_meet, signal_as_lightning_starts])
+def test_a_signal_to_one_rank_at_the_start_stops_them_all(cli, tiny, moment):
+    command = cli("train", *tiny, "steps=9999", "trainer.devices=2", "trainer.num_sanity_val_steps=1", before=moment)
+    assert command.code == 143, command.output
+    assert (manifest(*cli.runs())["status"], manifest(*cli.runs())["step"]) == ("interrupted", 1)
 
 
 def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_weights(tiny, tmp_path, monkeypatch):
@@ -285,7 +335,7 @@ def test_learnable_frequencies_move_without_decay_are_logged_and_can_start_from_
         metrics(folder).iloc[-1][["frequency/paragraph/0", "frequency/paragraph/1"]].tolist()
         == end.frequencies()["paragraph"].tolist()
     )
-    groups = torch.load(folder / "resume.pt", weights_only=True)["optimizer"]["param_groups"]
+    groups = torch.load(folder / "resume.pt", weights_only=True)["optimizer_states"][0]["param_groups"]
     assert [(group["weight_decay"], len(group["params"])) for group in groups] == [(0.1, 9), (0, 5 + 1)]
     with pytest.raises(hrope.HropeError, match="another tokenizer"):
         trained(f"init_from={trained()}", "corpus.max_tokens=5000")
@@ -301,7 +351,7 @@ def test_a_moved_run_needs_no_store_and_a_prepared_store_no_corpus(tiny, trained
     run = hrope.load_run(shutil.move(outcome.detail, tmp_path / "moved"))
     tokens, coords = run.encode("Bane tiso kura. Nene baba.\n\nMelso.")
     assert run.decode(tokens) == "Bane tiso kura. Nene baba.\n\nMelso." and not run.model.training
-    assert coords[:, :2].unique(dim=0).tolist() == [[0, 0], [0, 1], [1, 0]] and coords[0, 2] == 0
+    assert coords[:, :2].unique(dim=0).tolist() == [[0, 0], [0, 1], [1, 2]] and coords[0, 2] == 0
     assert run.model(tokens[None], coords[None]).shape == (1, len(tokens), 512)
     torch.testing.assert_close(run.attention(tokens, coords).sum(-1), torch.ones(2, 2, len(tokens)))
     assert all(torch.equal(window.coords, window.true_coords) for window in run.windows("test"))

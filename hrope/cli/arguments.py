@@ -2,12 +2,13 @@
 
 import argparse
 import io
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import wraps
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
@@ -84,10 +85,12 @@ def _prepare(override: str, multirun: bool) -> str:
     key, equals, value = override.partition("=")
     name = key.lstrip("+")
     if name.startswith("trainer."):
-        return f"++{name}={value}"  # any argument of Lightning's; the names are checked later
+        return f"++{name}={_escaped(value)}"  # any argument of Lightning's; the names are checked later
     already_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
-    if not equals or value == "null" or already_quoted or not (name in _TEXT_KEYS or name.startswith("paths.")):
+    if not equals or value == "null" or already_quoted or name.startswith("hydra"):
         return override
+    if not (name in _TEXT_KEYS or name.startswith("paths.")):
+        return _escaped(override)
     if not value:
         raise HropeError(f"{name}= needs a value. To unset it, write {name}=null.")
     if _exists(value):
@@ -97,6 +100,22 @@ def _prepare(override: str, multirun: bool) -> str:
         return f"{key}=[{items}]" if name == "runs" else f"{key}={items}"
     sweepable = multirun and name not in ("run_root", "cache_dir")
     return f"{key}={','.join(map(quoted, value.split(',') if sweepable else [value]))}"
+
+
+def _escaped(text: str) -> str:
+    """Hydra's grammar takes other letters than ASCII only in quotes, and a table's keys cannot have quotes."""
+    return re.sub(r"[^\0-\x7f]", lambda letter: f"__u{ord(letter[0]):06x}", text)
+
+
+def unescaped(value: Any) -> Any:
+    """A text, or nested lists and dicts of texts, with the letters that `_escaped` had replaced."""
+    if isinstance(value, dict):
+        return {unescaped(key): unescaped(part) for key, part in value.items()}
+    if isinstance(value, list):
+        return list(map(unescaped, value))
+    if isinstance(value, str):
+        return re.sub(r"__u((?:0[0-9a-f]|10)[0-9a-f]{4})", lambda code: chr(int(code[1], 16)), value)
+    return value
 
 
 def _exists(value: str) -> bool:
@@ -118,7 +137,7 @@ def command(body: Callable[[list[str]], int]) -> Callable[[], None]:
         try:
             sys.exit(body(sys.argv[1:]))
         except HropeError as error:
-            log.error("%s", error)
+            log.error("%s", unescaped(str(error)))
             sys.exit(1)
         except KeyboardInterrupt:
             log.info("Interrupted. The same command continues from what was saved.")

@@ -14,7 +14,7 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from hrope.cli.arguments import Arguments
+from hrope.cli.arguments import Arguments, unescaped
 from hrope.core.errors import HropeError, unknown_choice
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ def plain(config: DictConfig) -> dict[str, Any]:
         if data["corpus"]["source"] not in ("text", "segmented"):
             raise HropeError(f"corpora= reads your own files. Give corpus=text, not corpus={data['corpus']['name']}.")
         data["corpus"] |= _one_of_the_corpora(entry)
-    return dict(data)
+    return dict(unescaped(data))
 
 
 def _one_of_the_corpora(entry: str) -> dict[str, Any]:

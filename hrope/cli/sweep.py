@@ -22,6 +22,7 @@ from hrope.core.errors import HropeError
 from hrope.core.files import write_error
 from hrope.core.processes import STOP_SIGNALS
 from hrope.launch.sweep import Sweep, summarise
+from hrope.model.base_models import fetch_weights
 from hrope.training.options import TrainerOptions
 from hrope.training.plan import plan_job
 
@@ -76,7 +77,7 @@ def _launch_all(sweep: Sweep, argv: list[str]) -> None:
 
 
 def _prepare_for_cluster(jobs: list[TrainSettings], launcher: DictConfig) -> None:
-    """Check that the jobs fit the request, and build their corpora here: a GPU node often has no network."""
+    """Check that the jobs fit the request, and fetch their corpora and base models: a node often has no network."""
     for settings in jobs:
         options = TrainerOptions.of(settings)
         tasks = [
@@ -89,7 +90,8 @@ def _prepare_for_cluster(jobs: list[TrainSettings], launcher: DictConfig) -> Non
             )
     by_store = {(job.corpus.model_dump_json(), job.cache_dir, repr(job.model.graft)): job for job in jobs}
     for settings in by_store.values():
-        plan_job(settings)
+        if graft := plan_job(settings).settings.model.graft:
+            fetch_weights(graft)
 
 
 @contextmanager

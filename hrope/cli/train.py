@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from hrope.cli.arguments import Arguments, command, parse_arguments
+from hrope.cli.arguments import Arguments, command, parse_arguments, unescaped
 from hrope.cli.compose import combinations, compose, inform, refuse_idle_settings, sweep_axes, train_settings
 from hrope.core.errors import HropeError
 
@@ -36,7 +36,7 @@ def _train(arguments: Arguments) -> int:
         settings = train_settings(config, overrides)
         TrainerOptions.of(settings).check_names()
         varying = [o for o, values in zip(overrides, axes.values(), strict=True) if len(values) > 1]
-        jobs.append((" ".join(varying) or settings.model.name, settings))
+        jobs.append((unescaped(" ".join(varying)) or settings.model.name, settings))
 
     if any(settings.dry_run for _, settings in jobs):
         return dry_run.show(jobs)

@@ -54,17 +54,12 @@ class StopRequest:
         self.signal = 0
         self._previous: dict[int, Any] = {}
 
-    def listen(self) -> None:
-        """Also replaces Lightning's handler, which would leave without saving."""
-        if threading.current_thread() is threading.main_thread():
-            for number in STOP_SIGNALS:
-                self._previous.setdefault(number, signal.signal(number, self._record))
-
     def _record(self, number: int, _frame: object) -> None:
         self.signal = self.signal or number
 
     def __enter__(self) -> "StopRequest":
-        self.listen()
+        if threading.current_thread() is threading.main_thread():
+            self._previous = {number: signal.signal(number, self._record) for number in STOP_SIGNALS}
         return self
 
     def __exit__(self, *_: object) -> None:

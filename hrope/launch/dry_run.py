@@ -8,13 +8,15 @@ from hrope.config import TrainSettings
 from hrope.core.console import print_table
 from hrope.model.base_models import with_base
 from hrope.model.cost import flops_per_token, parameter_count, training_bytes
-from hrope.training.options import TrainerOptions
 
 _GPT2_VOCAB = 50_257
 
 
 def show(jobs: list[tuple[str, TrainSettings]]) -> int:
+    import torch
+
     from hrope.training.hardware import (
+        H100_FLOAT32_FLOPS,
         H100_FLOPS,
         USABLE_MEMORY,
         choose_hardware,
@@ -27,17 +29,20 @@ def show(jobs: list[tuple[str, TrainSettings]]) -> int:
     rows: list[tuple[Any, ...]] = []
     for name, asked in jobs:
         settings = with_base(asked, pin=False)
-        hardware, vocab = choose_hardware(TrainerOptions.of(settings)), _vocab_size(settings)
+        hardware, vocab = choose_hardware(settings), _vocab_size(settings)
         flops = settings.tokens * flops_per_token(settings.model, vocab)
         # Best, last and each snapshot hold the weights once; the resume checkpoint three times.
         disk = 4 * parameter_count(settings.model, vocab) * (5 + len(settings.snapshots))
-        peak = measured(hardware.accelerator, hardware.precision) * (
+        peak = measured(hardware.device, hardware.precision) * (
             1 if hardware.accelerator == "cpu" else hardware.world_size
         )
-        hours = estimated_hours(flops, peak, hardware.accelerator), estimated_hours(flops, H100_FLOPS, "cuda")
-        micro = micro_batch_size(settings, replace(hardware, accelerator="cuda"))
+        precision, rated = (
+            ("32-true", H100_FLOAT32_FLOPS) if settings.precision == "32-true" else ("bf16-mixed", H100_FLOPS)
+        )
+        hours = estimated_hours(flops, peak, hardware.accelerator), estimated_hours(flops, rated, "cuda")
+        micro = micro_batch_size(settings, replace(hardware, device=torch.device("cuda")))
         rows.append(
-            (name, settings.tokens, flops, disk, *hours, training_bytes(settings.model, vocab, micro, "bf16-mixed"))
+            (name, settings.tokens, flops, disk, *hours, training_bytes(settings.model, vocab, micro, precision))
         )
     *summed, memory = list(zip(*rows, strict=True))[1:]
     rows.append((f"all {len(jobs)}, one after another", *map(sum, summed), max(memory)))

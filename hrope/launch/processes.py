@@ -23,7 +23,7 @@ from hrope.training.job import train
 from hrope.training.options import TrainerOptions
 from hrope.training.plan import Outcome
 
-_GRACE_SECONDS = 10  # for the other processes of a job, once one has failed
+_GRACE_SECONDS = 10  # for the other ranks of a job, once one has left them
 
 
 def probe(run: Any) -> dict[str, float]:
@@ -78,7 +78,9 @@ def launch(
             signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
             children[child] = receiver
         outcomes = _wait(children, lambda: bool(stop.signal) or told_to_stop())
-    worst = next((o for o in outcomes.values() if o.status == "failed"), outcomes[next(iter(children))])
+    of_rank_zero = outcomes[next(iter(children))]
+    failed = [outcome for outcome in outcomes.values() if outcome.status == "failed"]
+    worst = failed[0] if failed and of_rank_zero.status != "skipped" else of_rank_zero
     stopped = worst.status == "interrupted" and stop.signal
     return replace(worst, exit_code=128 + stop.signal) if stopped else worst, stop.signal
 
@@ -142,7 +144,8 @@ def _wait(children: dict[Any, Connection], stopping: Callable[[], bool]) -> dict
                 child.kill()
             if child.exitcode is not None:
                 outcomes[child] = _outcome(children[child], child.exitcode, asked or stopping())
-                if outcomes[child].status == "failed" or child.exitcode < 0:
+                status, is_rank_zero = outcomes[child].status, child is next(iter(children))
+                if status == "failed" or child.exitcode < 0 or (is_rank_zero and status == "skipped"):
                     deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
         time.sleep(0.05)
     return outcomes

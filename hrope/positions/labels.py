@@ -76,6 +76,15 @@ RULES = BOUNDARY_RULES | {
 }
 
 
+def with_sentence_rule(settings: ModelSettings, lengths: Mapping[str, Lengths]) -> ModelSettings:
+    """Decide `rule=auto`. Where nearly every sentence is a paragraph, a sentence index would show a control those."""
+    if settings.axes["sentence"].rule != "auto":
+        return settings
+    paragraphs, sentences = (sum(lengths[axis].values()) for axis in ("paragraph", "sentence"))
+    axis = settings.axes["sentence"].model_copy(update={"rule": "none" if paragraphs > 0.9 * sentences else "real"})
+    return settings.model_copy(update={"axes": settings.axes | {"sentence": axis}})
+
+
 def _density(lengths: Lengths) -> float:
     return sum(lengths.values()) / max(1, sum(length * count for length, count in lengths.items()))
 
@@ -91,6 +100,7 @@ class Labeller:
     """Makes a window's coordinates by each axis's rule. `lengths` are those of the training segments, per axis."""
 
     def __init__(self, settings: ModelSettings, lengths: Mapping[str, Lengths], seed: int) -> None:
+        settings = with_sentence_rule(settings, lengths)
         self.settings, self.lengths, self.seed = settings, lengths, seed
         self._densities = {axis: _density(counts) for axis, counts in lengths.items()}
         self._rules: dict[str, LabelRule] = {}

@@ -5,21 +5,28 @@ from pathlib import Path
 
 from data_modules.settings import SPLITS
 from hrope.core.errors import HropeError
+from hrope.core.seeds import digest
 from hrope.core.walk import expand, walk
-from hrope.runs.manifest import MANIFEST_FILE, METRICS_FILE, read_manifest
+from hrope.runs.integrity import check_weights
+from hrope.runs.manifest import CORPUS_FOLDER, MANIFEST_FILE, METRICS_FILE, read_manifest
 from hrope.runs.run import Run
 
 
 def find_runs(places: Sequence[str], checkpoint: str | int, allow_code: bool) -> tuple[list[Run], dict[str, str]]:
     """The usable runs, and for each other folder the reason."""
-    runs: dict[str, Run] = {}
+    runs: list[Run] = []
+    seen: dict[str, Run] = {}
     left_out = {}
     for folder in {folder.resolve(): folder for place in places for folder in sorted(_folders(place))}.values():
         try:
             run = _open_finished(folder, checkpoint, allow_code)
-            if twin := runs.get(run.manifest.identity):
-                raise HropeError(f"It has the same settings and seed as {twin.folder}, and would count twice.")
-            runs[run.manifest.identity] = run
+            # Equal settings can have two identities: one run may name the precision that the other got by default.
+            own = run.description
+            keys = run.manifest.identity, digest([own.model, own.settings, own.training_fingerprint, run.seed])
+            for key in seen.keys() & keys:
+                raise HropeError(f"It has the same settings and seed as {seen[key].folder}, and would count twice.")
+            seen |= dict.fromkeys(keys, run)
+            runs.append(run)
         except HropeError as error:
             left_out[str(folder)] = str(error)
     if not runs:
@@ -28,16 +35,16 @@ def find_runs(places: Sequence[str], checkpoint: str | int, allow_code: bool) ->
             f"No finished run under {', '.join(places)}. Train one first, or name its folder with runs=<folder>."
             + reasons
         )
-    return list(runs.values()), left_out
+    return runs, left_out
 
 
 def _folders(place: str) -> Iterator[Path]:
+    """Every folder that looks like a run's. The search goes on below each, so that a stray file hides nothing."""
     roots = expand(place)
     if not roots:
         raise HropeError(f"runs={place} does not exist. Name a run folder, or a folder that holds some.")
     for folder, subfolders, files in walk(*roots):
-        if {MANIFEST_FILE, METRICS_FILE, "last.safetensors"} & set(files):
-            subfolders.clear()
+        if {MANIFEST_FILE, "last.safetensors"} & set(files) or (METRICS_FILE in files and CORPUS_FOLDER in subfolders):
             yield folder
 
 
@@ -52,4 +59,9 @@ def _open_finished(folder: Path, checkpoint: str | int, allow_code: bool) -> Run
     # Each of these raises if its files are damaged or its code is not allowed.
     store = run.corpus.checked(SPLITS[1:])
     _ = run.step, run.labeller, [store.split(name).origins for name in SPLITS[1:] if store.has(name)]
+    if run.weights_path:
+        check_weights(run.weights_path)
+    if "callbacks" in run.description.settings and manifest.code:  # outside code may have changed the model
+        _ = run.model
+        run.release()
     return run

@@ -82,9 +82,9 @@ def readable_name(settings: TrainSettings, *more: str) -> str:
     )
 
 
-def run_folder(settings: TrainSettings, inputs: Inputs) -> Path:
-    """The folder that already has this identity, whatever it is called, or else a new name."""
-    root, key = Path(settings.run_root).expanduser(), identity(settings, inputs)
+def run_folder(settings: TrainSettings, key: str) -> Path:
+    """The folder that already has the identity `key`, whatever it is called, or else a new name."""
+    root = Path(settings.run_root).expanduser()
     existing = sorted(path for path in root.glob(f"*-{key}") if path.is_dir())
     return existing[0] if existing else root / readable_name(settings, f"seed{settings.seed}", key)
 

@@ -13,7 +13,7 @@ from hrope.config import TrainSettings
 from hrope.core.errors import HropeError, refuse_if_newer
 from hrope.core.files import write_json
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST_FILE = "run.json"
 METRICS_FILE = "metrics.csv"
 RESUME_FILE = "resume.pt"
@@ -79,14 +79,13 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def _migrated(data: dict[str, Any]) -> dict[str, Any]:
-    """An older run.json as today's format would have it. Each format's step leads to the next."""
+    """An older run.json with the settings that today's would have. Format 3 changed other files than this one."""
     if data["format_version"] == 1:
         logger = data["config"]["logger"]
         if logger["project"] == "hrope":  # format 1 wrote that where the user had named none
             logger["project"] = None
         if "rope" in (controls := data["config"]["model"]["controls"]):  # format 1 had no partial_rope to name
             controls.append("partial_rope")
-        data["format_version"] = 2
     return data
 
 

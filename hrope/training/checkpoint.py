@@ -1,6 +1,7 @@
 """How checkpoints reach the disk, and how a run's resume.pt is read back.
 
-resume.pt is a Lightning checkpoint with the keys of `RunState` added. In format 1 it held those keys alone.
+resume.pt is a Lightning checkpoint with the keys of `RunState` added.
+In format 1 it was no Lightning checkpoint.
 """
 
 import pickle
@@ -25,8 +26,7 @@ class RunState(TypedDict):
     finished: bool  # at the last step, or where a callback such as EarlyStopping ended the run
     totals: Tensor  # see LanguageModel.totals
     rows: list[MetricsRow]
-    model: dict[str, Tensor]  # these two share their tensors with Lightning's entries
-    optimizer: dict[str, Any]
+    sample: tuple[float, ...]  # of a finished run's last weights; see `Weights`. Formats 1 and 2 lack it
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
@@ -53,15 +53,15 @@ class AtomicCheckpointIO(TorchCheckpointIO):
         return checkpoint
 
 
-def read_run_state(path: Path, identity: str) -> RunState | None:
-    """The state in a resume.pt, once the file has proved whole and this run's own."""
+def read_checkpoint(path: Path, identity: str) -> dict[str, Any] | None:
+    """The contents of a resume.pt, once the file has proved whole and this run's own."""
     if not path.exists():
         return None
     try:
         with zipfile.ZipFile(path) as archive:  # torch.load does not compare the checksums
             if member := archive.testzip():
                 raise ValueError(f"wrong checksum in {member}")
-        state: Any = _load(path)
+        state = _load(path)
         if state["identity"] != identity:
             raise ValueError("it belongs to another run")
     except pickle.UnpicklingError as error:

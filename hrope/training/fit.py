@@ -2,7 +2,6 @@
 
 import logging
 import re
-import signal
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -12,25 +11,25 @@ import pytorch_lightning as pl
 from pytorch_lightning.callbacks import ModelCheckpoint, ProgressBar
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.plugins import MixedPrecision
-from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
+from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from hrope.core.errors import HropeError
 from hrope.core.plugins import instantiate
 from hrope.core.processes import StopRequest
 from hrope.model.cost import flops_per_token
+from hrope.model.decoder import Decoder
 from hrope.runs.manifest import CORPUS_FOLDER, METRICS_FILE, RESUME_FILE, Manifest, installed_versions, source_commit
 from hrope.runs.run import Run
 from hrope.runs.tracking import Tracker, wandb_description
-from hrope.runs.weights import load_weights
-from hrope.training.checkpoint import AtomicCheckpointIO, MetricsRow, read_run_state
+from hrope.training.checkpoint import AtomicCheckpointIO, MetricsRow, read_checkpoint
 from hrope.training.hardware import choose_hardware, estimated_hours, micro_batch_size, peak_flops
 from hrope.training.loggers import MetricsFile, TrackerLogger, check_tensorboard, tensorboard_logger
 from hrope.training.optimizer import build_optimizer
-from hrope.training.options import TrainerOptions
 from hrope.training.parts import build_parts
 from hrope.training.plan import Job, Outcome
 from hrope.training.progress import ProgressDisplay, warn_of_budget
 from hrope.training.recorder import Interrupted, Outputs, Recorder, RunFiles
+from hrope.training.validated import weights_in
 
 log = logging.getLogger("hrope")
 
@@ -61,7 +60,7 @@ class Training:
 
     def __init__(self, job: Job, probe: Callable[[Run], MetricsRow] | None) -> None:
         self.job, self.settings, self.probe = job, job.settings, probe
-        self.hardware = choose_hardware(TrainerOptions.of(job.settings))
+        self.hardware = choose_hardware(job.settings)
         micro = micro_batch_size(job.settings, self.hardware)
         self.module, self.data = build_parts(job, micro, self.hardware.world_size)
         self.module.reports_itself = False
@@ -71,6 +70,8 @@ class Training:
             check_tensorboard()
         with _quiet_lightning():
             self.trainer = self._build_trainer()
+        # Lightning's SIGTERM handler leaves without saving, and under DDP starts a broadcast that no other rank joins.
+        self.trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
 
     def _build_trainer(self) -> pl.Trainer:
         hardware, options, accumulation = self.hardware, self.hardware.options, self.data.plan.accumulation
@@ -112,19 +113,18 @@ class Training:
         """Train from the checkpoint in the job's folder, or from the start."""
         job, recorder, resume_file = self.job, self.recorder, self.job.folder / RESUME_FILE
         rows = []
-        if state := read_run_state(resume_file, job.identity):
-            load_weights(self.module.model, state["model"], resume_file)
+        if state := read_checkpoint(resume_file, job.identity):
             rows, self.module.totals = state["rows"], state["totals"].clone()
             recorder.saved_step = state["step"]
             recorder.finished = state["finished"] or state["step"] == self.settings.steps
-        del state  # it maps a file that will be replaced
         recorder.metrics = MetricsFile(job.folder / METRICS_FILE if self.hardware.rank == 0 else None, rows)
         recorder.metrics.save()
         files = self._open_files() if self.hardware.rank == 0 else None
-        if recorder.finished:  # it was killed between the checkpoint and the manifest, or has lost its weights
+        if state and recorder.finished:  # it was killed before it wrote the manifest, or has lost its weights
             if files:
-                files.publish(recorder.saved_step, rows, finished=True)
+                files.publish(weights_in(state), rows, finished=True)
             return Outcome("finished", str(job.folder))
+        del state  # it maps a file that will be replaced
 
         outcome = Outcome("failed", "the job ended unexpectedly", 1)
         with ExitStack() as stack:
@@ -137,8 +137,8 @@ class Training:
                 self.trainer.loggers = [*(self._open_loggers(files) if files else ()), recorder.metrics]
                 if recorder.outputs:
                     stack.enter_context(recorder.outputs.display)
-                if not stop.signal:
-                    self._fit(stop)
+                if not stop.signal or self.hardware.world_size > 1:  # ranks can only agree to stop once they have met
+                    self._fit()
             except Exception as error:
                 outcome = Outcome("failed", str(error), 1)
                 raise
@@ -166,7 +166,7 @@ class Training:
             commit=source_commit(),
             wandb_id=earlier.wandb_id if earlier else None,
         )
-        return RunFiles(job.folder, manifest, self.module.model)
+        return RunFiles(job.folder, manifest)
 
     def _announce(self, files: RunFiles) -> Outputs:
         """Say what is about to be trained, and for how long."""
@@ -183,7 +183,7 @@ class Training:
         warn_of_budget(settings.tokens, job.store.info.splits["train"].tokens, hours, hardware.accelerator)
         own_bar = hardware.options.enable_progress_bar and self.trainer.progress_bar_callback is None
         display = ProgressDisplay(first_step, settings.steps, tokens_per_step, own_bar)
-        return Outputs(files, display, self._probe_live_model, peak / per_token)
+        return Outputs(files, display, self._probe, peak / per_token)
 
     def _open_loggers(self, files: RunFiles) -> Iterator[Logger]:
         folder, manifest, tracker = self.job.folder, files.manifest, self.tracker
@@ -199,23 +199,21 @@ class Training:
         if tracker.run is not None:
             yield TrackerLogger(tracker)
 
-    def _fit(self, stop: StopRequest) -> None:
+    def _fit(self) -> None:
         resume_file = self.job.folder / RESUME_FILE if self.recorder.saved_step else None
         try:
             with suppress(Interrupted):
                 self.trainer.fit(self.module, datamodule=self.data, ckpt_path=resume_file)
-        except SIGTERMException:  # it came before our handler had replaced Lightning's
-            stop.signal = signal.SIGTERM
         except (MisconfigurationException, RuntimeError) as error:
             if isinstance(error, MisconfigurationException) or str(error).startswith("Early stopping conditioned"):
                 raise HropeError(f"Lightning rejects the trainer.* settings: {error}") from error
             raise
 
-    def _probe_live_model(self) -> MetricsRow:
+    def _probe(self, model: Decoder) -> MetricsRow:
         if self.probe is None or not self.settings.probe_documents:
             return {}
         run = Run(self.job.folder, device=str(self.module.device), allow_code=True)
-        run.model = self.module.model  # Lightning has it in eval mode during a validation
+        run.model = model  # it is in eval mode during a validation
         return self.probe(run)
 
     def _outcome(self, stop: StopRequest) -> Outcome:

@@ -10,7 +10,7 @@ import torch
 from pytorch_lightning.plugins.environments import LightningEnvironment, SLURMEnvironment
 
 from hrope.config import TrainSettings
-from hrope.core.devices import choose_device
+from hrope.core.devices import choose_device, cuda_devices
 from hrope.core.errors import HropeError
 from hrope.model.kernels import product
 from hrope.training.options import TrainerOptions
@@ -18,7 +18,7 @@ from hrope.training.options import TrainerOptions
 _CPU_TOKENS, _GPU_TOKENS = 4096, 16_384  # in a micro-batch at width 512
 USABLE_MEMORY = 0.7  # the rest is for the loss's chunks, the allocator and the driver
 _DTYPES = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
-H100_FLOPS = 989.4e12
+H100_FLOPS, H100_FLOAT32_FLOPS = 989.4e12, 67e12
 # The maker's dense FLOP/s in half precision, by the GPU's whole name. Lightning's table matches parts of names,
 # and so takes an L40S for an L4, and an RTX A4000 for an A40.
 _RATED_FLOPS = {
@@ -36,7 +36,7 @@ _EFFICIENCY = {"cpu": 0.6, "cuda": 0.35, "mps": 0.35}
 
 @dataclass(frozen=True)
 class Hardware:
-    accelerator: str
+    device: torch.device  # this rank's own
     precision: str
     rank: int
     world_size: int
@@ -44,14 +44,16 @@ class Hardware:
     options: TrainerOptions
 
     @property
+    def accelerator(self) -> str:
+        return self.device.type
+
+    @property
     def name(self) -> str:
-        return torch.cuda.get_device_name() if self.accelerator == "cuda" else self.accelerator
+        return torch.cuda.get_device_name(self.device) if self.accelerator == "cuda" else self.accelerator
 
 
-def choose_hardware(options: TrainerOptions) -> Hardware:
-    accelerator = choose_device(options.accelerator, "trainer.accelerator")
-    precision = _fastest_precision(accelerator) if options.precision == "auto" else options.precision
-
+def choose_hardware(settings: TrainSettings) -> Hardware:
+    options = TrainerOptions.of(settings)
     if options.started_by() == "srun":
         try:
             environment: Any = SLURMEnvironment(auto_requeue=False)
@@ -62,19 +64,40 @@ def choose_hardware(options: TrainerOptions) -> Hardware:
     else:
         environment = LightningEnvironment()
         rank = environment.node_rank() * options.device_count + environment.local_rank() if options.processes > 1 else 0
-    return Hardware(accelerator, precision, rank, options.processes, environment, options)
+    device = _own_device(options, rank % options.device_count)
+    precision = settings.precision
+    if precision == "auto":
+        precision = _fastest_precision(device)
+    if device.type == "mps" and precision != "32-true" and torch.__version__ < "2.13":
+        raise HropeError(
+            f"On Apple's GPU, the causal attention of torch {torch.__version__} sees later tokens in {precision}. "
+            "Use trainer.precision=32-true, or upgrade to torch 2.13."
+        )
+    return Hardware(device, precision, rank, options.processes, environment, options)
 
 
-def _fastest_precision(accelerator: str) -> str:
+def _own_device(options: TrainerOptions, local_rank: int) -> torch.device:
+    """The device of this rank. A GPU becomes the current one, so that torch answers for it and not for GPU 0."""
+    accelerator = choose_device(options.accelerator, "trainer.accelerator")
     if accelerator != "cuda":
+        return torch.device(accelerator)
+    index = options.devices[local_rank] if isinstance(options.devices, list) else local_rank
+    if index >= torch.cuda.device_count():
+        raise HropeError(f"trainer.devices={options.devices} needs more GPUs. There are: {', '.join(cuda_devices())}.")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def _fastest_precision(device: torch.device) -> str:
+    if device.type != "cuda":
         return "32-true"
     if torch.cuda.is_bf16_supported(including_emulation=False):
         return "bf16-mixed"
-    return "16-mixed" if torch.cuda.get_device_capability()[0] >= 7 else "32-true"  # tensor cores came with the V100
+    return "16-mixed" if torch.cuda.get_device_capability(device)[0] >= 7 else "32-true"  # the V100 has tensor cores
 
 
 def micro_batch_size(settings: TrainSettings, hardware: Hardware) -> int:
-    """The size that is asked for, or the largest that divides this process's share and suits its memory."""
+    """The size that is asked for, or the largest that divides this rank's share and suits its memory."""
     share = settings.batch_size // hardware.world_size
     if settings.micro_batch_size or hardware.options.accumulate_grad_batches:
         return settings.micro_batch_size or share // (hardware.options.accumulate_grad_batches or 1)
@@ -89,10 +112,10 @@ def fits_in_memory(size: int, device: torch.device) -> bool:
     return size < USABLE_MEMORY * os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
-def matmul_flops(accelerator: str, precision: str) -> float:
+def matmul_flops(device: torch.device, precision: str) -> float:
     """The FLOP/s of a large matrix product on one device: the practical peak, measured now."""
-    size = 1024 if accelerator == "cpu" else 8192
-    matrix = torch.ones(size, size, device=accelerator, dtype=_DTYPES[precision])
+    size = 1024 if device.type == "cpu" else 8192
+    matrix = torch.ones(size, size, device=device, dtype=_DTYPES[precision])
     seconds = []
     for _ in range(4):
         started = time.perf_counter()
@@ -107,7 +130,7 @@ def peak_flops(hardware: Hardware) -> float:
     """What MFU is a share of: the maker's figure for a GPU in `_RATED_FLOPS`, else the measured peak."""
     rated = next((flops for name, flops in _RATED_FLOPS.items() if re.fullmatch(name, hardware.name)), None)
     if rated is None or hardware.precision == "32-true":
-        rated = matmul_flops(hardware.accelerator, hardware.precision)
+        rated = matmul_flops(hardware.device, hardware.precision)
     return rated * hardware.world_size
 
 

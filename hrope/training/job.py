@@ -53,7 +53,7 @@ def _try_out(settings: TrainSettings, probe: "Callable[[Run], dict[str, float]] 
     """`trainer.fast_dev_run=n`: a whole job of n micro-batches, in a folder that is then removed."""
     from hrope.training.hardware import choose_hardware, micro_batch_size
 
-    hardware = choose_hardware(TrainerOptions.of(settings))
+    hardware = choose_hardware(settings)
     steps, micro = int(hardware.options.fast_dev_run), micro_batch_size(settings, hardware)
     with tempfile.TemporaryDirectory() as scratch:
         brief = {

@@ -2,7 +2,6 @@
 
 import logging
 import math
-from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any, Literal
 
@@ -20,9 +19,7 @@ from hrope.model.build import build_model
 from hrope.model.cost import training_bytes
 from hrope.model.decoder import Decoder
 from hrope.training.hardware import fits_in_memory
-from hrope.training.optimizer import Schedule, build_optimizer, learning_rate
-
-__all__ = ["LanguageModel", "build_optimizer", "learning_rate"]
+from hrope.training.optimizer import Schedule, build_optimizer
 
 log = logging.getLogger("hrope")
 
@@ -37,7 +34,6 @@ class LanguageModel(pl.LightningModule):
         model: the transformer, which stays at hand as `self.model`.
         optim: the optimiser and its schedule.
         plan: gives the seed of the dropout, and the steps that the schedule spans.
-        optimizer_state: to continue from `plan.first_step` without a Lightning checkpoint.
         compiled: whether training steps use `torch.compile`. "auto" tries it on CUDA.
         recompute: whether to compute activations again in the backward pass. "auto" does if they would not fit.
 
@@ -55,7 +51,6 @@ class LanguageModel(pl.LightningModule):
         model: Decoder | dict[str, Any],
         optim: OptimSettings | dict[str, Any],
         plan: BatchPlan | dict[str, int],
-        optimizer_state: dict[str, Any] | None = None,
         compiled: bool | Literal["auto"] = False,
         recompute: bool | Literal["auto"] = False,
     ) -> None:
@@ -63,11 +58,12 @@ class LanguageModel(pl.LightningModule):
         if isinstance(model, dict):
             model = build_model(ModelSettings(**model["settings"]), model["vocab_size"], model["auto_bases"])
         self.model, self.optim = model, OptimSettings.model_validate(optim)
-        self.plan = BatchPlan(**plan) if isinstance(plan, dict) else plan
-        self.compiled, self.recompute, self._optimizer_state = compiled, recompute, optimizer_state
+        if isinstance(plan, dict):  # checkpoints of format 2 also hold a first_step of 0
+            plan = BatchPlan(**{key: value for key, value in plan.items() if key != "first_step"})
+        self.plan, self.compiled, self.recompute = plan, compiled, recompute
         self._is_first_batch = True
         self.totals = torch.zeros(4)
-        self.last_rate = 0.0
+        self.last_learning_rate = 0.0
         self.last_validation: dict[str, float] = {}  # what was logged, but in double precision
         # hrope's own jobs turn this off, and report means instead: a bar would wait for the GPU at every step.
         self.reports_itself = True
@@ -77,11 +73,6 @@ class LanguageModel(pl.LightningModule):
             "auto_bases": model.auto_bases,
         }
         self.save_hyperparameters({"model": shape, "optim": self.optim.model_dump(), "plan": asdict(self.plan)})
-
-    @property
-    def step(self) -> int:
-        """The number of updates so far, those before a resume included."""
-        return self.plan.first_step + self.global_step
 
     @property
     def scaler(self) -> torch.amp.GradScaler | None:
@@ -94,11 +85,7 @@ class LanguageModel(pl.LightningModule):
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         optimizer = build_optimizer(self.model, self.optim)
-        schedule = Schedule(optimizer, self.optim, self.plan.steps, self.plan.first_step)
-        if self._optimizer_state is not None:
-            optimizer.load_state_dict(self._optimizer_state)
-            schedule.load_state_dict(schedule.state_dict())
-            self._optimizer_state = None
+        schedule = Schedule(optimizer, self.optim, self.plan.steps)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     def on_train_start(self) -> None:
@@ -116,7 +103,7 @@ class LanguageModel(pl.LightningModule):
     def _loss(self, batch: Batch, micro_step: int) -> Tensor:
         if self.model.settings.dropout:
             rank = self.global_rank or self.plan.rank
-            torch.manual_seed(derive_seed(self.plan.seed, "dropout", self.step, micro_step, rank))
+            torch.manual_seed(derive_seed(self.plan.seed, "dropout", self.global_step, micro_step, rank))
         return self.model.loss(*batch) / batch.targets.numel()
 
     def _first_loss(self, batch: Batch, micro_step: int) -> Tensor:
@@ -156,20 +143,21 @@ class LanguageModel(pl.LightningModule):
         if by_value:
             torch.nn.utils.clip_grad_value_(self.parameters(), limit)
         self._log("grad_norm", norm)
-        self.last_rate = optimizer.param_groups[0]["lr"]
+        self.last_learning_rate = optimizer.param_groups[0]["lr"]
         # The scaler skips a step whose gradient overflows, and lowers its scale. That is no divergence.
         self.totals[1] += norm.nan_to_num(0, 0) if self.scaler else norm
         self.totals[2] += 1
         self.totals[3] += norm.isfinite()
 
     def on_validation_epoch_start(self) -> None:
-        self._validation_sums = self._no_sums()
+        self._validation_sums = self.no_sums()
 
     def validation_step(self, batch: Batch, batch_index: int) -> None:
-        self._add_loss(self._validation_sums, batch)
+        self._validation_sums[0] += self.model.loss(*batch)
+        self._validation_sums[1] += (batch.targets >= 0).sum()
 
     def on_validation_epoch_end(self) -> None:
-        total, count = self._over_processes(self._validation_sums)
+        total, count = self.over_ranks(self._validation_sums)
         values = {"val_loss": total / count, "val_perplexity": math.exp(min(total / count, 700))}
         data = getattr(self.trainer, "datamodule", None)
         if isinstance(data, CorpusDataModule) and count == data.validation_targets:  # else the bytes are unknown
@@ -181,25 +169,12 @@ class LanguageModel(pl.LightningModule):
         for name, value in values.items():
             self._log(name, torch.tensor(value), on_bar=name == "val_loss")
 
-    @torch.no_grad()
-    def validation_totals(self, batches: Iterable[Batch]) -> tuple[float, int]:
-        """The summed loss and the number of targets of any batches, over all processes."""
-        sums, was_training = self._no_sums(), self.model.training
-        self.model.eval()
-        for batch in batches:
-            with self.trainer.precision_plugin.forward_context():
-                self._add_loss(sums, Batch(*(tensor.to(self.device) for tensor in batch)))
-        self.model.train(was_training)
-        return self._over_processes(sums)
-
-    def _no_sums(self) -> Tensor:
+    def no_sums(self) -> Tensor:
+        """Zeros for the summed loss and the number of targets of a validation."""
         return torch.zeros(2, dtype=widest_float(self.device), device=self.device)
 
-    def _add_loss(self, sums: Tensor, batch: Batch) -> None:
-        sums[0] += self.model.loss(*batch)
-        sums[1] += (batch.targets >= 0).sum()
-
-    def _over_processes(self, sums: Tensor) -> tuple[float, int]:
+    def over_ranks(self, sums: Tensor) -> tuple[float, int]:
+        """The summed loss and the number of targets, added up over all ranks."""
         loss, count = self.trainer.strategy.reduce(sums, reduce_op="sum").tolist()
         return loss, round(count)
 

@@ -52,7 +52,7 @@ def _muon_groups(model: nn.Module, optim: OptimSettings, muon: MuonSettings) -> 
 
 
 def learning_rate(step: int, steps: int, optim: OptimSettings, peak: float | None = None) -> float:
-    """The rate of the update that completes `step`, counted from 1. Beyond `steps` it stays at its last value."""
+    """The learning rate of the update that completes `step`, counted from 1. Beyond `steps` it stays as it is."""
     peak, step = optim.lr if peak is None else peak, min(step, steps)
     if step <= optim.warmup_steps:
         return peak * step / optim.warmup_steps
@@ -65,21 +65,21 @@ def learning_rate(step: int, steps: int, optim: OptimSettings, peak: float | Non
 
 
 class Schedule(torch.optim.lr_scheduler.LRScheduler):
-    """Applies `learning_rate` at every step. Each parameter group's own rate is its peak."""
+    """Applies `learning_rate` at every step. Each parameter group's own learning rate is its peak."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, optim: OptimSettings, steps: int, first_step: int = 0) -> None:
-        self.optim, self.steps, self.first_step = optim, steps, first_step
+    def __init__(self, optimizer: torch.optim.Optimizer, optim: OptimSettings, steps: int) -> None:
+        self.optim, self.steps = optim, steps
         super().__init__(optimizer)
 
     def get_lr(self) -> list[Any]:
-        step = self.first_step + self.last_epoch + 1  # torch calls a step an epoch
+        step = self.last_epoch + 1  # torch calls a step an epoch
         return [learning_rate(step, self.steps, self.optim, float(peak)) for peak in self.base_lrs]
 
     def state_dict(self) -> dict[str, Any]:
         return {"last_epoch": self.last_epoch}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Also sets the rates, since a restored optimiser may hold those of the step before."""
+        """Also sets the learning rates, since a restored optimiser may hold those of the step before."""
         self.last_epoch = state_dict["last_epoch"]
         self._last_lr = self.get_lr()
         for group, rate in zip(self.optimizer.param_groups, self._last_lr, strict=True):

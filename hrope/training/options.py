@@ -1,7 +1,6 @@
 """The `trainer.*` settings, checked before any long work."""
 
 import inspect
-import logging
 import os
 from typing import Any, Literal
 
@@ -11,7 +10,7 @@ from hrope.config import TrainSettings
 from hrope.core.errors import HropeError, unknown_choice
 from hrope.core.settings import Settings, parse_settings
 
-# Lightning options that would change a result behind the back of the run's identity, or do nothing here.
+# Lightning options that would change a result behind the back of the run's identity.
 _OURS = {
     "steps": ("max_steps", "min_steps", "max_epochs", "min_epochs", "limit_train_batches", "overfit_batches"),
     "optim.clip": ("gradient_clip_val", "gradient_clip_algorithm"),
@@ -23,7 +22,7 @@ _OURS = {
     "run_root": ("default_root_dir",),
     "trainer.devices": ("use_distributed_sampler", "plugins"),
 }
-_IDLE = {
+_WITHOUT_EFFECT = {
     *("enable_autolog_hparams", "inference_mode", "limit_predict_batches", "limit_test_batches", "model_registry"),
     *("reload_dataloaders_every_n_epochs", "sync_batchnorm"),
 }
@@ -35,7 +34,7 @@ class TrainerOptions(Settings):
     accelerator: Literal["auto", "cpu", "cuda", "gpu", "mps"] = "auto"  # auto: CUDA, else MPS, else the CPU
     devices: PositiveInt | list[NonNegativeInt] | Literal["auto", -1] = 1  # on each node; auto and -1: all
     num_nodes: PositiveInt = 1  # machines
-    precision: Literal["auto", "32-true", "bf16-mixed", "16-mixed"] = "auto"  # auto: the device's fastest
+    precision: Literal["auto", "32-true", "bf16-mixed", "16-mixed"] = "auto"  # auto: the fastest that is safe
     strategy: Literal["auto", "ddp"] = "auto"  # either is DDP on several devices
     accumulate_grad_batches: PositiveInt | None = None  # another way to give micro_batch_size
     enable_progress_bar: bool = True  # on a terminal; a log file gets a line now and then
@@ -45,7 +44,7 @@ class TrainerOptions(Settings):
     @property
     def extra(self) -> dict[str, Any]:
         """The keys that go to Lightning as they are."""
-        return {key: value for key, value in (self.model_extra or {}).items() if key not in _IDLE}
+        return self.model_extra or {}
 
     @property
     def device_count(self) -> int:
@@ -81,8 +80,6 @@ class TrainerOptions(Settings):
 
     def check_names(self) -> None:
         """Refuse a key that Lightning's Trainer does not have. Lightning is slow to import, so only if there is any."""
-        for key in sorted(_IDLE & (self.model_extra or {}).keys()):
-            logging.getLogger("hrope").warning("trainer.%s has no effect on an hrope run.", key)
         if self.extra:
             from pytorch_lightning import Trainer
 
@@ -96,6 +93,8 @@ class TrainerOptions(Settings):
         for ours, theirs in _OURS.items():
             for key in options.extra.keys() & set(theirs):
                 raise HropeError(f"hrope sets trainer.{key} itself. Use {ours} instead.")
+        for key in options.extra.keys() & _WITHOUT_EFFECT:
+            raise HropeError(f"trainer.{key} would have no effect on an hrope run. Leave it out.")
         parts = options.processes * (options.accumulate_grad_batches or 1) * (settings.micro_batch_size or 1)
         if settings.micro_batch_size and options.accumulate_grad_batches:
             raise HropeError("Give micro_batch_size or trainer.accumulate_grad_batches; each decides the other.")

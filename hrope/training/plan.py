@@ -1,22 +1,22 @@
 """What a training job is, where its folder lies and how it can end. None of this needs torch."""
 
 import logging
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from safetensors import SafetensorError, safe_open
-
-from data_modules.build.cache import cached_store, open_store
+from data_modules.build.cache import open_store
 from data_modules.build.tokenizer import load_named
 from data_modules.store import Store
 from data_modules.windows import check_trainable
 from hrope.config import TrainSettings
 from hrope.core.errors import HropeError
 from hrope.model.base_models import with_base
-from hrope.runs.identity import identity, inputs_of, readable_name, run_folder, weights_file
+from hrope.positions.labels import with_sentence_rule
+from hrope.runs.identity import identity, inputs_of, run_folder, weights_file
+from hrope.runs.integrity import check_weights
 from hrope.runs.manifest import MANIFEST_FILE, Inputs, Manifest, read_manifest
+from hrope.training.earlier import mention_earlier_runs
 
 log = logging.getLogger("hrope")
 
@@ -33,11 +33,8 @@ class Job:
     settings: TrainSettings
     store: Store
     inputs: Inputs
+    identity: str
     folder: Path
-
-    @property
-    def identity(self) -> str:
-        return identity(self.settings, self.inputs)
 
     def earlier_manifest(self) -> Manifest | None:
         """That of an earlier start of this job, if there was one."""
@@ -50,15 +47,13 @@ class Job:
 
     def is_finished(self) -> bool:
         manifest = self.earlier_manifest()
-        return manifest is not None and manifest.status == "finished" and _is_whole(weights_file(self.folder, "last"))
-
-
-def _is_whole(weights: Path) -> bool:
-    try:
-        with safe_open(weights, "np"):
-            return True
-    except (OSError, SafetensorError):
-        return False
+        if manifest is None or manifest.status != "finished":
+            return False
+        try:
+            check_weights(weights_file(self.folder, "last"))
+        except HropeError:  # the job restores them from its checkpoint, or trains them again
+            return False
+        return True
 
 
 def plan_job(settings: TrainSettings) -> Job:
@@ -74,11 +69,27 @@ def plan_job(settings: TrainSettings) -> Job:
         log.warning("%s", warning)
     check_trainable(len(store.split("train").stream), settings.model.context)
     store.split("validation")
+    settings = settings.model_copy(update={"model": with_sentence_rule(settings.model, store.info.lengths)})
     inputs = inputs_of(settings, store.info.fingerprint)
-    job = Job(settings, store, inputs, run_folder(settings, inputs))
+    key = _identity_by_precision(settings, inputs)
+    job = Job(settings, store, inputs, key, run_folder(settings, key))
     if not job.folder.exists():
-        _mention_earlier_runs(job)
+        mention_earlier_runs(settings, inputs, job.folder.parent)
     return job
+
+
+def _identity_by_precision(settings: TrainSettings, inputs: Inputs) -> str:
+    """A run under `precision=auto` is the same run as one that names the precision it got, and no other."""
+    own, as_auto, as_named = (
+        identity(each, inputs)
+        for each in (settings, settings.with_precision("auto"), settings.with_precision(settings.precision))
+    )
+    folder = run_folder(settings, as_auto)
+    if settings.precision == "auto" or run_folder(settings, as_named).exists():
+        return as_named
+    if not (folder / MANIFEST_FILE).exists():
+        return own
+    return as_auto if read_manifest(folder).precision == settings.precision else as_named
 
 
 def _check_tokens_fit(store: Store, settings: TrainSettings) -> None:
@@ -91,29 +102,3 @@ def _check_tokens_fit(store: Store, settings: TrainSettings) -> None:
             f"graft={graft.source} has {graft.shape.vocab_size} embeddings, but its tokenizer.json, with an "
             f"end-of-text token, has {store.info.vocab_size} tokens. Give the model its own tokenizer."
         )
-
-
-def _mention_earlier_runs(job: Job) -> None:
-    """The same command starts a new run once the base model, the corpus's files or their reading have changed."""
-    settings = job.settings
-    for folder in sorted(job.folder.parent.glob(f"{readable_name(settings, f'seed{settings.seed}')}-*")):
-        with suppress(HropeError):
-            earlier = read_manifest(folder)
-            base, before = settings.model.graft, earlier.config.model.graft
-            if base and before and base.source == before.source and base.revision != before.revision:
-                log.warning(
-                    "%s has changed since %s was trained on it. This is a new run. For the old model, give "
-                    "model.graft.revision=%s, and restore its files if it is a folder.",
-                    *(base.source, folder, before.revision),
-                )
-            then = job.inputs.model_copy(update={"corpus_fingerprint": earlier.corpus_fingerprint})
-            if identity(settings, then) == earlier.identity and earlier.config.corpus.is_read_like(settings.corpus):
-                store = cached_store(earlier.corpus_fingerprint, settings.cache_dir) or "<the store that it used>"
-                log.warning(
-                    "An earlier run with these settings, %s, used the old segments of this corpus: its files have "
-                    "changed, or hrope now reads them differently. This is a new run. To %s, give corpus.store=%s "
-                    "in place of the corpus's other settings.",
-                    folder,
-                    "add seeds to that one" if earlier.status == "finished" else "finish that one",
-                    store,
-                )

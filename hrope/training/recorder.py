@@ -10,12 +10,13 @@ from typing import Any
 
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.callbacks import Checkpoint, Timer
-from torch import distributed, nn
+from pytorch_lightning.callbacks import Checkpoint, Timer, WeightAveraging
+from torch import distributed
 
 from hrope.core.errors import HropeError
 from hrope.core.processes import StopRequest
-from hrope.runs.identity import weights_file
+from hrope.model.decoder import Decoder
+from hrope.runs.identity import in_short, weights_file
 from hrope.runs.manifest import RESUME_FILE, Manifest
 from hrope.runs.weights import save_weights
 from hrope.training.checkpoint import MetricsRow, RunState
@@ -23,6 +24,7 @@ from hrope.training.loggers import MetricsFile
 from hrope.training.module import LanguageModel
 from hrope.training.plan import Job, Outcome
 from hrope.training.progress import ProgressDisplay
+from hrope.training.validated import Weights, check_reproducible, copy_weights, weights_in
 
 _SECONDS_BETWEEN_SAVES = 300  # where `checkpoint_every` names no steps
 
@@ -32,32 +34,31 @@ class Interrupted(Exception):
 
 
 class RunFiles:
-    """Only the first process of a job has these."""
+    """Writes a run's weights and its manifest. Only rank zero has one."""
 
-    def __init__(self, folder: Path, manifest: Manifest, model: nn.Module) -> None:
-        self.folder, self.manifest, self.model = folder, manifest, model
-        self._unsaved_best: tuple[dict[str, torch.Tensor], int] | None = None  # weights, and their step
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self.folder, self.manifest = folder, manifest
+        self._unsaved_best: Weights | None = None
 
-    def save_weights(self, name: str | int, step: int) -> None:
-        save_weights(self.model.state_dict(), weights_file(self.folder, name), step)
+    def save_weights(self, name: str | int, weights: Weights) -> None:
+        path = weights_file(self.folder, name)
+        save_weights(weights.tensors, path, weights.step, self.manifest.identity, weights.sample)
 
-    def keep_if_best(self, row: MetricsRow, earlier: list[MetricsRow]) -> None:
+    def keep_if_best(self, weights: Weights, row: MetricsRow, earlier: list[MetricsRow]) -> None:
         """Early in a run every validation is the best so far, so the weights wait in memory for `save_best`."""
         if all(row["val_loss"] < other["val_loss"] for other in earlier if "val_loss" in other):
-            weights = {name: weight.to("cpu", copy=True) for name, weight in self.model.state_dict().items()}
-            self._unsaved_best = weights, int(row["step"])
+            self._unsaved_best = weights
 
     def save_best(self) -> None:
         if self._unsaved_best:
-            weights, step = self._unsaved_best
-            save_weights(weights, weights_file(self.folder, "best"), step)
+            self.save_weights("best", self._unsaved_best)
             self._unsaved_best = None
 
-    def publish(self, step: int, rows: list[MetricsRow], finished: bool) -> None:
+    def publish(self, weights: Weights, rows: list[MetricsRow], finished: bool) -> None:
         """Bring the last weights and the manifest up to a saved checkpoint. The manifest goes last."""
-        self.save_weights("last", step)
+        self.save_weights("last", weights)
         manifest = self.manifest
-        manifest.step = step
+        manifest.step = weights.step
         if validations := [row for row in rows if "val_loss" in row]:
             best = min(validations, key=lambda row: row["val_loss"])
             manifest.best_step, manifest.best_validation_loss = int(best["step"]), best["val_loss"]
@@ -78,11 +79,11 @@ class RunFiles:
 
 @dataclass
 class Outputs:
-    """What only the first process of a job has."""
+    """Where a job's results go. Only rank zero has these."""
 
     files: RunFiles
     display: ProgressDisplay
-    probe: Callable[[], MetricsRow]  # further values for the row of a validation
+    probe: Callable[[Decoder], MetricsRow]  # further values for the row of a validation
     tokens_per_second_at_peak: float
 
 
@@ -97,16 +98,19 @@ class Recorder(Checkpoint):
         self._ending = False  # whether a callback has asked to end the run, which waits for the end of the step
         self._out_of_time = False  # whether trainer.max_time has passed, which only interrupts the run
         self._row: MetricsRow = {}
+        self._validated: Weights | None = None  # from a validation until the end of its step
+        optimizer = [job.settings.optim.target] if job.settings.optim.target else []
+        # The outside code that could change the model, as an error message names it.
+        self._suspects = " or ".join([*map(in_short, job.settings.active_callbacks), *optimizer])
         self._host_group: Any = None
         self._totals: torch.Tensor | None = None  # set while our own checkpoint is being saved
         self._timed_from = 0, 0.0  # a step, and the clock at its end
         self._saved_at = time.monotonic()
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self.stop.listen()
-        if self.outputs and self.module.step == 0 and 0 in self.job.settings.snapshots:
-            self.outputs.files.save_weights(0, 0)
-        self._timed_from = self.module.step, time.perf_counter()
+        if self.outputs and self.module.global_step == 0 and 0 in self.job.settings.snapshots:
+            self.outputs.files.save_weights(0, self._weights())
+        self._timed_from = self.module.global_step, time.perf_counter()
 
     def on_train_batch_end(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -119,12 +123,16 @@ class Recorder(Checkpoint):
             trainer.should_stop = False
         if (batch_idx + 1) % trainer.accumulate_grad_batches:
             return
-        settings, step = self.job.settings, self.module.step
+        settings, step = self.job.settings, self.module.global_step
         trainer.should_stop = self._ending or step == settings.steps  # Lightning validates before it stops
         validates = trainer.should_stop or step % settings.validate_every == 0
         self._row = self._training_row() if validates or step == 1 or step % settings.log_every == 0 else {}
         if not validates:
             self._end_step(trainer)
+
+    def on_validation_batch_end(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
+        if not (self._validated or trainer.sanity_checking) and (self.outputs or self._suspects):
+            self._validated = copy_weights(self.module, with_sample=bool(self._suspects))
 
     def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if trainer.sanity_checking:
@@ -132,13 +140,27 @@ class Recorder(Checkpoint):
         self._row |= self.module.last_validation
         if not math.isfinite(self._row["val_loss"]):
             raise self._diverged("validation loss")
-        if self.outputs:
-            self._row |= self.outputs.probe()
-            self.outputs.files.keep_if_best(self._row, self.metrics.rows)
+        model = self.module.model
+        if self._validated and self._suspects:
+            model = check_reproducible(self.module, self._validated, self._suspects)
+        if self._validated and self.outputs:
+            self._row |= self.outputs.probe(model)
+            self.outputs.files.keep_if_best(self._validated, self._row, self.metrics.rows)
         self._end_step(trainer)
+        self._validated = None
+
+    def _weights(self) -> Weights:
+        """The weights that stand for this step: those that were validated, else any running average, else the live."""
+        if self._validated:
+            return self._validated
+        trainer, checkpoint = self.module.trainer, {"state_dict": self.module.state_dict()}
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(callback, WeightAveraging):
+                callback.on_save_checkpoint(trainer, self.module, checkpoint)
+        return weights_in(checkpoint | {"step": self.module.global_step})
 
     def _end_step(self, trainer: pl.Trainer) -> None:
-        settings, step = self.job.settings, self.module.step
+        settings, step = self.job.settings, self.module.global_step
         if self._row:
             for logger in {*trainer.loggers, self.metrics}:  # fast_dev_run takes the Trainer's loggers away
                 logger.log_metrics(self._row, step)
@@ -147,7 +169,7 @@ class Recorder(Checkpoint):
         if step in settings.snapshots:
             self._finite_totals()
             if self.outputs:
-                self.outputs.files.save_weights(step, step)
+                self.outputs.files.save_weights(step, self._weights())
         interrupted = self._told_to_stop() or self._out_of_time
         if interrupted or trainer.should_stop or self._save_is_due(trainer):
             self._save(trainer)
@@ -158,13 +180,13 @@ class Recorder(Checkpoint):
 
     def _save_is_due(self, trainer: pl.Trainer) -> bool:
         if every := self.job.settings.checkpoint_every:
-            return self.module.step % every == 0
-        # The first process's clock decides, at a row of metrics: there all have just waited for their devices.
+            return self.module.global_step % every == 0
+        # Rank zero's clock decides, at a row of metrics: there all have just waited for their devices.
         late = time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES
         return bool(self._row) and trainer.strategy.broadcast(late)
 
     def _told_to_stop(self) -> bool:
-        """Whether any process of the job has had a signal. All must stop at the same step."""
+        """Whether any rank has had a signal. All must stop at the same step."""
         if self.module.trainer.world_size > 1:
             self._host_group = self._host_group or distributed.new_group(backend="gloo")  # so that no GPU waits
             highest = torch.tensor(self.stop.signal)
@@ -175,7 +197,7 @@ class Recorder(Checkpoint):
 
     def _training_row(self) -> MetricsRow:
         """The means since the row before."""
-        settings, step = self.job.settings, self.module.step
+        settings, step = self.job.settings, self.module.global_step
         loss, norm, steps, steps_with_norm = self._finite_totals().tolist()
         self.module.totals.zero_()
         tokens_per_step = settings.batch_size * settings.model.context
@@ -184,7 +206,7 @@ class Recorder(Checkpoint):
             "step": step,
             "tokens": step * tokens_per_step,
             "train_loss": loss / steps,
-            "learning_rate": float(self.module.last_rate),
+            "learning_rate": float(self.module.last_learning_rate),
             "tokens_per_second": round(speed, 1),
         }
         if steps_with_norm:
@@ -202,8 +224,8 @@ class Recorder(Checkpoint):
         trainer.save_checkpoint(self.job.folder / RESUME_FILE, weights_only=False)
         self._totals = None
         if self.outputs:
-            self.outputs.files.publish(self.module.step, self.metrics.rows, trainer.should_stop)
-        self.saved_step, self.finished = self.module.step, trainer.should_stop
+            self.outputs.files.publish(self._weights(), self.metrics.rows, trainer.should_stop)
+        self.saved_step, self.finished = self.module.global_step, trainer.should_stop
         self._saved_at = time.monotonic()
 
     def on_save_checkpoint(
@@ -212,16 +234,17 @@ class Recorder(Checkpoint):
         if self._totals is not None:
             checkpoint |= RunState(
                 identity=self.job.identity,
-                step=self.module.step,
+                step=self.module.global_step,
                 finished=trainer.should_stop,
                 totals=self._totals,
                 rows=self.metrics.rows,
-                model=self.module.model.state_dict(),
-                optimizer=checkpoint["optimizer_states"][0],
+                sample=self._validated.sample if self._validated else (),
             )
+            if trainer.should_stop and self._validated:  # no step follows, and lost weights are restored from here
+                checkpoint["state_dict"] = {f"model.{name}": t for name, t in self._validated.tensors.items()}
 
     def _finite_totals(self) -> torch.Tensor:
-        """The module's totals, averaged over the processes. Nothing is logged or saved without this check."""
+        """The module's totals, averaged over the ranks. Nothing is logged or saved without this check."""
         totals = self.module.trainer.strategy.reduce(self.module.totals.clone(), reduce_op="mean").cpu()
         # A loss scale that has fallen below 1 means that every step overflows, and is skipped.
         if not totals.isfinite().all() or (self.module.scaler and self.module.scaler.get_scale() < 1):
@@ -231,7 +254,7 @@ class Recorder(Checkpoint):
     def _diverged(self, what: str) -> HropeError:
         kept = f"last.safetensors keeps the weights of step {self.saved_step}"
         return HropeError(
-            f"The {what} was no longer finite at step {self.module.step}, so the run has stopped; "
+            f"The {what} was no longer finite at step {self.module.global_step}, so the run has stopped; "
             f"{kept if self.saved_step else 'no weights had been saved yet'}. "
             "Lower optim.lr or raise optim.warmup_steps."
         )

@@ -10,7 +10,7 @@ defaults:
 corpora: null  # a folder or list of files, folders or prepared stores: with -m, a job for each
 graft: null  # the Hub id or folder of a pretrained model, which gets the axes as new planes
 model:
-  graft: {revision: null, planes: {paragraph: 8, sentence: 0}, train_base: false}
+  graft: {revision: null, planes: {paragraph: 8, sentence: 0}, train_base: false, start_token: auto}
 seed: 0
 tag: null  # starts a separate run with otherwise equal settings
 init_from: null  # a run folder or weights file to start from

@@ -75,6 +75,8 @@ class GraftSettings(Settings):
     revision: str | None = None  # a branch or commit. A run pins the commit, or the hash of a folder's files
     planes: dict[str, Annotated[int, Field(ge=0, le=256)]] = {"paragraph": 8, "sentence": 0}  # by axis
     train_base: bool = False  # whether the pretrained weights are trained too
+    # The id of a token that is read before each window. auto: the one that the model's tokenizer adds, if any.
+    start_token: NonNegativeInt | Literal["auto"] | None = None
     shape: BaseShape | None = None  # filled in from the model's config.json
 
     @property

@@ -23,7 +23,9 @@ from hrope.model.cost import training_bytes
 from hrope.model.transformer import Transformer
 from hrope.training.hardware import choose_hardware, fits_in_memory, micro_batch_size, peak_flops
 from hrope.training.job import train
+from hrope.training.plan import Outcome
 from stand_in import stand_in
+from tiny_models import llama2_tokenizer, save_model
 
 PROBED = ["model=random_axial", "probe_documents=4", "steps=6", "validate_every=3", "log_every=1"]
 LEARNED = ["step", "train_loss", "grad_norm", "val_loss", "well_u_min", "well_depth_within", "well_depth_true"]
@@ -223,6 +225,20 @@ def test_gpu_check_notices_a_graft_in_half_precision(tiny, tmp_path, monkeypatch
     with stand_in("cuda"):
         (check,) = gpu_check.run_checks(tmp_path, [*tiny, "model.context=128"], 2, only="graft")
     assert not check.passed and check.detail.startswith("bf16-mixed"), check
+
+
+def test_a_graft_that_once_got_half_precision_by_default_is_named_and_not_reused(tiny, tmp_path, monkeypatch, messages):
+    base = save_model(tmp_path / "base", "gpt_neox", llama2_tokenizer(), eos_token_id=2)
+    options = *tiny, f"graft={base}", "corpus.max_tokens=2000", "steps=1", f"run_root={tmp_path}/runs"
+    with stand_in("cuda"):
+        with monkeypatch.context() as patch:
+            patch.setattr(TrainSettings, "precision", "auto")
+            old = train(settings_of(*options)).detail
+        new = train(settings_of(*options)).detail
+        assert [manifest(Path(folder))["precision"] for folder in (old, new)] == ["bf16-mixed", "32-true"]
+        assert f"{old}, trained in bf16-mixed" in messages.text and "trainer.precision=bf16-mixed" in messages.text
+        assert train(settings_of(*options)) == Outcome("skipped", new)
+        assert train(settings_of(*options, "trainer.precision=bf16-mixed")) == Outcome("skipped", old)
 
 
 def test_the_chosen_gpu_is_the_one_that_is_named_and_timed(monkeypatch):

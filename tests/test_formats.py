@@ -7,7 +7,7 @@ import shutil
 import pandas as pd
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load, load_file
 
 import hrope
 from helpers import ROOT, as_text, made_up_documents, manifest, metrics, weights, write_lines
@@ -52,7 +52,7 @@ def test_an_old_store_still_gives_the_old_identity_and_an_old_checkpoint_resumes
 
 def test_old_checkpoints_load_and_vouch_for_old_weights(old):
     (folder,) = (old / "finished").iterdir()
-    original, content = weights(folder), (folder / "last.safetensors").read_bytes()
+    original = load(content := (folder / "last.safetensors").read_bytes())
     if manifest(folder)["format_version"] > 1:
         loaded = hrope.LanguageModel.load_from_checkpoint(folder / "resume.pt").model
         torch.testing.assert_close(loaded.state_dict(), original, atol=0, rtol=0)

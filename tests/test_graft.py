@@ -24,10 +24,11 @@ from hrope.core.errors import HropeError
 from hrope.explorer.reading import read
 from hrope.launch.processes import probe
 from hrope.model.base_models import fetch_weights, with_base
+from hrope.model.capture import Prefix
 from hrope.model.cost import base_weights, flops_per_token, parameter_count
 from hrope.training.job import train
 from stand_in import stand_in
-from tiny_models import ROPE, llama2_tokenizer, plain_model, save_model
+from tiny_models import ROPE, START, llama2_tokenizer, plain_model, save_model
 
 FAMILIES = {
     "llama": {
@@ -115,10 +116,44 @@ def test_the_new_planes_add_a_rotated_term_to_the_bases_own_score(base, trained)
     assert run.generate("Bane tiso.", max_tokens=3).startswith("Bane tiso.")
 
 
+def test_a_graft_reads_its_bases_start_token_in_every_path(trained, tmp_path):
+    folder = save_model(tmp_path, "llama", llama2_tokenizer(), eos_token_id=2)
+    graft = f"graft={folder}", "corpus.max_tokens=2000", "optim.lr=0.05"
+    run, without = hrope.load_run(trained(*graft)), hrope.load_run(trained(*graft, "model.graft.start_token=null"), 0)
+    assert manifest(run.folder)["config"]["model"]["graft"]["start_token"] == START and without.folder != run.folder
+    tokens, coords = run.encode("Snow fell.\n\nThe road was shut.\n\nWe stayed in.")
+    plain, close = (
+        plain_model(folder, attn_implementation="eager"),
+        partial(torch.testing.assert_close, atol=1e-4, rtol=0),
+    )
+    with torch.no_grad():
+        theirs = plain(functional.pad(tokens, (1, 0), value=START)[None], output_attentions=True)
+        close(run.at(0).model(tokens[None], coords[None]), theirs.logits[:, 1:])
+        close(run.at(0).attention(tokens, coords), torch.cat(theirs.attentions)[:, :, 1:, 1:])
+        close(without.model(tokens[None], coords[None]), plain(tokens[None]).logits)
+        hidden = run.model.hidden(tokens[None], coords[None])[0]
+
+    # After training, the paths that form the weights or use the KV cache agree with the fused one.
+    losses = functional.cross_entropy(hidden[:-1] @ run.model.head.T, tokens[1:], reduction="none")
+    explored, attention = read(run, tokens, coords, coords[:, 0], False), run.attention(tokens, coords)
+    close(explored.losses, losses)
+    close(explored.row(20, (1, 2))[0], attention[1, 2, 20, :21])
+    list(run.attention_by_layer(tokens, coords[None], 0, cache := Prefix()))
+    at = int((coords[:, 0] == 0).sum())
+    merged = run.merge(coords, at)
+    edited = torch.cat([layer.clone() for layer in run.attention_by_layer(tokens, merged[None], at, cache)])
+    close(edited, run.attention(tokens, merged)[:, :, at:])
+    assert (edited - attention[:, :, at:]).abs().max() > 0.01
+    for length in (0, 5):
+        *_, state = run.after_prefix(tokens[:length], coords[:length])(tokens[None, length:], coords[None, length:])
+        close(run.model.final_norm(state[0]), hidden[length:])
+
+
 def test_a_hub_model_is_pinned_to_its_commit_and_starts_as_it_was(prose):
     name = "EleutherAI/pythia-70m"
     module, data = hrope.build(f"graft={name}", "corpus=text", f"corpus.path={prose}", "scale=tiny", "model.context=48")
     assert len(module.model.settings.graft.revision) == 40
+    assert "start_token" not in module.model.settings.graft.model_dump(exclude_defaults=True)  # nor in its identity
     tokens, coords, _ = data.training[0]
     with torch.no_grad():
         ours, theirs = module(tokens, coords).log_softmax(-1), plain_model(name)(tokens).logits.log_softmax(-1)
@@ -139,7 +174,10 @@ def test_after_fetching_a_hub_model_loads_without_a_network(services, tiny, tmp_
 
     monkeypatch.setattr(hub, "HF_HUB_OFFLINE", True)
     module, data = hrope.build(*tiny, "graft=maker/sharded", "corpus.max_tokens=2000")
-    assert torch.equal(module.model.head, plain_model(folder).lm_head.weight) and data.training.stream.tokens[-1] == 2
+    assert (
+        torch.equal(module.model.head, plain_model(folder).lm_head.weight)
+        and data.store.split("train").stream.tokens[-1] == 2
+    )
     next(tmp_path.glob("downloads/*/snapshots/*/model-00002*")).unlink()
     with pytest.raises(HropeError, match="not reachable, so a weights file of maker/sharded"):
         fetch_weights(graft)
@@ -266,6 +304,7 @@ def test_a_changed_or_lost_base_is_refused_and_a_moved_one_is_the_same_run(base,
         ("qwen2", {}, ["model=rope"], "no axis to graft"),
         ("qwen2", {}, ["recipe=fast"], "recipe=standard"),
         ("qwen2", {}, ["model.graft.planes.paragraph=0"], "must give planes"),
+        ("qwen2", {}, ["model.graft.start_token=320"], "no token 320"),
         ("qwen2", {}, ["model.width=64"], "no effect on a graft"),
         ("qwen2", {}, ["model.context=100000"], "Lower model.context"),
         ("qwen2", {}, ["graft=null", "model.graft.train_base=true"], "needs a model to graft onto"),

@@ -37,8 +37,7 @@ class PassResults:
     def row(self, query: int, head: Head) -> tuple[Tensor, dict[str, Tensor]]:
         """Return one query's attention to the tokens up to itself, and each axis's part of its attention logits."""
         parts = {name: part[:, :, 0, : query + 1] for name, part in self.factors.parts(slice(query, query + 1)).items()}
-        attention = torch.stack(list(parts.values())).sum(dim=0).softmax(dim=-1)
-        return of_head(attention, head), {name: of_head(part, head) for name, part in parts.items()}
+        return of_head(self.factors.attention(query), head), {name: of_head(part, head) for name, part in parts.items()}
 
 
 def read(run: Run, tokens: Tensor, coords: Tensor, paragraph: Tensor, with_curves: bool) -> PassResults:

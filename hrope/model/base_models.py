@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from data_modules.build.tokenizer import download_configs
+from data_modules.build.tokenizer import download_configs, start_token
 from hrope.config import BaseShape, GraftSettings, ModelSettings, TrainSettings
 from hrope.core.errors import HropeError
 from hrope.core.files import file_digest
@@ -99,7 +99,10 @@ def _folder_revision(folder: Path) -> str:
 
 
 def with_base(settings: TrainSettings, pin: bool = True) -> TrainSettings:
-    """A graft's settings with its base's shape, tokenizer and revision. Without `pin`, only config.json is read."""
+    """A graft's settings with its base's shape, revision, tokenizer and start token.
+
+    Without `pin`, only config.json is read, for the shape.
+    """
     graft = settings.model.graft
     if graft is None:
         return settings
@@ -107,17 +110,18 @@ def with_base(settings: TrainSettings, pin: bool = True) -> TrainSettings:
     source, revision = (str(folder) if folder.is_dir() else graft.source), graft.revision
     config = _file(source, "config.json", revision)
     shape = _read_shape(config, graft.source)
-    if settings.model.context > shape.max_position_embeddings:
-        raise HropeError(
-            f"graft={graft.source} reads {shape.max_position_embeddings} tokens at most. Lower model.context."
-        )
-    corpus = settings.corpus
+    corpus, start = settings.corpus, graft.start_token
     if pin:
         # The Hub's client keeps a file in a folder that is named after the commit.
         revision = revision or _folder_revision(folder) if folder.is_dir() else config.parent.name
         corpus = corpus.model_copy(update={"tokenizer": str(_tokenizer_file(source, revision))})
+        start = start_token(corpus.tokenizer) if start == "auto" else start
+    if isinstance(start, int) and start >= shape.vocab_size:
+        raise HropeError(f"graft={graft.source} has no token {start} to start with. Change model.graft.start_token.")
+    if settings.model.context > (longest := shape.max_position_embeddings - isinstance(start, int)):
+        raise HropeError(f"graft={graft.source} reads {longest} tokens of text at most. Lower model.context.")
     model: dict[str, Any] = settings.model.model_dump() | {
-        "graft": graft.model_dump() | {"source": source, "revision": revision, "shape": shape},
+        "graft": graft.model_dump() | {"source": source, "revision": revision, "shape": shape, "start_token": start},
         "layers": shape.num_hidden_layers,
         "heads": shape.num_attention_heads,
         "width": shape.hidden_size,

@@ -58,7 +58,8 @@ class Graft(Decoder):
     ) -> None:
         super().__init__(settings, vocab_size, auto_bases)
         graft = settings.graft
-        assert graft and graft.shape
+        assert graft and graft.shape and graft.start_token != "auto"
+        self.start_token = graft.start_token
         import_transformers().AttentionInterface.register("hrope_graft", _attention)
         is_neox = graft.shape.model_type == "gpt_neox"
         options = pinned_options(graft) | ({"hidden_dropout": 0.0} if is_neox else {})  # the others have none

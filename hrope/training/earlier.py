@@ -14,7 +14,12 @@ from hrope.runs.manifest import Inputs, Manifest, read_manifest
 log = logging.getLogger("hrope")
 
 # What the commands and sweeps of formats 1 and 2 gave a model, where today's give something else.
-_OLD_DEFAULTS = {"indexing": "nested", "axes.sentence.rule": "real", "axes.token.rule": "reading_order"}
+_OLD_DEFAULTS = {
+    "indexing": "nested",
+    "axes.sentence.rule": "real",
+    "axes.token.rule": "reading_order",
+    "graft.start_token": None,
+}
 
 
 def mention_earlier_runs(settings: TrainSettings, inputs: Inputs, root: Path) -> None:

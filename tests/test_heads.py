@@ -30,7 +30,7 @@ def plant_heads(monkeypatch):
 
 
 def heads(folder, **settings):
-    return hrope.analyze(folder, "heads", **FEW | {"min_documents": 3, "first_token": "drop"} | settings)
+    return hrope.analyze(folder, "heads", **FEW | {"min_documents": 3} | settings)
 
 
 @pytest.mark.parametrize("model", ["hierarchical", "random_axial"])

@@ -47,6 +47,7 @@ def test_an_untrained_model_has_no_well_and_too_few_documents_give_no_number(tra
     assert 0 < np.abs(values(table, "depth_within") + values(table, "u_min")).max() < 0.01
     few = heads(trained(), checkpoint=0, min_documents=FEW["max_documents"] + 1).query("quantity != 'merge'")
     assert few["value"].isna().all() and set(few["status"]) == {"unsupported"}
+    assert few["note"].str.contains("9 documents").all()
 
 
 @pytest.mark.parametrize("first_token", ["drop", "keep"])

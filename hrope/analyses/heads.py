@@ -9,6 +9,7 @@ from torch import Tensor
 
 from data_modules.heldout import Window
 from hrope.analyses.well import AnalysisOfWells
+from hrope.analyses.well.flags import TOO_FEW_DOCUMENTS
 from hrope.analyses.well.sums import summing_device, within_products
 from hrope.evaluation.attention import FromPass, Reader, Seen, floored_log, labels_of
 from hrope.evaluation.boundaries import Editor, choose_sites
@@ -106,7 +107,10 @@ class Heads(AnalysisOfWells):
                 for layer, head in np.ndindex(subject.attention_shape):
                     for quantity, (values, documents) in quantities.items():
                         estimate = Estimate(float(values[layer, head]), n_documents=int(documents.sum()))
-                        row = ResultRow(group, quantity, estimate, head, flags=(EXPLORATORY,), single=True, layer=layer)
+                        flags: tuple[Flag, ...] = (EXPLORATORY,)
+                        if quantity != "merge" and np.isnan(estimate.value):
+                            flags += (TOO_FEW_DOCUMENTS(self.well.min_documents),)
+                        row = ResultRow(group, quantity, estimate, head, flags=flags, single=True, layer=layer)
                         yield from mark_without_axis([row], self.axis) if quantity == "merge" else [row]
 
     def figures(self, findings: Findings) -> Iterator[ReportFigure]:

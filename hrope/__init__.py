@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from data_modules.heldout import Window
     from hrope.api import analyze, build, figures
     from hrope.core.errors import HropeError
+    from hrope.encodings.interface import Encoding
     from hrope.positions.labels import LabelRequest
     from hrope.positions.rotary import HierarchicalRotary
     from hrope.pretrained.model import load_pretrained
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CorpusDataModule",
+    "Encoding",
     "HierarchicalRotary",
     "HropeError",
     "LabelRequest",
@@ -33,6 +35,7 @@ __all__ = [
 
 _HOMES = {
     "CorpusDataModule": "data_modules.datamodule",
+    "Encoding": "hrope.encodings.interface",
     "HierarchicalRotary": "hrope.positions.rotary",
     "HropeError": "hrope.core.errors",
     "LabelRequest": "hrope.positions.labels",
@@ -50,6 +53,8 @@ _HOMES = {
 
 def __getattr__(name: str) -> object:
     """Import on first use, so that `import hrope` costs nothing."""
+    if name == "encodings":
+        return import_module("hrope.encodings")
     if name not in _HOMES:
         raise AttributeError(f"module 'hrope' has no attribute '{name}'")
     return getattr(import_module(_HOMES[name]), name)

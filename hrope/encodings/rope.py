@@ -1,0 +1,23 @@
+"""Rotary position embedding (Su et al. 2021), as a base class for encodings that add something to it."""
+
+from torch import Tensor
+
+from hrope.encodings.interface import Coords, Encoding, Shape
+from hrope.positions.rotary import HierarchicalRotary, Rotation
+
+
+class Rope(Encoding):
+    """Rotates every pair of channels by the token coordinate. Pair `k` is the channels `2k` and `2k + 1`."""
+
+    def __init__(self, shape: Shape, base: float = 10_000) -> None:
+        super().__init__(shape)
+        self.rotary = HierarchicalRotary(shape.head_dim, planes=[shape.head_dim // 2], bases=[base])
+
+    def rotation(self, coords: Coords) -> Rotation:
+        return self.rotary.rotation(coords["token"][..., None])
+
+    def frequencies(self) -> dict[str, Tensor]:
+        return {"token": self.rotary.frequencies()}
+
+    def channel_axes(self) -> list[str]:
+        return ["token"] * self.shape.head_dim

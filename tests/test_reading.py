@@ -7,6 +7,7 @@ import torch
 
 import hrope
 from helpers import as_text, made_up_documents
+from tiny_models import llama2_tokenizer, save_tokenizer
 
 TEXT = "Bane tiso kura. Nene baba ra. Kuku so.\n\nMelso tiba. Rane ku so.\n\nBaba nene."
 
@@ -50,7 +51,7 @@ def test_in_the_first_layer_an_edit_changes_only_its_own_axiss_part(sharp, axis)
 
 
 def test_merge_then_split_restores_the_coordinates_and_a_sentence_edit_stays_in_its_paragraph(trained):
-    run = hrope.load_run(trained())
+    run = hrope.load_run(trained("model.indexing=nested"))
     coords = run.encode(TEXT)[1]
     original = coords.clone()
     for column, axis in enumerate(("paragraph", "sentence")):
@@ -64,7 +65,7 @@ def test_merge_then_split_restores_the_coordinates_and_a_sentence_edit_stays_in_
 
 
 def test_an_edit_that_cannot_be_made_says_why(trained):
-    run, flat = hrope.load_run(trained()), hrope.load_run(trained("model=rope"))
+    run, flat = hrope.load_run(trained("model.indexing=nested")), hrope.load_run(trained("model=rope"))
     coords = run.encode(TEXT)[1]
     first = int((coords[:, 0] == 0).sum())
     for call, message in (
@@ -75,7 +76,7 @@ def test_an_edit_that_cannot_be_made_says_why(trained):
         (lambda: run.merge(coords, first, axis="token"), "Choices: paragraph, sentence"),
         (lambda: flat.merge(coords, first), "no paragraph boundaries"),
         (lambda: run.encode(TEXT, layout="line"), "lines"),
-        (lambda: run.generate(" \n"), "no text"),
+        (lambda: run.encode(" \n"), "no text"),
         (lambda: run.generate("A", temperature=-1), "negative"),
         (lambda: hrope.plot_attention(run, *run.encode(TEXT), layer=2), "has 0 to 1"),
         (lambda: hrope.load_run("EleutherAI/pythia-70m"), "load_pretrained"),
@@ -105,13 +106,9 @@ def test_greedy_generation_equals_the_plain_model_fed_the_coordinates_of_its_tex
     assert len(tokens) > 32 and run.generate(prompt, 30, temperature=0) == run.decode(tokens)
 
 
-@pytest.mark.parametrize("separators", ["keep", "drop"])
-def test_new_sentences_and_paragraphs_get_the_coordinates_that_encode_gives_them(trained, monkeypatch, separators):
-    """The model is made to write a known text."""
-    run, fed = hrope.load_run(trained(f"corpus.separators={separators}")), []
-    prompt, rest = "Bane é好.\n\nKura", " nene. 好 baba." + "\n\nMelso tiba. Rane ku." * (separators == "keep")
-    (tokens, coords), start = run.encode(prompt + rest), len(run.encode(prompt)[0])
-    script = [*tokens[start:], run.corpus.split("test").stream.tokens[-1]]
+def dictate(run, script, monkeypatch):
+    """Make the model write these tokens. The returned list gains the coordinates that it is fed at each step."""
+    fed = []
     run.model.embedding.weight.data = torch.nn.functional.normalize(run.model.embedding.weight.data)
 
     def hidden(given, own):
@@ -119,10 +116,48 @@ def test_new_sentences_and_paragraphs_get_the_coordinates_that_encode_gives_them
         return run.model.embedding.weight[script[len(fed) - 1]].expand(1, 1, -1)
 
     monkeypatch.setattr(run.model, "hidden", hidden)
+    return fed
+
+
+@pytest.mark.parametrize("separators", ["keep", "drop"])
+def test_new_sentences_and_paragraphs_get_the_coordinates_that_encode_gives_them(trained, monkeypatch, separators):
+    run = hrope.load_run(trained(f"corpus.separators={separators}"))
+    prompt, rest = "Bane é好.\n\nKura", " nene. 好 baba. É so? é." + "\n\nMelso tiba. Rane ku." * (separators == "keep")
+    (tokens, coords), start = run.encode(prompt + rest), len(run.encode(prompt)[0])
+    script = [*tokens[start:], run.corpus.split("test").stream.tokens[-1]]
+    fed = dictate(run, script, monkeypatch)
     assert run.generate(prompt, 100, temperature=0) == prompt + rest and len(fed) == len(script)
-    assert fed[-1].equal(coords) and coords[-1, 0] == 1 + (separators == "keep")
-    whole = [own for own in fed if "\ufffd" not in run.decode(tokens[: len(own)])]
-    assert all(own.equal(coords[: len(own)]) for own in whole)
+    assert len(fed[-1]) == len(coords) and coords[-1, 0] == 1 + (separators == "keep")
+    assert all(own.equal(coords[: len(own)]) for own in fed)
+
+
+def test_a_boundary_that_shows_late_changes_no_coordinate_that_was_fed(trained, monkeypatch):
+    run, rest = hrope.load_run(trained()), "\n```\nbaba\n```\nKura."
+    fed = dictate(run, [*run.tokenise(rest), 0], monkeypatch)
+    assert run.generate("Bane tiso", 100, temperature=0, layout="markdown") == "Bane tiso" + rest
+    assert all(own.equal(fed[-1][: len(own)]) for own in fed) and fed[-1][-1, :2].tolist() == [2, 4]
+
+
+@pytest.mark.parametrize("prompt", ["", " \n"])
+def test_an_empty_prompt_starts_a_document_after_an_end_of_text_token(trained, monkeypatch, prompt):
+    run = hrope.load_run(trained())
+    packed = run.corpus.split("test").stream
+    start = packed.document_starts[1]
+    window = run.window(packed, "text", start - 1, start + 40)
+    first = run.model(window.tokens[None, :1], window.coords[None, :1])[0, 0].argmax()
+    assert run.generate(prompt, 1, temperature=0) == prompt + run.decode(first[first != window.tokens[0]])
+    fed = dictate(run, [*window.tokens[1:], window.tokens[0]], monkeypatch)
+    assert run.generate(prompt, 100, temperature=0) == prompt + run.decode(window.tokens[1:])
+    assert fed[-1][1:].equal(window.coords[1:] - torch.tensor([window.coords[0, 0], 0, 0]))
+    dictate(run, [*run.tokenise("\n\nBane."), window.tokens[0]], monkeypatch)
+    assert run.generate(prompt, temperature=0) == prompt + "\n\nBane."
+
+
+def test_a_stray_byte_under_byte_fallback_is_written_and_changes_no_earlier_text(trained, monkeypatch, tmp_path):
+    run = hrope.load_run(trained(f"corpus.tokenizer={save_tokenizer(tmp_path, llama2_tokenizer())}"))
+    script = map(run.tokenizer.token_to_id, ["<0xC3>", "<0xA9>", "<0x80>", "a", "<0x0A>", "<0x0A>", "b", "</s>"])
+    fed = dictate(run, list(script), monkeypatch)
+    assert run.generate("ñ", temperature=0) == "ñé\ufffda\n\nb" and fed[-1][-2:, 0].tolist() == [0, 1]
 
 
 def test_the_structure_of_given_tokens_is_that_of_the_corpus(trained):

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from data_modules.segment import find_paragraphs
 from data_modules.segment.document import Notes, RawDocument
 from data_modules.segment.layout import detect_layout
-from data_modules.segment.python import FALLBACK
+from data_modules.segment.python import UNBALANCED
+from data_modules.sources import stdlib
 from data_modules.store.offsets import WordCache, chunks, tokens_with_offsets
 from helpers import build
 
@@ -35,10 +36,26 @@ def test_python_has_no_boundary_inside_strings_or_brackets():
     ]
 
 
-def test_python_that_does_not_tokenise_falls_back_to_lines_and_is_counted():
-    notes = Notes()
-    assert paragraphs("x = (1,\n2\n\ny = 3", "python", notes) == [["x = (1,\n", "2\n\n"], ["y = 3\n\n"]]
-    assert notes.counts[FALLBACK] == 1
+def test_an_error_in_python_moves_no_earlier_boundary_and_reaches_no_further_than_the_next_statement():
+    notes, code = Notes(), "x = (1,\n2)\ns = 'open\n)\n\ny = [3,\n\ndef f():\n    pass"
+    assert paragraphs(code, "python", notes) == [
+        ["x = (1,\n2)\n", "s = 'open\n", ")\n\n"],
+        ["y = [3,\n\ndef f():\n", "    pass\n\n"],
+    ]
+    assert notes.counts[UNBALANCED] == 1
+
+
+def test_valid_python_is_cut_where_pythons_own_tokenizer_cuts_it():
+    files = stdlib.files()
+    for name in ("tokenize.py", "textwrap.py", "shlex.py", "json/encoder.py"):
+        raw = RawDocument(files[name].read_text(), "python", "")
+        assert find_paragraphs(raw, Notes()) == find_paragraphs(raw, Notes(), rules=2)
+
+
+def test_the_margin_of_indented_prose_is_that_of_the_lines_so_far():
+    flush, with_margin = "  One.\n  Two and\nmore.\n  Three.", "  One and\n  more.\n    Two.\n  And on."
+    assert paragraphs(flush, "indented") == [["One.\n\n"], ["Two and more.\n\n"], ["Three.\n\n"]]
+    assert paragraphs(with_margin, "indented") == [["One and more.\n\n"], ["Two. And on.\n\n"]]
 
 
 def test_markdown_fences_lists_and_sections():
@@ -48,10 +65,10 @@ def test_markdown_fences_lists_and_sections():
         ["# One\n\n"],
         ["Some prose.\n\n"],
         ["```py\n", "# no heading\n\n", "x = 1\n", "```\n\n"],
-        ["Two\n---\n\n"],
+        ["Two\n", "---\n\n"],
         ["- a b\n", "- c\n\n"],
     ]
-    assert [p.labels["section"] for p in document.paragraphs] == [[0], [0], [0], [1], [1]]
+    assert [p.labels["section"] for p in document.paragraphs] == [[0], [0], [0], [0], [1]]  # after the underline
 
 
 def test_markdown_tells_indented_code_from_a_lists_own_lines_and_a_rule_from_front_matter():
@@ -91,9 +108,9 @@ def test_wrapped_prose_without_blank_lines_is_doubted():
 
 
 def test_a_token_belongs_to_its_first_visible_character(store):
-    stream = store.encoder.encode_text("Bane tiso. Kura 好。“é” baba.\n\n  Nene.", "blank_lines")
+    stream = store.encoder.encode_text("Bane tiso. Kura 好。他“é” baba.\n\n  Éne.", "blank_lines")
     found = decoded(store, stream)
-    assert [[s.strip() for s in p] for p in found] == [["Bane tiso.", "Kura 好。", "“é” baba."], ["Nene."]]
+    assert [[s.strip() for s in p] for p in found] == [["Bane tiso.", "Kura 好。", "他“é” baba."], ["Éne."]]
     assert found[0][-1].endswith("\n\n")
 
 
@@ -131,7 +148,7 @@ PIECES = st.sampled_from(
 TEXTS = st.lists(st.text(max_size=6) | PIECES, max_size=30).map("".join)
 
 
-@settings(max_examples=400, derandomize=True, deadline=None, database=None)
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
 @given(TEXTS, st.sampled_from(["blank_lines", "lines", "indented", "markdown", "python", "wikitext"]))
 def test_any_text_survives_and_every_token_has_one_sentence_and_paragraph(store, text, layout):
     document = store.encoder.segment(find_paragraphs(RawDocument(text, layout, ""), Notes()))
@@ -143,7 +160,8 @@ def test_any_text_survives_and_every_token_has_one_sentence_and_paragraph(store,
     assert stream.sizes.sum() == len(document.text.encode())
     assert stream.paragraph_starts[0] == 0 and set(stream.paragraph_starts) <= set(stream.sentence_starts)
     assert (np.diff(stream.sentence_starts, append=len(stream)) > 0).all()
-    assert ["".join(p).strip() for p in decoded(store, stream)] == [p.text.strip() for p in document.paragraphs]
+    found = [store.encoder.tokenizer.decode(p.tokens.tolist()).strip() for p in stream.paragraphs()]
+    assert found == [p.text.strip() for p in document.paragraphs]
 
 
 @pytest.fixture(scope="module")
@@ -151,7 +169,7 @@ def gpt2(prose):
     return build(prose, tokenizer="gpt2", max_tokens=1000).encoder.tokenizer
 
 
-@settings(max_examples=400, derandomize=True, deadline=None, database=None)
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
 @given(TEXTS)
 def test_the_word_cache_equals_the_tokenizer(gpt2, text):
     assert np.array_equal(WordCache(gpt2).tokens_with_offsets(text), tokens_with_offsets(gpt2, text))

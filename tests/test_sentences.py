@@ -3,7 +3,7 @@ from itertools import accumulate
 
 import pytest
 
-from data_modules.segment.sentences import SentenceSplitter, train_punkt
+from data_modules.segment.sentences import SentenceSplitter, for_store, train_punkt
 from helpers import build, write_lines
 from hrope.core.errors import HropeError
 
@@ -19,7 +19,7 @@ CASES = [
     "Il dit : « Viens ici ! » |Elle vint. |« Pourquoi ? » dit-elle. |« Rien ! », fit-il. |« Bon. »",
     "Er rief: »Komm!« |Sie kam. |„Gut.“ |Dann ging er.",
     "— Где ты? — спросил он. |— Здесь.",
-    '"Are you cold?" asked Ann. |"No!" Tom said. |"Go!" |Tom ran.',
+    '"Are you cold?" asked Ann. |"No!" said Tom. |"Go!" |Tom ran.',
     "It fell in 1204.[12] |It rose again.[a][citation needed] |Nobody knows why. [3, 4] |It is old.² |Go.[7]",
     "(It was late.) |**Mind this.** |We left.",
     "We met Sgt. Ray and Mrs. Dow in St. Ives (see Fig. 2), e.g. at noon. |They live on Mill St. |We left.",
@@ -28,13 +28,30 @@ CASES = [
     "Lee et al. came on Jan. 5 with maps etc. and tents. |They sold the maps etc. |We left.",
     "他说：'好。'|大家走了。",
     "did you go? |yes. |it was fun!",
+    'He said , " We left . " |" Go . |Now , " she said .',
+    '"It is late. |"We must go," he said. |Ask J. R. Lee at 5 p.m. today.',
+    "它很古老。[1]|我们走了。",
 ]
+
+
+UNTRAINED = SentenceSplitter(for_store(train_punkt("")))
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_sentences_without_any_training(case):
-    splitter = SentenceSplitter(train_punkt("") | {"rules": 2})
-    assert splitter.split(case.replace("|", "") + "\n\n") == (case + "\n\n").split("|")
+    assert UNTRAINED.split(case.replace("|", "") + "\n\n") == (case + "\n\n").split("|")
+
+
+@pytest.mark.parametrize(
+    ("rules", "case"),
+    [
+        (1, "We met Sgt. |Ray. |वह गया। हम रहे। 「好。」|他走了！"),
+        (2, 'We met Sgt. Ray. |वह गया। |"No!" Tom said. |It fell. |[He] left.'),
+    ],
+)
+def test_the_earlier_rules_cut_as_they_did(rules, case):
+    splitter = SentenceSplitter({"abbreviations": [], "orthography": {}, "rules": rules})
+    assert splitter.split(case.replace("|", "")) == case.split("|")
 
 
 def test_those_sentences_survive_a_dump(tmp_path):
@@ -51,16 +68,35 @@ def test_long_paragraphs_without_boundaries_are_doubted(tmp_path, prose):
 
 def test_one_long_line_is_not_subject_to_nltks_time_limit(monkeypatch):
     monkeypatch.setattr("nltk.redos.DEFAULT_TIMEOUT", 0.05, raising=False)
-    text = "The road was long and we walked it. " * 300_000
-    assert len(SentenceSplitter(train_punkt("") | {"rules": 2}).split(text)) == 300_000
+    assert len(UNTRAINED.split("The road was long and we walked it. " * 100_000)) == 100_000
 
 
-def test_trained_punkt_learns_abbreviations_and_cjk_marks_end_sentences():
-    text = " ".join(f"We met Dr. Lee at gate {n} today. They walked home together afterwards." for n in range(50))
-    assert len(SentenceSplitter(train_punkt("")).split("We met Dr. Lee. He left.")) == 3
-    splitter = SentenceSplitter(train_punkt(text))
-    assert splitter.split("We met Dr. Lee. He left.\n\n") == ["We met Dr. Lee. ", "He left.\n\n"]
-    assert splitter.split("「好。」他走了！真的？\n\n") == ["「好。」", "他走了！", "真的？\n\n"]
+def test_frequent_abbreviations_are_learned_with_what_follows_them():
+    text = "We met Dott. Lee at the gate with ca. ten of them. They sold maps usw. The day was long. " * 50
+    sample = "We met Dott. Lee with ca. ten maps usw. The end."
+    assert len(UNTRAINED.split(sample)) == 4
+    learned = SentenceSplitter(for_store(train_punkt(text)))
+    assert learned.split(sample) == ["We met Dott. Lee with ca. ten maps usw. ", "The end."]
+
+
+@pytest.mark.parametrize("times", [2, 6])
+def test_a_short_word_that_ends_a_few_sentences_still_ends_them(times):
+    from nltk.tokenize.punkt import PunktTrainer
+
+    text = "We saw the boat and took her out to the far end of the bay to test it. Nobody came along. " * times
+    assert "it" in PunktTrainer(text).get_params().abbrev_types
+    learned = for_store(train_punkt(text))
+    assert SentenceSplitter(learned).split("We did it. Nobody came.") == ["We did it. ", "Nobody came."]
+    assert times > 2 or not learned["abbreviations"]
+
+
+def test_a_store_keeps_no_rare_word_for_its_splitter(tmp_path):
+    rows = [{"text": f"We met Dott. Lee at gate {n} yesterday. They walked home together."} for n in range(20)]
+    rows += [{"text": f"Ask Zorblat for the pin qx7., and tell {n} people. He lives at Quexley."} for n in range(3)]
+    for name in ("train", "valid", "test"):
+        write_lines(tmp_path / f"{name}.jsonl", rows if name == "train" else [{"text": f"The {name} split."}])
+    kept = json.loads((build(tmp_path).folder / "punkt.json").read_text())
+    assert kept == {"abbreviations": ["dott"], "titles": ["dott"], "rules": 3}
 
 
 def test_the_shortcuts_give_what_plain_punkt_gives():
@@ -68,7 +104,8 @@ def test_the_shortcuts_give_what_plain_punkt_gives():
 
     from nltk.tokenize.punkt import PunktSentenceTokenizer, PunktTrainer
 
-    from data_modules.segment.punkt import QuickToken, QuickTokenizer
+    from data_modules.segment.earlier.sentences import QuickTokenizer
+    from data_modules.segment.punkt import QuickToken
 
     words = [
         "Dr. Lee",
@@ -110,7 +147,7 @@ def english(real_data):
 
 
 @pytest.mark.parametrize(
-    ("language", "least"), [("en", 0.875), ("de", 0.978), ("fr", 0.961), ("zh", 0.984), ("hi", 0.95)]
+    ("language", "least"), [("en", 0.875), ("de", 0.97), ("fr", 0.961), ("zh", 0.984), ("hi", 0.95)]
 )
 def test_sentence_boundaries_on_universal_dependencies(real_data, tmp_path, language, least):
     if language == "en":

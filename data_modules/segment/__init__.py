@@ -4,6 +4,7 @@ import re
 
 from data_modules.segment import markdown, prose, python
 from data_modules.segment.document import RULES, Document, Notes, RawDocument
+from data_modules.segment.earlier import paragraphs as earlier
 
 # Python's str.isspace() accepts more than these; the rest stay inside their line.
 _LINE_ENDS = re.compile("\r\r\n|\r\n?|[\x0b\x85\u2028]")  # Windows makes the first of a \r\n in text mode
@@ -24,10 +25,12 @@ def clean_lines(text: str) -> list[str]:
 
 def find_paragraphs(raw: RawDocument, notes: Notes, rules: int = RULES) -> Document:
     lines = clean_lines(raw.text)
-    if raw.layout == "python":
+    if rules < 3:
+        paragraphs = earlier.paragraphs(lines, raw.layout, rules)
+    elif raw.layout == "python":
         paragraphs = python.paragraphs(lines, notes)
     elif raw.layout == "markdown":
-        paragraphs = markdown.paragraphs(lines, rules)
+        paragraphs = markdown.paragraphs(lines)
     else:
         paragraphs = prose.PARAGRAPHS[raw.layout](lines)
     return Document(paragraphs, raw.layout, id=raw.id, source=raw.id, split=raw.split)

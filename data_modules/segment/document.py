@@ -7,8 +7,10 @@ from typing import Literal
 from data_modules.settings import Layout
 
 # The rules that cut new corpora. A store names its own, so that a run encodes text the way it was trained.
-# 1: Punkt and CJK marks. 2: `marks.py`, and Markdown's front matter and indented code.
-RULES = 2
+# Since rules 3, a token's coordinates never depend on later tokens. Rules 1 and 2 are kept in `earlier/`.
+RULES = 3
+
+Kind = Literal["unsplit", "heading", "final"]
 
 
 @dataclass
@@ -34,7 +36,7 @@ class Paragraph:
     """
 
     sentences: list[str]
-    kind: Literal["unsplit", "heading", "final"] = "final"
+    kind: Kind = "final"
     labels: dict[str, list[int]] = field(default_factory=dict)
 
     @property
@@ -59,6 +61,10 @@ class Document:
     @property
     def text(self) -> str:
         return "".join(paragraph.text for paragraph in self.paragraphs)
+
+    @property
+    def sentences(self) -> list[str]:
+        return [sentence for paragraph in self.paragraphs for sentence in paragraph.sentences]
 
     @property
     def size(self) -> int:

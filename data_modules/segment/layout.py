@@ -7,19 +7,18 @@ import regex
 
 from data_modules.segment import clean_lines
 from data_modules.segment.document import Notes
-from data_modules.segment.prose import indent
+from data_modules.segment.prose import indent, is_finished
 from data_modules.settings import Layout
 
 SAMPLE_CHARS = 200_000
 _WIDEST_WRAP = 160
-_CLOSED = regex.compile(r"[.…\p{Sentence_Break=STerm}](?:\p{Sentence_Break=Close}|\h»|\[\d+\])*$")
 _SEVERAL_SENTENCES = regex.compile(
     r"[.\p{Sentence_Break=STerm}](?:\p{Sentence_Break=Close}|\[\d+\]){0,9}\s+\S|[。！？][^」』”]"
 )
 
 
 def _is_wrapped(line: str) -> bool:
-    return len(line) <= _WIDEST_WRAP and not _CLOSED.search(line[-12:])
+    return len(line) <= _WIDEST_WRAP and not is_finished(line)
 
 
 def _share(lines: list[str], test: Callable[[str], object]) -> float:

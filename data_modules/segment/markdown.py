@@ -9,25 +9,32 @@ from typing import Any
 from data_modules.segment.document import Paragraph
 from data_modules.segment.prose import SEPARATOR, label_sections, unwrap
 
-_ITEM = re.compile(r"\s*([-*+]\s|\d{1,9}[.)]\s|\|)")
+_ITEM = r"\s*([-*+](\s|$)|\d{1,9}[.)](\s|$)|\|)"
+_BEGINS_ITEM = re.compile(_ITEM)
+_BEGINS_LAST_ITEM = re.compile(rf"{_ITEM}|\s*\d{{1,9}}$")  # where the text breaks off, a number may still become one
+_ONE_SENTENCE = re.compile(rf"{_ITEM}|#|```")
 _SETTING = re.compile(r"""["']?[\w-]+["']? ?(:|=)( |$)""")
 _FRONT_MATTER_ENDS = {"---": ("---", "..."), "+++": ("+++",)}  # YAML and TOML
 
 
 @cache
-def _parser(indented_code: bool) -> Any:
+def parser(indented_code: bool) -> Any:
     from markdown_it import MarkdownIt
 
     unneeded = ["inline", "reference", "html_block"]
     return MarkdownIt("commonmark").disable(unneeded if indented_code else [*unneeded, "code"])
 
 
-def paragraphs(lines: list[str], rules: int) -> list[Paragraph]:
-    """Under the first `rules`, front matter and indented code are prose."""
-    return label_sections(list(_blocks(_without_front_matter(lines) if rules > 1 else lines, rules > 1)))
+def paragraphs(lines: list[str]) -> list[Paragraph]:
+    return label_sections(list(_blocks(without_front_matter(lines))), "#")
 
 
-def _without_front_matter(lines: list[str]) -> list[str]:
+def is_one_sentence(part: str) -> bool:
+    """Whether a part of a paragraph begins as a list item, a table row, a heading or a fence does."""
+    return bool(_ONE_SENTENCE.match(part))
+
+
+def without_front_matter(lines: list[str]) -> list[str]:
     start = next((index for index, line in enumerate(lines) if line), 0)
     ends = _FRONT_MATTER_ENDS.get(lines[start], ())
     end = next((index for index in range(start + 1, len(lines)) if lines[index] in ends), start) if ends else start
@@ -35,28 +42,35 @@ def _without_front_matter(lines: list[str]) -> list[str]:
     return lines[end + 1 :] if end > start and all(map(_SETTING.match, settings[:1])) else lines
 
 
-def _blocks(lines: list[str], indented_code: bool) -> Iterator[Paragraph]:
+def _blocks(lines: list[str]) -> Iterator[Paragraph]:
     done = 0
-    for token in _parser(indented_code).parse("\n".join(lines)):
+    for token in parser(indented_code=True).parse("\n".join(lines)):
         heading = token.type == "heading_open" and token.level == 0
         if token.map and (heading or token.type in ("fence", "code_block")):
-            yield from _text_blocks(lines[done : token.map[0]])
+            yield from _text_blocks([*lines[done : token.map[0]], ""])
             block, done = lines[slice(*token.map)], token.map[1]
-            yield Paragraph(["\n".join(block).strip() + SEPARATOR], "heading") if heading else _by_lines(block)
+            if heading:  # its last line is its underline, or all of it
+                yield Paragraph([*_parts(block[:-1]), block[-1].strip() + SEPARATOR], "heading")
+            else:
+                yield by_lines(block)
     yield from _text_blocks(lines[done:])
 
 
 def _text_blocks(lines: list[str]) -> Iterator[Paragraph]:
-    """Prose is unwrapped. A list or a table is one paragraph with a sentence for each item or row."""
-    for block in (list(group) for filled, group in groupby(lines, bool) if filled):
-        starts = [index for index, line in enumerate(block) if _ITEM.match(line)]
-        if starts[:1] == [0] or len(starts) > 1:
-            edges = sorted({0, *starts, len(block)})
-            yield _by_lines([unwrap(block[start:end]) for start, end in pairwise(edges)])
-        else:
-            yield Paragraph([unwrap(block) + SEPARATOR], "unsplit")
+    blocks = [list(group) for filled, group in groupby(lines, bool) if filled]
+    for block in blocks:
+        *parts, last = _parts(block, breaks_off=block is blocks[-1] and bool(lines[-1]))
+        yield Paragraph([*parts, last.rstrip() + SEPARATOR], "unsplit")
 
 
-def _by_lines(lines: list[str]) -> Paragraph:
+def _parts(block: list[str], breaks_off: bool = False) -> list[str]:
+    """Unwrap a block into a line for each list item or table row, and one for any prose before them."""
+    starts = [index for index, line in enumerate(block) if _BEGINS_ITEM.match(line)]
+    if breaks_off and _BEGINS_LAST_ITEM.match(block[-1]):
+        starts.append(len(block) - 1)
+    return [unwrap(block[start:end]) + "\n" for start, end in pairwise(sorted({0, *starts, len(block)}))]
+
+
+def by_lines(lines: list[str]) -> Paragraph:
     """A sentence for each line. Blank lines stay with the line before them."""
     return Paragraph(re.findall(r".+\n+", "\n".join(lines).rstrip() + SEPARATOR))

@@ -1,35 +1,38 @@
-"""Where a sentence may end, in any script, and when it goes on all the same. Unicode's properties name the marks."""
+"""Where a sentence ends, in any script. A boundary depends on nothing after the next sentence's first character."""
 
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Container, Iterator
 
 import regex
 
 _OTHER_MARK = r"[[\p{Sentence_Break=STerm}།\u037e．]--[!?]]"  # these need no space after them
 _CITATION = r" ?\[(?:\^\w{1,20}|\d[\d,–\- ]{0,20}|\p{Ll}|(?:note|nb) \d+|\w+ needed)\]|[⁰¹²³⁴-⁹†‡]"
-_CLOSER = r"""[\p{Sentence_Break=Close}*_]|\h[\p{Pf}\p{Pe}"']"""  # French puts a space before »
-# Before a space, any quote closes. Without one, Chinese quotes say which they are; for straight ones see below.
-_TIGHT_CLOSER = r"[\p{Pe}\p{Pf}]"
+_CLOSER = rf"{_CITATION}|\h?[\p{{Pe}}\p{{Pf}}]|[*_]"  # French and WikiText put a space before a closing quote
 _END = regex.compile(
-    rf"(?P<marks>[.!?]++|{_OTHER_MARK}(?:{_OTHER_MARK}|[!?])*+|;(?<=\p{{Greek}};))(*SKIP)"
-    rf"(?:(?P<tail>(?:{_CITATION}|{_CLOSER}){{0,20}})\s++|(?<![.!?;]|\d．)(?P<tight>{_TIGHT_CLOSER}*+))",
+    rf"(?P<marks>[.!?]++|;(?<=\p{{Greek}};))(*SKIP)(?P<tail>(?:{_CLOSER}|\p{{Sentence_Break=Close}}){{0,20}}+)\s++"
+    rf"|(?P<marks>{_OTHER_MARK}(?:{_OTHER_MARK}|[!?])*+)(*SKIP)(?P<tail>(?:{_CLOSER}){{0,20}}+)\s*+(?<!\d．)",
     regex.V1,
 )
-_ENDS_TIGHTLY = regex.compile(rf"""{_OTHER_MARK}["'\p{{Pe}}\p{{Pf}}]*\Z""", regex.V1 | regex.REVERSE)
+_ENDS_TIGHTLY = regex.compile(
+    rf"{_OTHER_MARK}(?:[!?]|{_CLOSER}|\h?\p{{Sentence_Break=Close}})*\Z", regex.V1 | regex.REVERSE
+)
+_CANNOT_BEGIN = regex.compile(rf"[\p{{Pe}}\p{{Pf}}\[,;:.!?，、；：،]|{_OTHER_MARK}", regex.V1)
+_NUMBERING = re.compile(r"[*_]*\d{1,3}\.")  # that a paragraph opens with
+_CAPITAL = regex.compile(r"\p{Lu}|\Z")
 
-_NUMBERING = regex.compile(r"[*_]*\d{1,3}\.")  # that a paragraph opens with
-_CANNOT_BEGIN = regex.compile(r"[\p{Pf}\p{Pe}]*(?:[,;，、；：،]|:\s|[.!?](?!\w))")
-_LOWER_CASE = regex.compile(r"(?:[—–] ?)?\p{Ll}")
-_SAID = "said|asked|replied|answered|cried|shouted|whispered|exclaimed|called|demanded"
-_DIALOGUE_TAG = regex.compile(rf"(?:\p{{Lu}}[\w.]* ){{1,2}}(?:{_SAID})(?: \w+ly)?[.,]|と|って")
+_QUOTE = re.compile("([\"“”„])|([«»])|(')")  # a group for each kind, since one kind can stand within another
+_BEFORE_A_CLOSING_QUOTE = regex.compile(r"[\p{Cased}\d.,!?]")
 
-# Punkt learns abbreviations only from a corpus that is large enough. These are known without it.
+# Abbreviations are learned only from a corpus that is large enough. These are known without it.
 _BEFORE_A_NAME = "Mr Mrs Ms Mx Messrs Dr Drs Prof Rev Fr Hon Capt Col Gen Lt Maj Sgt Cpl Adm Cmdr Gov Sen Rep Pres Mt"
-_NEVER_LAST = {*_BEFORE_A_NAME.split(), "Mme", "Mlle", "Mgr", "Hr", "Sra", "Dra", "e.g", "i.e", "cf", "vs"}
-_MONTHS = {"Jan", "Feb", "Aug", "Sept", "Oct", "Nov", "Dec"}
-_BEFORE_A_NUMBER = {"Fig", "Figs", "Eq", "No", "Nr", "Vol", "Art", "Abs", "p", "pp", *_MONTHS}
-_BEFORE_A_SMALL_LETTER = {"al", "etc", "approx", "Inc", "Ltd", "Co", "Corp", "Jr", "Sr"}
+_TITLES = {*_BEFORE_A_NAME.split(), "Mme", "Mlle", "Mgr", "Hr", "Sra", "Dra", "e.g", "i.e", "cf", "v", "vs"}
+_BEFORE_A_NUMBER = "Fig Figs Eq No Nr Vol Art Abs p pp Jan Feb Aug Sept Oct Nov Dec"
+_ABBREVIATIONS = {*_BEFORE_A_NUMBER.split(), "al", "etc", "approx", "Inc", "Ltd", "Co", "Corp", "Jr", "Sr", "St"}
+_INITIALS = regex.compile(r"(?:\p{Lu}\.-?)*\p{Lu}(?<!^I)|\p{Ll}")
+_DOTTED = regex.compile(r"(?:\p{L}{1,2}\.)+\p{L}{1,2}")  # such as "a.m"
 _SAINT = regex.compile(r"(?<!\p{Ll} [\p{Lu}\d]\w* )St\Z")  # and not a street, as in "on Mill St."
 _LONGEST_WORD = 100
+ORDINAL = "##"  # stands for any number of one or two digits, after which German writes a period
 
 
 def ends_tightly(sentence: str) -> bool:
@@ -37,38 +40,66 @@ def ends_tightly(sentence: str) -> bool:
     return bool(_ENDS_TIGHTLY.search(sentence[-200:]))
 
 
-def sentence_starts(paragraph: str, period_ends: Callable[[str, str], bool]) -> Iterator[int]:
-    """Where sentences begin, after the first. `period_ends(word, next_word)` tells a full stop from an abbreviation."""
-    cased = not paragraph.islower()  # in a text without capitals, a small letter says nothing
-    numbering = _NUMBERING.match(paragraph)
-    quotes = dict.fromkeys("\"'", (0, 0))  # how far each straight quote has been counted, and its count
-    for end in _END.finditer(paragraph, numbering.end() if numbering else 0):
-        marks, tail, start = end["marks"], end["tail"] or end["tight"], end.end()
-        if end["tight"] is not None and (quote := paragraph[start : start + 1]) in quotes:  # it closes if one is open
-            counted, count = quotes[quote]
-            quotes[quote] = start, count + paragraph.count(quote, counted, start)
-            tail, start = (quote, start + 1) if quotes[quote][1] % 2 else (tail, start)
-        if start == len(paragraph) or _CANNOT_BEGIN.match(paragraph, start):
+def bare(word: str) -> str:
+    """A word without the quotes, brackets and dashes that lead up to it."""
+    return word.rpartition("—")[2].lstrip("\"'“‘„«([_*-")
+
+
+def word_type(word: str) -> str:
+    """The form in which the learned lists hold a word."""
+    return ORDINAL if word.isdecimal() and len(word) <= 2 else word.lower()
+
+
+def sentence_starts(paragraph: str, abbreviations: Container[str], titles: Container[str]) -> Iterator[int]:
+    """Where sentences begin, after the first.
+
+    One of the `abbreviations` ends no sentence before a small letter or a digit, and one of the `titles` never does.
+    """
+    text, numbering = _quotes_as_brackets(paragraph), _NUMBERING.match(paragraph)
+    first_capital = next(_CAPITAL.finditer(text)).start()  # before any capital, a small letter says nothing
+    for end in _END.finditer(text, numbering.end() if numbering else 0):
+        marks, tail, start = end["marks"], end["tail"], end.end()
+        if start == len(text) or _CANNOT_BEGIN.match(text, start):
             continue
-        if marks[-1] == ".":
+        first = text[start]
+        if not marks.isascii():
+            goes_on = bool(tail) and first in "とっ"  # Japanese for "that", after a quotation
+        elif tail or marks[-1] != ".":
+            goes_on = (first.islower() and (bool(tail) or first_capital < start)) or first in "—–"
+        elif marks != ".":
+            goes_on = not first.isupper()
+        else:
             before = paragraph[max(end.start() - _LONGEST_WORD, 0) : end.start()]
-            following = paragraph[start : start + _LONGEST_WORD].split(maxsplit=1)[0]
-            if _goes_on(before, following) if not tail else cased and following[0].islower():
-                continue
-            word = before.rpartition(" ")[2] + marks
-            if period_ends(word, following) or (tail and period_ends(word, tail[0])):
-                yield start
-        elif not (tail and _DIALOGUE_TAG.match(paragraph, start)) and not (
-            (cased or tail) and marks.isascii() and _LOWER_CASE.match(paragraph, start)
-        ):
+            goes_on = _is_abbreviated(before, first, abbreviations, titles)
+        if not goes_on:
             yield start
 
 
-def _goes_on(before: str, following: str) -> bool:
-    """Whether the text `before` a period ends in a title, or another abbreviation that no sentence ends in."""
-    word = before[-7:].rpartition(" ")[2].lstrip("\"'“‘«([_*—-")
-    if word in _BEFORE_A_NUMBER:
-        return following[0].isdigit()
-    if word in _BEFORE_A_SMALL_LETTER:
-        return following[0].islower()
-    return word in _NEVER_LAST or (word == "St" and bool(_SAINT.search(before)))
+def _is_abbreviated(before: str, first: str, abbreviations: Container[str], titles: Container[str]) -> bool:
+    """Whether the period between the text `before` it and the character `first` only ends an abbreviation."""
+    word = bare(before.rpartition(" ")[2])
+    if not word:  # a period that stands alone, as in WikiText or in ". . ."
+        return first.islower()
+    if word in _TITLES or word_type(word) in titles or _INITIALS.fullmatch(word):
+        return True
+    if first.islower() or first.isdigit() or first == "(":
+        return word in _ABBREVIATIONS or word_type(word) in abbreviations or bool(_DOTTED.fullmatch(word))
+    return word == "St" and bool(_SAINT.search(before))
+
+
+def _quotes_as_brackets(paragraph: str) -> str:
+    """Replace each opening quote by `{` and each closing one by `}`, judging only by the text before it."""
+    opened: dict[int | None, str] = {}  # for each kind of quote that is open, the character after it
+
+    def bracket(quote: re.Match[str]) -> str:
+        previous, inside = paragraph[quote.start() - 1] if quote.start() else " ", opened.pop(quote.lastindex, "")
+        if previous.isspace():  # only a quote that opened before a space closes after one
+            opens = quote[0] in "“„«" or not inside.isspace()
+        else:
+            may_open = quote[0] in "“„«" or (quote[0] in "\"'" and not inside)
+            opens = may_open and not _BEFORE_A_CLOSING_QUOTE.match(previous)
+        if opens:
+            opened[quote.lastindex] = paragraph[quote.end() : quote.end() + 1]
+        return "{" if opens else "}"
+
+    return _QUOTE.sub(bracket, paragraph)

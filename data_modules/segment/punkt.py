@@ -1,11 +1,16 @@
-"""Shortcuts through Punkt that leave its results as they are. Importing this imports NLTK."""
+"""Learn a corpus's abbreviations with NLTK's Punkt. Importing this imports NLTK."""
 
-import re
+import gc
+from collections import Counter
 from functools import lru_cache, partial
+from itertools import pairwise
 
-from nltk.tokenize.punkt import PunktParameters, PunktSentenceTokenizer, PunktToken
+from nltk.tokenize.punkt import PunktToken, PunktTrainer
 
-_WORD_PERIOD_WORD = re.compile(r"([A-Za-z]{2,})\. +[A-Za-z]+,?")
+from data_modules.segment.marks import ORDINAL, bare, word_type
+
+# A rarer word is too little evidence, and must not be copied into run folders, which are shared.
+_LEAST_COUNT = 5
 
 
 class QuickToken(PunktToken):
@@ -18,21 +23,31 @@ class QuickToken(PunktToken):
         return self.tok.startswith("..") and super().is_ellipsis
 
 
-class QuickTokenizer(PunktSentenceTokenizer):
-    def __init__(self, parameters: PunktParameters) -> None:
-        super().__init__(parameters, token_cls=QuickToken)
-        self._doubtful = parameters.abbrev_types | {first for first, _ in parameters.collocations}
+def learn_abbreviations(text: str) -> dict[str, list[str]]:
+    """The frequent `abbreviations` of a text, and the `titles` among them: those that names follow."""
+    words = text.split()
+    counts = Counter(word_type(bare(word[:-1])) for word in words if word.endswith("."))
+    abbreviations = {word for word in _punkt_abbreviations(text) | {ORDINAL} if counts[word] >= _LEAST_COUNT}
 
-    def text_contains_sentbreak(self, text: str) -> bool:
-        """A period after a plain word ends a sentence, unless Punkt has learnt something about that word."""
-        plain = _WORD_PERIOD_WORD.fullmatch(text)
-        return bool(plain and plain.group(1).lower() not in self._doubtful) or super().text_contains_sentbreak(text)
+    # A capitalised word is a name if it is mostly written so in mid-sentence too.
+    in_mid_sentence = Counter(word.rstrip(".,") for last, word in pairwise(words) if last[-1].isalpha())
+    votes: Counter[str] = Counter()
+    for last, word in pairwise(words):
+        if last.endswith(".") and word[0].isupper() and word_type(stem := bare(last[:-1])) in abbreviations:
+            as_name, as_word = in_mid_sentence[word.rstrip(".,")], in_mid_sentence[word.rstrip(".,").lower()]
+            votes[word_type(stem)] += 1 if as_name > as_word or (not as_word and stem[0].isupper()) else -1
+    return {"abbreviations": sorted(abbreviations), "titles": sorted(+votes)}
 
-    def period_ends(self, word: str, following: str) -> bool:
-        """Whether the period at the end of `word` ends a sentence, given the word that follows it."""
-        stem = word[:-1]
-        if len(stem) > 1 and stem.isalpha() and stem.lower() not in self._doubtful:
-            return True
-        last, after = self._lang_vars.word_tokenize(word)[-1], self._lang_vars.word_tokenize(following)[:1]
-        first, *_ = self._annotate_tokens(map(QuickToken, [last, *after]))
-        return bool(first.sentbreak)
+
+def _punkt_abbreviations(text: str) -> set[str]:
+    trainer = PunktTrainer(token_cls=QuickToken)
+    collecting = gc.isenabled()
+    gc.disable()  # Punkt keeps an object for each word, which the collector would scan again and again
+    try:
+        trainer.train(text, finalize=True)
+    except (ValueError, ZeroDivisionError):
+        return set()  # Punkt's likelihood ratios are undefined on degenerate text, such as one repeated word
+    finally:
+        if collecting:
+            gc.enable()
+    return set(trainer.get_params().abbrev_types)

@@ -1,21 +1,21 @@
-"""Sentences of prose: NLTK's Punkt, trained on the corpus, and the sentence marks of all scripts."""
+"""Sentences of prose: the sentence marks of all scripts, and abbreviations that Punkt learns from the corpus."""
 
-import gc
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
-from data_modules.segment.document import RULES
+from data_modules.segment.document import RULES, Paragraph
+from data_modules.segment.markdown import is_one_sentence
 from data_modules.segment.marks import ends_tightly, sentence_starts
 from data_modules.segment.prose import SEPARATOR
+from data_modules.settings import Layout
 from hrope.core.errors import HropeError
 
 TRAINING_CHARS = 2_000_000
-_CJK_MARK = r"[。！？｡][。！？｡」』）》】〉”’]*"
-_CJK_END = re.compile(_CJK_MARK + r"\s*")
-_ENDS_WITH_CJK_MARK = re.compile(_CJK_MARK + r"\Z")
-_SPACE = re.compile(r"\s+")
+_ENDS_WITH_CJK_MARK = re.compile(r"[。！？｡][。！？｡」』）》】〉”’]*\Z")
 _WORD = re.compile(r"\S{1,100}")
 
 Parameters = dict[str, Any]
@@ -46,79 +46,59 @@ def training_text(paragraphs: Iterable[str]) -> str:
 
 
 def train_punkt(text: str) -> Parameters:
-    """Punkt's parameters as JSON data."""
+    """The abbreviations of `text`, as JSON data."""
     if not text:
-        return {"abbreviations": [], "collocations": [], "starters": [], "orthography": {}}
+        return {"abbreviations": [], "titles": []}
 
-    from nltk.tokenize.punkt import PunktTrainer
+    from data_modules.segment.punkt import learn_abbreviations
 
-    from data_modules.segment.punkt import QuickToken
-
-    trainer = PunktTrainer(token_cls=QuickToken)
-    collecting = gc.isenabled()
-    gc.disable()  # Punkt keeps an object for each word, which the collector would scan again and again
-    try:
-        trainer.train(text, finalize=True)
-    except (ValueError, ZeroDivisionError):
-        # Punkt's likelihood ratios are undefined on degenerate text, such as one repeated word.
-        return train_punkt("")
-    finally:
-        if collecting:
-            gc.enable()
-    return _as_data(trainer.get_params())
+    return learn_abbreviations(text)
 
 
 def pretrained_punkt() -> Parameters:
     from nltk.tokenize.punkt import PunktTokenizer
 
     try:
-        return _as_data(PunktTokenizer("english")._params)
+        abbreviations = sorted(PunktTokenizer("english")._params.abbrev_types)
     except LookupError:
         raise HropeError(
             "corpus.sentences=punkt_tab needs NLTK's punkt_tab data, which is not installed. Run "
             "`python -m nltk.downloader punkt_tab`, or use corpus.sentences=punkt to train Punkt on the corpus."
         ) from None
+    return {"abbreviations": abbreviations, "titles": []}
 
 
-def for_store(parameters: Parameters, is_wikitext: bool) -> Parameters:
-    """What a store keeps in punkt.json: Punkt's parameters, and the number of the rules that cut its sentences."""
-    # WikiText has spaces around every mark and quote, which leaves the later rules nothing to go by.
-    return parameters | {"rules": 1 if is_wikitext else RULES}
-
-
-def _as_data(parameters: Any) -> Parameters:
-    return {
-        "abbreviations": sorted(parameters.abbrev_types),
-        "collocations": sorted(map(list, parameters.collocations)),
-        "starters": sorted(parameters.sent_starters),
-        "orthography": {word: flags for word, flags in sorted(parameters.ortho_context.items()) if flags},
-    }
+def for_store(parameters: Parameters, is_wikitext: bool = False) -> Parameters:
+    """What a store keeps in punkt.json: the abbreviations, and the number of the rules that cut its text."""
+    return parameters | {"rules": RULES}
 
 
 class SentenceSplitter:
+    """Splits prose by the rules and abbreviations of a store's punkt.json."""
+
     def __init__(self, parameters: Parameters) -> None:
-        from nltk.tokenize.punkt import PunktParameters
-
-        from data_modules.segment.punkt import QuickTokenizer
-
-        punkt = PunktParameters()
-        punkt.abbrev_types = set(parameters["abbreviations"])
-        punkt.collocations = set(map(tuple, parameters["collocations"]))
-        punkt.sent_starters = set(parameters["starters"])
-        punkt.ortho_context.update(parameters["orthography"])
-        self._punkt = QuickTokenizer(punkt)
         self.rules: int = parameters.get("rules", 1)
+        self._starts: Callable[[str], Iterator[int]]
+        if self.rules < 3:
+            from data_modules.segment.earlier.sentences import EarlierSplitter
 
-    def split(self, paragraph: str) -> list[str]:
-        """Sentences that join to `paragraph` exactly. Whitespace stays with the sentence before it."""
-        cuts = sentence_starts(paragraph, self._punkt.period_ends) if self.rules > 1 else self._punkt_alone(paragraph)
-        return [paragraph[start:end] for start, end in pairwise(sorted({0, *cuts, len(paragraph)}))]
+            self._starts = EarlierSplitter(parameters).sentence_starts
+        else:
+            abbreviations, titles = set(parameters["abbreviations"]), set(parameters["titles"])
+            self._starts = partial(sentence_starts, abbreviations=abbreviations, titles=titles)
 
-    def _punkt_alone(self, paragraph: str) -> Iterator[int]:
-        """The cuts of the first rules."""
-        if not paragraph.isascii():
-            yield from (match.end() for match in _CJK_END.finditer(paragraph))
-        for _, end in self._punkt.span_tokenize(paragraph):
-            # Punkt also breaks inside runs such as `?!"x`; a sentence ends only before whitespace.
-            if space := _SPACE.match(paragraph, end):
-                yield space.end()
+    def split(self, prose: str) -> list[str]:
+        """Sentences that join to `prose` exactly. Whitespace stays with the sentence before it."""
+        return [prose[start:end] for start, end in pairwise(sorted({0, *self._starts(prose), len(prose)}))]
+
+    def split_paragraph(self, paragraph: Paragraph, layout: Layout) -> Paragraph:
+        """The paragraph with its prose in sentences."""
+        if layout == "markdown" and self.rules >= 3 and paragraph.kind != "final":
+            # An underlined heading reads as prose until its underline comes, so it is split like prose.
+            parts = ([part] if is_one_sentence(part) else self.split(part) for part in paragraph.sentences)
+            sentences = [sentence for part in parts for sentence in part]
+        elif paragraph.kind == "unsplit":
+            sentences = self.split(paragraph.text)
+        else:
+            return paragraph
+        return replace(paragraph, sentences=sentences, kind="heading" if paragraph.kind == "heading" else "final")

@@ -1,6 +1,7 @@
 """From paragraphs to tokens that know their sentence and paragraph."""
 
 import json
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
@@ -11,10 +12,10 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from data_modules.segment import find_paragraphs, unify_line_ends
-from data_modules.segment.document import RULES, Document, Notes, RawDocument, arrange_headings, arrange_separators
-from data_modules.segment.sentences import SentenceSplitter, train_punkt
+from data_modules.segment.document import Document, Notes, Paragraph, RawDocument, arrange_headings, arrange_separators
+from data_modules.segment.sentences import SentenceSplitter, for_store, train_punkt
 from data_modules.settings import Layout
-from data_modules.store.decoding import sentence_of_each, token_texts
+from data_modules.store.decoding import find_sentences, text_with_offsets
 from data_modules.store.offsets import WordCache, chunks, splits_at_words, tokens_with_offsets
 from data_modules.store.stream import TokenStream
 from hrope.core.errors import HropeError, unknown_choice
@@ -22,6 +23,8 @@ from hrope.core.errors import HropeError, unknown_choice
 TOKENIZER_FILE = "tokenizer.json"
 PUNKT_FILE = "punkt.json"
 _IS_SPACE = np.array([chr(code).isspace() for code in range(0x3002)])  # U+3000 is the last space
+# ASCII, Chinese characters and most of Hangul: no character with the same first byte is treated otherwise.
+_KNOWN_BY_ITS_FIRST_BYTE = re.compile("[\x00-\x7f\u4000-\u9fff\ub000-\ud7ff]")
 
 
 class Encoder:
@@ -57,65 +60,88 @@ class Encoder:
 
     def segment(self, document: Document) -> Document:
         """Split the prose into sentences and apply the heading policy."""
-        paragraphs = [
-            replace(p, sentences=self._splitter.split(p.text), kind="final") if p.kind == "unsplit" else p
-            for p in document.paragraphs
-        ]
+        paragraphs = [self._splitter.split_paragraph(paragraph, document.layout) for paragraph in document.paragraphs]
         return arrange_headings(replace(document, paragraphs=paragraphs), self.headings)
 
     def _segment_text(self, text: str, layout: Layout) -> Document:
         if layout not in get_args(Layout):
             raise unknown_choice("layout", layout, get_args(Layout))
-        document = self.segment(find_paragraphs(RawDocument(text, layout, "text"), Notes(), self._splitter.rules))
-        if not document.paragraphs:
-            raise HropeError("There is no text to encode.")
-        return document
+        return self.segment(find_paragraphs(RawDocument(text, layout, "text"), Notes(), self._splitter.rules))
 
     def encode_text(self, text: str, layout: Layout) -> TokenStream:
         """A user's text as one document. It ends in the whitespace that the text ends in, not in a separator."""
         document = self._segment_text(text, layout)
+        if not document.paragraphs:
+            raise HropeError("There is no text to encode.")
         last = document.paragraphs[-1].sentences
         last[-1] = last[-1].rstrip() + unify_line_ends(text[len(text.rstrip()) :])
         return self.encode(document)
 
     def structure_of(self, tokens: list[int], text: str, layout: Layout) -> TokenStream:
         """Tokens that are already chosen, such as a model's, in the sentences and paragraphs of their `text`."""
-        document, texts = self._segment_text(text, layout), token_texts(self.tokenizer, tokens)
-        sentence_of = sentence_of_each(texts, [s for paragraph in document.paragraphs for s in paragraph.sentences])
-        return _stream(document, np.array(tokens), sentence_of, np.array([len(text.encode()) for text in texts]))
+        if not tokens:
+            raise HropeError("There is no text to encode.")
+        document = self._segment_text(text, layout)
+        document = replace(document, paragraphs=document.paragraphs or [Paragraph([text])])
+        decoded, start, end, whole = text_with_offsets(self.tokenizer, tokens)
+        first_characters = find_sentences(self.tokenizer, decoded, document.sentences)
+        anchors, sizes = _anchors_and_sizes(decoded, start, end)
+        sentence_of = self._place(document, decoded, first_characters, anchors, whole)
+        return _stream(document, np.array(tokens), sentence_of, sizes)
 
     def encode(self, document: Document) -> TokenStream:
         """Tokenise a segmented document whole, then place each token in a sentence."""
         document = arrange_separators(document, self.separators)
-        sentences = [sentence for paragraph in document.paragraphs for sentence in paragraph.sentences]
+        sentences, text = document.sentences, document.text
         lengths = np.array([len(sentence) for sentence in sentences])
         indents = np.array([len(sentence) - len(sentence.lstrip()) for sentence in sentences])
         first_characters = np.cumsum(lengths) - lengths + indents
 
-        parts = [self._tokenise(offset, piece) for offset, piece in chunks(document.text)]
-        tokens, anchors, sizes = (np.concatenate(column) for column in zip(*parts, strict=True))
-        sentence_of = np.maximum(np.searchsorted(first_characters, anchors, side="right") - 1, 0)
-        return _stream(document, tokens, sentence_of, sizes)
+        parts = [self._tokenise(offset, piece) for offset, piece in chunks(text)]
+        tokens, anchors, whole, sizes = (np.concatenate(column) for column in zip(*parts, strict=True))
+        return _stream(document, tokens, self._place(document, text, first_characters, anchors, whole), sizes)
 
-    def _tokenise(self, offset: int, text: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Token ids, the character that each token belongs to, and the bytes of text that each adds."""
+    def _tokenise(self, offset: int, text: str) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """Token ids, their anchors, how many characters are whole after each, and their sizes."""
         tokens, start, end = self._tokens_with_offsets(text).T.astype(np.int64)
-        codes = np.frombuffer(text.encode("utf-32-le"), dtype="<u4")
-        visible = np.append(np.flatnonzero(~_IS_SPACE[np.minimum(codes, len(_IS_SPACE) - 1)]), len(text))
-        first_visible = visible[np.searchsorted(visible, start)]
-        anchors = np.maximum.accumulate(np.where(first_visible < end, first_visible, start))
+        anchors, sizes = _anchors_and_sizes(text, start, end)
+        whole = np.maximum.accumulate(np.minimum(end, np.append(start[1:], len(text))))
+        return tokens.astype(np.int32), anchors + offset, whole + offset, sizes
 
-        bytes_before = np.cumsum(np.append(0, 1 + np.searchsorted([0x80, 0x800, 0x10000], codes, side="right")))
-        reached = np.maximum.accumulate(end)
-        reached[-1:] = len(text)  # some tokenizers drop trailing whitespace
-        sizes = np.diff(bytes_before[reached], prepend=0)
-        return tokens.astype(np.int32), anchors + offset, sizes.astype(np.int32)
+    def _place(
+        self, document: Document, text: str, first_characters: np.ndarray, anchors: np.ndarray, whole: np.ndarray
+    ) -> np.ndarray:
+        """The sentence of each token, which is that of its anchor.
+
+        Within a paragraph, a sentence's first character decides that it begins. If that character takes several
+        tokens, the sentence begins only at the last of them, or the first would give the others away.
+        """
+        first_tokens = anchors.searchsorted(first_characters)
+        if not self.looks_ahead and not text.isascii():
+            waits = np.array([not _KNOWN_BY_ITS_FIRST_BYTE.match(text, at) for at in first_characters])
+            waits[np.cumsum([0, *(len(paragraph.sentences) for paragraph in document.paragraphs[:-1])])] = False
+            completing = whole.searchsorted(first_characters, side="right")
+            first_tokens = np.maximum.accumulate(np.maximum(first_tokens, completing * waits))
+        return np.maximum(first_tokens.searchsorted(np.arange(len(anchors)), side="right") - 1, 0)
+
+
+def _anchors_and_sizes(text: str, start: np.ndarray, end: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The character that each token belongs to, which is its first visible one, and the bytes of text that it adds."""
+    codes = np.frombuffer(text.encode("utf-32-le"), dtype="<u4")
+    visible = np.append(np.flatnonzero(~_IS_SPACE[np.minimum(codes, len(_IS_SPACE) - 1)]), len(text))
+    first_visible = visible[np.searchsorted(visible, start)]
+    anchors = np.maximum.accumulate(np.where(first_visible < end, first_visible, start))
+
+    bytes_before = np.cumsum(np.append(0, 1 + np.searchsorted([0x80, 0x800, 0x10000], codes, side="right")))
+    reached = np.maximum.accumulate(end)
+    reached[-1:] = len(text)  # some tokenizers drop trailing whitespace
+    return anchors, np.diff(bytes_before[reached], prepend=0).astype(np.int32)
 
 
 def untrained_encoder(tokenizer: Tokenizer) -> Encoder:
-    """For a model without a corpus. Its Punkt has learnt no abbreviations."""
+    """For a model without a corpus. It knows only the built-in abbreviations."""
     encoder = Encoder(Path(), headings="paragraph", separators="keep")
-    encoder.tokenizer, encoder._splitter = tokenizer, SentenceSplitter(train_punkt("") | {"rules": RULES})
+    encoder.tokenizer, encoder._splitter = tokenizer, SentenceSplitter(for_store(train_punkt("")))
     return encoder
 
 

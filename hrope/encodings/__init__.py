@@ -1,10 +1,37 @@
 """Position encodings: the interface, one encoding in each file, and the audit."""
 
 from hrope.encodings.alibi import Alibi
+from hrope.encodings.bipe import Bipe
+from hrope.encodings.cope import Cope
+from hrope.encodings.fire import Fire
+from hrope.encodings.fox import Fox
 from hrope.encodings.interface import Coords, Encoding, Shape
 from hrope.encodings.learned import Learned
 from hrope.encodings.nope import Nope
+from hrope.encodings.p_rope import PRope
+from hrope.encodings.path import Path
+from hrope.encodings.pope import Pope
 from hrope.encodings.rope import Rope
+from hrope.encodings.rope_2d import Rope2d
 from hrope.encodings.sinusoidal import Sinusoidal
+from hrope.encodings.t5 import T5
 
-__all__ = ["Alibi", "Coords", "Encoding", "Learned", "Nope", "Rope", "Shape", "Sinusoidal"]
+__all__ = [
+    "T5",
+    "Alibi",
+    "Bipe",
+    "Coords",
+    "Cope",
+    "Encoding",
+    "Fire",
+    "Fox",
+    "Learned",
+    "Nope",
+    "PRope",
+    "Path",
+    "Pope",
+    "Rope",
+    "Rope2d",
+    "Shape",
+    "Sinusoidal",
+]

@@ -1,0 +1,28 @@
+"""RoPE without its lowest frequencies, p-RoPE (Barbero et al. 2025)."""
+
+from torch import Tensor
+
+from hrope.encodings.common import check_setting
+from hrope.encodings.interface import UNROTATED, Shape
+from hrope.encodings.rope import Rope
+from hrope.positions.rotary import HierarchicalRotary
+
+
+class PRope(Rope):
+    """Rotates the fastest share `p` of the pairs of channels as RoPE does, and leaves the others as they are."""
+
+    shared = True
+
+    def __init__(self, shape: Shape, p: float = 0.75, base: float = 10_000) -> None:
+        super().__init__(shape)
+        check_setting("p", p, 2 / shape.head_dim, 1)
+        check_setting("base", base, 1, 1e12)
+        self.pairs = max(1, int(p * shape.head_dim // 2))
+        # A block spreads its base over its own pairs. This base gives them the frequencies that a whole head's have.
+        self.rotary = HierarchicalRotary(shape.head_dim, [self.pairs], [base ** (2 * self.pairs / shape.head_dim)])
+
+    def frequencies(self) -> dict[str, Tensor]:
+        return {"token": self.rotary.frequencies()[: self.pairs]}
+
+    def channel_axes(self) -> list[str]:
+        return ["token"] * (2 * self.pairs) + [UNROTATED] * (self.shape.head_dim - 2 * self.pairs)

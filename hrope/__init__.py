@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from data_modules.heldout import Window
     from hrope.api import analyze, build, figures
     from hrope.core.errors import HropeError
+    from hrope.encodings.audit import check_encoding
     from hrope.encodings.interface import Encoding
     from hrope.positions.labels import LabelRequest
     from hrope.positions.rotary import HierarchicalRotary
@@ -27,6 +28,7 @@ __all__ = [
     "Window",
     "analyze",
     "build",
+    "check_encoding",
     "figures",
     "load_pretrained",
     "load_run",
@@ -44,6 +46,7 @@ _HOMES = {
     "Window": "data_modules.heldout",
     "analyze": "hrope.api",
     "build": "hrope.api",
+    "check_encoding": "hrope.encodings.audit",
     "figures": "hrope.api",
     "load_pretrained": "hrope.pretrained.model",
     "load_run": "hrope.runs.run",

@@ -1,0 +1,146 @@
+"""Find the faults of an encoding in every layer of a model."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache, partial
+
+import torch
+
+from hrope.core.errors import HropeError
+from hrope.encodings.audit.calls import Crash, Fault, call
+from hrope.encodings.audit.leaks import LeakSearch
+from hrope.encodings.audit.trial import MAX_LOGITS, Maker, Pass, Trial, gradients
+from hrope.encodings.audit.windows import Windows, causal_mask
+from hrope.encodings.interface import Shape
+
+SHORT = 24  # the tokens of the windows that are cut after every token
+Draw = Callable[[tuple[str, ...], int, int], Windows]
+
+
+def require_sound(make: Maker, shape: Shape, name: str) -> None:
+    """Raise an HropeError that lists the encoding's faults, if it has any. Torch's global RNG is left as it was."""
+    found: dict[tuple[str, str], tuple[Fault, list[int]]] = {}
+    draw = cache(partial(Windows.draw, shape))
+    with isolated():
+        for layer in range(shape.layers):
+            trial = Trial(make, replace(shape, layer=layer))
+            for fault in _faults(trial, draw):
+                found.setdefault((fault.method, fault.what), (fault, []))[1].append(layer)
+            if "encoding" in vars(trial) and trial.encoding.shared:
+                break
+    if found:
+        lines = [_line(fault, layers, layer + 1) for fault, layers in found.values()]
+        raise HropeError("\n".join([f"{name} has {len(found)} fault{'s' * (len(found) > 1)}:", *lines]))
+
+
+@contextmanager
+def isolated() -> Iterator[None]:
+    """Work on a copy of the CPU's random state, and with autograd even if the caller turned it off."""
+    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
+def _line(fault: Fault, layers: list[int], instances: int) -> str:
+    where = f"layer{'s' * (len(layers) > 1)} {', '.join(map(str, layers))}"
+    where += " (every layer)" if len(layers) == instances and fault.method != "embed" else ""
+    seen = f" Seen {fault.when}." if fault.when else ""
+    return f"- In {where}, `{fault.method}` {fault.what}.{seen}" + (f"\n  {fault.fix}" if fault.fix else "")
+
+
+def _faults(trial: Trial, draw: Draw) -> Iterator[Fault]:
+    shape, search = trial.shape, LeakSearch(trial)
+    logits = shape.heads * shape.context**2
+    # Where a whole window is costly, only the first and the last layer get every check at that length.
+    thorough = shape.layer in (0, shape.layers - 1) or logits <= MAX_LOGITS // 32
+    try:
+        axes, time = tuple(trial.encoding.axes), min(SHORT, shape.context)
+        short = draw(axes, time + 1, time)
+        _check_rotated_dimension(trial, short)
+        for mode in (trial, replace(trial, training=False, gradients=False)):
+            for batch, length in ((7, time), (1, time), (2, min(2, time)), (1, 1)):
+                _check_values(mode, short.part(slice(batch), length))
+        search.in_short_windows(short)
+        if shape.context > time and not search.found:
+            fitting = max(MAX_LOGITS // 16 // logits, 2 if shape.layer == 0 and logits <= MAX_LOGITS else 1)
+            long = draw(axes, min(fitting, 6), shape.context)
+            for mode in (trial, replace(trial, training=False, gradients=False))[: 1 + thorough]:
+                _check_values(mode, _extreme(long, mode.training), backward=thorough)
+            search.in_long_windows(long, thorough)
+    except Fault as fault:
+        yield fault
+    yield from search.found.values()
+
+
+def _extreme(windows: Windows, many: bool) -> Windows:
+    """Return one window in which every token starts a segment, or none does."""
+    first = windows.part(slice(1), windows.time)
+    return replace(first, steps={axis: torch.full_like(steps, many) for axis, steps in first.steps.items()})
+
+
+def _check_values(trial: Trial, windows: Windows, backward: bool = True) -> None:
+    """Check the interface, and that the outputs and the gradients are finite."""
+    when, result = f"{trial}, with windows of {windows.time} tokens", trial.run(windows, strict=True)
+    fix = "Look for a division by zero, an overflow, or the log or root of zero or of a negative distance."
+    if "embed" in result.outputs and not result.outputs["embed"].isfinite().all():
+        raise Fault("embed", "gives a non-finite value", fix, when)
+    if not _gives_weights(result):
+        *early, last = trial.logit_methods()
+        method = next((name for name in early if not _gives_weights(replace(trial, only=name).run(windows))), last)
+        what = "gives a non-finite attention logit (NaN, +inf, or -inf for all of a query's keys)"
+        raise Fault(method, what, fix, when)
+    if not (backward and trial.gradients):
+        return
+    if windows.time > (longest := int((MAX_LOGITS / trial.shape.heads) ** 0.5)):
+        windows = windows.part(slice(1), longest)
+    del result
+    for name, values in training_gradients(trial, windows).items():
+        if not values.isfinite().all():
+            method = "embed" if name.startswith("embed") else "` or `".join(trial.logit_methods())
+            fix += " A mask or `torch.where` afterwards does not help, even above the diagonal: clamp the argument."
+            raise Fault(method, f"gives a non-finite gradient for {name.partition(':')[2]}", fix, when)
+
+
+def training_gradients(trial: Trial, windows: Windows) -> dict[str, torch.Tensor]:
+    """Return the gradients of a random loss on the embedding and on the attention weights, as "output:leaf"."""
+    found = {}
+    result = trial.run(windows)
+    for name in list(result.outputs):
+        result = trial.run(windows) if found else result  # a backward pass frees the graph
+        output, method = result.outputs[name], name
+        if name == "logits":
+            output = output.masked_fill(~causal_mask(windows.time), -torch.inf).softmax(-1)
+            method = "` or `".join(trial.logit_methods())
+        weights = torch.randn(output.shape[-2:]).expand_as(output)
+        found |= {f"{name}:{leaf}": values for leaf, values in gradients(result, output, weights, method).items()}
+    return found
+
+
+def _gives_weights(result: Pass) -> bool:
+    """Whether the softmax of each row is finite, which it is exactly if the row's maximum is."""
+    logits = result.outputs["logits"].detach()
+    above = ~causal_mask(logits.shape[-1])
+    return all(head.masked_fill(above, -torch.inf).amax(-1).isfinite().all() for head in logits.unbind(1))
+
+
+@torch.no_grad()
+def _check_rotated_dimension(trial: Trial, windows: Windows) -> None:
+    """RoPE along the heads leaks nothing, because it cancels in the logits. But it leaves no position signal."""
+    if min(trial.shape.heads, windows.time) < 2:
+        return
+    encoding, windows = trial.new_instance(), windows.part(slice(2), windows.time)
+    same = windows.q[:1, :1, :1].expand_as(windows.q)
+    tensors = (same.clone(), same.clone(), windows.x.clone())
+    try:
+        q, k = call(encoding, "rotate", tensors, windows.coords(encoding.axes), strict=False)
+    except Crash:  # the later checks report it more precisely
+        return
+    close = partial(torch.allclose, atol=1e-4)
+    if q.shape == k.shape == same.shape:
+        q, k = q.float(), k.float()
+        by_head_alone = close(q, q[:1, :, :1]) and close(q[:, 0], same[:, 0]) and not close(q, same)
+        if by_head_alone and close(q, k) and close(q.norm(dim=-1), same.norm(dim=-1)):
+            what = "rotates along the heads' axis and not along time, so the rotation cancels in the attention logits"
+            raise Fault(
+                trial.logit_methods()[0], what, "q and k are [batch, heads, time, head_dim]: time is dimension 2."
+            )

@@ -1,0 +1,173 @@
+"""Search one layer's encoding for leaks, and name the method and the input that each comes through."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from hrope.encodings.audit import probes
+from hrope.encodings.audit.calls import Crash, Fault
+from hrope.encodings.audit.probes import Probe
+from hrope.encodings.audit.trial import MAX_LOGITS, Trial, Weights, constant_buffers, trained
+from hrope.encodings.audit.windows import Windows, causal_mask
+
+ROUNDING = 1e-4  # the relative difference that float32 may explain
+
+_KINDS = {
+    "state": (
+        "keeps state from an earlier call, or has a source of randomness of its own",
+        "Drop running statistics and caches of anything that depends on the inputs. Draw from torch's global RNG.",
+    ),
+    "batch": (
+        "leaks from other examples of the batch",
+        "Do not reduce, index or reshape across dimension 0, as BatchNorm or a `.max()` without `dim` does.",
+    ),
+    "future": (
+        "leaks from later {}",
+        "Position i may use only positions up to i. Use cumsum or cummax in place of a statistic of the whole window, "
+        "pad a convolution on the left only, and mask before you normalise or sum over keys.",
+    ),
+    "backward": (
+        "leaks in the backward pass: the gradient of a token's output involves later tokens or other examples",
+        "Look at straight-through terms such as `y - y.detach()`, at hooks, and at any custom backward.",
+    ),
+    "length": (
+        "leaks the window's length: its output for a prefix is not the prefix of its output",
+        "Scale by `shape.context` or by the query's own position, not by the length or the last coordinate. "
+        "A cache that is keyed by shape, or a `reshape` in place of a `transpose`, has this effect too.",
+    ),
+    "size": (
+        "gives an example another output when it is alone in the batch",
+        "Do not use the batch's size or other examples. A cache that is keyed by shape has this effect too.",
+    ),
+}
+
+
+class LeakSearch:
+    """Collects the leaks of one layer's encoding in `found`, at most one of each kind for each output."""
+
+    def __init__(self, trial: Trial) -> None:
+        self.initial = trial
+        self.found: dict[tuple[str, str], Fault] = {}
+
+    def in_short_windows(self, windows: Windows) -> None:
+        """Cut after every token, with every choice of weights and in every mode."""
+        few, time = windows.part(slice(3), windows.time), windows.time
+        if any(probes.compare(self.initial.run(few).outputs, self.initial.run(few).outputs).values()):
+            self.initial = replace(self.initial, stateful=True)  # a step counter is no leak, but it would look like one
+        for seed, trial in enumerate(self._trials(few)):
+            trial = replace(trial, seed=seed + 100 * trial.shape.layer)
+            order = torch.randperm(windows.batch, generator=torch.Generator().manual_seed(trial.seed))
+            with suppress(*self._tolerated(trial)):
+                if trial.weights != "large" and not trial.autocast:
+                    self._judge("state", trial, few, partial(probes.histories, windows=few))
+                if any(kind == "state" for kind, _ in self.found):
+                    trial = replace(trial, stateful=True)
+                self._change(trial, windows, [order % max(time - 1, 1) + 1], halves=order % 2)
+                if trial.gradients and not trial.autocast:
+                    self._backward(trial, windows, order % time)
+                if trial.weights != "large" and not trial.autocast:
+                    self._parts(trial, few, sorted({1, min(2, time), max(time - 5 - seed, 1)}))
+                    self._judge("size", trial, few, partial(probes.parts, windows=few, lengths=[time], examples=_LAST))
+
+    def in_long_windows(self, windows: Windows, thorough: bool) -> None:
+        """Cut in a few places, with the weights that are likeliest to show a leak."""
+        batch, time, shape = windows.batch, windows.time, self.initial.shape
+        moved = self._moved(windows.part(slice(1), min(time, 16)))
+        generator = torch.Generator().manual_seed(shape.layer)
+        for trial in (moved, replace(moved, training=False, gradients=False))[: 1 + thorough]:
+            cuts = torch.randint(time // 8, time - 1, (max(batch, 2),), generator=generator) | 1  # inside any chunk
+            cuts[0] = time - 1
+            with suppress(*self._tolerated(trial)):
+                self._change(trial, windows, list(cuts.split(batch)), torch.arange(batch) % 2 if batch > 1 else None)
+                if thorough and trial.gradients:
+                    first = windows.part(slice(1), min(time, int((MAX_LOGITS / shape.heads) ** 0.5)))
+                    self._backward(trial, first, torch.tensor([first.time * 7 // 8 | 1]))
+                self._parts(trial, windows.part(slice(1), time), [time // 3 | 1])
+
+    def _trials(self, windows: Windows) -> Iterator[Trial]:
+        encoding = self.initial.encoding
+        choices: list[tuple[Weights, bool]] = [("initial", False)]
+        if trained(encoding):
+            choices += [("nudged", False), ("positive", False), ("negative", False), ("large", False)]
+        if constant_buffers(encoding):
+            choices += [("positive", True), ("negative", True), ("large", True)]
+        for weights, buffers in choices:
+            for training in (True, False):
+                yield replace(self.initial, weights=weights, buffers=buffers, training=training, gradients=training)
+        moved = self._moved(windows)
+        yield from (replace(moved, gradients=False), replace(moved, training=False), replace(moved, autocast=True))
+
+    def _moved(self, windows: Windows) -> Trial:
+        """Return the trial furthest from the initial weights in which the encoding still gives numbers."""
+        encoding = self.initial.encoding
+        choices: list[tuple[Weights, bool]] = [("positive", True)] if constant_buffers(encoding) else []
+        choices += [("positive", False), ("nudged", False)] if trained(encoding) else []
+        for weights, buffers in choices:
+            trial = replace(self.initial, weights=weights, buffers=buffers)
+            with suppress(Crash):
+                if (trial.run(windows).outputs["logits"][..., causal_mask(windows.time)] < torch.inf).all():
+                    return trial
+        return self.initial
+
+    @staticmethod
+    def _tolerated(trial: Trial) -> tuple[type[Fault], ...]:
+        """An encoding need not run with weights that the audit made up, nor in bf16."""
+        return (Crash,) if trial.weights != "initial" or trial.autocast else ()
+
+    def _change(self, trial: Trial, windows: Windows, cuts: list[Tensor], halves: Tensor | None) -> None:
+        if halves is not None:
+            others = [halves * windows.time, (1 - halves) * windows.time]
+            self._judge("batch", trial, windows, partial(probes.changed_inputs, windows=windows, cuts=others))
+        if any(kind == "batch" for kind, _ in self.found):  # which would pass for a leak from later tokens
+            windows, cuts = windows.part(slice(1), windows.time), [kept[:1] for kept in cuts]
+        self._judge("future", trial, windows, partial(probes.changed_inputs, windows=windows, cuts=cuts))
+
+    def _backward(self, trial: Trial, windows: Windows, kept: Tensor) -> None:
+        self._judge("backward", trial, windows, partial(probes.changed_gradients, windows=windows, kept=kept))
+
+    def _parts(self, trial: Trial, windows: Windows, lengths: list[int]) -> None:
+        self._judge("length", trial, windows, partial(probes.parts, windows=windows, lengths=lengths))
+
+    def _judge(self, kind: str, trial: Trial, windows: Windows, probe: Probe) -> None:
+        """Record what a probe finds, with the method and the inputs that are enough to show it."""
+        floor = ROUNDING / 10 if kind in ("length", "size") else 0.0  # matrices of another size are rounded otherwise
+        for output, size in _significant(probe, trial, floor).items():
+            known = [other for other, where in self.found if where == output]
+            if kind in known or (known and kind not in ("state", "batch", "future")):  # those follow from any leak
+                continue
+            *early, method = ["embed"] if output == "embed" else trial.logit_methods()
+            for name in reversed(early):
+                with suppress(Crash):
+                    method = name if output in _significant(probe, replace(trial, only=name), floor) else method
+            what, fix = _KINDS[kind]
+            if kind in ("batch", "future"):
+                names = [*windows.steps] if output == "embed" else ["q", "k", "x", *windows.steps]
+                names = [name for name in names if output in _significant(partial(probe, inputs=[name]), trial)]  # type: ignore[call-arg]
+                what = what.format("coordinates" if names and set(names) <= set(windows.steps) else "tokens")
+                what += f", through {' and '.join(names)}" if names else ""
+            when = f"{trial}, with windows of {windows.time} tokens, by a relative {size:.1g}"
+            self.found[kind, output] = Fault(method, what, fix, when)
+
+
+_LAST = slice(-1, None)
+
+
+def _significant(probe: Probe, trial: Trial, floor: float = 0.0) -> dict[str, float]:
+    """Return the differences that rounding does not explain.
+
+    Most causal code gives the same bits whatever comes later. Where it does not, the probe is repeated in float64:
+    a rounding error then shrinks by nine orders of magnitude, and a leak stays as it was.
+    """
+    found = {output: size for output, size in probe(trial).items() if size > floor}
+    if not found:
+        return {}
+    try:
+        precise = probe(replace(trial, float64=True))
+    except Fault:
+        return {output: size for output, size in found.items() if size > (0.5 if trial.autocast else ROUNDING)}
+    limits = {output: max(1e-5 * min(size, 1.0), 1e-13, floor) for output, size in found.items()}
+    return {output: precise[output] for output in found if precise.get(output, 0.0) > limits[output]}

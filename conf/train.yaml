@@ -8,6 +8,7 @@ defaults:
   - logger: wandb
 
 corpora: null  # a folder or list of files, folders or prepared stores: with -m, a job for each
+encoding: null  # a subclass of hrope.Encoding, such as my_ideas.MyBias; model= then picks the labels that it gets
 graft: null  # the Hub id or folder of a pretrained model, which gets the axes as new planes
 model:
   graft: {revision: null, planes: {paragraph: 8, sentence: 0}, train_base: false, start_token: auto}

@@ -77,7 +77,7 @@ def _batch(stream: TokenStream, feed: Feed, context: int, windows: list[tuple[in
         tokens[row, : stop - start] = stream.tokens[start:stop]
         targets[row, : stop - start] = stream.tokens[start + 1 : stop + 1]
         own = feed(stream, start, stop, key)
-        coords.append(own if len(own) == context else np.pad(own, ((0, context - len(own)), (0, 0))))
+        coords.append(own if len(own) == context else np.pad(own, ((0, context - len(own)), (0, 0)), "edge"))
     return Batch(*(torch.from_numpy(column).long() for column in (tokens, np.stack(coords), targets)))
 
 

@@ -107,11 +107,11 @@ def test_the_jump_equals_masked_filler_on_our_model_and_no_prefix_gives_no_displ
         weight.data *= 8 if weight.ndim == 2 else 1
     (unmoved, moved), tokens, mask = jump_states(run, 37)
     coords = torch.arange(tokens.shape[1])[None, :, None].expand(2, -1, 3)
-    x, visible = run.model.embed(tokens, coords), (mask[:, None, None] * torch.ones(55, 55).tril()).bool()
+    x, visible = run.model.embedding(tokens), (mask[:, None, None] * torch.ones(55, 55).tril()).bool()
     for layer, block in enumerate(run.model.blocks, start=1):
-        x = block.update(
-            x, functional.scaled_dot_product_attention(*block.project(x, run.model.positions.rotation(coords)), visible)
-        )
+        q, k, v = block.project(normed := block.attention_norm(x))
+        q, k = run.model.encoding().rotate(q, k, normed, dict(zip(run.axes, coords.unbind(-1), strict=True)))
+        x = block.update(x, functional.scaled_dot_product_attention(q, k, v, visible))
         assert (moved[layer] - x[:, -1]).norm() < 1e-3 * (moved[layer] - unmoved[layer]).norm()
     (alone, moved_alone), _, _ = jump_states(run, 37, prefix_tokens=0)
     assert (moved_alone - alone).norm() < 1e-4 * (moved - unmoved).norm()

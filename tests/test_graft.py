@@ -196,7 +196,7 @@ def test_a_cast_keeps_every_frequency_and_the_kernel_gets_values_as_wide_as_the_
     *_, continued = run.after_prefix(tokens[0, :9], coords[0, :9])(tokens[:, 9:], coords[:, 9:])  # as in `geometry`
     hidden = run.model.hidden(tokens, coords)
     torch.testing.assert_close(run.model.final_norm(continued), hidden[:, 9:], atol=1e-4, rtol=0)
-    assert widths == [[36, 36, 36]] * 4
+    assert widths == [[36, 36, 36]] * 2
 
     exact = {axis: frequencies.clone() for axis, frequencies in run.frequencies().items()}
     torch.nn.Sequential(run.model).half().bfloat16()

@@ -9,7 +9,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from helpers import settings_of
 from hrope import HropeError
 from hrope.model import kernels
-from hrope.model.capture import Prefix, attention_by_layer
 from hrope.model.cost import parameter_count
 from hrope.model.loss import chunked_cross_entropy
 from hrope.model.transformer import Transformer
@@ -44,29 +43,6 @@ def test_no_logit_depends_on_a_later_token(name):
     before, after = model(tokens[None], coords[None]), model(other_tokens[None], other_coords[None])
     assert torch.equal(before[:, :150], after[:, :150])
     assert not torch.allclose(before[:, 150], after[:, 150])
-
-
-@pytest.mark.parametrize("name", ALL)
-def test_captured_attention_reproduces_the_fused_output(name):
-    model, (tokens, coords) = sharp_model(name), window()
-    fused = list(model.residual_stream(tokens[None], coords[None]))
-    for layer, weights in enumerate(attention_by_layer(model, tokens, coords[None])):
-        block, x = model.blocks[layer], fused[layer]
-        torch.testing.assert_close(
-            block.update(x, weights @ block.project(x, None)[2]), fused[layer + 1], atol=1e-4, rtol=0
-        )
-        assert weights.triu(1).max() == 0 and weights[..., -1, :].max() > 2 / 200  # not uniform
-
-
-@pytest.mark.parametrize("name", ["hierarchical", "alibi", "learned"])
-def test_reusing_the_prefix_equals_a_whole_pass(name):
-    model, (tokens, coords), prefix = sharp_model(name), window(), Prefix()
-    list(attention_by_layer(model, tokens, coords[None], 0, prefix))
-    edited = coords.repeat(2, 1, 1)
-    edited[0, 50:] += 2
-    parts = attention_by_layer(model, tokens, edited, 50, prefix)
-    for part, whole in zip(parts, attention_by_layer(model, tokens, edited), strict=True):
-        torch.testing.assert_close(part, whole[:, :, 50:], atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -142,24 +118,24 @@ def test_alibi_has_the_slopes_of_transformers(heads):
 
     model, coords = sharp_model("alibi", f"model.heads={heads}", "model.width=48"), window(9)[1][None]
     theirs = build_alibi_tensor(torch.ones(1, 9), heads, torch.float32)[:, 0]
-    torch.testing.assert_close(model.positions.bias(coords, coords)[0, :, -1], theirs - theirs[:, -1:])
+    torch.testing.assert_close(model.positions.bias({"token": coords[..., 2]})[0, :, -1], theirs - theirs[:, -1:])
 
 
 def test_a_learned_table_interpolates_and_refuses_to_run_past_its_end():
     scheme = sharp_model("learned").positions
     torch.testing.assert_close(
-        scheme.embedding(torch.full((1, 3), 4.25))[0], 0.75 * scheme.table[4] + 0.25 * scheme.table[5]
+        scheme.embed({"token": torch.tensor([4.25])})[0], 0.75 * scheme.table[4] + 0.25 * scheme.table[5]
     )
     with pytest.raises(HropeError, match="0 to 255"):
-        scheme.embedding(torch.full((1, 3), 256))
+        scheme.embed({"token": torch.tensor([256])})
 
 
 @pytest.mark.parametrize("name", ["sinusoidal", "alibi"])
 def test_a_default_dtype_of_bfloat16_rounds_no_frequency_or_slope(name):
-    scheme, coords = sharp_model(name, "model.heads=12", "model.width=48").positions, window()[1][None]
-    exact = scheme.embedding(coords), scheme.bias(coords, coords)
+    scheme, coords = sharp_model(name, "model.heads=12", "model.width=48").positions, {"token": torch.arange(200)[None]}
+    exact = scheme.embed(coords), scheme.bias(coords)
     with HalfPrecision("bf16-true").forward_context():
-        torch.testing.assert_close((scheme.embedding(coords), scheme.bias(coords, coords)), exact, atol=0, rtol=0)
+        torch.testing.assert_close((scheme.embed(coords), scheme.bias(coords)), exact, atol=0, rtol=0)
 
 
 def gradients(model, tokens, coords):

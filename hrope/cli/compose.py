@@ -63,6 +63,10 @@ def plain(config: DictConfig) -> dict[str, Any]:
     if "graft" in data:
         source = data.pop("graft")
         data["model"]["graft"] = source and data["model"]["graft"] | {"source": source}
+    if (target := data.pop("encoding", None)) is not None:
+        if "_target_" in (arguments := data["model"].get("encoding") or {}):
+            raise HropeError(f"model={data['model']['name']} has an encoding of its own. Use model=hierarchical.")
+        data["model"]["encoding"] = arguments | {"_target_": target}
     if (entry := data.pop("corpora", None)) is not None:
         if data["corpus"]["source"] not in ("text", "segmented"):
             raise HropeError(f"corpora= reads your own files. Give corpus=text, not corpus={data['corpus']['name']}.")
@@ -116,6 +120,7 @@ def combinations(axes: Mapping[str, list[str]]) -> list[list[str]]:
 def refuse_idle_settings(arguments: Arguments, data: Mapping[str, Any] | DictConfig) -> None:
     """A prepared store and a pretrained model have settings of their own, so the user's would be ignored."""
     has_store, has_base = (data.get("corpus") or {}).get("store") is not None, data.get("graft") is not None
+    has_encoding = data.get("encoding") or (data.get("model") or {}).get("encoding")
     for key in arguments.keys():  # noqa: SIM118
         if has_store and key.startswith("corpus.") and key != "corpus.store":
             raise HropeError(f"{key} has no effect on a prepared store. Give it to hrope-prepare instead.")
@@ -124,6 +129,8 @@ def refuse_idle_settings(arguments: Arguments, data: Mapping[str, Any] | DictCon
                 f"{key} has no effect on a graft, which keeps its base model's shape, tokenizer and token planes. "
                 "model.graft.planes sets the new ones."
             )
+        if has_encoding and re.fullmatch(r"model\.axes\.\w+\.(share|base|top|learnable)", key):
+            raise HropeError(f"{key} has no effect on that encoding. Its own settings are under model.encoding.")
         if not has_base and key.startswith("model.graft"):
             raise HropeError(f"{key} needs a model to graft onto. Add graft=<Hub id or folder>.")
 

@@ -22,6 +22,10 @@ class Plugin(Settings):
 
     target: str = Field(alias="_target_")
 
+    @property
+    def name(self) -> str:
+        return self.target.rpartition(".")[2]
+
     def load(self) -> partial[Any]:
         module, _, name = self.target.rpartition(".")
         try:
@@ -46,6 +50,13 @@ class Plugin(Settings):
         else:
             raise HropeError(f"{self.target} has no source file, so edits could not be noticed. Put it in one.")
         return digest([hashlib.sha256(file.read_bytes()).hexdigest() for file in files])[:16]
+
+
+def not_allowed(who: str, plugin: Plugin) -> HropeError:
+    return HropeError(
+        f"{who} needs {plugin.target}, which is not part of hrope. If you trust that code, allow it with "
+        "allow_code=true (in Python: allow_code=True)."
+    )
 
 
 def plugins_in(value: Any) -> Iterator[Plugin]:

@@ -42,7 +42,7 @@ class PassResults:
 
 def read(run: Run, tokens: Tensor, coords: Tensor, paragraph: Tensor, with_curves: bool) -> PassResults:
     """Run the model. The maps and curves go by `paragraph`, the text's own labels, so that edits can be compared."""
-    prefix, maps, sums = Prefix(keeps_losses=True, keeps_queries=True), [], []
+    prefix, maps, sums = Prefix(keeps_losses=True, keeps_logits=True), [], []
 
     def layers() -> Iterator[Tensor]:
         for attention in run.attention_by_layer(tokens, coords[None], 0, prefix):
@@ -53,7 +53,7 @@ def read(run: Run, tokens: Tensor, coords: Tensor, paragraph: Tensor, with_curve
 
     log_attention = log_mean_attention(layers())[0]
     assert prefix.losses is not None
-    factors = ScoreFactors.left_by(prefix, run.model, coords)
+    factors = ScoreFactors.left_by(prefix, run.model)
     return PassResults(factors, prefix.losses[0], log_attention, torch.stack(maps), _fit(sums) if sums else None)
 
 

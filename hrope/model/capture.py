@@ -8,11 +8,13 @@ from itertools import count, islice
 import torch
 from torch import Tensor
 
+from hrope.model.attention import Logits
 from hrope.model.decoder import Decoder, prepend_start
-from hrope.model.kernels import fused_attention
 from hrope.model.loss import token_losses
 
-_CPU_QUERY_BLOCK = 128  # a block needs only the keys up to its end, which skips most of the masked half
+# On a CPU, a block of queries needs only the keys up to its end, which skips most of the masked half. A GPU is
+# better served by the fewest operations, and takes all queries at once.
+_CPU_QUERY_BLOCK = 128
 
 # From tokens [batch, time] and their coords to the residual stream [batch, time, width], layer by layer.
 Continuation = Callable[[Tensor, Tensor], Iterator[Tensor]]
@@ -24,10 +26,10 @@ class Prefix:
 
     keeps_keys: bool = True
     keeps_losses: bool = False
-    keeps_queries: bool = False
-    queries: list[Tensor] = field(default_factory=list)  # scaled, so that queries @ keys.mT are the logits
+    keeps_logits: bool = False
     keys: list[Tensor] = field(default_factory=list)  # per layer: [windows, heads, time, head_dim]
     values: list[Tensor] = field(default_factory=list)
+    logits: list[Logits] = field(default_factory=list)
     losses: Tensor | None = None  # [windows, time - 1]; None from a model that needs a pass of its own for them
     row: int = 0  # the window that `before` takes
 
@@ -36,8 +38,6 @@ class Prefix:
 
     def before(self, layer: int, length: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Prepend the cached keys and values of the first `length` tokens."""
-        if not length:
-            return keys, values
         size = keys.shape[0], -1, -1, -1
         return (
             torch.cat((self.keys[layer][self.row, :, :length].expand(size), keys), dim=2),
@@ -56,95 +56,73 @@ def attention_by_layer(
     column, so each row lacks the share of attention that goes to it.
     """
     skipped, (tokens, coords) = model.start_length, prepend_start(model.start_token, tokens, coords)
-    first_query = first_query and first_query + skipped
-    (batch, length, _), prefix = coords.shape, prefix or Prefix(keeps_keys=False)
-    tokens, query_coords = tokens.expand(batch, -1), coords[:, first_query:]
-    weights = model.head.new_zeros(batch, model.settings.heads, length - first_query, length)
-    weigh = (_attend_in_blocks if weights.is_cpu else _attend_at_once)(
-        weights, model.positions.bias(query_coords, coords)
-    )
-    with_losses, layers = prefix.keeps_losses and not first_query, count()
-
-    def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor | None:
-        layer = next(layers)
-        if first_query:
-            keys, values = prefix.before(layer, first_query, keys, values)
-        elif prefix.keeps_keys:
-            prefix.keys.append(keys)
-            prefix.values.append(values.contiguous())  # a view would keep the queries and keys twice
-        if prefix.keeps_queries:
-            prefix.queries.append(queries)
-        return weigh(queries, keys, values if with_losses or layer < model.settings.layers - 1 else None)
-
-    for state in islice(model.residual_stream(tokens[:, first_query:], query_coords, attend), 1, None):
+    tokens, prefix = tokens.expand(len(coords), -1), prefix or Prefix(keeps_keys=False)
+    with_losses, queries = prefix.keeps_losses and not first_query, coords.shape[1] - skipped - first_query
+    layers = _forward(model, tokens, coords, first_query and first_query + skipped, prefix, with_losses)
+    for state, weights in islice(layers, 1, None):
         last = state
-        yield weights[:, :, 0 if first_query else skipped :, skipped:]
+        yield weights[:, :, weights.shape[2] - queries :, skipped:]
     if with_losses:
         prefix.losses = next_token_losses(model.final_norm(last[:, skipped:-1]), model.head, tokens[:, skipped:])
+
+
+def after_prefix(model: Decoder, prefix_tokens: Tensor, prefix_coords: Tensor) -> Continuation:
+    """Run a model on the prefix once, for any number of continuations."""
+    prefix, device = Prefix(), model.head.device
+    earlier = prepend_start(model.start_token, prefix_tokens[None].to(device), prefix_coords[None].to(device))
+    if length := earlier[0].shape[1]:
+        for _ in _forward(model, *earlier, 0, prefix, False):
+            pass
+
+    def continuation(tokens: Tensor, coords: Tensor) -> Iterator[Tensor]:
+        whole = [
+            torch.cat((first.expand(len(tokens), *first.shape[1:]), later.to(device)), dim=1)
+            for first, later in zip(earlier, (tokens, coords), strict=True)
+        ]
+        layers = _forward(model, whole[0], whole[1], length, prefix if length else Prefix(keeps_keys=False), True)
+        return (state[:, -tokens.shape[1] :] for state, _ in layers)
+
+    return continuation
+
+
+@torch.no_grad()
+def _forward(
+    model: Decoder, tokens: Tensor, coords: Tensor, cached: int, prefix: Prefix, needs_output: bool
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield the embeddings and then each block's output, each with the attention weights of the latest block.
+
+    `prefix` has the first `cached` tokens, which are not run again if the encoding allows. With none, it is filled.
+    """
+    first, (batch, length, _) = cached if model.allows_cache else 0, coords.shape
+    weights, layers = model.head.new_zeros(batch, model.settings.heads, length - first, length), count()
+    size = _CPU_QUERY_BLOCK if weights.is_cpu else length - first
+    later = weights.new_ones(size, size).triu(1).bool()
+
+    def observe(logits: Logits, values: Tensor) -> Tensor | None:
+        layer, keys = next(layers), logits.keys
+        if first:
+            keys, values = prefix.before(layer, first, keys, values)
+        logits, values = logits._replace(keys=keys.contiguous()), values.contiguous()
+        if not cached and prefix.keeps_keys and model.allows_cache:
+            prefix.keys.append(logits.keys)
+            prefix.values.append(values)
+        if not cached and prefix.keeps_logits:
+            prefix.logits.append(logits)
+        attended = []
+        for start in range(0, length - first, size):
+            rows, visible = slice(start, start + size), min(first + start + size, length)
+            block = logits.block(rows, visible)
+            block[..., first + start :].masked_fill_(later[: block.shape[2], : block.shape[2]], -math.inf)
+            weights[:, :, rows, :visible] = torch.softmax(block, dim=-1, out=block)
+            if needs_output or layer < model.settings.layers - 1:
+                attended.append(block @ values[:, :, :visible])
+        return torch.cat(attended, dim=2) if attended else None
+
+    for state in model.residual_stream(tokens[:, first:], coords, observe):
+        yield state, weights
 
 
 def next_token_losses(hidden: Tensor, head: Tensor, tokens: Tensor) -> Tensor:
     """The losses [..., time - 1] of all tokens but the first, from the final states of all but the last."""
     targets = tokens[..., 1:]
     return token_losses(hidden.flatten(0, -2), head, targets.flatten()).view(targets.shape)
-
-
-# From scaled queries, keys and perhaps values to what the queries read. The attention weights are written to `out`.
-Weigh = Callable[[Tensor, Tensor, Tensor | None], Tensor | None]
-
-
-def _attend_at_once(out: Tensor, bias: Tensor | None) -> Weigh:
-    """Form all the weights at once. That takes the fewest operations, which suits a GPU."""
-    rows, length = out.shape[2:]
-    mask = out.new_full((rows, length), -math.inf).triu(length - rows + 1)
-    mask = mask if bias is None else mask + bias
-
-    def attend(queries: Tensor, keys: Tensor, values: Tensor | None) -> Tensor | None:
-        torch.softmax((queries @ keys.mT).add_(mask), dim=-1, out=out)
-        return None if values is None else out @ values
-
-    return attend
-
-
-def _attend_in_blocks(out: Tensor, bias: Tensor | None) -> Weigh:
-    """Form the weights for a block of queries at a time. That takes the least arithmetic, which suits a CPU."""
-    rows, earlier = out.shape[2], out.shape[3] - out.shape[2]
-    future = out.new_full((_CPU_QUERY_BLOCK, _CPU_QUERY_BLOCK), -math.inf).triu(1)
-
-    def attend(queries: Tensor, keys: Tensor, values: Tensor | None) -> Tensor | None:
-        keys, values, attended = keys.contiguous(), None if values is None else values.contiguous(), []
-        for start in range(0, rows, _CPU_QUERY_BLOCK):
-            stop = min(start + _CPU_QUERY_BLOCK, rows)
-            visible = earlier + stop
-            logits = queries[:, :, start:stop] @ keys[:, :, :visible].mT
-            if bias is not None:
-                logits += bias[:, :, start:stop, :visible]
-            logits[..., earlier + start :] += future[: stop - start, : stop - start]
-            weights = torch.softmax(logits, dim=-1, out=logits)
-            out[:, :, start:stop, :visible] = weights
-            if values is not None:
-                attended.append(weights @ values[:, :, :visible])
-        return torch.cat(attended, dim=2) if attended else None
-
-    return attend
-
-
-def after_prefix(model: Decoder, prefix_tokens: Tensor, prefix_coords: Tensor) -> Continuation:
-    """Run a rotary model on the prefix once, for any number of continuations."""
-    prefix, length, device = Prefix(), model.start_length + len(prefix_tokens), model.head.device
-    if length:
-        for _ in attention_by_layer(model, prefix_tokens.to(device), prefix_coords[None].to(device), 0, prefix):
-            pass
-
-    @torch.no_grad()
-    def continuation(tokens: Tensor, coords: Tensor) -> Iterator[Tensor]:
-        time, layers = tokens.shape[1], count()
-        visible = torch.ones(time, length + time, dtype=torch.bool, device=device).tril(length)
-
-        def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-            keys, values = prefix.before(next(layers), length, keys, values)
-            return fused_attention(queries, keys, values, visible)
-
-        yield from model.residual_stream(tokens.to(device), coords.to(device), attend)
-
-    return continuation

@@ -1,6 +1,8 @@
-"""A model's size and arithmetic, from its settings alone."""
+"""A model's size and arithmetic, from its settings and its encoding."""
 
 from hrope.config import BaseShape, ModelSettings
+from hrope.encodings.build import build_encodings
+from hrope.encodings.interface import overrides
 
 
 def _is_gated(base: BaseShape) -> bool:
@@ -26,14 +28,11 @@ def _new_planes(settings: ModelSettings) -> int:
 
 def parameter_count(settings: ModelSettings, vocab_size: int) -> int:
     """Those that are trained."""
-    width = settings.width
-    table = settings.context * width if settings.scheme == "learned" else 0
-    axes = zip(settings.axes.items(), settings.planes, strict=True)
-    frequencies = sum(n for (name, axis), n in axes if axis.learnable and settings.sees(name))
-    table += frequencies if settings.scheme == "rotary" else 0
+    width, encodings = settings.width, build_encodings(settings, None, 0)
+    own = sum(weight.numel() for encoding in encodings for weight in encoding.parameters() if weight.requires_grad)
     if settings.graft and (base := settings.graft.shape):
-        return _new_planes(settings) + table + base_weights(base) * settings.graft.train_base
-    return settings.layers * (12 * width**2 + 2 * width) + (vocab_size + 1) * width + table
+        return _new_planes(settings) + own + base_weights(base) * settings.graft.train_base
+    return settings.layers * (12 * width**2 + 2 * width) + (vocab_size + 1) * width + own
 
 
 def flops_per_token(settings: ModelSettings, vocab_size: int) -> int:
@@ -57,6 +56,9 @@ def training_bytes(settings: ModelSettings, vocab_size: int, micro_batch_size: i
     if settings.graft and (base := settings.graft.shape):
         per_token = 18 * settings.width + (8 if _is_gated(base) else 4) * base.intermediate_size
         frozen = 0 if settings.graft.train_base else base_weights(base)
+    encoding = build_encodings(settings, None, 0)[0]
+    if overrides(encoding, "logits") or (overrides(encoding, "bias") and list(encoding.parameters())):
+        per_token += 8 * settings.heads * settings.context  # the logits and the attention weights are kept too
     activations = (
         micro_batch_size * settings.context * settings.layers * per_token * (2 if precision == "32-true" else 1)
     )

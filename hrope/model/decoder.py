@@ -1,6 +1,7 @@
 """What training and the analyses ask of a language model: one trained from scratch, or a graft."""
 
 from collections.abc import Callable, Iterator, Mapping
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -9,14 +10,10 @@ from torch.utils.checkpoint import checkpoint
 
 from data_modules.settings import TOKEN_COLUMN
 from hrope.config import ModelSettings
+from hrope.encodings.build import build_encodings
+from hrope.encodings.interface import Encoding, overrides
+from hrope.model.attention import Observer, allows_cache
 from hrope.model.loss import chunked_cross_entropy
-from hrope.positions.schemes import PositionScheme
-
-UNROTATED = "unrotated"
-
-# Takes the place of a layer's attention: from its scaled queries, keys and values [batch, heads, time, channels]
-# to what the queries read. It may return None in the last layer, whose output then means nothing.
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor | None]
 
 
 def prepend_start(start_token: int | None, tokens: Tensor, coords: Tensor) -> tuple[Tensor, Tensor]:
@@ -34,7 +31,7 @@ def prepend_start(start_token: int | None, tokens: Tensor, coords: Tensor) -> tu
 class Decoder(nn.Module):
     """A causal language model. Its methods take tokens [batch, time] and their coords [batch, time, axes]."""
 
-    positions: PositionScheme
+    positions: Encoding | nn.ModuleList  # the one encoding of all layers, or one for each
     final_norm: Callable[[Tensor], Tensor]
     start_token: int | None = None  # read before each window, and left out of the hidden states and logits
 
@@ -43,6 +40,18 @@ class Decoder(nn.Module):
         self.settings, self.vocab_size, self.auto_bases = settings, vocab_size, dict(auto_bases or {})
         self.activation_checkpointing = False
         self._compiled_block: Callable[..., Tensor] | None = None
+
+    def _add_encodings(self, seed: int) -> None:
+        encodings = build_encodings(self.settings, self.auto_bases, seed)
+        self.positions = encodings[0] if encodings[0].shared else nn.ModuleList(encodings)
+
+    def encoding(self, layer: int = 0) -> Encoding:
+        return cast(Encoding, self.positions if isinstance(self.positions, Encoding) else self.positions[layer])
+
+    @property
+    def allows_cache(self) -> bool:
+        """Whether `residual_stream` can run a window's last tokens alone, beside a KV cache of the others."""
+        return allows_cache(self.encoding())
 
     @property
     def start_length(self) -> int:
@@ -54,20 +63,22 @@ class Decoder(nn.Module):
         """[vocab, width]: from the final states to the logits."""
         raise NotImplementedError
 
-    def residual_stream(self, tokens: Tensor, coords: Tensor, attend: Attend | None = None) -> Iterator[Tensor]:
-        """The embeddings, then each block's output: [batch, time, width]. The caller prepends any start token."""
+    def residual_stream(self, tokens: Tensor, coords: Tensor, observer: Observer | None = None) -> Iterator[Tensor]:
+        """The embeddings, then each block's output: [batch, time, width]. The caller prepends any start token.
+
+        `tokens` may be only the last ones of `coords`, if the observer has the keys and values of the others.
+        """
         raise NotImplementedError
 
     def frequencies(self) -> dict[str, Tensor]:
         """The rotary frequencies of each axis that has some."""
-        return self.positions.frequencies()
+        return self.encoding().frequencies()
 
-    def channel_owners(self) -> list[str]:
-        """For each channel of a query, the axis that rotates it, or "unrotated"."""
-        settings = self.settings
-        rotated = zip(settings.axes, settings.planes, strict=True) if settings.scheme == "rotary" else ()
-        owners = [axis if settings.sees(axis) else UNROTATED for axis, planes in rotated for _ in range(2 * planes)]
-        return owners + [UNROTATED] * (settings.rotary_dim - len(owners))
+    def channel_axes(self) -> list[str] | None:
+        """For each channel of a query, the axis that rotates it, or "unrotated"; None if the logits do not split so."""
+        encoding = self.encoding()
+        has_other_bias = overrides(encoding, "bias") and tuple(encoding.axes) != ("token",)
+        return encoding.channel_axes() if self.allows_cache and not has_other_bias else None
 
     def hidden(self, tokens: Tensor, coords: Tensor) -> Tensor:
         for state in self.residual_stream(*prepend_start(self.start_token, tokens, coords)):
@@ -85,7 +96,8 @@ class Decoder(nn.Module):
 
     def compile_training(self, enabled: bool = True) -> None:
         """Compile what a training step runs. All blocks share one compiled graph, and the weights keep their names."""
-        self._compiled_block = torch.compile(_call, fullgraph=True, dynamic=False) if enabled else None
+        is_whole = self.allows_cache  # else the block runs an encoding's own code, which may break the graph
+        self._compiled_block = torch.compile(_call, fullgraph=is_whole, dynamic=False) if enabled else None
 
     def _run(self, block: nn.Module, *inputs: object) -> Tensor:
         if not self.training:

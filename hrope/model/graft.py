@@ -13,11 +13,12 @@ from data_modules.settings import TOKEN_COLUMN
 from hrope.config import ModelSettings
 from hrope.core.errors import HropeError
 from hrope.core.seeds import derive_seed
+from hrope.encodings.interface import UNROTATED
+from hrope.model.attention import Logits, Observer, named_coords
 from hrope.model.base_models import import_transformers, load_language_model, pinned_options
-from hrope.model.decoder import UNROTATED, Attend, Decoder
+from hrope.model.decoder import Decoder
 from hrope.model.kernels import fused_attention
 from hrope.positions.rotary import Rotation
-from hrope.positions.schemes import Rotary
 
 
 def _attention(
@@ -27,7 +28,8 @@ def _attention(
     if (sharing := queries.shape[1] // keys.shape[1]) > 1:  # grouped queries: each still gets new keys of its own
         keys, values = keys.repeat_interleave(sharing, dim=1), values.repeat_interleave(sharing, dim=1)
     queries = torch.cat((queries, new_queries), dim=-1) * options["scaling"]
-    read = options["attend"](queries, torch.cat((keys, new_keys), dim=-1), values)
+    keys, observer = torch.cat((keys, new_keys), dim=-1), options["observer"]
+    read = observer(Logits(queries, keys), values) if observer else fused_attention(queries, keys, values, None, 1)
     return (torch.zeros_like(values) if read is None else read).transpose(1, 2), None
 
 
@@ -42,12 +44,12 @@ class GraftedLayer(nn.Module):
             nn.init.zeros_(weight)
         nn.init.normal_(self.keys.weight, std=settings.width**-0.5, generator=torch.Generator().manual_seed(seed))
 
-    def forward(self, x: Tensor, own_rotation: Any, rotate: Rotation, attend: Attend) -> Tensor:
+    def forward(self, x: Tensor, own_rotation: Any, rotate: Rotation, observer: Observer | None) -> Tensor:
         normed = self.base.input_layernorm(x)
         new = [
             rotate(part(normed).unflatten(-1, (self.heads, -1)).transpose(1, 2)) for part in (self.queries, self.keys)
         ]
-        return self.base(x, position_embeddings=own_rotation, new_planes=new, attend=attend)
+        return self.base(x, position_embeddings=own_rotation, new_planes=new, observer=observer)
 
 
 class Graft(Decoder):
@@ -70,7 +72,8 @@ class Graft(Decoder):
             raise HropeError(f"graft={graft.source} rotates no channel, so it has no rotary positions. Name another.")
         head = whole.get_output_embeddings().weight
         self.untied_head = None if head is self.embedding.weight else head
-        self.own_rotary, self.positions = base.rotary_emb, Rotary(settings, self.auto_bases)
+        self.own_rotary = base.rotary_emb
+        self._add_encodings(seed)
         self.blocks = nn.ModuleList(
             GraftedLayer(layer, settings, derive_seed(seed, "graft", number))
             for number, layer in enumerate(base.layers)
@@ -85,22 +88,23 @@ class Graft(Decoder):
     def head(self) -> Tensor:
         return self.embedding.weight if self.untied_head is None else self.untied_head
 
-    def residual_stream(self, tokens: Tensor, coords: Tensor, attend: Attend | None = None) -> Iterator[Tensor]:
-        x = self.embedding(tokens)
+    def residual_stream(self, tokens: Tensor, coords: Tensor, observer: Observer | None = None) -> Iterator[Tensor]:
+        x, coords = self.embedding(tokens), coords[:, coords.shape[1] - tokens.shape[1] :]
         positions = coords[..., TOKEN_COLUMN] + self.start_length  # the base has its start token at position 0
-        own_rotation, rotate = self.own_rotary(x, positions), self.positions.rotation(coords)
+        own_rotation = self.own_rotary(x, positions)
+        rotate = self.encoding().rotation(named_coords(self.encoding(), list(self.settings.axes), coords))
         yield x
         for block in self.blocks:
-            x = self._run(block, x, own_rotation, rotate, attend or fused_attention)
+            x = self._run(block, x, own_rotation, rotate, observer)
             yield x
 
     def frequencies(self) -> dict[str, Tensor]:
         return super().frequencies() | {"token": self.own_rotary.inv_freq}
 
-    def channel_owners(self) -> list[str]:
+    def channel_axes(self) -> list[str]:
         assert self.settings.graft and self.settings.graft.shape
         rotated, own = 2 * len(self.own_rotary.inv_freq), self.settings.graft.shape.channels
-        return ["token"] * rotated + [UNROTATED] * (own - rotated) + super().channel_owners()
+        return ["token"] * rotated + [UNROTATED] * (own - rotated) + (super().channel_axes() or [])
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """A cast to half precision leaves out the base's rotary frequencies, as it does those of the new axes."""

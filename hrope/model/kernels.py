@@ -103,16 +103,19 @@ def causal_attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     return torch.cat(parts, dim=1).transpose(1, 2)
 
 
-def fused_attention(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None = None) -> Tensor:
-    """Attention for scaled queries, which is causal unless a mask [queries, keys] says what is `visible`.
+def fused_attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, scale: float) -> Tensor:
+    """Causal attention for keys and values of any widths. A `bias` must hold the causal mask too.
 
-    A graft's values are narrower than its keys. They are padded, since the fused kernels need equal widths.
+    The narrower are padded with zeros, since the fused kernels need equal widths.
     """
-    padded = functional.pad(values, (0, keys.shape[-1] - values.shape[-1]))
-    attended = functional.scaled_dot_product_attention(
-        queries, keys, padded, visible, is_causal=visible is None, scale=1
+    width = max(keys.shape[-1], values.shape[-1])
+    q, k, v = (
+        x if x.shape[-1] == width else functional.pad(x, (0, width - x.shape[-1])) for x in (queries, keys, values)
     )
-    return attended[..., : values.shape[-1]]
+    mask = None if bias is None else bias.to(q.dtype)
+    return functional.scaled_dot_product_attention(q, k, v, mask, is_causal=bias is None, scale=scale)[
+        ..., : values.shape[-1]
+    ]
 
 
 def _attention_by_products(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:

@@ -1,6 +1,11 @@
-"""An attention logit is a sum over pairs of channels, so it splits exactly into a part for each axis."""
+"""Split the attention logits into parts that add up to them.
 
-from dataclasses import dataclass
+A rotary logit is a sum over pairs of channels, so it has a part for each axis. Any other has a part for the
+`content`, which the model would give without an encoding, and the rest is that of the `position`.
+"""
+
+import math
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -11,29 +16,33 @@ from hrope.model.decoder import Decoder
 
 @dataclass(frozen=True)
 class ScoreFactors:
-    """The queries and keys of one text, rotated and scaled. They are far smaller than the logits that they give."""
+    """The scaled queries and the keys of one text. They are far smaller than the logits that they give."""
 
     queries: Tensor  # [layers, heads, time, head_dim]
     keys: Tensor
-    owners: list[str]  # for each channel, the axis that rotates it, or "unrotated"
-    bias: Tensor | None = None  # [heads, time, time], which ALiBi adds for the token distance
+    owners: list[str]  # for each channel, the part that it belongs to
     start_keys: Tensor | None = None  # [layers, heads, 1, head_dim], of the start token if the model has one
+    added: tuple[str, Tensor] | None = None  # a part that has no factors, and its logits [layers, heads, time, time]
 
     @classmethod
-    def of_text(
-        cls, queries: Tensor, keys: Tensor, start_length: int, owners: list[str], bias: Tensor | None = None
-    ) -> "ScoreFactors":
+    def of_text(cls, queries: Tensor, keys: Tensor, start_length: int, owners: list[str]) -> "ScoreFactors":
         """Set any start token apart from the queries and keys of the text that follows it."""
         start_keys = keys[:, :, :start_length] if start_length else None
-        return cls(queries[:, :, start_length:], keys[:, :, start_length:], owners, bias, start_keys)
+        return cls(queries[:, :, start_length:], keys[:, :, start_length:], owners, start_keys)
 
     @classmethod
-    def left_by(cls, prefix: Prefix, model: Decoder, coords: Tensor) -> "ScoreFactors":
-        """Take the factors from a forward pass over one text that has kept its queries."""
-        coords, owners = coords[None].to(prefix.keys[0].device), model.channel_owners()
-        bias = model.positions.bias(coords, coords)
-        queries, keys = torch.cat(prefix.queries), torch.cat(prefix.keys)
-        return cls.of_text(queries, keys, model.start_length, owners, None if bias is None else bias[0])
+    def left_by(cls, prefix: Prefix, model: Decoder) -> "ScoreFactors":
+        """Take the factors from a forward pass over one text that has kept its logits."""
+        layers = prefix.logits
+        if owners := model.channel_axes():
+            queries, keys = torch.cat([each.queries for each in layers]), torch.cat([each.keys for each in layers])
+            biases = [each.bias.expand(-1, queries.shape[1], -1, -1) for each in layers if each.bias is not None]
+            added = ("token", torch.cat(biases)) if biases else None
+            return replace(cls.of_text(queries, keys, model.start_length, owners), added=added)
+        queries, keys = map(torch.cat, zip(*(each.unrotated or () for each in layers), strict=True))
+        queries = queries / math.sqrt(queries.shape[-1])
+        position = torch.cat([each.block() for each in layers]).sub_(queries @ keys.mT)
+        return cls(queries, keys, ["content"] * keys.shape[-1], added=("position", position))
 
     def attention(self, query: int) -> Tensor:
         """One query's weights [layers, heads, keys] up to itself. They lack the share of any start token."""
@@ -48,6 +57,7 @@ class ScoreFactors:
         apart = [queries * queries.new_tensor([owner == axis for owner in self.owners]) for axis in axes]
         logits = torch.cat(apart, dim=2) @ self.keys.mT  # one product, since reading the keys is most of the work
         parts = dict(zip(axes, logits.chunk(len(axes), dim=2), strict=True))
-        if self.bias is not None:
-            parts["token"] = self.bias[:, rows].repeat(len(queries), 1, 1, 1)
+        if self.added:
+            name, logits = self.added
+            parts[name] = logits[:, :, rows] + parts.get(name, 0)
         return parts

@@ -101,9 +101,10 @@ class Subject(Protocol):
         """These tokens, with the sentences and paragraphs that their text shows."""
 
     def scores(self, tokens: Tensor, coords: Tensor) -> dict[str, Tensor]:
-        """The attention logits [layers, heads, time, time] in parts: one for each axis, and "unrotated" for the rest.
+        """The attention logits [layers, heads, time, time] in parts that add up to them.
 
-        The parts add up to the logits. Later keys are not masked, and a start token is left out.
+        A rotary encoding has one for each axis, and "unrotated" for the rest. Others have "content" and "position".
+        Later keys are not masked, and a start token is left out.
         """
         return self.score_factors(tokens, coords).parts()
 
@@ -152,5 +153,5 @@ class Subject(Protocol):
         vars(self).pop("model", None)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A worker process loads the weights and any outside label rule itself."""
+        """A worker process loads the weights and any outside code itself."""
         return {key: value for key, value in vars(self).items() if key not in ("model", "labeller")}

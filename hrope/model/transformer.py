@@ -1,4 +1,4 @@
-"""A pre-norm decoder with tied embeddings. It knows position only through its scheme."""
+"""A pre-norm decoder with tied embeddings. It knows position only through its encoding."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -9,10 +9,10 @@ from torch.nn import functional
 
 from hrope.config import ModelSettings
 from hrope.core.seeds import derive_seed
-from hrope.model.decoder import Attend, Decoder
-from hrope.model.kernels import Linear, causal_attention, squared_relu
-from hrope.positions.rotary import Rotation
-from hrope.positions.schemes import INIT_STD, build_scheme
+from hrope.encodings.interface import INIT_STD
+from hrope.model.attention import Observer, Positions, attend, named_coords, prepare
+from hrope.model.decoder import Decoder
+from hrope.model.kernels import Linear, squared_relu
 
 
 class Block(nn.Module):
@@ -29,11 +29,9 @@ class Block(nn.Module):
         # Not on the attention weights: that would rule out the fused kernel, and they are what we measure.
         self.dropout = nn.Dropout(settings.dropout)
 
-    def project(self, x: Tensor, rotate: Rotation | None) -> tuple[Tensor, Tensor, Tensor]:
-        """x: [batch, time, width] -> queries, keys, values: [batch, heads, time, head_dim]"""
-        qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1))
-        queries, keys, values = (part.transpose(1, 2) for part in qkv.unbind(2))
-        return (queries, keys, values) if rotate is None else (rotate(queries), rotate(keys), values)
+    def project(self, normed: Tensor) -> list[Tensor]:
+        """Return the queries, keys and values [batch, heads, time, head_dim] of the normalised input."""
+        return [part.transpose(1, 2) for part in self.qkv(normed).unflatten(-1, (3, self.heads, -1)).unbind(2)]
 
     def update(self, x: Tensor, attended: Tensor) -> Tensor:
         """The residual stream after this block, given what its heads read."""
@@ -42,14 +40,11 @@ class Block(nn.Module):
         inner = functional.gelu(inner) if self.is_gelu else squared_relu(inner, self.training)
         return x + self.dropout(self.mlp_out(inner))
 
-    def forward(self, x: Tensor, rotate: Rotation | None, mask: Tensor | None, attend: Attend | None = None) -> Tensor:
-        queries, keys, values = self.project(x, rotate)
-        if attend is not None:
-            attended = attend(queries * queries.shape[-1] ** -0.5, keys, values)
-            return x if attended is None else self.update(x, attended)
-        if mask is None:
-            return self.update(x, causal_attention(queries, keys, values))
-        return self.update(x, functional.scaled_dot_product_attention(queries, keys, values, mask.to(queries.dtype)))
+    def forward(self, x: Tensor, positions: Positions, observer: Observer | None = None) -> Tensor:
+        normed = self.attention_norm(x)
+        q, k, v = self.project(normed)
+        attended = attend(q, k, v, normed, positions, observer)
+        return x if attended is None else self.update(x, attended)
 
 
 class Transformer(Decoder):
@@ -64,7 +59,7 @@ class Transformer(Decoder):
     ) -> None:
         super().__init__(settings, vocab_size, auto_bases)
         self.embedding = nn.Embedding(vocab_size, settings.width)
-        self.positions = build_scheme(settings, self.auto_bases)
+        self._add_encodings(seed)
         self.dropout = nn.Dropout(settings.dropout)
         self.blocks = nn.ModuleList(Block(settings) for _ in range(settings.layers))
         self.final_norm = nn.LayerNorm(settings.width, bias=False)
@@ -73,6 +68,8 @@ class Transformer(Decoder):
     def _initialise(self, seed: int) -> None:
         """Each matrix has a generator of its own, so variants agree on every matrix that they share."""
         for name, weight in self.named_parameters():
+            if name.startswith("positions."):  # an encoding initialises itself
+                continue
             if name.endswith("_out.weight") and self.settings.zero_init:
                 nn.init.zeros_(weight)
             elif weight.ndim == 2:
@@ -80,20 +77,17 @@ class Transformer(Decoder):
                 generator = torch.Generator().manual_seed(derive_seed(seed, "weights", name))
                 nn.init.normal_(weight, std=INIT_STD / shrink, generator=generator)
 
-    def embed(self, tokens: Tensor, coords: Tensor) -> Tensor:
-        x, position = self.embedding(tokens), self.positions.embedding(coords)
-        return self.dropout(x if position is None else x + position.to(x.dtype))
-
     @property
     def head(self) -> Tensor:
         return self.embedding.weight
 
-    def residual_stream(self, tokens: Tensor, coords: Tensor, attend: Attend | None = None) -> Iterator[Tensor]:
-        rotate, mask = self.positions.rotation(coords), None if attend else self.positions.bias(coords, coords)
-        if mask is not None:
-            mask = mask + torch.full(mask.shape[-2:], -math.inf, device=mask.device).triu(1)
-        x = self.embed(tokens, coords)
+    def residual_stream(self, tokens: Tensor, coords: Tensor, observer: Observer | None = None) -> Iterator[Tensor]:
+        named, time = named_coords(self.encoding(), list(self.settings.axes), coords), tokens.shape[1]
+        x, added = self.embedding(tokens), self.encoding().embed(dict(named))
+        x = self.dropout(x if added is None else x + added[..., -time:, :].to(x.dtype))
         yield x
-        for block in self.blocks:
-            x = self._run(block, x, rotate, mask, attend)
+        for layer, block in enumerate(self.blocks):
+            if layer == 0 or not self.encoding().shared:
+                positions = prepare(self.encoding(layer), dict(named), time, is_fused=observer is None)
+            x = self._run(block, x, positions, observer)
             yield x

@@ -119,6 +119,8 @@ class Labeller:
     def __call__(self, stream: Structured, start: int, stop: int, key: tuple[int | str, ...]) -> np.ndarray:
         """[time, axes] for the tokens `start` to `stop`. Random labels depend on the seed and `key` alone."""
         true = stream.coordinates(start, stop, self.settings.indexing)
+        if self.settings.encoding and self.settings.indexing == "global":
+            true = _from_the_window_start(true)
         tokens = np.array(stream.tokens[start:stop])
         return np.stack([self._label(axis, tokens, true, key) for axis in self._rules], axis=-1)
 
@@ -148,6 +150,15 @@ class Labeller:
         if nested and axis == "token":
             return _restarting(np.arange(len(labels)), labels)
         return labels.astype(np.int64)
+
+
+def _from_the_window_start(true: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Count paragraphs and sentences from 0, and on across a document's end, as a control's labels do.
+
+    An encoding may read them as absolute positions, and must not be able to tell true labels by their range.
+    """
+    opens = (np.diff(true["paragraph"]) != 0) | (np.diff(true["sentence"]) != 0)
+    return true | {"paragraph": true["paragraph"] - true["paragraph"][:1], "sentence": np.append(0, opens).cumsum()}
 
 
 def _restarting(count: np.ndarray, enclosing: np.ndarray) -> np.ndarray:

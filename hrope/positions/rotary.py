@@ -1,5 +1,6 @@
 """Rotary position encoding in which each coordinate rotates its own block of channel pairs, or planes."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Self
 
@@ -36,6 +37,15 @@ class Rotation:
         first, second = pairs.unbind(-1)
         rotated = (first * self.cos - second * self.sin, first * self.sin + second * self.cos)
         return torch.stack(rotated, dim=-1).flatten(-2).to(x.dtype)
+
+    def last(self, count: int) -> "Rotation":
+        """The rotation of the last `count` tokens alone."""
+        if count == self.cos.shape[-2]:
+            return self
+        part = copy.copy(self)
+        part.cos, part.sin = self.cos[..., -count:, :], self.sin[..., -count:, :]
+        part._turn = None if self._turn is None else self._turn[..., -count:, :]
+        return part
 
     def _check_shape(self, x: Tensor) -> None:
         """Heads and batch rows may share their angles. Any other broadcast would multiply `x`, or misplace it."""

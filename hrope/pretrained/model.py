@@ -19,9 +19,10 @@ from data_modules.store.stream import TokenStream
 from hrope.config import Description, EvaluationDefaults
 from hrope.core.errors import HropeError
 from hrope.core.seeds import digest
+from hrope.encodings.interface import UNROTATED
 from hrope.model.base_models import folder_content, load, load_language_model
 from hrope.model.capture import Continuation, Prefix, next_token_losses
-from hrope.model.decoder import UNROTATED, prepend_start
+from hrope.model.decoder import prepend_start
 from hrope.model.scores import ScoreFactors
 from hrope.model.subject import Subject
 from hrope.pretrained.layers import FAMILIES, queries_and_keys, walk

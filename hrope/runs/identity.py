@@ -68,9 +68,11 @@ def identity(settings: TrainSettings, inputs: Inputs, without: tuple[str, ...] =
 
 
 def name_parts(settings: TrainSettings) -> list[str]:
-    """The model, corpus and scale, then any base model, the recipe unless it is the standard one, and any tag."""
+    """The model, corpus and scale, then any base model or encoding, any recipe but the standard one, and any tag."""
     recipe = settings.recipe_name if settings.recipe_name != "standard" else None
-    further = settings.model.graft.name if settings.model.graft else None, recipe, settings.tag
+    model = settings.model
+    is_unnamed = model.encoding and model.encoding.name.lower() not in model.name.replace("_", "")
+    further = *(part.name for part in (model.graft, is_unnamed and model.encoding) if part), recipe, settings.tag
     return list(filter(None, (settings.model.name, settings.corpus.name, settings.scale_name, *further)))
 
 
@@ -135,6 +137,9 @@ def describe(manifest: Manifest) -> Description:
     chosen |= {"precision": manifest.precision, "init_from": manifest.initial_weights}
     if graft := config.model.graft:
         chosen["model"]["graft"] = graft.model_dump(exclude={"source", "shape"}) | {"name": graft.name}
+    if encoding := config.model.encoding:
+        source = {"source": manifest.code[encoding.target][:8]} if config.model.outside_encoding else {}
+        chosen["model"]["encoding"] = {"class": encoding.name, **(encoding.model_extra or {}), **source}
     for name, axis in config.model.axes.items():
         if not isinstance(axis.rule, str):
             chosen["model"]["axes"][name]["rule"]["source"] = manifest.code[axis.rule.target][:8]

@@ -16,8 +16,8 @@ from hrope.runs.integrity import BLANK_CHECKSUM, check_weights, weights_metadata
 _SAMPLE_LENGTH = 64
 _SAMPLE_TOLERANCE = 0.01  # relative; it leaves room for TF32 on a GPU
 CHANGED_MODEL_ADVICE = (
-    "A callback or optimiser may change the values of the weights, but hooks, replaced layers, patched code and "
-    "edited batches are not saved with them. Make that change through the model's settings or a label rule."
+    "Only a model's parameters and persistent buffers are saved: not hooks, replaced layers, patched code or edited "
+    "batches. Make that change through the model's settings, an encoding or a label rule."
 )
 
 
@@ -49,7 +49,7 @@ def load_weights(model: nn.Module, tensors: dict[str, Tensor], origin: Path) -> 
         cause = " ".join(str(error).split())[:300]
         raise HropeError(
             f"The weights in {origin} do not fit this model ({cause}). They need the same layers, width, "
-            "vocabulary and position scheme."
+            "vocabulary and position encoding."
         ) from error
 
 

@@ -32,8 +32,9 @@ class RunState(TypedDict):
 class AtomicCheckpointIO(TorchCheckpointIO):
     """Writes a checkpoint whole or not at all, and flushes it to the disk, which Lightning's writer does not."""
 
-    def __init__(self, accumulation: int) -> None:
-        self.accumulation = accumulation
+    def __init__(self, resumed: dict[str, Any] | None, accumulation: int) -> None:
+        """`resumed` is what `read_checkpoint` gave, which Lightning gets in place of reading the file again."""
+        self.resumed, self.accumulation = resumed, accumulation
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         if "://" in str(path):  # a user's ModelCheckpoint may write to a bucket
@@ -45,8 +46,8 @@ class AtomicCheckpointIO(TorchCheckpointIO):
                 raise (error.__context__ if isinstance(error.__context__, OSError) else OSError(str(error))) from None
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
-        checkpoint = _load(Path(path))
-        if "identity" not in checkpoint:
+        checkpoint, self.resumed = self.resumed, None  # it maps a file that will be replaced
+        if checkpoint is None:
             raise HropeError(f"A callback wants to load {path}, but a run resumes only from its own resume.pt.")
         checkpoint["loops"] = {"fit_loop": _loop_after(checkpoint["step"], self.accumulation)}
         checkpoint["callbacks"].pop("Timer", None)  # trainer.max_time limits each start, not the whole run

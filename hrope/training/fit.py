@@ -17,16 +17,16 @@ from hrope.core.errors import HropeError
 from hrope.core.plugins import instantiate
 from hrope.core.processes import StopRequest
 from hrope.model.cost import flops_per_token
-from hrope.model.decoder import Decoder
 from hrope.runs.manifest import CORPUS_FOLDER, METRICS_FILE, RESUME_FILE, Manifest, installed_versions, source_commit
 from hrope.runs.run import Run
 from hrope.runs.tracking import Tracker, wandb_description
 from hrope.training.checkpoint import AtomicCheckpointIO, MetricsRow, read_checkpoint
-from hrope.training.hardware import choose_hardware, estimated_hours, micro_batch_size, peak_flops
+from hrope.training.hardware import Hardware, estimated_hours, micro_batch_size, peak_flops
 from hrope.training.loggers import MetricsFile, TrackerLogger, check_tensorboard, tensorboard_logger
 from hrope.training.optimizer import build_optimizer
 from hrope.training.parts import build_parts
 from hrope.training.plan import Job, Outcome
+from hrope.training.probe import Probe
 from hrope.training.progress import ProgressDisplay, warn_of_budget
 from hrope.training.recorder import Interrupted, Outputs, Recorder, RunFiles
 from hrope.training.validated import weights_in
@@ -58,22 +58,27 @@ _NEEDLESS_WARNINGS = (
 class Training:
     """A job whose settings have all proved usable. Nothing is written until `run`."""
 
-    def __init__(self, job: Job, probe: Callable[[Run], MetricsRow] | None) -> None:
-        self.job, self.settings, self.probe = job, job.settings, probe
-        self.hardware = choose_hardware(job.settings)
-        micro = micro_batch_size(job.settings, self.hardware)
-        self.module, self.data = build_parts(job, micro, self.hardware.world_size)
+    def __init__(self, job: Job, hardware: Hardware, probe: Callable[[Run], MetricsRow] | None) -> None:
+        self.job, self.settings, self.hardware = job, job.settings, hardware
+        state = read_checkpoint(job.folder / RESUME_FILE, job.identity)
+        step, rows, totals = (state["step"], state["rows"], state["totals"]) if state else (0, [], None)
+        # A run can be over by its checkpoint alone: it was killed before it wrote its manifest, or lost its weights.
+        self.final_weights = weights_in(state) if state and (state["finished"] or step == job.settings.steps) else None
+        self.module, self.data = build_parts(job, micro_batch_size(job.settings, hardware), hardware.world_size, totals)
         self.module.reports_itself = False
         self.tracker = Tracker(self.settings.logger, job.folder.parent)
         build_optimizer(self.module.model, self.settings.optim)  # raises if it rejects its settings
         if self.settings.logger.name == "tensorboard":
             check_tensorboard()
+        metrics = MetricsFile(job.folder / METRICS_FILE if hardware.rank == 0 else None, rows)
+        self.recorder = Recorder(job, self.module, metrics, step)
+        probes = [Probe(job.folder, probe, self.recorder.add_to_row)] if probe and job.settings.probe_documents else []
         with _quiet_lightning():
-            self.trainer = self._build_trainer()
+            self.trainer = self._build_trainer([*probes, self.recorder], state)
         # Lightning's SIGTERM handler leaves without saving, and under DDP starts a broadcast that no other rank joins.
         self.trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
 
-    def _build_trainer(self) -> pl.Trainer:
+    def _build_trainer(self, own_callbacks: list[pl.Callback], state: dict[str, Any] | None) -> pl.Trainer:
         hardware, options, accumulation = self.hardware, self.hardware.options, self.data.plan.accumulation
         callbacks = instantiate(options.callbacks)
         for entry, callback in zip(options.callbacks, callbacks, strict=True):
@@ -81,19 +86,20 @@ class Training:
                 raise HropeError(f"{entry['_target_']} in trainer.callbacks is no pytorch_lightning.Callback.")
             if isinstance(callback, ModelCheckpoint) and callback.dirpath is None:
                 callback.dirpath = str(self.job.folder.resolve() / "checkpoints")
-        self.recorder = Recorder(self.job, self.module)
-        plugins = [hardware.environment, AtomicCheckpointIO(accumulation)]
+        plugins = [hardware.environment, AtomicCheckpointIO(state, accumulation)]
         if hardware.precision != "32-true":  # by its name alone, 16-mixed would silently become bf16 on a CPU
             plugins.append(MixedPrecision(hardware.precision, hardware.accelerator))  # type: ignore[arg-type]
         changeable: dict[str, Any] = {"enable_model_summary": False, "num_sanity_val_steps": 0}
+        # An encoding may have parameters that a layer never uses, such as those of `embed` after the first layer.
+        ddp = "ddp_find_unused_parameters_true" if self.settings.model.outside_encoding else "ddp"
         try:
             return pl.Trainer(
                 accelerator=hardware.accelerator,
                 devices=options.devices if isinstance(options.devices, list) else options.device_count,
                 num_nodes=options.num_nodes,
-                strategy="ddp" if hardware.world_size > 1 else "auto",
+                strategy=ddp if hardware.world_size > 1 else "auto",
                 plugins=plugins,
-                callbacks=[*callbacks, self.recorder],
+                callbacks=[*callbacks, *own_callbacks],
                 accumulate_grad_batches=accumulation,
                 max_epochs=1,  # it holds all the steps
                 val_check_interval=self.settings.validate_every * accumulation,  # Lightning counts micro-batches
@@ -111,20 +117,13 @@ class Training:
 
     def run(self) -> Outcome:
         """Train from the checkpoint in the job's folder, or from the start."""
-        job, recorder, resume_file = self.job, self.recorder, self.job.folder / RESUME_FILE
-        rows = []
-        if state := read_checkpoint(resume_file, job.identity):
-            rows, self.module.totals = state["rows"], state["totals"].clone()
-            recorder.saved_step = state["step"]
-            recorder.finished = state["finished"] or state["step"] == self.settings.steps
-        recorder.metrics = MetricsFile(job.folder / METRICS_FILE if self.hardware.rank == 0 else None, rows)
+        recorder = self.recorder
         recorder.metrics.save()
         files = self._open_files() if self.hardware.rank == 0 else None
-        if state and recorder.finished:  # it was killed before it wrote the manifest, or has lost its weights
+        if self.final_weights:
             if files:
-                files.publish(weights_in(state), rows, finished=True)
-            return Outcome("finished", str(job.folder))
-        del state  # it maps a file that will be replaced
+                files.publish(self.final_weights, recorder.metrics.rows, finished=True)
+            return Outcome("finished", str(self.job.folder))
 
         outcome = Outcome("failed", "the job ended unexpectedly", 1)
         with ExitStack() as stack:
@@ -183,7 +182,7 @@ class Training:
         warn_of_budget(settings.tokens, job.store.info.splits["train"].tokens, hours, hardware.accelerator)
         own_bar = hardware.options.enable_progress_bar and self.trainer.progress_bar_callback is None
         display = ProgressDisplay(first_step, settings.steps, tokens_per_step, own_bar)
-        return Outputs(files, display, self._probe, peak / per_token)
+        return Outputs(files, display, peak / per_token)
 
     def _open_loggers(self, files: RunFiles) -> Iterator[Logger]:
         folder, manifest, tracker = self.job.folder, files.manifest, self.tracker
@@ -208,13 +207,6 @@ class Training:
             if isinstance(error, MisconfigurationException) or str(error).startswith("Early stopping conditioned"):
                 raise HropeError(f"Lightning rejects the trainer.* settings: {error}") from error
             raise
-
-    def _probe(self, model: Decoder) -> MetricsRow:
-        if self.probe is None or not self.settings.probe_documents:
-            return {}
-        run = Run(self.job.folder, device=str(self.module.device), allow_code=True)
-        run.model = model  # it is in eval mode during a validation
-        return self.probe(run)
 
     def _outcome(self, stop: StopRequest) -> Outcome:
         folder, step = self.job.folder, self.recorder.saved_step

@@ -14,7 +14,7 @@ from hrope.config import LoggerSettings, TrainSettings
 from hrope.core.errors import HropeError
 from hrope.core.files import PARTIAL_SUFFIX, write_error
 from hrope.runs.identity import weights_file
-from hrope.runs.manifest import CORPUS_FOLDER, read_manifest
+from hrope.runs.manifest import CORPUS_FOLDER, RESUME_FILE, read_manifest
 from hrope.runs.tracking import Tracker, under_agent, wandb_description
 from hrope.training.options import TrainerOptions
 from hrope.training.plan import Job, Outcome, plan_job
@@ -39,13 +39,17 @@ def _train(job: Job, probe: "Callable[[Run], dict[str, float]] | None") -> Outco
         return _skipped(job)
 
     from hrope.training.fit import Training
+    from hrope.training.hardware import choose_hardware
 
-    training = Training(job, probe)  # before the folder exists, so that bad settings leave nothing behind
+    hardware, is_new = choose_hardware(job.settings), not job.folder.exists()
+    training = Training(job, hardware, probe) if is_new else None  # first, so that bad settings leave no folder
     with ExitStack() as stack:
-        if training.hardware.rank == 0:
+        if hardware.rank == 0:
             stack.enter_context(_own(job.folder))
             if job.is_finished():
                 return _skipped(job)
+        if training is None or (job.folder / RESUME_FILE).exists():  # a checkpoint is read only under the lock
+            training = Training(job, hardware, probe)
         return training.run()
 
 

@@ -14,6 +14,7 @@ from data_modules.datamodule import Batch, BatchPlan, CorpusDataModule
 from hrope.config import ModelSettings, OptimSettings
 from hrope.core.devices import widest_float
 from hrope.core.errors import HropeError
+from hrope.core.plugins import not_allowed
 from hrope.core.seeds import derive_seed
 from hrope.model.build import build_model
 from hrope.model.cost import training_bytes
@@ -36,6 +37,8 @@ class LanguageModel(pl.LightningModule):
         plan: gives the seed of the dropout, and the steps that the schedule spans.
         compiled: whether training steps use `torch.compile`. "auto" tries it on CUDA.
         recompute: whether to compute activations again in the backward pass. "auto" does if they would not fit.
+        totals: the running sums of a run that is resumed.
+        allow_code: whether `load_from_checkpoint` may import an encoding from outside hrope.
 
     >>> module, data = hrope.build("corpus=text", f"corpus.path={texts}", "scale=tiny", "steps=2")
     >>> pl.Trainer(max_epochs=1, enable_progress_bar=False, enable_model_summary=False).fit(module, data)
@@ -53,16 +56,21 @@ class LanguageModel(pl.LightningModule):
         plan: BatchPlan | dict[str, int],
         compiled: bool | Literal["auto"] = False,
         recompute: bool | Literal["auto"] = False,
+        totals: Tensor | None = None,
+        allow_code: bool = False,
     ) -> None:
         super().__init__()
-        if isinstance(model, dict):
-            model = build_model(ModelSettings(**model["settings"]), model["vocab_size"], model["auto_bases"])
-        self.model, self.optim = model, OptimSettings.model_validate(optim)
         if isinstance(plan, dict):  # checkpoints of format 2 also hold a first_step of 0
             plan = BatchPlan(**{key: value for key, value in plan.items() if key != "first_step"})
+        if isinstance(model, dict):
+            settings = ModelSettings(**model["settings"])
+            if settings.outside_encoding and not allow_code:
+                raise not_allowed("This checkpoint", settings.outside_encoding)
+            model = build_model(settings, model["vocab_size"], model["auto_bases"], plan.seed)
+        self.model, self.optim = model, OptimSettings.model_validate(optim)
         self.plan, self.compiled, self.recompute = plan, compiled, recompute
         self._is_first_batch = True
-        self.totals = torch.zeros(4)
+        self.totals = torch.zeros(4) if totals is None else totals.clone()
         self.last_learning_rate = 0.0
         self.last_validation: dict[str, float] = {}  # what was logged, but in double precision
         # hrope's own jobs turn this off, and report means instead: a bar would wait for the GPU at every step.
@@ -101,7 +109,7 @@ class LanguageModel(pl.LightningModule):
         return loss
 
     def _loss(self, batch: Batch, micro_step: int) -> Tensor:
-        if self.model.settings.dropout:
+        if self.model.settings.dropout or self.model.settings.encoding:  # an encoding may draw random numbers too
             rank = self.global_rank or self.plan.rank
             torch.manual_seed(derive_seed(self.plan.seed, "dropout", self.global_step, micro_step, rank))
         return self.model.loss(*batch) / batch.targets.numel()
@@ -162,8 +170,8 @@ class LanguageModel(pl.LightningModule):
         data = getattr(self.trainer, "datamodule", None)
         if isinstance(data, CorpusDataModule) and count == data.validation_targets:  # else the bytes are unknown
             values["val_bits_per_byte"] = total / math.log(2) / max(1, data.validation_bytes)
-        for axis, frequencies in self.model.positions.frequencies().items():
-            if self.model.settings.axes[axis].learnable:
+        for axis, frequencies in self.model.encoding().frequencies().items():
+            if axis in self.model.settings.axes and self.model.settings.axes[axis].learnable:
                 values |= {f"frequency/{axis}/{k}": value for k, value in enumerate(frequencies.tolist())}
         self.last_validation = values
         for name, value in values.items():

@@ -10,18 +10,19 @@ from torch import nn
 from hrope.config import MuonSettings, OptimSettings
 from hrope.core.errors import HropeError
 from hrope.core.plugins import Plugin, instantiate
+from hrope.encodings.interface import Encoding
 from hrope.training.muon import Muon
 
 
 def build_optimizer(model: nn.Module, optim: OptimSettings) -> torch.optim.Optimizer:
-    """Fused AdamW, Muon, or the optimiser that `optim._target_` names. Only the matrices get weight decay."""
+    """Fused AdamW, Muon, or the optimiser that `optim._target_` names.
+
+    Only the matrices get weight decay, and those of an encoding only if it asks for it.
+    """
     if optim.muon:
         return Muon(_muon_groups(model, optim, optim.muon), optim.muon, optim.betas)
-    trained = [weight for weight in model.parameters() if weight.requires_grad]
-    groups = [
-        {"params": [p for p in trained if p.ndim >= 2], "weight_decay": optim.weight_decay},
-        {"params": [p for p in trained if p.ndim < 2], "weight_decay": 0.0},
-    ]
+    decayed, others = _by_weight_decay(model)
+    groups = [{"params": decayed, "weight_decay": optim.weight_decay}, {"params": others, "weight_decay": 0.0}]
     if optim.target is None:
         return torch.optim.AdamW(groups, lr=optim.lr, betas=optim.betas, fused=True)
 
@@ -39,15 +40,25 @@ def build_optimizer(model: nn.Module, optim: OptimSettings) -> torch.optim.Optim
     return optimizer
 
 
+def _by_weight_decay(model: nn.Module) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
+    """The trained parameters that get weight decay, and those that do not."""
+    exempt = {
+        p for part in model.modules() if isinstance(part, Encoding) and not part.decays for p in part.parameters()
+    }
+    trained = [(p, p.ndim >= 2 and p not in exempt) for p in model.parameters() if p.requires_grad]
+    return [p for p, decays in trained if decays], [p for p, decays in trained if not decays]
+
+
 def _muon_groups(model: nn.Module, optim: OptimSettings, muon: MuonSettings) -> list[dict[str, Any]]:
-    """The linear layers' weights, then the embedding tables, then the vectors."""
-    linear = [layer.weight for layer in model.modules() if isinstance(layer, nn.Linear)]
-    others = [weight for weight in model.parameters() if not any(weight is own for own in linear)]
+    """The blocks' matrices, then the embedding tables, then all that has no weight decay."""
+    layers = (layer for name, layer in model.named_modules() if not name.startswith("positions."))
+    linear = [layer.weight for layer in layers if isinstance(layer, nn.Linear)]
+    decayed, others = _by_weight_decay(model)
     decay, rate = optim.weight_decay, optim.lr * muon.adamw_rate
     return [
         {"params": linear, "lr": optim.lr * muon.rate, "weight_decay": decay, "orthogonal": True},
-        {"params": [p for p in others if p.ndim >= 2], "lr": rate, "weight_decay": decay},
-        {"params": [p for p in others if p.ndim < 2], "lr": rate, "weight_decay": 0.0},
+        {"params": [p for p in decayed if not any(p is own for own in linear)], "lr": rate, "weight_decay": decay},
+        {"params": others, "lr": rate, "weight_decay": 0.0},
     ]
 
 

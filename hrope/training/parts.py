@@ -1,16 +1,17 @@
 """The LightningModule and the LightningDataModule of a job, before any training."""
 
 import numpy as np
+from torch import Tensor
 
 from data_modules.datamodule import BatchPlan, CorpusDataModule
 from data_modules.store.encoder import TOKENIZER_FILE
 from data_modules.windows import validation_starts
 from hrope.core.errors import HropeError
 from hrope.core.files import file_digest
+from hrope.encodings.axial import unwrapped_base
 from hrope.model.build import build_model
 from hrope.model.decoder import Decoder
 from hrope.positions.labels import Labeller
-from hrope.positions.schemes import unwrapped_base
 from hrope.runs.identity import initial_weights_file
 from hrope.runs.manifest import CORPUS_FOLDER
 from hrope.runs.weights import load_weights, read_weights
@@ -20,7 +21,10 @@ from hrope.training.plan import Job
 _WINDOWS_FOR_SPAN = 1000
 
 
-def build_parts(job: Job, micro_batch_size: int, world_size: int) -> tuple[LanguageModel, CorpusDataModule]:
+def build_parts(
+    job: Job, micro_batch_size: int, world_size: int, totals: Tensor | None = None
+) -> tuple[LanguageModel, CorpusDataModule]:
+    """`totals` are those of the checkpoint that the job resumes from."""
     settings = job.settings
     labeller = Labeller(settings.model, job.store.info.lengths, settings.seed)
     bases = {
@@ -42,7 +46,12 @@ def build_parts(job: Job, micro_batch_size: int, world_size: int) -> tuple[Langu
     # A trial of a few steps should not spend longer on validation than on training.
     windows = settings.validation_windows and min(settings.validation_windows, settings.steps * settings.batch_size)
     module = LanguageModel(
-        model, settings.optim, plan, compiled=settings.compile, recompute=settings.activation_checkpointing
+        model,
+        settings.optim,
+        plan,
+        compiled=settings.compile,
+        recompute=settings.activation_checkpointing,
+        totals=totals,
     )
     return module, CorpusDataModule(job.store, labeller, plan, windows)
 

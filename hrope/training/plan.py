@@ -1,4 +1,4 @@
-"""What a training job is, where its folder lies and how it can end. None of this needs torch."""
+"""What a training job is, where its folder lies and how it can end. A built-in scheme needs no torch for this."""
 
 import logging
 from dataclasses import dataclass
@@ -59,6 +59,10 @@ class Job:
 def plan_job(settings: TrainSettings) -> Job:
     """Prepares the corpus, since its content is part of the run's identity."""
     settings = with_base(settings)
+    if settings.model.encoding:
+        from hrope.encodings.build import with_declared_axes  # here, since it needs torch
+
+        settings = settings.model_copy(update={"model": with_declared_axes(settings.model)})
     store = open_store(settings.corpus, settings.cache_dir)
     if settings.model.graft:
         _check_tokens_fit(store, settings)

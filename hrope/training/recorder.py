@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +14,6 @@ from torch import distributed
 
 from hrope.core.errors import HropeError
 from hrope.core.processes import StopRequest
-from hrope.model.decoder import Decoder
 from hrope.runs.identity import in_short, weights_file
 from hrope.runs.manifest import RESUME_FILE, Manifest
 from hrope.runs.weights import save_weights
@@ -83,25 +81,26 @@ class Outputs:
 
     files: RunFiles
     display: ProgressDisplay
-    probe: Callable[[Decoder], MetricsRow]  # further values for the row of a validation
     tokens_per_second_at_peak: float
 
 
 class Recorder(Checkpoint):
     """Lightning calls a `Checkpoint` after the other callbacks, so this one saves their state and sees them stop."""
 
-    def __init__(self, job: Job, module: LanguageModel) -> None:
-        self.job, self.module = job, module
-        self.metrics, self.stop = MetricsFile(None, []), StopRequest()
+    def __init__(self, job: Job, module: LanguageModel, metrics: MetricsFile, saved_step: int) -> None:
+        self.job, self.module, self.metrics, self.stop = job, module, metrics, StopRequest()
         self.outputs: Outputs | None = None
-        self.saved_step, self.finished = 0, False  # as the checkpoint on disk has them
+        self.saved_step, self.finished = saved_step, False  # as the checkpoint on disk has them
         self._ending = False  # whether a callback has asked to end the run, which waits for the end of the step
         self._out_of_time = False  # whether trainer.max_time has passed, which only interrupts the run
         self._row: MetricsRow = {}
         self._validated: Weights | None = None  # from a validation until the end of its step
-        optimizer = [job.settings.optim.target] if job.settings.optim.target else []
+        named = (
+            job.settings.optim.target,
+            job.settings.model.outside_encoding and job.settings.model.outside_encoding.name,
+        )
         # The outside code that could change the model, as an error message names it.
-        self._suspects = " or ".join([*map(in_short, job.settings.active_callbacks), *optimizer])
+        self._suspects = " or ".join([*map(in_short, job.settings.active_callbacks), *filter(None, named)])
         self._host_group: Any = None
         self._totals: torch.Tensor | None = None  # set while our own checkpoint is being saved
         self._timed_from = 0, 0.0  # a step, and the clock at its end
@@ -130,6 +129,10 @@ class Recorder(Checkpoint):
         if not validates:
             self._end_step(trainer)
 
+    def add_to_row(self, values: MetricsRow) -> None:
+        """Log further values with those of the current step."""
+        self._row |= values
+
     def on_validation_batch_end(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
         if not (self._validated or trainer.sanity_checking) and (self.outputs or self._suspects):
             self._validated = copy_weights(self.module, with_sample=bool(self._suspects))
@@ -140,11 +143,9 @@ class Recorder(Checkpoint):
         self._row |= self.module.last_validation
         if not math.isfinite(self._row["val_loss"]):
             raise self._diverged("validation loss")
-        model = self.module.model
         if self._validated and self._suspects:
-            model = check_reproducible(self.module, self._validated, self._suspects)
+            check_reproducible(self.module, self._validated, self._suspects)
         if self._validated and self.outputs:
-            self._row |= self.outputs.probe(model)
             self.outputs.files.keep_if_best(self._validated, self._row, self.metrics.rows)
         self._end_step(trainer)
         self._validated = None

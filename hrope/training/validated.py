@@ -14,7 +14,6 @@ from torch import Tensor
 from data_modules.datamodule import Batch
 from hrope.core.errors import HropeError
 from hrope.model.build import build_model
-from hrope.model.decoder import Decoder
 from hrope.runs.weights import CHANGED_MODEL_ADVICE, sample_output
 from hrope.training.module import LanguageModel
 
@@ -40,10 +39,10 @@ def copy_weights(module: LanguageModel, with_sample: bool) -> Weights:
     return Weights(tensors, module.global_step, tuple(sample_output(module.model)) if with_sample else ())
 
 
-def check_reproducible(module: LanguageModel, weights: Weights, suspects: str) -> Decoder:
-    """Repeat the last validation with a newly built model that has `weights`, and return it. Every rank calls this."""
+def check_reproducible(module: LanguageModel, weights: Weights, suspects: str) -> None:
+    """Repeat the last validation with a newly built model that has `weights`. Every rank must call this."""
     trained, trainer = module.model, module.trainer
-    model = build_model(trained.settings, trained.vocab_size, trained.auto_bases)
+    model = build_model(trained.settings, trained.vocab_size, trained.auto_bases, module.plan.seed)
     try:
         model.load_state_dict(weights.tensors)
     except RuntimeError as error:
@@ -58,7 +57,6 @@ def check_reproducible(module: LanguageModel, weights: Weights, suspects: str) -
     recorded = module.last_validation["val_loss"]
     if not abs(total / count - recorded) <= _TOLERANCE:
         raise _changed(suspects, f"its validation loss is {recorded:.4f}, but reloaded it is {total / count:.4f}")
-    return model
 
 
 def _changed(suspects: str, evidence: str) -> HropeError:

@@ -1,0 +1,86 @@
+"""The settings of an evaluation, and the description by which it pools and pairs models."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    model_validator,
+)
+
+from data_modules.settings import CorpusSettings, Workers
+from hrope.config.model import Length
+from hrope.config.training import LoggerSettings, Seed
+from hrope.core.settings import Settings
+
+Checkpoint = Literal["last", "best"] | NonNegativeInt
+
+
+class EvaluateSettings(Settings):
+    runs: str | tuple[str, ...] | None = None  # folders or globs; None: runs/, unless `pretrained` is given
+    pretrained: str | None = None  # the Hub id or folder of a transformers model
+    pretrained_context: Length = 512  # the length of that model's windows
+    corpus: CorpusSettings | None = None  # in place of each run's own
+    analysis: dict[str, dict[str, Any]] = {}  # by name, each with its own settings
+    split: Literal["test", "validation", "both"] = "test"  # the held-out text that is measured
+    checkpoint: Checkpoint | Literal["all"] | tuple[Checkpoint, ...] = "last"  # which weights; a number is a step
+    compare: str | tuple[str, ...] | None = None  # a setting, or several that vary together, whose effect is tested
+    baseline: str | None = None  # the value that the others are set against; None: the default, or else the lowest
+    labels: dict[str, str] | None = None  # short names for models, corpora and the compared values
+    max_windows: PositiveInt | Literal["all"] | None = None  # of a document; None: as the runs' scale says
+    max_documents: PositiveInt | Literal["all"] | None = None  # None: as the runs' scale says
+    bootstrap_draws: Annotated[int, Field(ge=0, le=100_000)] = 2000  # for boot_low and boot_high
+    seed: Seed = 0  # of the bootstrap and of geometry's random choices
+    out: str = "reports/latest"  # the report's folder
+    device: str = "auto"  # or cpu, mps, cuda, cuda:<index>
+    workers: Workers | None = None  # processes; None: one for each GPU, or for every four cores
+    allow_code: bool = False  # whether a run may import the outside encoding or label rule that it names
+    cache_dir: str | None = None  # as in training
+    logger: LoggerSettings = LoggerSettings()
+
+    @model_validator(mode="after")
+    def _logger_takes_tables(self) -> "EvaluateSettings":
+        if self.logger.name == "tensorboard":
+            raise ValueError("logger=tensorboard is for training. An evaluation takes logger=wandb or logger=none")
+        return self
+
+    @model_validator(mode="after")
+    def _nothing_is_ignored(self) -> "EvaluateSettings":
+        if not self.compared and self.baseline is not None:
+            raise ValueError("baseline= belongs to a comparison. Add compare=<setting>")
+        if self.checkpoint == ():
+            raise ValueError("checkpoint=[] names no weights. List some steps, or give checkpoint=all")
+        return self
+
+    @property
+    def compared(self) -> tuple[str, ...]:
+        return (self.compare,) if isinstance(self.compare, str) else self.compare or ()
+
+    @property
+    def main_checkpoint(self) -> Checkpoint:
+        """The one that the verdicts are about: of several, the latest."""
+        asked = self.checkpoint
+        if not isinstance(asked, tuple):
+            return "last" if asked == "all" else asked
+        return "last" if "last" in asked else "best" if "best" in asked else max(asked)
+
+    @property
+    def run_folders(self) -> tuple[str, ...]:
+        if self.runs is None:
+            return () if self.pretrained else ("runs",)
+        return (self.runs,) if isinstance(self.runs, str) else self.runs
+
+
+@dataclass(frozen=True)
+class Description:
+    """What decides whether two models may be pooled or paired, and how they are labelled."""
+
+    model: str
+    scale: str
+    controls: tuple[str, ...] = ()
+    settings: dict[str, Any] = field(default_factory=dict)  # by dotted key: all that matters but the seed
+    trained_on: str | None = None  # the name of the corpus
+    training_fingerprint: str | None = None
+    recipe: str = "standard"

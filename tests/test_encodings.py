@@ -1,0 +1,228 @@
+"""Any encoding, ours or a user's: all paths through attention agree, and a user's is an ordinary run."""
+
+import math
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import hrope
+from helpers import ROOT, analyze, callbacks, manifest, settings_of, stop_at, values, weights
+from hrope.encodings import Rope
+from hrope.encodings.build import encoding_maker, shape_of
+from hrope.encodings.traits import Traits, find_traits
+from hrope.model.capture import Prefix, after_prefix, attention_by_layer
+from hrope.model.scores import ScoreFactors
+from hrope.model.transformer import Transformer
+from hrope.training.job import train
+from hrope.training.optimizer import build_optimizer
+
+
+class Everything(Rope):
+    """It uses all three methods, wider queries, its input, dropout and an initialisation of its own."""
+
+    axes = ("paragraph", "token")
+
+    def __init__(self, shape, buckets=4):
+        super().__init__(shape)
+        self.table = nn.Parameter(torch.full((shape.heads, buckets), 0.25))
+        self.first = nn.Embedding(shape.context, shape.width)
+        self.gate, self.dropout = nn.Linear(shape.width, shape.heads), nn.Dropout(0.1)
+
+    def embed(self, coords):
+        return 0.02 * self.first(coords["paragraph"])
+
+    def rotate(self, q, k, x, coords):
+        return [torch.cat((part, part[..., :2].tanh()), dim=-1) for part in super().rotate(q, k, x, coords)]
+
+    def logits(self, q, k, x, coords):
+        back = (coords["paragraph"][:, :, None] - coords["paragraph"][:, None]).clamp(0, self.table.shape[1] - 1)
+        gates = self.dropout(self.gate(x)).mT[:, :, None]
+        return super().logits(q, k, x, coords) + self.table[:, back].transpose(0, 1) + gates
+
+
+class Penalty(hrope.Encoding):
+    """Every logit is 0 inside a paragraph, and `size` lower across a boundary."""
+
+    axes = ("paragraph",)
+
+    def __init__(self, shape, size=0.7):
+        super().__init__(shape)
+        self.size = size
+
+    def logits(self, q, k, x, coords):
+        across = coords["paragraph"][:, None, :, None] != coords["paragraph"][:, None, None, :]
+        return 0 * q @ k.mT - self.size * across
+
+
+class BySentence(Rope):
+    axes = ("sentence", "token")
+
+    def bias(self, coords):
+        return -0.5 * (coords["sentence"][:, None, :, None] - coords["sentence"][:, None, None, :]).abs().sqrt()
+
+
+class Narrow(hrope.Encoding):
+    def rotate(self, q, k, x, coords):
+        return q[..., :6] * (1 + coords["token"][:, None, :, None] % 3), k[..., :6]
+
+
+def own(name):
+    return f"encoding={__name__}.{name}"
+
+
+MODELS = [f"model={file.stem}" for file in sorted((ROOT / "conf/model").glob("*.yaml"))]
+
+
+@pytest.mark.parametrize("choice", [*MODELS, *map(own, ("Everything", "BySentence", "Narrow"))])
+def test_every_path_through_attention_equals_the_encodings_three_methods(choice):
+    model = Transformer(settings_of("scale=tiny", choice).model, 100).eval().requires_grad_(False)
+    torch.manual_seed(0)
+    for weight in model.parameters():
+        weight += 0.2 * torch.randn_like(weight)
+    tokens, coords = torch.randint(100, (1, 150)), torch.arange(150)[None, :, None] // torch.tensor([40, 10, 1])
+    later = torch.ones(150, 150).triu(1) > 0
+
+    def reference(coords):
+        """The states, logits and weights of each layer, by the definition."""
+        named = {axis: coords[..., list(model.settings.axes).index(axis)] for axis in model.encoding().axes}
+        added = model.encoding().embed(named)
+        x = model.embedding(tokens) + (0 if added is None else added)
+        for layer, block in enumerate(model.blocks):
+            encoding, (q, k, v) = model.encoding(layer), block.project(normed := block.attention_norm(x))
+            logits = encoding.logits(*encoding.rotate(q, k, normed, named), normed, named)
+            attention = logits.masked_fill(later, -math.inf).softmax(-1)
+            x = block.update(x, attention @ v)
+            yield x, logits.tril(), attention
+
+    def close(ours, theirs):
+        torch.testing.assert_close(ours, theirs, atol=5e-5, rtol=1e-4)
+
+    states, logits, attention = map(torch.cat, zip(*reference(coords), strict=True))
+    assert attention[:, :, -1].max() > 2 / 150  # it is far from uniform
+    close(torch.cat(list(model.residual_stream(tokens, coords))[1:]), states)
+    cache = Prefix(keeps_logits=True)
+    close(torch.cat([layer.clone() for layer in attention_by_layer(model, tokens, coords, 0, cache)]), attention)
+    factors = ScoreFactors.left_by(cache, model)
+    close(sum(factors.parts().values()).tril(), logits)
+    close(factors.attention(70), attention[:, :, 70, :71])
+
+    edited = coords + torch.tensor([2, 1, 0]) * (torch.arange(150) >= 15)[:, None]
+    states, _, attention = map(torch.cat, zip(*reference(edited), strict=True))
+    cached = [layer.clone() for layer in attention_by_layer(model, tokens, edited, 15, cache)]
+    close(torch.cat(cached), attention[:, :, 15:])
+    continuation = after_prefix(model, tokens[0, :15], coords[0, :15])
+    close(torch.cat(list(continuation(tokens[:, 15:], edited[:, 15:]))[1:]), states[:, 15:])
+
+
+@pytest.mark.parametrize(
+    ("choice", "traits"),
+    [
+        ("model=sentence_axial", Traits(("sentence", "token"), ("sentence", "token"))),
+        ("model=learned", Traits((), ("token",), True, 256)),
+        ("model=sinusoidal", Traits((), ("token",), True)),
+        ("model=nope", Traits()),
+        (own("Everything"), Traits(("token",), ("token",), False, 256)),
+        (own("Penalty"), Traits()),
+    ],
+)
+def test_what_an_encoding_takes_is_found_by_trial(choice, traits):
+    settings = settings_of("scale=tiny", choice).model
+    assert find_traits(encoding_maker(settings), shape_of(settings)) == traits
+
+
+@pytest.mark.parametrize("recipe", ["standard", "fast"])
+def test_an_encoding_keeps_its_initialisation_and_gets_neither_weight_decay_nor_muon(recipe):
+    settings = settings_of("scale=tiny", own("Everything"), f"recipe={recipe}")
+    model, again, other = (Transformer(settings.model, 100, seed=seed) for seed in (1, 1, 2))
+    first, second = model.positions
+    assert first.table.eq(0.25).all() and first.first.weight.std() > 0.9
+    assert torch.equal(first.gate.weight, again.positions[0].gate.weight)
+    assert not any(torch.equal(first.gate.weight, each.gate.weight) for each in (second, other.positions[0]))
+    groups = build_optimizer(model, settings.optim).param_groups
+    assert set(model.positions.parameters()) < set(groups[-1]["params"]) and groups[-1]["weight_decay"] == 0
+    assert sum(len(group["params"]) for group in groups) == len(list(model.parameters()))
+
+
+def test_a_users_encoding_resumes_exactly_and_needs_permission_to_load(tiny, trained, tmp_path):
+    options = own("Everything"), "+model.encoding.buckets=3", "steps=6"
+    settings = settings_of(*tiny, *options, f"run_root={tmp_path}", callbacks(stop_at(3)))
+    assert [train(settings).status for _ in range(2)] == ["interrupted", "finished"]
+    (folder,), straight = tmp_path.iterdir(), trained(*options)
+    torch.testing.assert_close(weights(folder), weights(straight), atol=0, rtol=0)
+    assert "Everything" in folder.name and weights(folder)["positions.1.table"].ne(0.25).sum() == 2 * 3
+    for load in (hrope.load_run, lambda f, **allow: hrope.LanguageModel.load_from_checkpoint(f / "resume.pt", **allow)):
+        with pytest.raises(hrope.HropeError, match="allow_code"):
+            load(folder)
+        assert torch.equal(load(folder, allow_code=True).model.positions[1].table, weights(folder)["positions.1.table"])
+    run = hrope.load_run(folder, allow_code=True)
+    assert list(run.scores(*run.encode("Bane tiso.\n\nKura."))) == ["content", "position"]
+    assert run.generate("Bane", max_tokens=3).startswith("Bane")
+
+
+def test_an_edit_of_its_source_gives_another_run_and_ddp_gives_the_same_weights(cli, tiny, trained, tmp_path):
+    shutil.copy(__file__, tmp_path / "mine.py")
+    cli("train", *tiny, "encoding=mine.Penalty").succeeded()
+    with (tmp_path / "mine.py").open("a") as file:
+        file.write("# an edit\n")
+    assert "has changed since" in cli("evaluate", "analysis=loss", "allow_code=true").failed()
+    assert "Already finished" not in cli("train", *tiny, "encoding=mine.Penalty").succeeded()
+
+    (tmp_path / "mine.py").write_text(Path(__file__).read_text().replace("Dropout(0.1)", "Dropout(0)"))
+    for root, devices in (("one", 1), ("two", 2)):
+        cli("train", *tiny, "encoding=mine.Everything", f"run_root={root}", f"trainer.devices={devices}").succeeded()
+    torch.testing.assert_close(*(weights(*(tmp_path / root).iterdir()) for root in ("one", "two")), atol=2e-4, rtol=0)
+
+
+def test_a_fixed_penalty_comes_back_as_the_depth_beside_its_matched_control(trained):
+    runs = [trained(own("Penalty"), f"model={name}") for name in ("hierarchical", "random_axial")]
+    table = analyze(runs, {"well": {"min_documents": 2}}, allow_code=True)
+    assert values(table, "depth_within") == pytest.approx([-0.7, -0.7], abs=1e-4)
+    (gap,) = table.query("quantity == 'gap_true'").itertuples()
+    assert gap.value < -0.4 and "not matched" not in gap.note
+
+
+def test_the_control_of_an_encoding_gets_random_labels_on_the_axis_that_it_reads(trained):
+    real, control = (
+        hrope.load_run(trained(own("BySentence"), f"model={name}"), allow_code=True)
+        for name in ("hierarchical", "random_axial")
+    )
+    ours, theirs = (next(window for window in run.windows() if window.start) for run in (real, control))
+    assert torch.equal(ours.coords[:, 1], ours.true["sentence"] - ours.true["sentence"][0])
+    assert not torch.equal(theirs.coords[:, 1], ours.coords[:, 1]) and theirs.coords[0, 1] == 0
+    assert not control.sees("paragraph") and torch.equal(theirs.coords[:, 2], torch.arange(len(theirs.tokens)))
+    assert manifest(real.folder)["parameters"] == manifest(control.folder)["parameters"]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ([own("Narrow"), "model=random_axial"], "no labels to replace"),
+        ([own("Penalty"), "+model.encoding.sise=1"], "rejects its settings.*sise"),
+        ([own("Penalty"), "model=alibi"], "an encoding of its own"),
+        ([own("Penalty"), "model.axes.token.base=10"], "no effect on that encoding"),
+        (["encoding=torch.nn.ReLU"], "no subclass of hrope.Encoding"),
+        (["encoding=nowhere.Bias"], "Could not load"),
+    ],
+)
+def test_an_encoding_that_cannot_be_used_gets_the_cause(tiny, overrides, message):
+    with pytest.raises(hrope.HropeError, match=message):
+        hrope.build(*tiny, *overrides)
+
+
+def test_a_compiled_step_has_the_eager_gradients(monkeypatch):
+    """The tracer is what an encoding's code can upset; the kernels behind it are tested with the built-in one."""
+    model, compile = Transformer(settings_of("scale=tiny", own("Everything")).model, 100), torch.compile
+    monkeypatch.setattr(torch, "compile", lambda *given, **options: compile(*given, **options, backend="aot_eager"))
+    monkeypatch.setattr(
+        Everything, "logits", lambda *a, inner=Everything.logits: inner(*a) * (a[4]["token"].max().item() > 0)
+    )
+    tokens, coords = torch.arange(20)[None], torch.arange(20)[None, :, None] // torch.tensor([8, 4, 1])
+    found = []
+    for compiled in (False, True):
+        model.compile_training(compiled)
+        torch.manual_seed(0)
+        found.append(torch.autograd.grad(model.hidden(tokens, coords)[..., 0].sum(), model.positions[1].table))
+    torch.testing.assert_close(*found)

@@ -94,6 +94,11 @@ def test_the_share_of_repeated_words_equals_that_found_with_sets():
     assert index.repeats() == [len(places) > 99 / 2 for places in covered] and 15 < sum(index.repeats()) < 45
 
 
+def test_the_hashes_are_those_that_stored_sketches_hold():
+    text = HashedText.of("One two three four five six seven 八.")
+    assert (text.whole.tolist(), text.shingles().tolist()) == ([14306004213390091130], [16993051912877812711])
+
+
 @pytest.mark.parametrize("options", [{}, {"strength": 1.0}])
 def test_the_few_words_of_the_planted_corpus_make_no_repeats(options):
     texts = [HashedText.of(d.text) for d in planted.documents(CorpusSettings(source="planted", **options), None)]

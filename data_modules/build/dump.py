@@ -1,4 +1,4 @@
-"""What `dump=` writes, and where it must not."""
+"""The lines that `dump=` writes, and the check that it overwrites no input."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Documents parked on disk while a store is built, so that memory does not grow with the corpus."""
+"""Documents are kept on disk while a store is built, so that memory does not grow with the corpus."""
 
 import hashlib
 import os

@@ -170,7 +170,7 @@ class Store:
         return [name for name in names if name not in same]
 
     def _files(self, splits: tuple[str, ...]) -> list[str]:
-        """The names of the files of these splits and of those that they share, but for store.json."""
+        """The names of the files of these splits and of those that they share, except store.json."""
         arrays = [*DTYPES, *(f"label_{axis}" for axis in self.info.axes)]
         own = [DOCUMENTS_FILE, *(f"{array}.bin" for array in arrays)]
         shared = [TOKENIZER_FILE, PUNKT_FILE, *[SKETCH_FILE] * self.has_sketch]
@@ -182,7 +182,10 @@ class Store:
                 raise _damaged(self.folder, f"{name} does not match its checksum")
 
     def _verify_content(self, splits: tuple[str, ...]) -> None:
-        """Formats 1 and 2 have only the fingerprint, which takes all three splits, and what their files say twice."""
+        """Formats 1 and 2 have no checksums, so compare their files with each other and with the fingerprint.
+
+        The fingerprint takes all three splits, which a run's copy does not have.
+        """
         info, opened = self.info, {name: self.split(name) for name in splits if self.has(name)}
         try:
             self.encoder.load()

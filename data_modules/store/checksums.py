@@ -21,7 +21,7 @@ _verified: set[str] = set()
 
 
 def with_checksum(data: dict[str, Any]) -> dict[str, Any]:
-    """JSON data with a checksum of itself."""
+    """Add to JSON data a checksum of the rest of it."""
     content = {key: value for key, value in data.items() if key != "checksum"}
     return content | {"checksum": digest(content)}
 

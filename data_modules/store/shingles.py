@@ -126,7 +126,7 @@ def _repeats(document: HashedText, wholes: _Sample, shingles: _Sample) -> bool:
 
 
 def _distinct(hashes: np.ndarray) -> np.ndarray:
-    """np.unique, which from NumPy 2.3 on takes many times as long as a sort."""
+    """The sorted distinct values. np.unique would put them into a hash table first, from NumPy 2.3 on."""
     hashes = np.sort(hashes)
     return np.delete(hashes, np.flatnonzero(hashes[1:] == hashes[:-1]))
 
@@ -158,7 +158,7 @@ class SketchWriter:
 
 
 class Sketch:
-    """What a run folder knows of its training text."""
+    """A sample of the hashes of a training split, which a run folder keeps in place of the text."""
 
     def __init__(self, path: Path) -> None:
         with np.load(path, allow_pickle=False) as arrays:

@@ -1,4 +1,4 @@
-"""Measure once: what a model is run for is kept on disk, in parts, under a key of all that it depends on."""
+"""Measurements of a model are stored on disk in parts, under a key made of everything that they depend on."""
 
 import io
 import math
@@ -19,7 +19,7 @@ from hrope.core.settings import Settings
 from hrope.model.subject import Subject
 
 Arrays = dict[str, np.ndarray]
-TOTAL = "total_"  # arrays named so are added up over the documents; the others get a row for each
+TOTAL = "total_"  # arrays with this prefix are summed over the documents; the others get a row for each
 
 # Raise this when a change to the model or to any measurement changes the numbers.
 _REVISION = 1
@@ -40,7 +40,7 @@ class Sample:
 
 
 class Measurement(Settings):
-    """Something that a model is run for. Its class name and fields are the key of the stored arrays.
+    """Arrays that are computed by running a model. Its class name and fields are the key of the stored arrays.
 
     So never rename one, and give it no field that only the statistics need.
     """
@@ -50,7 +50,7 @@ class Measurement(Settings):
         raise NotImplementedError
 
     def shared_pass(self) -> Hashable:
-        """Only a `PerDocument` can share its pass through the model: with those for which this is equal."""
+        """`PerDocument` measurements for which this value is equal share one forward pass."""
         return self
 
 
@@ -151,7 +151,7 @@ def _write(path: Path, arrays: Arrays) -> None:
 
 
 def _read(path: Path) -> Arrays:
-    """A stored part. A zip file has a checksum of each member, and says at its end how many members it has."""
+    """Read a stored part. A zip file has a checksum of each member, and says at its end how many members it has."""
     data = path.read_bytes()
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         if archive.testzip() or len(archive.namelist()) != int.from_bytes(data[-12:-10], "little"):

@@ -1,4 +1,4 @@
-"""A trained model with all that is needed to use and to measure it."""
+"""A trained model, with everything that is needed to use it and to measure it."""
 
 import re
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ from hrope.positions.labels import Labeller
 from hrope.runs.generation import generate
 from hrope.runs.identity import describe, initial_weights_file, weights_file
 from hrope.runs.manifest import CORPUS_FOLDER, read_manifest
-from hrope.runs.weights import load_weights, read_weights, weights_step
+from hrope.runs.weights import load_trained, weights_step
 
 
 class Run(Subject):
@@ -53,7 +53,7 @@ class Run(Subject):
                 f"{self.corpus.folder} is damaged, or is not the corpus that this run was trained on. The run's "
                 "training command restores it."
             )
-        self._unchecked: int | None = None  # documents that could not be compared with the training text
+        self._unchecked: int | None = None  # how many documents `use_corpus` could not compare with the training text
         self.description = describe(self.manifest)
         self.attention_shape = self.settings.model.layers, self.settings.model.heads
         self.name, self.seed = folder.resolve().name, self.settings.seed
@@ -66,7 +66,7 @@ class Run(Subject):
 
     @cached_property
     def _files(self) -> dict[int, Path | None]:
-        """The weights that this run has, by step. Those of step 0 follow from the seed, and so need no file."""
+        """The weights that this run has, by step. Those of step 0 follow from the seed and need no file."""
         files = [*sorted(self.folder.glob("*.safetensors")), *self.folder.glob("snapshots/*.safetensors")]
         untrained: dict[int, Path | None] = {0: None} if self.settings.init_from is None else {}
         return untrained | {weights_step(file): file for file in files}
@@ -76,7 +76,7 @@ class Run(Subject):
 
     @property
     def kept_steps(self) -> list[int]:
-        """Its first step, its snapshots and its last. The best step is left out: each seed has its own."""
+        """The first step, those of the snapshots and the last. The best is left out, since each seed has its own."""
         return [step for step, file in self._files.items() if file is None or file.stem != "best"]
 
     def at(self, checkpoint: str | int) -> "Run":
@@ -113,7 +113,7 @@ class Run(Subject):
         vocab_size = self.training_corpus.info.vocab_size
         model = build_model(self.settings.model, vocab_size, self.manifest.auto_bases, self.seed)
         if self.weights_path:
-            load_weights(model, read_weights(self.weights_path), self.weights_path)
+            load_trained(model, self.weights_path)
         return model.to(self.device).eval()
 
     def use_corpus(self, store: Store, cache_dir: str | None = None) -> None:
@@ -145,11 +145,14 @@ class Run(Subject):
         if self.settings.init_from is not None:
             with suppress(HropeError, OSError):
                 weights = initial_weights_file(self.settings.init_from)
-                if file_digest(weights)[:16] == self.manifest.initial_weights:
-                    return Run(weights.parents[weights.parent.name == "snapshots"])
+                parent = Run(weights.parent.parent if weights.parent.name == "snapshots" else weights.parent)
+                is_other = parent.manifest.identity != self.manifest.identity
+                if is_other and file_digest(weights)[:16] == self.manifest.initial_weights:
+                    return parent
         return None
 
     def windows(self, split: str = "test") -> Iterator[Window]:
+        """The held-out windows that the analyses see by default."""
         if self._unchecked is None:
             self.use_corpus(self.corpus)
         return super().windows(split)
@@ -179,7 +182,7 @@ class Run(Subject):
             if plugin.source_digest() != self.manifest.code[plugin.target]:
                 raise HropeError(
                     f"The source of {plugin.target} has changed since {self.name} was trained, so the model "
-                    "might be fed other labels than it learnt. Restore that source, or train again."
+                    "might be fed other labels than in training. Restore that source, or train again."
                 )
         return Labeller(self.settings.model, self.training_corpus.info.lengths, self.seed)
 

@@ -13,7 +13,7 @@ split: test  # validation, both
 checkpoint: last  # best, or a step; all, or a list of steps, adds the results against the step
 compare: null  # a setting in which the runs differ, such as model.indexing
 baseline: null  # its value that the others are set against; null: its default, or else the lowest
-labels: null  # short names for its values, as in 'labels={global:Global,nested:Nested}'
+labels: null  # your names for models, corpora and values, as in 'labels={hierarchical:Ours,nested:Nested}'
 max_windows: null  # of each document; null: as the runs' scale says; or all
 max_documents: null
 bootstrap_draws: 2000

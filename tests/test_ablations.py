@@ -68,9 +68,11 @@ def test_one_command_gives_the_ablations_table_figure_and_verdicts(cli, indexing
     choice = "compare=model.indexing", "baseline=global", "labels={nested:'In <paragraphs>',hierarchical:Ours}"
     output = cli("evaluate", runs, *options, *choice).succeeded()
     assert "Does model.indexing change the gap in depth?" in output
-    assert "going from model.indexing=global to In <paragraphs>" in " ".join(output.split())
+    assert "Ours, In <paragraphs> against global: change of loss" in output
     assert "In &lt;paragraphs&gt; less global" in (tmp_path / "out/report.html").read_text()
     assert "Ours less random\\_axial" in (tmp_path / "out/tables/contrasts.tex").read_text()
+    for file in (*tmp_path.glob("out/tables/*"), tmp_path / "out/results.csv"):
+        assert "hierarchical" not in file.read_text() and "indexing=nested" not in file.read_text()
     assert (tmp_path / "out/figures/contrasts.pdf").exists()
     short = pd.read_csv(tmp_path / "out/tables/contrasts.csv").set_index(["quantity", "model"])
     whole = pd.read_csv(tmp_path / "out/results.csv").query("run.isna()")
@@ -82,7 +84,8 @@ def test_one_command_gives_the_ablations_table_figure_and_verdicts(cli, indexing
 
 def test_variants_that_differ_in_more_are_not_comparable_and_other_texts_are_named(trained, tmp_path):
     table = analyze([trained(), trained("optim.lr=0.001", "model.indexing=nested")], "loss", compare="optim.lr")
-    assert "not matched: they differ in model.indexing" in table.set_index("quantity").loc["loss_contrast", "note"]
+    row = table.set_index("quantity").loc["loss_contrast"]
+    assert (row["status"], row["verdict"]) == ("not_comparable", "not comparable") and "model.indexing" in row["note"]
     other = trained(f"corpus.path={write_prose(tmp_path / 'b.jsonl', count=60, seed=5)}", "corpus.name=other")
     table = analyze([trained(), other], ["loss", "well"], compare="corpus", labels={"other": "B"})
     rows = table.set_index("quantity")
@@ -97,6 +100,7 @@ def test_variants_that_differ_in_more_are_not_comparable_and_other_texts_are_nam
         ({"compare": "optim.lr"}, r"do not differ in that\. They differ in: .*model\.indexing"),
         ({"compare": "model.indexing", "baseline": "globl"}, "Did you mean 'global'"),
         ({"compare": "model.indexing", "labels": {"nestd": "N"}}, "Did you mean 'nested'"),
+        ({"compare": "model.indexing", "labels": {"random_axial": "hierarchical"}}, "the same name"),
         ({"baseline": "global"}, "Add compare="),
         ({"checkpoint": [0, 3, 4]}, "no checkpoint '3'"),
     ],
@@ -124,6 +128,13 @@ def test_several_checkpoints_give_what_each_gives_alone(trained):
     figure = hrope.figures(runs, "loss", checkpoint="all", **FEW)["steps"]
     own = table.query("quantity == 'loss' and model == 'hierarchical'").sort_values("step")
     assert own[["step", "value"]].to_numpy().tolist() in [line.get_xydata().tolist() for line in figure.axes[0].lines]
+
+
+def test_over_training_each_gap_and_contrast_has_a_line_of_its_own(indexings):
+    figure = hrope.figures(indexings, "loss", checkpoint="all", compare="model.indexing", **FEW)["steps"]
+    assert [ax.get_title() for ax in figure.axes][2:] == ["text: change of loss", "text: change of gap in loss"]
+    styles = [(line.get_color(), line.get_linestyle()) for line in figure.legends[0].get_lines()]
+    assert len(set(styles)) == len(styles) == 4 + 2 + 2 + 1
 
 
 def test_the_numbers_beyond_the_training_length_sum_up_their_curves(sharp):

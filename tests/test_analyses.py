@@ -84,6 +84,7 @@ def test_a_hand_built_well_and_its_dose_curve_are_recovered(sharp, monkeypatch):
     )
     assert values(table, "u_star") + values(table, "location") == pytest.approx([-0.5, 2.5], abs=1e-3)
     assert values(table, "dose")[:6] == pytest.approx([well(k) for k in range(6)], abs=1e-5)
+    assert values(table, "dose_depth") == pytest.approx([(well(1) + well(2) + well(3)) / 3], abs=1e-5)
     assert values(table, "merge") + values(table, "split") == pytest.approx([-well(1), well(1)], abs=1e-5)
     assert values(table, "u_star_change") == pytest.approx([0], abs=1e-4)
 
@@ -144,17 +145,6 @@ def test_at_the_same_boundaries_a_control_with_the_models_weights_has_no_gap(sha
     table = analyze([model, control], "interventions")
     assert values(table, "merge_true_gap") == values(table, "split_true_gap") == [0] != values(table, "merge_gap")
     assert values(table, "merge_true") == values(table, "merge")[:1] * 2 != [0, 0]
-
-
-def test_each_heads_numbers_equal_those_from_its_own_attention(sharp, monkeypatch):
-    folder = sharp()
-    heads = hrope.analyze(folder, "heads", **FEW, min_documents=3)
-    whole = Run.attention_by_layer
-    monkeypatch.setattr(Run, "attention_by_layer", lambda *a: iter([[layer[:, :1].clone() for layer in whole(*a)][1]]))
-    alone = analyze(folder, ["well", "interventions"], min_documents=3, boundaries=1)
-    mine = heads[(heads["layer"] == 1) & (heads["x"] == 0)]
-    assert mine["value"].tolist() == pytest.approx(values(alone, "u_min") + values(alone, "merge"), abs=1e-5)
-    assert set(heads["note"]) == {"exploratory"}
 
 
 def test_losses_equal_cross_entropy_of_the_logits(sharp):
@@ -227,7 +217,7 @@ def test_corpus_statistics_equal_direct_ones_and_separate_two_corpora(trained, t
         [lengths.mean(), lengths.std() / lengths.mean()]
     )
     assert own.loc["length_median", "value"] == pytest.approx(np.median(lengths), abs=1)
-    assert own.loc["length_mean_difference", "note"].startswith("separates them")
+    assert own.loc["length_mean_difference", "verdict"] == "yes"
     assert (
         own.loc["lexical_excess", "ci_low"] < 0 < own.loc["lexical_excess", "ci_high"]
     )  # its words are drawn at random

@@ -116,7 +116,9 @@ def test_the_atlas_of_a_folder(cli, tiny, tmp_path):
         assert values(table, f"gap_by_{name}_rho") == pytest.approx([expected])
     overfitted = table[table["note"].str.contains("overfitted", na=False)]["quantity"]
     assert "gap_by_repeat_well_p" in set(overfitted) and overfitted.str.startswith("spread").any()
-    assert "What predicts the depth" in output and "predict it." not in output  # one seed gives no verdict
+    best = table.set_index("quantity").loc["gap_best_rho"]
+    assert abs(best["value"]) == table[table["quantity"].str.fullmatch("gap_by_.*_rho")]["value"].abs().max()
+    assert "predict the depth across corpora?" in output and best["verdict"] == "too little data"  # from one seed
     assert (tmp_path / "reports/latest/figures/atlas.png").exists()
 
 

@@ -1,7 +1,6 @@
 import html.parser
-import math
-import re
-from dataclasses import replace
+import shutil
+import subprocess
 
 import pandas as pd
 import pytest
@@ -9,17 +8,18 @@ from matplotlib.figure import Figure
 
 import hrope
 import hrope.analyses
+from benchmarks.browser import CHROMIUM, open_page
 from helpers import FEW
-from hrope.analyses import analysis_class, choose_analyses
-from hrope.analyses.well.flags import LIMITED_BY
+from hrope.analyses import choose_analyses
+from hrope.cli.compose import compose, plain
 from hrope.config import EvaluateSettings
 from hrope.evaluation.engine import evaluate
-from hrope.evaluation.findings import Findings
-from hrope.evaluation.plots import Palette
-from hrope.evaluation.rows import COLUMNS, NOT_MATCHED, Flag
+from hrope.evaluation.plots import Palette, draw_curves, panels
 from hrope.evaluation.tables import Table
+from hrope.report.figures import draw
+from hrope.report.latex import latex
 from hrope.report.outputs import write_report
-from hrope.report.tables import latex
+from hrope.report.terminal import print_report
 
 NAME = "=<img src=x>$\\frac_&%"
 
@@ -59,7 +59,7 @@ def test_the_whole_study_in_one_command(cli, trained, tmp_path):
     output = cli(
         *arguments, "analysis.well.min_documents=3", "analysis.shuffle.permutations=1", "workers=2"
     ).succeeded()
-    assert "<img" in output and "Each model less its control" in output
+    assert "<img" in output and "Not applicable" in output
     assert max(len(line) for line in output.splitlines() if not line.startswith("Report: ")) <= 100
 
     table = pd.read_csv(tmp_path / "out/results.csv")
@@ -80,15 +80,17 @@ def test_the_whole_study_in_one_command(cli, trained, tmp_path):
     assert table[table["n_seeds"] == 2]["run"].isna().all()
 
     page = Page((tmp_path / "out/report.html").read_text())
-    assert not page.tags & {"script", "link"} and all(source.startswith("data:image/png") for source in page.sources)
-    assert all(text in page.text for text in (NAME, "Is the well deeper", "-0.481", "at another scale (ours: tiny)"))
-    source = (tmp_path / "out/report.html").read_text()
-    verdicts = [html.unescape(verdict) for verdict in re.findall("<strong>(.*?)</strong>", source)]
-    assert {"No verdict from one seed.", "Not applicable."} < set(verdicts)
-    assert all(verdict in " ".join(output.split()) for verdict in verdicts)
-    (two_back,) = table.query("quantity == 'u_within' and x == 2 and model == 'hierarchical' and n_seeds == 2")["value"]
-    assert f"tokens two paragraphs back get {abs(math.exp(two_back) - 1):.0%}" in page.text.partition("Terms")[0]
-    assert "-0.481" in page.text.partition("Appendix")[2] and "-0.481" not in output
+    links = [source for source in page.sources if not source.startswith("data:image/png")]
+    assert not page.tags & {"script", "link"}
+    written = {file.relative_to(tmp_path / "out").as_posix() for file in (tmp_path / "out").rglob("[!.]*.*")}
+    assert set(links) == written - {"report.html"}
+    opening = page.text.partition("Findings")[0]
+    assert all(
+        text in opening for text in (NAME, "told random paragraphs", "as a control", "2 seeds", "split of wikitext2")
+    )
+    assert {"too little data", "not significant"} <= set(table["verdict"])
+    assert "-0.481" in page.text.partition("In detail")[2] and "-0.481" not in output and "-1.300" not in page.text
+    assert table.query("quantity == 'loss_real'")["note"].str.contains("first 1 window").all()
     assert not [f for f in (tmp_path / "out").rglob("*.*") if b"script" in f.read_bytes() and f.suffix != ".pdf"]
     assert "documents only" in (tmp_path / "out/tables/curve.tex").read_text()
     assert "not applicable" in (tmp_path / "out/tables/interventions.tex").read_text()
@@ -122,85 +124,25 @@ def test_the_position_figures_come_as_matplotlib_figures(trained):
         assert isinstance(figure, Figure) and all(ax.get_xlabel() and ax.get_ylabel() for ax in panels)
 
 
-def answer_to(analysis, flags=(), seeds=3, **quantities):
-    rows = []
-    for quantity, (low, high, *status) in quantities.items():
-        row = {"analysis": analysis, "quantity": quantity, "value": (low + high) / 2, "ci_low": low, "ci_high": high}
-        rows.append(
-            dict.fromkeys(COLUMNS, "") | row | {"status": (*status, "ok")[0], "n_documents": 9, "n_seeds": seeds}
-        )
-    table = pd.DataFrame(rows).assign(x=0.05, interval_caveat="", flags=[flags] * len(rows))
-    (answer,) = analysis_class(analysis)().answers(Findings(table, None, [], None))
-    return answer
-
-
-@pytest.mark.parametrize(
-    ("analysis", "quantities", "expected"),
-    [
-        ("well", {"gap": (-0.3, -0.1), "gap_u_min": (0.1, 0.2)}, "Yes, deeper."),
-        ("well", {"gap": (0.1, 0.3), "gap_u_min": (-0.3, -0.1)}, "No, shallower."),
-        ("well", {"gap": (-0.3, 0.01), "gap_u_min": (-0.3, -0.1)}, "Unresolved."),
-        ("well", {"gap": (math.nan, math.nan, "no_well"), "gap_u_min": (-0.3, -0.1)}, "Its curve goes lower."),
-        ("well", {"spread_ratio": (0.9, 9)}, "Unresolved."),
-        ("interventions", {"merge": (0.1, 0.2), "split": (-0.2, -0.1)}, "Yes: a merge raises"),
-        ("interventions", {"merge": (-0.2, -0.1), "split": (0.1, 0.2)}, "Yes: a merge lowers"),
-        ("interventions", {"merge": (0.1, 0.2), "split": (-0.2, 0.1)}, "Unresolved."),
-        ("shuffle", {"u_star_change": (-0.03, 0.07), "u_min_change": (0.1, 0.2)}, "Unresolved."),
-        (
-            "substitution",
-            {"periodic_minus_real": (1, 2), "random_minus_periodic": (-2, -1), "constant_minus_random": (1, 2)},
-            "No.",
-        ),
-        ("loss", {"loss_gap": (0.01, 0.02)}, "No, worse."),
-        ("loss", {"loss_gap": (-0.02, -0.01), "seeds": 1}, "No verdict from one seed."),
-        ("loss", {"loss_gap": (-0.02, -0.01), "flags": (NOT_MATCHED("steps"),)}, "Not comparable."),
-        ("well", {"gap_true": (-0.3, -0.1)}, "Yes."),
-        ("well", {"gap_within": (0.1, 0.3)}, "No, less far."),
-        ("interventions", {"merge": (0, 0, "not_applicable"), "split": (0, 0, "not_applicable")}, "Not applicable."),
-        ("interventions", {"merge_true_gap": (0.1, 0.2)}, "Yes, more."),
-        ("length", {"loss_beyond_gap": (-0.2, -0.1)}, "Yes, better."),
-        ("retrieval", {"saved_far_gap": (-0.2, -0.1)}, "No, worse."),
-    ],
-)
-def test_answers_follow_the_intervals(analysis, quantities, expected):
-    assert answer_to(analysis, **quantities).verdict.startswith(expected)
-
-
-def test_an_unresolved_gap_in_depth_comes_with_advice():
-    flags = (LIMITED_BY("seeds"),)
-    found = answer_to("well", flags, gap_true=(-0.3, 0.1), more_documents_true=(0, 0), more_seeds_true=(7, 7))
-    assert found.evidence.endswith("Limited by seeds. About 7 more seeds would resolve a gap of 0.05.")
-
-
-def test_a_warning_follows_its_flag_and_not_its_wording():
-    reworded = replace(NOT_MATCHED, sentence="unlike in {}")("optim.lr")
-    unmatched = answer_to("loss", (reworded,), loss_gap=(0.01, 0.02))
-    assert unmatched.verdict == "Not comparable." and "Unlike in optim.lr" in unmatched.evidence
-    lookalike = Flag("other", "not matched: they differ in {}")("nothing")
-    assert answer_to("loss", (lookalike,), loss_gap=(0.01, 0.02)).verdict == "No, worse."
-
-
 def test_a_new_module_among_the_analyses_brings_its_own_figure_table_and_verdict(trained, tmp_path, monkeypatch):
     (tmp_path / "count.py").write_text("""
 from hrope.analyses.loss import HeldOutLoss, Loss
-from hrope.evaluation.findings import answer
+from hrope.evaluation.verdicts import Question
 from hrope.evaluation.plots import ReportFigure, panels
 from hrope.evaluation.rows import mean_rows
 from hrope.stats.intervals import Term
 
 class Count(Loss):
     name = "count"
+    questions = (Question("Are documents longer than a token?", ("tokens",), "above"),)
 
     def summarise(self, study, groups, pairs):
         def terms(subject):
             return [Term(tokens := study.data(subject, HeldOutLoss())["tokens"], tokens > 0)]
         return mean_rows(study, groups, "tokens", terms)
 
-    def answers(self, findings):
-        return [answer("How long?", row, "Long enough.", "Counted") for row in findings.pooled().itertuples()]
-
     def tables(self, findings):
-        return [findings.table("count", "Tokens a document", {"tokens": "tokens"})]
+        return [findings.table("count", "Tokens a document", ["tokens"])]
 
     def figures(self, findings):
         return [ReportFigure("count", "An empty panel.", panels(["tokens"])[0])]
@@ -211,7 +153,7 @@ class Count(Loss):
         EvaluateSettings(runs=(str(trained()), str(trained("seed=1"))), **FEW), choose_analyses({"count": {}})
     )
     page = write_report(results, tmp_path / "out").read_text()
-    assert all(text in page for text in ("How long?", "Long enough.", "Tokens a document", "An empty panel."))
+    assert all(text in page for text in ("longer than a token?", ">yes<", "Tokens a document", "An empty panel."))
 
 
 def test_a_model_keeps_its_colour_whatever_stands_beside_it():
@@ -221,7 +163,46 @@ def test_a_model_keeps_its_colour_whatever_stands_beside_it():
     assert many["random_axial [a=1]"] != many["random_axial [a=2]"]
 
 
+def test_a_single_point_keeps_its_interval():
+    (ax,) = panels([""])[1]
+    rows = pd.DataFrame({"model": ["rope"], "x": 2, "value": 1.0, "ci_low": 0.5, "ci_high": 1.5})
+    draw_curves(ax, rows, Palette({"rope": "rope"}))
+    assert ax.collections[-1].get_segments()[0].tolist() == [[2, 0.5], [2, 1.5]]
+
+
 def test_latex_has_true_minus_signs_and_no_accidental_options():
-    assert r"{[}a{]}-b & $-$0.5 {[}$-$0.7, +0.1{]} \\" in latex(
-        Table("", "", ["x", "y"], [["[a]-b", "-0.5 [-0.7, +0.1]"]])
+    source = latex(Table("", "", ["x", "y"], [["[a]-b", "-0.5 [-0.7, +0.1]"]]))
+    assert r" {[}a{]}-b & " in source and " $-$0.5 {[}$-$0.7, +0.1{]} " in source
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+@pytest.mark.parametrize("points", [10, 12])
+def test_a_crowded_table_fits_a_text_of_six_and_a_half_inches(tmp_path, points):
+    row = ["hierarchical_" * 9, "WMW" * 20, NAME, *["-10.512 [-10.712, +0.00031] (1,2)"] * 4]
+    table = latex(Table("", "", ["documents"] * 7, ["A long heading " * 12, row], ["A long note. " * 30]))
+    page = rf"\documentclass[{points}pt]{{article}}\usepackage{{booktabs}}\textwidth=6.5in\begin{{document}}\noindent"
+    (tmp_path / "a.tex").write_text(page + table + r"\end{document}")
+    done = subprocess.run(["pdflatex", "-halt-on-error", "a.tex"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0 and "Overfull" not in done.stdout, done.stdout
+
+
+def test_two_models_take_fifty_lines_and_their_page_fits_a_phone_and_a_sheet(trained, tmp_path, capsys, monkeypatch):
+    runs = tuple(
+        str(trained(f"model={m}", f"seed={seed}")) for m in ("hierarchical", "random_axial") for seed in (0, 1)
     )
+    chosen = choose_analyses(plain(compose("evaluate", ["analysis.shuffle.permutations=1"]))["analysis"])
+    results = evaluate(EvaluateSettings(runs=runs, **FEW | {"max_documents": 12, "bootstrap_draws": 0}), chosen)
+    print_report(results)
+    lines = capsys.readouterr().out.splitlines()
+    assert 30 < len(lines) < 50 and max(map(len, lines)) <= 100
+    assert all(any(words in line for line in lines) for words in ("hierarchical: U*", "random_axial: U*", "gap in U*"))
+    if not CHROMIUM:
+        pytest.skip("needs Chromium")
+    monkeypatch.setattr("hrope.report.outputs.by_section", lambda _: {"training": [draw(results)[0]]})
+    with open_page() as page:
+        page.goto(write_report(results, tmp_path).as_uri())
+        page.evaluate("document.querySelectorAll('details').forEach(part => part.open = true)")
+        for media, width in (("screen", 390), ("print", 642)):  # A4 less two margins of 20 mm
+            page.emulate_media(media=media)
+            page.set_viewport_size({"width": width, "height": 800})
+            assert page.evaluate("document.documentElement.scrollWidth") <= width

@@ -46,6 +46,8 @@ def test_the_interval_follows_the_formula():
     assert e.boot_high - e.boot_low == pytest.approx(2 * 1.96 * math.sqrt(documents), rel=0.2)
     one = estimate_terms([[Term(values[0], np.ones(20))]], SAMPLING)
     assert (one.low, one.high) == pytest.approx(stats.ttest_1samp(values[0], 0).confidence_interval())
+    assert e.p == pytest.approx(2 * stats.t.sf(abs(values.mean()) / math.sqrt(documents + seeds), freedom))
+    assert one.p == pytest.approx(stats.ttest_1samp(values[0], 0).pvalue) == across_seeds(list(values[0])).p
     assert across_seeds(list(values[0])).low == pytest.approx(one.low)
 
 

@@ -94,7 +94,7 @@ def test_a_step_comes_through_the_softmax_as_a_step_that_levels_off(measure, mon
     table = measure("model.context=1024")
     assert values(table, "u_within") == pytest.approx([-1] * 12, abs=1e-6)
     assert values(table, "depth_within") == values(table, "depth_true") == pytest.approx([-1], abs=1e-6)
-    assert np.ptp(values(table, "u")) > 0.1 and "levels off" in note(table, "depth_within")
+    assert np.ptp(values(table, "u")) > 0.1
 
 
 @pytest.mark.parametrize(
@@ -115,7 +115,7 @@ def test_attention_that_ignores_paragraphs_gives_zero(measure, monkeypatch, logi
 def test_a_well_beyond_the_fit_range_is_called_so(measure, monkeypatch):
     plant(monkeypatch, lambda i, j, k: -(k.clamp(max=12) * torch.pi / 12).sin())
     table = measure("model.context=1024", min_pairs=1, fit_range=3, estimator="linear")
-    assert "beyond the fit range" in note(table, "u_star") and "levels off" not in note(table, "depth_within")
+    assert "beyond the fit range" in note(table, "u_star") and "not shown to come back" not in note(table, "u_star")
 
 
 @pytest.mark.parametrize(
@@ -142,13 +142,14 @@ def test_the_gaps_split_the_depth_into_the_texts_part_and_the_coordinates(sharp)
     assert values(table, "gap_within") + values(table, "gap_true") == pytest.approx([real - random, real - text])
 
 
-def test_a_gap_that_is_unresolved_says_what_would_resolve_it(sharp):
+def test_a_gap_that_is_not_significant_says_what_would_detect_one(sharp):
     folders = [sharp(f"model={model}", f"seed={seed}") for model in ("hierarchical", "random_axial") for seed in (0, 1)]
     table = analyze(folders, "well", min_documents=3, resolve=0.001)
     gaps = table[table["quantity"].isin(["gap_within", "gap_true"]) & (table["ci_low"] * table["ci_high"] < 0)]
     expected = {name.replace("gap", f"more_{what}") for name in gaps["quantity"] for what in ("documents", "seeds")}
     advice = table[table["quantity"].str.fullmatch("more_.*_(within|true)")]
     assert expected and set(advice["quantity"]) == expected and set(advice["x"]) == {0.001}
+    assert gaps["note"].str.contains("detect a gap of 0.001").all()
 
 
 @pytest.mark.parametrize("rule", ["real", "reading_order"])

@@ -9,18 +9,20 @@ import torch
 from pydantic import PositiveInt
 
 from hrope.core.settings import Count
-from hrope.evaluation.analysis import AxisAnalysis
+from hrope.evaluation.analysis import LOG_ATTENTION, AxisAnalysis
 from hrope.evaluation.attention import FromPass, Seen
 from hrope.evaluation.boundaries import Editor, choose_sites
-from hrope.evaluation.findings import Answer, Findings, answer, sign, verdict_by_sign
+from hrope.evaluation.findings import Findings
 from hrope.evaluation.groups import Group, Pair
 from hrope.evaluation.measurement import Arrays, Measurement
 from hrope.evaluation.plots import ReportFigure, curves_by_corpus
 from hrope.evaluation.rows import ResultRow, mark_without_axis, mean_rows
 from hrope.evaluation.study import Study
-from hrope.evaluation.tables import estimate
+from hrope.evaluation.tables import Table
+from hrope.evaluation.verdicts import Question
 from hrope.model.subject import Subject
 from hrope.stats.intervals import Term
+from hrope.stats.within import DEPTH_RANGE
 
 
 class DoseResponse(FromPass):
@@ -50,7 +52,13 @@ class DoseResponse(FromPass):
 
 class Dose(AxisAnalysis):
     name = "dose"
-    terms = {"Dose": "The displacement across one boundary is set to 0, 1, 2 and so on, and the words stay."}
+    title = "What does the displacement alone do?"
+    questions = (Question("Does displacement alone lower attention to the same tokens?", ("dose_depth",), "below"),)
+    titles, units = {"dose_depth": "dose curve's depth"}, {"": LOG_ATTENTION}
+    terms = {
+        "Dose curve": "The displacement across one boundary is set to 0, 1, 2 and so on, and the words stay. Its depth "
+        "is the mean change of log attention at 1 to 3."
+    }
 
     boundaries: PositiveInt = 1  # that are edited in each window
     displacements: Count = 12  # the largest that is set
@@ -60,23 +68,18 @@ class Dose(AxisAnalysis):
         return [DoseResponse(**self.model_dump())]
 
     def summarise(self, study: Study, groups: list[Group], pairs: list[Pair]) -> Iterator[ResultRow]:
-        def terms(dose: int, subject: Subject) -> list[Term]:
+        def terms(doses: slice, subject: Subject) -> list[Term]:
             data = study.data(subject, *self.measurements(subject))
-            return [Term(data["sums"][:, dose], data["count"])]
+            return [Term(data["sums"][:, doses].mean(axis=1), data["count"])]
 
         for dose in range(self.displacements + 1):
-            yield from mark_without_axis(mean_rows(study, groups, "dose", partial(terms, dose), x=dose), self.axis)
+            rows = mean_rows(study, groups, "dose", partial(terms, slice(dose, dose + 1)), x=dose)
+            yield from mark_without_axis(rows, self.axis)
+        rows = mean_rows(study, groups, "dose_depth", partial(terms, slice(1, 1 + DEPTH_RANGE)))
+        yield from mark_without_axis(rows, self.axis)
 
-    def answers(self, findings: Findings) -> Iterator[Answer]:
-        for _, curve in findings.pooled("dose").groupby(["corpus", "model"], sort=False):
-            if curve["value"].notna().any():
-                row = min(curve[curve["x"] > 0].itertuples(), key=lambda row: row.value)
-                rivals = ", ".join(f"{r.x:g}" for r in curve.itertuples() if r.x != row.x and r.ci_low <= row.ci_high)
-                overlap = f"; the intervals at {rivals} overlap that one" if rivals and sign(row) < 0 else ""
-                verdicts = f"Yes, most at a displacement of {row.x:g}.", "No, every displacement raises it."
-                evidence = f"The lowest change from displacement 0 is {estimate(row)}{overlap}"
-                question = "Does displacement alone lower attention, on the same pairs of tokens?"
-                yield answer(question, row, verdict_by_sign(row, *verdicts), evidence)
+    def tables(self, findings: Findings) -> list[Table]:
+        return []
 
     def figures(self, findings: Findings) -> Iterator[ReportFigure]:
         if len(rows := findings.plotted("dose")):

@@ -48,6 +48,12 @@ def describe_table(table: np.ndarray) -> dict[Key, float]:
 
 class Embeddings(Analysis):
     name = "embeddings"
+    title = "What does the table of positions look like?"
+    titles = {
+        "variance_in_two_components": "share of the variance in two principal components",
+        "components_for_90_percent": "components that hold 90% of the variance",
+        "neighbour_cosine": "cosine between neighbouring positions",
+    }
 
     def why_not_applicable(self, subject: Subject) -> str | None:
         return None if subject.is_additive else "The model adds no position table to its embeddings."

@@ -36,9 +36,8 @@ def head_products(
 
     They are each head's cross products [heads, SIZE, SIZE], and the number of pairs at each displacement [REACH].
     """
-    labellings, chosen = [labels.cpu().numpy()], (int(drop_first_token), 0)
-    heads = [within_products(floored_log(head), labellings) for head in attention.to(summing_device(device))]
-    return np.stack([products[chosen] for products, _ in heads]), heads[0][1][chosen]
+    products, pairs = within_products(floored_log(attention).to(summing_device(device)), [labels.cpu().numpy()])
+    return products[int(drop_first_token), 0], pairs[int(drop_first_token), 0]
 
 
 def head_curves(products: np.ndarray, pairs: np.ndarray) -> np.ndarray:

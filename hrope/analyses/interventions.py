@@ -11,16 +11,17 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from data_modules.heldout import Window
-from hrope.evaluation.analysis import AxisAnalysis
+from hrope.evaluation.analysis import LOG_ATTENTION, AxisAnalysis
 from hrope.evaluation.attention import FromPass, Seen, log_mean_attention
 from hrope.evaluation.boundaries import Editor, choose_sites
-from hrope.evaluation.findings import Answer, Findings, answer, gap_answers, sign
+from hrope.evaluation.findings import Findings
 from hrope.evaluation.groups import Group, Pair
 from hrope.evaluation.measurement import Arrays, Measurement, Sample
 from hrope.evaluation.plots import ReportFigure, panels
 from hrope.evaluation.rows import ResultRow, gap_rows, mark_without_axis, mean_rows
 from hrope.evaluation.study import Study
-from hrope.evaluation.tables import Table, estimate
+from hrope.evaluation.tables import Table
+from hrope.evaluation.verdicts import MORE_TEXT, Question
 from hrope.model.capture import Prefix
 from hrope.model.subject import Subject
 from hrope.positions.edits import DISPLACEMENT_AFTER, Site
@@ -28,12 +29,7 @@ from hrope.stats.intervals import Term
 
 FORMS = ("", "_anchored", "_residual")
 _PASSAGE_TOKENS = 48
-_VERDICTS = {  # by the signs of the merge's effect and the split's
-    (1, -1): "Yes: a merge raises attention across the boundary, and a split lowers it.",
-    (-1, 1): "Yes: a merge lowers attention across the boundary, and a split raises it.",
-    (1, 1): "No: both raise it.",
-    (-1, -1): "No: both lower it.",
-}
+_MORE = f"analysis.interventions.boundaries=4 {MORE_TEXT}"
 
 
 def effects(change: Tensor, site: Site) -> list[float]:
@@ -110,18 +106,25 @@ class Passage(Measurement):
 
 class Interventions(AxisAnalysis):
     name = "interventions"
-    gaps = {
-        "merge_gap": "merge",
-        "split_gap": "split",
-        "merge_true_gap": "merge, same boundaries",
-        "split_true_gap": "split, same boundaries",
+    title = "What do a fake merge and a fake split do?"
+    questions = (
+        Question("Does a fake merge raise attention across that boundary?", ("merge",), "above", more=_MORE),
+        Question("Does a fake split lower it?", ("split",), "below", more=_MORE),
+        Question(
+            "Does a merge raise it more than in the control?", ("merge_true_gap",), "above", more=_MORE, main=False
+        ),
+    )
+    titles = {
+        kind + ending: f"{words}effect of a {kind}{place}"
+        for kind in DISPLACEMENT_AFTER
+        for ending, words, place in (("", "", ""), ("_anchored", "anchored ", ""), ("_true", "", " at true labels"))
     }
-    effects = {"merge": "Fake merge", "split": "Fake split"}
-    main = {"merge": "effect of a merge", "merge_true_gap": "gap in a merge's effect"}
+    units = {"": LOG_ATTENTION}
+    main, compared, effects = ("merge", "merge_true_gap"), "split|(merge|split)(_true)?_gap", ("merge", "split")
     terms = {
         "Merge, split": "Two neighbouring paragraphs get one label, or one paragraph gets two, and the words stay. The "
         "effect is the change of log attention across that place. "
-        "For the same boundaries, the control is fed true labels."
+        "At true labels, the control is fed them too, so that both get the same edits."
     }
 
     boundaries: PositiveInt = 1  # how many merges, and how many splits, are made in each window
@@ -157,18 +160,8 @@ class Interventions(AxisAnalysis):
             yield from mean_rows(study, fed, f"{kind}_true", partial(terms, kind, 0, True))
             yield from gap_rows(study, both_fed, f"{kind}_true_gap", partial(terms, kind, 0, True))
 
-    def answers(self, findings: Findings) -> Iterator[Answer]:
-        for found in findings.by_subject("merge", "split"):
-            merge, split = found["merge"], found["split"]
-            verdict = _VERDICTS.get((sign(merge), sign(split)), "Unresolved.")
-            question = "Do a fake merge and a fake split move attention in opposite directions?"
-            yield answer(question, merge, verdict, f"Merge {estimate(merge)}, split {estimate(split)}")
-        question = "At the same boundaries, does a merge raise attention more than in the control?"
-        yield from gap_answers(findings, "merge_true_gap", question, "No, less.", "Yes, more.")
-
     def tables(self, findings: Findings) -> Iterator[Table]:
-        columns = {name: name.replace("_", ", ") for name in ("merge", "split", "merge_anchored", "split_anchored")}
-        yield findings.table("interventions", "Fake merge and split", columns, signed=columns)
+        yield findings.table("interventions", "Merge and split", ("merge", "split", "merge_anchored", "split_anchored"))
 
     def figures(self, findings: Findings) -> Iterator[ReportFigure]:
         for group in findings.groups:

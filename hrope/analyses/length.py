@@ -10,14 +10,15 @@ from torch import Tensor
 
 from data_modules.heldout import HeldOutDocument
 from hrope.core.settings import Count
-from hrope.evaluation.analysis import Analysis
-from hrope.evaluation.findings import Answer, Findings, gap_answers
+from hrope.evaluation.analysis import NATS, Analysis
+from hrope.evaluation.findings import Findings
 from hrope.evaluation.groups import Group, Pair
 from hrope.evaluation.measurement import Arrays, Measurement, PerDocument
 from hrope.evaluation.plots import ReportFigure, quantity_figure
 from hrope.evaluation.rows import Flag, ResultRow, Terms, gap_rows, mean_rows
 from hrope.evaluation.study import Study
 from hrope.evaluation.tables import Table
+from hrope.evaluation.verdicts import Question
 from hrope.model.subject import Subject
 from hrope.stats.intervals import Term
 
@@ -61,11 +62,17 @@ class LossByPosition(PerDocument):
 
 class Length(Analysis):
     name = "length"
-    gaps = {
-        "loss_beyond_gap": "loss beyond the training length",
-        "loss_beyond_interpolated_gap": "the same, interpolated",
-    }
-    main = {"loss_beyond": "loss beyond the training length"}
+    title = "What happens beyond the training length?"
+    questions = tuple(
+        Question(f"{where}, does the model predict better than its control?", (f"{q}_gap",), "below", beside=(q,))
+        for q, where in (
+            ("loss_beyond", "Beyond the training length"),
+            ("loss_beyond_interpolated", "With interpolation"),
+        )
+    )
+    titles = {"loss_beyond": "loss on longer text", "loss_beyond_interpolated": "interpolated loss"}
+    units = {"": NATS}
+    main, compared = ("loss_beyond",), "loss_beyond.*_gap"
     terms = {"Interpolation": "The coordinates are shrunk, so that a long text spans what a training window did."}
 
     factor: Count = 4  # the length that is measured, in training contexts
@@ -101,14 +108,8 @@ class Length(Analysis):
         for row, quantity in enumerate(("loss_beyond", "loss_beyond_interpolated")):
             yield from overall_rows(study, groups, pairs, quantity, partial(beyond, row), needs_positions=row == 0)
 
-    def answers(self, findings: Findings) -> Iterator[Answer]:
-        for quantity, how in (("loss_beyond_gap", ""), ("loss_beyond_interpolated_gap", " and with interpolation")):
-            question = f"Beyond the training length{how}, does the model predict better than its control?"
-            yield from gap_answers(findings, quantity, question, "Yes, better.", "No, worse.")
-
     def tables(self, findings: Findings) -> Iterator[Table]:
-        columns = {"loss_beyond": "as it is", "loss_beyond_interpolated": "with interpolation"}
-        yield findings.table("length", "Loss beyond the training length", columns)
+        yield findings.table("length", "Loss beyond the training length", list(self.titles))
 
     def figures(self, findings: Findings) -> Iterator[ReportFigure]:
         caption = "Loss by position, out to a multiple of the training length."

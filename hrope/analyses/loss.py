@@ -8,14 +8,15 @@ from typing import Literal
 import numpy as np
 
 from hrope.analyses.well.flags import control_flags
-from hrope.evaluation.analysis import Analysis
+from hrope.evaluation.analysis import NATS, Analysis
 from hrope.evaluation.attention import FromPass, Seen
-from hrope.evaluation.findings import Answer, Findings, answer, standing, verdict_by_sign
+from hrope.evaluation.findings import Findings
 from hrope.evaluation.groups import Group, Pair
 from hrope.evaluation.measurement import Arrays, Measurement
 from hrope.evaluation.rows import Flag, ResultRow, gap_rows, mean_rows
 from hrope.evaluation.study import Study
-from hrope.evaluation.tables import Table, estimate, number
+from hrope.evaluation.tables import Table
+from hrope.evaluation.verdicts import Question
 from hrope.model.subject import Subject
 from hrope.stats.intervals import Term
 
@@ -50,8 +51,11 @@ class HeldOutLoss(FromPass):
 
 class Loss(Analysis):
     name = "loss"
-    gaps = {"loss_gap": "loss"}
-    main = {"loss": "loss", "loss_gap": "gap in loss"}
+    title = "How well does each model predict held-out text?"
+    questions = (Question("Does the model predict better than its control?", ("loss_gap",), "below", beside=("loss",)),)
+    titles = {"loss": "loss", "bits_per_byte": "loss by bytes"}
+    units = {"loss": NATS, "bits": "bits a byte"}
+    main, compared = ("loss", "loss_gap"), "bits_per_byte"
     terms = {"Loss": "The cross-entropy on held-out text, in nats a token. Lower is better."}
 
     def measurements(self, subject: Subject) -> list[Measurement]:
@@ -77,23 +81,5 @@ class Loss(Analysis):
             flags = control_flags(pair, "paragraph") + (LOOK_AHEAD,) * pair.model.first.corpus.encoder.looks_ahead
             yield from gap_rows(study, [pair], "loss_gap", nats_per_token, *flags)
 
-    def compares(self, quantity: str) -> bool:
-        return quantity != "perplexity"
-
-    def summary(self, findings: Findings) -> Iterator[str]:
-        for gap in findings.first_few("loss_gap"):
-            side = "below" if gap.value < 0 else "above"
-            size = number(abs(gap.value), signed=False)
-            yield f"On {gap.corpus}, the loss of {gap.model} is {size} {side} that of {gap.control} ({standing(gap)})."
-        for row in () if len(findings.pooled("loss_gap")) else findings.first_few("loss"):
-            yield f"On {row.corpus}, {row.model} has a loss of {number(row.value, signed=False)} nats a token."
-
-    def answers(self, findings: Findings) -> Iterator[Answer]:
-        question = "Does the model predict held-out text better than its control?"
-        for row in findings.pooled("loss_gap").itertuples():
-            verdict = verdict_by_sign(row, "Yes, better.", "No, worse.")
-            yield answer(question, row, verdict, f"The gap is {estimate(row)} nats a token")
-
     def tables(self, findings: Findings) -> Iterator[Table]:
-        columns = {"loss": "nats a token", "perplexity": "perplexity", "bits_per_byte": "bits a byte"}
-        yield findings.table("loss", "Held-out loss", columns)
+        yield findings.table("loss", "Held-out loss", ("loss", "perplexity", "bits_per_byte"))

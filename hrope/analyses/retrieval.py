@@ -11,14 +11,15 @@ from pydantic import Field
 from data_modules.heldout import HeldOutDocument
 from data_modules.store.stream import TokenStream, join_paragraphs
 from hrope.analyses.length import BEYOND_TABLE, TOO_SHORT, interpolated, overall_rows, training_lengths
-from hrope.evaluation.analysis import Analysis
-from hrope.evaluation.findings import Answer, Findings, gap_answers
+from hrope.evaluation.analysis import NATS, Analysis
+from hrope.evaluation.findings import Findings
 from hrope.evaluation.groups import Group, Pair
 from hrope.evaluation.measurement import Arrays, Measurement, PerDocument
 from hrope.evaluation.plots import ReportFigure, quantity_figure
 from hrope.evaluation.rows import ResultRow, mean_rows
 from hrope.evaluation.study import Study
 from hrope.evaluation.tables import Table
+from hrope.evaluation.verdicts import Question
 from hrope.model.subject import Subject
 from hrope.stats.intervals import Term
 
@@ -65,8 +66,16 @@ class RepeatSavings(PerDocument):
 
 class Retrieval(Analysis):
     name = "retrieval"
-    gaps = {"saved_near_gap": "retrieval within the training length", "saved_far_gap": "retrieval beyond it"}
-    main = {"saved_near": "retrieval within the training length", "saved_far": "retrieval beyond the training length"}
+    title = "How well does each model retrieve a span that it has seen?"
+    questions = tuple(
+        Question(
+            f"{where} the training length, is retrieval better than the control's?", (f"{q}_gap",), "above", beside=(q,)
+        )
+        for q, where in (("saved_near", "Within"), ("saved_far", "Beyond"))
+    )
+    titles = {"saved_near": "loss saved nearby", "saved_far": "loss saved far back"}
+    units = {"": NATS}
+    main, compared = ("saved_near", "saved_far"), ".*_gap"
     terms = {"Retrieval": "The loss that a model saves on a span of text because it has seen that span before."}
 
     span: Annotated[int, Field(ge=2)] = 32  # the number of tokens that are repeated
@@ -104,14 +113,8 @@ class Retrieval(Analysis):
         for far, quantity in ((False, "saved_near"), (True, "saved_far")):
             yield from overall_rows(study, trained, pairs, quantity, partial(overall, far), needs_positions=far)
 
-    def answers(self, findings: Findings) -> Iterator[Answer]:
-        for quantity, where in (("saved_near_gap", "Within"), ("saved_far_gap", "Beyond")):
-            question = f"{where} the training length, does the model retrieve a span better than its control?"
-            yield from gap_answers(findings, quantity, question, "No, worse.", "Yes, better.")
-
     def tables(self, findings: Findings) -> Iterator[Table]:
-        columns = {"saved_near": "within the training length", "saved_far": "beyond it"}
-        yield findings.table("retrieval", "Loss saved on a repeated span", columns, signed=columns)
+        yield findings.table("retrieval", "Loss saved within the training length, and beyond it", self.main)
 
     def figures(self, findings: Findings) -> Iterator[ReportFigure]:
         caption = "The loss saved on a repeated span, against a context with another span in place of the first copy."

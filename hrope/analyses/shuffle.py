@@ -8,18 +8,19 @@ from data_modules.heldout import HeldOutDocument
 from data_modules.store.stream import TokenStream, join_paragraphs
 from hrope.analyses.well import AnalysisOfWells
 from hrope.analyses.well.flags import control_flags, without_graft_gaps
-from hrope.analyses.well.presentation import best_depth
 from hrope.analyses.well.sums import WellCells, WithinProducts
 from hrope.analyses.well.within import BINNINGS
 from hrope.core.seeds import derive_rng
 from hrope.core.settings import Count
+from hrope.evaluation.analysis import LOG_ATTENTION
 from hrope.evaluation.attention import FromPass
-from hrope.evaluation.findings import Answer, Findings, answer, verdict_by_sign
+from hrope.evaluation.findings import Findings
 from hrope.evaluation.groups import Group, Pair
 from hrope.evaluation.measurement import Measurement
 from hrope.evaluation.rows import ResultRow, pooled_and_single
 from hrope.evaluation.study import Study
-from hrope.evaluation.tables import Table, estimate
+from hrope.evaluation.tables import Table
+from hrope.evaluation.verdicts import Question
 from hrope.model.subject import Subject
 from hrope.stats.curves import Cells
 from hrope.stats.well import Depth, Wells
@@ -56,14 +57,27 @@ class ShuffledProducts(_Shuffled, WithinProducts):
 
 class Shuffle(AnalysisOfWells):
     name = "shuffle"
-    gaps = {
-        "depth_within_change_gap": "shuffle, depth",
-        "u_star_change_gap": "shuffle, U*",
-        "u_min_change_gap": "shuffle, lowest U",
+    title = "What does shuffling the paragraphs do?"
+    questions = (
+        Question("Does shuffling the paragraphs move the depth?", ("depth_within_change",), "either side"),
+        *(
+            Question(text, (quantity,), "either side", fallback=fallback, main=False)
+            for text, quantity, fallback in (
+                ("Does it move the depth otherwise than in the control?", "depth_within_change_gap", ""),
+                ("Does it move U*?", "u_star_change", "u_min_change"),
+                ("Does it move U* otherwise than in the control?", "u_star_change_gap", "u_min_change_gap"),
+            )
+        ),
+    )
+    titles = {
+        "depth_within_change": "shift of the depth",
+        "u_star_change": "shift of U*",
+        "u_min_change": "shift of the lowest U",
     }
-    effects = {"depth_within_change": "Shuffle: change of the depth", "u_min_change": "Shuffle: change of the lowest U"}
-    main = {"depth_within_change": "effect of a shuffle"}
-    terms = {"Shuffle": "A document's paragraphs are put in a random order, and the model is measured again."}
+    units = {"": LOG_ATTENTION}
+    main, effects = ("depth_within_change",), ("depth_within_change", "u_min_change")
+    compared = "depth_.*"  # the changes of U would need cells that the variants share
+    terms = {"Shift": "How much a value changes when each document's paragraphs are put in a random order."}
 
     permutations: Count = 3  # random orders of each document, whose depths are averaged
 
@@ -76,9 +90,6 @@ class Shuffle(AnalysisOfWells):
 
     def _products(self) -> list[ShuffledProducts]:
         return [ShuffledProducts(axis=self.axis, permutation=number) for number in range(self.permutations)]
-
-    def compares(self, quantity: str) -> bool:
-        return quantity.startswith("depth_")  # the changes of U would need cells that the variants share
 
     def _wells(self, study: Study, groups: list[Group], bootstrap: bool) -> Wells:
         """Per group two conditions: shuffled, then in order."""
@@ -110,26 +121,5 @@ class Shuffle(AnalysisOfWells):
             curves = self.well.within.curves(study, conditions, binning, bootstrap)
             yield ResultRow(about, f"depth_{binning}_{ending}", curves.depth(factors), flags=flags)
 
-    def answers(self, findings: Findings) -> Iterator[Answer]:
-        wordings = {
-            "change": ("Yes, it falls.", "Yes, it rises.", "The change of {} is {}"),
-            "change_gap": (
-                "The change is below the control's.",
-                "The change is above the control's.",
-                "The changes of {} differ by {}",
-            ),
-        }
-        for ending, (below, above, evidence) in wordings.items():
-            for row in findings.pooled(f"depth_within_{ending}").itertuples():
-                question = "Does shuffling the paragraphs move the depth?"
-                yield answer(
-                    question, row, verdict_by_sign(row, below, above), evidence.format("the depth", estimate(row))
-                )
-            for found in findings.by_subject(f"u_star_{ending}", f"u_min_{ending}"):
-                row, name = best_depth(found, f"u_star_{ending}", f"u_min_{ending}")
-                question = "Does shuffling the paragraphs move the published depth?"
-                yield answer(question, row, verdict_by_sign(row, below, above), evidence.format(name, estimate(row)))
-
     def tables(self, findings: Findings) -> Iterator[Table]:
-        columns = {"depth_within_change": "of the depth", "u_star_change": "of U*", "u_min_change": "of the lowest U"}
-        yield findings.table("shuffle", "Change under a paragraph shuffle", columns, signed=columns)
+        yield findings.table("shuffle", "Shuffled less in order", list(self.titles))

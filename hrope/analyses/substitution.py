@@ -1,27 +1,41 @@
 """How much worse does one trained model predict when it is fed other labels?"""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
-from itertools import pairwise
+from itertools import combinations, pairwise
 
 from pydantic import PositiveInt
 
 from hrope.analyses.loss import HeldOutLoss
-from hrope.evaluation.analysis import AxisAnalysis
-from hrope.evaluation.findings import Answer, Findings, answer, sign
+from hrope.evaluation.analysis import NATS, AxisAnalysis
+from hrope.evaluation.findings import Findings
 from hrope.evaluation.groups import Group, Pair
 from hrope.evaluation.measurement import Measurement
-from hrope.evaluation.rows import ResultRow, mean_rows
+from hrope.evaluation.rows import Flag, ResultRow, mean_rows
 from hrope.evaluation.study import Study
-from hrope.evaluation.tables import Table, estimate
+from hrope.evaluation.tables import Table
+from hrope.evaluation.verdicts import Question
 from hrope.model.subject import Subject
 from hrope.stats.intervals import Term
 
 RULES = ("real", "periodic", "random", "constant")  # in the published order of their losses
+_STEPS = tuple(f"{second}_minus_{first}" for first, second in pairwise(RULES))
+FIRST_WINDOWS = Flag("first_windows", "on the first {} window(s) of each document, so not on all the text of the loss")
 
 
 class Substitution(AxisAnalysis):
     name = "substitution"
+    title = "What happens when a trained model is fed other labels?"
+    questions = (
+        Question("Is the loss higher under random labels than under true ones?", ("random_minus_real",), "above"),
+        Question(
+            "Is it higher under one constant label than under true ones?", ("constant_minus_real",), "above", main=False
+        ),
+        Question("Does it rise at each step of the published order of labels?", _STEPS, "above", main=False),
+    )
+    titles = {f"{b}_minus_{a}": f"{b} less {a.replace('real', 'true')}" for a, b in combinations(RULES, 2)}
+    units = {"": NATS}
 
     windows: PositiveInt | None = 1  # of each document; None: all that max_windows allows
 
@@ -46,19 +60,13 @@ class Substitution(AxisAnalysis):
             data = {rule: study.data(subject, self._loss(subject, rule)) for rule in factors}
             return [Term(data[rule]["nats"], data[rule]["tokens"], factor) for rule, factor in factors.items()]
 
+        flags = (FIRST_WINDOWS(self.windows),) * bool(self.windows)
         for rule in RULES:
-            yield from mean_rows(study, groups, f"loss_{rule}", partial(terms, {rule: 1}))
+            yield from (
+                replace(r, flags=flags) for r in mean_rows(study, groups, f"loss_{rule}", partial(terms, {rule: 1}))
+            )
         for first, second in (*pairwise(RULES), ("real", "random"), ("real", "constant")):
             yield from mean_rows(study, groups, f"{second}_minus_{first}", partial(terms, {second: 1, first: -1}))
 
-    def answers(self, findings: Findings) -> Iterator[Answer]:
-        steps = [f"{second}_minus_{first}" for first, second in pairwise(RULES)]
-        for found in findings.by_subject(*steps):
-            signs = {sign(row) for row in found.values()}
-            verdict = "No." if -1 in signs else "Yes." if signs == {1} else "Unresolved."
-            evidence = ", ".join(f"{name.replace('_', ' ')} {estimate(row)}" for name, row in found.items())
-            question = "Are the losses ordered real < periodic < random < constant labels, as published?"
-            yield answer(question, found[steps[0]], verdict, evidence.capitalize())
-
     def tables(self, findings: Findings) -> Iterator[Table]:
-        yield findings.table("substitution", "Loss under other labels", {f"loss_{rule}": rule for rule in RULES})
+        yield findings.table("substitution", "Loss added by other labels", [f"{rule}_minus_real" for rule in RULES[1:]])

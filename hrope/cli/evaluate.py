@@ -27,7 +27,7 @@ def main(argv: list[str]) -> int:
     from hrope.evaluation.engine import evaluate
     from hrope.report.folder import check_writable
     from hrope.report.outputs import write_report
-    from hrope.report.prose import print_report, wrapped
+    from hrope.report.terminal import print_report, wrapped
 
     out = Path(settings.out).expanduser()
     check_writable(out)

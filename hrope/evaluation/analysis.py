@@ -1,28 +1,38 @@
 """The base class of the analyses. An analysis measures, summarises, and then shows what it has found."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from typing import ClassVar, Self
 
+import pandas as pd
+
 from hrope.core.settings import Settings
-from hrope.evaluation.findings import Answer, Findings
+from hrope.evaluation.findings import Findings
 from hrope.evaluation.groups import Group, Pair
 from hrope.evaluation.measurement import Measurement
 from hrope.evaluation.plots import ReportFigure
 from hrope.evaluation.rows import ResultRow
 from hrope.evaluation.study import Study
-from hrope.evaluation.tables import Table
+from hrope.evaluation.tables import Table, listing
+from hrope.evaluation.verdicts import Question
 from hrope.model.subject import Subject
 from hrope.stats.intervals import difference
 
+LOG_ATTENTION, NATS = "log attention", "nats a token"
+
 
 class Analysis(Settings):
-    """One question about the models. Its fields are the keys under `analysis.<name>`."""
+    """One topic of the report. Its fields are the keys under `analysis.<name>`."""
 
     name: ClassVar[str]
-    # Its quantities in what all analyses share: by column in the table of gaps, by title in the figure of effects.
-    gaps: ClassVar[dict[str, str]] = {}
-    effects: ClassVar[dict[str, str]] = {}
-    main: ClassVar[dict[str, str]] = {}  # by title, the few that are shown under `compare=` and against the step
+    title: ClassVar[str] = ""  # the question that heads its part of the report
+    questions: ClassVar[tuple[Question, ...]] = ()
+    # By quantity, its name in plain words. A gap's and a contrast's follow from it.
+    titles: ClassVar[dict[str, str]] = {}
+    units: ClassVar[dict[str, str]] = {}  # by a pattern for the start of a quantity; the first that matches counts
+    main: ClassVar[tuple[str, ...]] = ()  # the few quantities that are judged under `compare=` and shown by step
+    compared: ClassVar[str] = ""  # a pattern for those that `compare=` gives a contrast of, beyond the main ones
+    effects: ClassVar[tuple[str, ...]] = ()  # those in the figure of effects
     terms: ClassVar[dict[str, str]] = {}  # the words of its verdicts and figures that a newcomer needs explained
     changes_with_training: ClassVar[bool] = True
 
@@ -42,12 +52,24 @@ class Analysis(Settings):
         """The rows of results.csv, from `study.data`, for the groups and pairs that this analysis applies to."""
         raise NotImplementedError
 
-    def headlines(self, findings: Findings) -> Mapping[str, str]:
+    def asks(self, rows: pd.DataFrame) -> Sequence[Question]:
+        """Its questions. Only a user's analysis needs its `rows` to know them."""
+        return self.questions
+
+    def main_quantities(self, rows: pd.DataFrame) -> Sequence[str]:
         return self.main
 
     def compares(self, quantity: str) -> bool:
-        """Whether `compare=` gives a contrast of this quantity."""
-        return quantity in self.main | self.gaps | self.effects
+        return quantity in self.main or bool(self.compared and re.fullmatch(self.compared, quantity))
+
+    def title_of(self, quantity: str) -> str:
+        for ending, words in (("_contrast", "change of {}"), ("_gap", "gap in {}"), ("_difference", "{}")):
+            if quantity.endswith(ending) and quantity not in self.titles:
+                return words.format(self.title_of(quantity.removesuffix(ending)))
+        return self.titles.get(quantity, quantity.replace("_", " "))
+
+    def unit_of(self, quantity: str) -> str:
+        return next((unit for pattern, unit in self.units.items() if re.match(pattern, quantity)), "")
 
     def contrast(self, study: Study, variant: ResultRow, baseline: ResultRow, arms: list[Group]) -> ResultRow:
         """The first row less the second. `arms` are the groups of both in turn, at the seeds that all have."""
@@ -55,18 +77,12 @@ class Analysis(Settings):
         columns = ([s.seed in seeds for s in row.groups[0].subjects] for row in (variant, baseline))
         return ResultRow(arms[0], variant.quantity, difference(variant.estimate, baseline.estimate, *columns))
 
-    def summary(self, findings: Findings) -> Iterable[str]:
-        """Sentences for the report's opening."""
-        return ()
-
-    def answers(self, findings: Findings) -> Iterable[Answer]:
-        return ()
-
     def figures(self, findings: Findings) -> Iterable[ReportFigure]:
         return ()
 
     def tables(self, findings: Findings) -> Iterable[Table]:
-        return [findings.listing()]
+        rows = findings.pooled().query("x.isna() and status != 'not_applicable'")
+        return [listing(findings.name, "Values", rows.itertuples())]
 
 
 class AxisAnalysis(Analysis):

@@ -35,5 +35,7 @@ def _contrast(
     row = analysis.contrast(study, variant, baseline, arms)
     inherited = (flag for flag in (*variant.flags, *baseline.flags) if flag.is_caveat and len(arms) > 2)
     flags = (*row.flags, *dict.fromkeys(inherited), *(OTHER_TEXT,) * (arms[0].corpus != arms[-1].corpus))
+    if len(arms) > 2:
+        comparison = replace(comparison, control=study.labels(arms[1].first.description.model))
     contrast = comparison, baseline.estimate.value
     return replace(row, about=about, quantity=f"{variant.quantity}_contrast", flags=flags, contrast=contrast)

@@ -8,14 +8,16 @@ import pandas as pd
 from data_modules.build.cache import open_store
 from data_modules.store.encoder import TOKENIZER_FILE
 from hrope.config import EvaluateSettings
-from hrope.evaluation.analysis import Analysis
+from hrope.evaluation.analysis import LOG_ATTENTION, Analysis
 from hrope.evaluation.contrasts import contrast_rows
 from hrope.evaluation.findings import Findings
 from hrope.evaluation.groups import Group
+from hrope.evaluation.held_out import share_documents
 from hrope.evaluation.measurement import Task
 from hrope.evaluation.plots import Palette
 from hrope.evaluation.rows import COLUMNS, NOT_APPLICABLE, ResultRow
 from hrope.evaluation.study import Study
+from hrope.evaluation.verdicts import Question, judge
 from hrope.evaluation.workers import choose_devices, measure_all
 from hrope.model.subject import Subject
 from hrope.pretrained.model import Pretrained
@@ -32,7 +34,7 @@ class Results:
     rows: pd.DataFrame  # the records of `ResultRow`, at the main checkpoint
     earlier: pd.DataFrame  # those at any other checkpoints
     findings: list[tuple[Analysis, Findings]]
-    models: pd.DataFrame  # a row per run: corpus, model, run, seed, step, scale, trained_on
+    study: Study
     training: pd.DataFrame  # every run's metrics.csv, with its corpus, model and run
     runs: list[Run]
     palette: Palette
@@ -61,20 +63,27 @@ def evaluate(settings: EvaluateSettings, analyses: Mapping[str, Analysis]) -> Re
     for run in runs:
         _move_to_corpus(run, settings)
     study = Study([*runs, *([Pretrained(settings.pretrained, *text)] if settings.pretrained else [])], settings)
+    study.notices += share_documents(study.groups, settings.split)
     over_steps = {name: analysis for name, analysis in analyses.items() if analysis.changes_with_training}
     earlier = list(_at_other_checkpoints(study, runs))
     measure_all([*_tasks(study, analyses), *(task for s in earlier for task in _tasks(s, over_steps))], devices)
 
     rows = _frame(_records(study, analyses))
     palette = Palette({group.label: group.first.description.model for group in study.groups})
-    findings = []
+    findings, judged = [], []
     for name, analysis in analyses.items():
         own = rows[rows["analysis"] == name]
+        questions = _questions(analysis, own, settings.compared)
+        judged.append(own := judge(own, questions))
         plain, groups = own["baseline"] == "", _applicable(study.groups, analysis)
-        findings.append((analysis, Findings(own[plain], study, groups, palette, name, own[~plain])))
+        lines = list(own[own["run"] == ""].itertuples())
+        asked = [(question, shown) for question in questions if (shown := question.shown(lines))]
+        findings.append((analysis, Findings(own[plain], study, groups, palette, name, asked)))
+    rows = pd.concat(judged)
     earlier_rows = _frame(record for other in earlier for record in _records(other, over_steps))
+    training = _training_curves(study)
     notices = [f"{run.name}: {caveat}." for run in runs for caveat in run.caveats()] + study.notices
-    return Results(rows, earlier_rows, findings, *_describe_runs(study), runs, palette, notices, left_out, settings)
+    return Results(rows, earlier_rows, findings, study, training, runs, palette, notices, left_out, settings)
 
 
 def _applicable(groups: list[Group], analysis: Analysis) -> list[Group]:
@@ -98,7 +107,25 @@ def _records(study: Study, analyses: Mapping[str, Analysis]) -> Iterator[dict[st
         ]
         for row in (*rows, *contrast_rows(study, analysis, rows), *skipped):
             axis = getattr(analysis, "axis", "") if row.axis is None else row.axis
-            yield row.record(study) | {"analysis": name, "split": study.settings.split, "axis": axis}
+            unit, plain = analysis.unit_of(row.quantity), row.quantity.removesuffix("_gap")
+            yield row.record(study) | {
+                **{"analysis": name, "split": study.settings.split, "axis": axis, "unit": unit},
+                **{"title": analysis.title_of(row.quantity), "is_titled": plain in analysis.titles},
+                "signed": len(row.groups) > 1 or unit == LOG_ATTENTION or "_minus_" in row.quantity,
+            }
+
+
+def _questions(analysis: Analysis, rows: pd.DataFrame, compared: tuple[str, ...]) -> list[Question]:
+    """An analysis's own questions, and under `compare=` one about each of its main quantities."""
+    return [
+        *analysis.asks(rows),
+        *(
+            Question(
+                f"Does {', '.join(compared)} change the {analysis.title_of(q)}?", (f"{q}_contrast",), "either side"
+            )
+            for q in (analysis.main_quantities(rows) if compared else ())
+        ),
+    ]
 
 
 def _frame(records: Iterable[dict[str, object]]) -> pd.DataFrame:
@@ -126,24 +153,20 @@ def _at_other_checkpoints(study: Study, runs: list[Run]) -> Iterator[Study]:
 
 
 def _move_to_corpus(run: Run, settings: EvaluateSettings) -> None:
-    """Measure a run on the corpus that is asked for, if any, under its own tokenizer."""
+    """Measure a run on the corpus that is asked for, if any, under its own tokenizer and without its training text."""
+    store = run.corpus
     if settings.corpus is not None:
         tokenizer = run.training_corpus.folder / TOKENIZER_FILE
-        run.use_corpus(open_store(settings.corpus.for_evaluation(str(tokenizer)), settings.cache_dir))
+        store = open_store(settings.corpus.for_evaluation(str(tokenizer)), settings.cache_dir)
+    run.use_corpus(store, settings.cache_dir)
 
 
-def _describe_runs(study: Study) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """A line about each model, and the loss curves of those that we trained."""
-    models, curves = [], []
-    for group, subject in ((g, s) for g in study.groups for s in g.subjects):
-        names, d = {"corpus": group.corpus, "model": group.label, "run": subject.name}, subject.description
-        models.append(
-            names | {"seed": subject.seed, "step": subject.step, "scale": d.scale, "trained_on": d.trained_on}
-        )
-        if isinstance(subject, Run):
-            try:
-                metrics = pd.read_csv(subject.folder / METRICS_FILE, usecols=["step", "train_loss", "val_loss"])
-                curves.append(metrics.assign(**names))
-            except (OSError, ValueError):
-                study.notify(f"{subject.name} has no readable {METRICS_FILE}, so it has no training curve.")
-    return pd.DataFrame(models), pd.concat(curves) if curves else pd.DataFrame()
+def _training_curves(study: Study) -> pd.DataFrame:
+    curves = []
+    for group, run in ((g, s) for g in study.groups for s in g.subjects if isinstance(s, Run)):
+        try:
+            metrics = pd.read_csv(run.folder / METRICS_FILE, usecols=["step", "train_loss", "val_loss"])
+            curves.append(metrics.assign(corpus=group.corpus, model=group.label, run=run.name))
+        except (OSError, ValueError):
+            study.notify(f"{run.name} has no readable {METRICS_FILE}, so it has no training curve.")
+    return pd.concat(curves) if curves else pd.DataFrame()

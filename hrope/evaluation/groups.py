@@ -1,13 +1,17 @@
 """Pool the runs that differ in their seed alone, label the groups, and pair each with its controls."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from data_modules.settings import OPERATIONAL
+from hrope.core.errors import HropeError
 from hrope.core.seeds import digest
 from hrope.model.subject import Subject
+from hrope.runs.identity import in_short
 
 T = TypeVar("T")
 
@@ -64,8 +68,29 @@ def varying(tables: Sequence[Mapping[str, Any]]) -> list[str]:
     return [key for key in keys if any(table.get(key) != tables[0].get(key) for table in tables)]
 
 
-def _labelled(name: str, differences: list[str]) -> str:
-    return f"{name} [{', '.join(differences)}]" if differences else name
+def as_written(value: object) -> str:
+    """One spelling for a value that may have been typed as 1e-3 or as 0.001."""
+    with suppress(ValueError):
+        value = float(value) if isinstance(value, str) else value
+    return in_short(value)
+
+
+class Labels:
+    """`labels=`: a user's names for models, corpora, and the values of the settings that are compared, or of any."""
+
+    def __init__(self, names: Mapping[str, str] | None = None, compared: Sequence[str] = ()) -> None:
+        self.names = {as_written(key): name for key, name in (names or {}).items()}
+        self.known: set[str] = set()  # all that could have been given a name
+        self._keys = tuple(re.sub(r"^(model|corpus)\b\.?(axes\b\.?)?", "", key) for key in compared) or ("",)
+
+    def __call__(self, name: str, differences: Sequence[str] = ()) -> str:
+        """The label of a model or a corpus, with the settings in which it differs from its namesakes."""
+        parts = [self._one(d.partition("=")[2] if d.startswith(self._keys) else d, d) for d in differences]
+        return self._one(name, name) + f" [{', '.join(parts)}]" * bool(parts)
+
+    def _one(self, key: str, otherwise: str) -> str:
+        self.known.add(key)
+        return self.names.get(key, otherwise)
 
 
 def assignment(key: str, value: object) -> str:
@@ -73,7 +98,7 @@ def assignment(key: str, value: object) -> str:
     return f"{key.removeprefix('model.').removeprefix('axes.')}={shown}"
 
 
-def form_groups(subjects: Sequence[Subject]) -> list[Group]:
+def form_groups(subjects: Sequence[Subject], labels: Labels | None = None) -> list[Group]:
     def key(subject: Subject) -> str:
         d = subject.description
         return digest(
@@ -81,12 +106,16 @@ def form_groups(subjects: Sequence[Subject]) -> list[Group]:
         )
 
     pools = [sorted(pool, key=lambda subject: subject.seed) for pool in partition(subjects, key)]
-    firsts = [pool[0] for pool in pools]
-    groups = [Group(corpus_label(pool[0], firsts), model_label(pool[0], firsts), pool) for pool in pools]
+    firsts, labels = [pool[0] for pool in pools], labels or Labels()
+    groups = [
+        Group(corpus_label(pool[0], firsts, labels), model_label(pool[0], firsts, labels), pool) for pool in pools
+    ]
+    if labels.names and len({group.key for group in groups}) < len(groups):
+        raise HropeError("labels= gives two different models or corpora the same name. Give each its own.")
     return sorted(groups, key=lambda group: (group.corpus, not group.first.description.controls, group.label))
 
 
-def corpus_label(subject: Subject, everyone: list[Subject]) -> str:
+def corpus_label(subject: Subject, everyone: list[Subject], labels: Labels) -> str:
     if not subject.has_corpus:
         return ""
     infos = {other.corpus.info.fingerprint: other.corpus.info for other in reversed(everyone) if other.has_corpus}
@@ -98,10 +127,10 @@ def corpus_label(subject: Subject, everyone: list[Subject]) -> str:
     differences = [assignment(key, settings[key]) for key in varying(namesakes)]
     if namesakes.count(settings) > 1:
         differences.append(f"content={own.fingerprint[:6]}")
-    return _labelled(own.settings.name, differences)
+    return labels(own.settings.name, differences)
 
 
-def model_label(subject: Subject, everyone: list[Subject]) -> str:
+def model_label(subject: Subject, everyone: list[Subject], labels: Labels) -> str:
     own = subject.description
     namesakes = [other.description for other in everyone if other.description.model == own.model]
     presets = [{"scale": other.scale, "recipe": other.recipe} for other in namesakes]
@@ -113,7 +142,7 @@ def model_label(subject: Subject, everyone: list[Subject]) -> str:
         differences.append(
             f"trained on {own.trained_on}" + (f" {own.training_fingerprint:.6}" if len(versions) > 1 else "")
         )
-    return _labelled(own.model, differences)
+    return labels(own.model, differences)
 
 
 def form_pairs(groups: list[Group]) -> tuple[list[Pair], list[str]]:

@@ -1,5 +1,6 @@
 """What all figures share: one colour per model, the grid of panels, and curves with bands."""
 
+import copy
 import math
 import textwrap
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
@@ -64,6 +65,15 @@ class Palette:
                 line, marker = _VARIANTS[index % len(_VARIANTS)]
                 self._styles[label] = {"color": colour, "linestyle": line, "marker": marker}
 
+    def with_others(self, labels: Iterable[str]) -> "Palette":
+        """This palette, and a style that no model has for each further label, such as a gap's."""
+        other, taken = copy.deepcopy(self), {style["color"] for style in self._styles.values()}
+        colours = [colour for colour in _SPARE_COLOURS if colour not in taken] or _SPARE_COLOURS
+        for index, label in enumerate(dict.fromkeys(label for label in labels if label not in self._styles)):
+            line, marker = _VARIANTS[index // len(colours) % len(_VARIANTS)]
+            other._styles[label] = {"color": colours[index % len(colours)], "linestyle": line, "marker": marker}
+        return other
+
     def __getitem__(self, label: str) -> dict[str, Any]:
         return self._styles[label]
 
@@ -96,11 +106,14 @@ def panels(
 
 
 def draw_curves(ax: Axes, rows: pd.DataFrame, palette: Palette, baseline: float | None = None, **own: Any) -> None:
-    """Draw `value` against `x` for each model, with its interval as a band, and a grey line at `baseline`."""
+    """Draw `value` against `x` for each model, with its interval as a band or a bar, and a grey line at `baseline`."""
     for model, curve in rows.groupby("model", sort=False):
         style = palette[str(model)] | own
         ax.plot(curve["x"], curve["value"], **style)
         ax.fill_between(curve["x"], curve["ci_low"], curve["ci_high"], color=style["color"], alpha=0.15, linewidth=0)
+        missing = curve["ci_low"].isna()
+        alone = curve[~missing & missing.shift(1, fill_value=True) & missing.shift(-1, fill_value=True)]
+        ax.vlines(alone["x"], alone["ci_low"], alone["ci_high"], color=style["color"])  # a band needs two points
     ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
     if baseline is not None:
         ax.axhline(baseline, color="#bbbbbb", linewidth=0.8, zorder=0)
@@ -146,11 +159,14 @@ def quantity_figure(
     yield ReportFigure(name, caption, figure)
 
 
-def forest(effects: Mapping[str, Sequence[tuple[str, Any]]], palette: Palette, x_label: str) -> Figure:
-    """A panel for each title, with a point and an interval for each of its labelled lines of the results."""
-    labels = {title: [wrap(label, 64) for label, _ in rows] for title, rows in effects.items()}
+def forest(results: Sequence[tuple[str, Any]], palette: Palette) -> Figure:
+    """A point and an interval for each labelled line of the results, in a panel for each quantity."""
+    effects: dict[tuple[str, str], list[tuple[str, Any]]] = {}
+    for label, row in results:
+        effects.setdefault((row.analysis, row.quantity), []).append((label, row))
+    labels = {title: [wrap(label, 48) for label, _ in rows] for title, rows in effects.items()}
     heights = [0.3 + len(texts) * (0.08 + 0.15 * max(t.count("\n") + 1 for t in texts)) for texts in labels.values()]
-    figure = Figure((8.5, sum(heights) + 0.55 * len(heights) + 0.3), layout="constrained")
+    figure = Figure((7.5, sum(heights) + 0.55 * len(heights) + 0.3), layout="constrained")
     axes = figure.subplots(len(effects), height_ratios=heights, squeeze=False)[:, 0]
     for ax, (title, rows) in zip(axes, effects.items(), strict=True):
         for y, (_, row) in enumerate(rows):
@@ -160,8 +176,7 @@ def forest(effects: Mapping[str, Sequence[tuple[str, Any]]], palette: Palette, x
         ax.axvline(0, color="#bbbbbb", linewidth=0.8, zorder=0)
         ax.set_yticks(range(len(rows)), labels[title])
         ax.set_ylim(len(rows) - 0.4, -0.6)
-        ax.set_title(title, loc="left", fontweight="bold")
-    axes[-1].set_xlabel(x_label)
+        ax.set_title(f"{row.title[0].upper()}{row.title[1:]}" + f" ({row.unit})" * bool(row.unit), loc="left")
     return figure
 
 

@@ -14,7 +14,7 @@ from hrope.stats.intervals import Estimate, Term, across_seeds, estimate_terms
 COLUMNS = (
     *("analysis", "corpus", "model", "run", "step", "quantity", "x", "value", "ci_low", "ci_high"),
     *("n_documents", "n_seeds", "status", "control", "axis", "layer", "interval", "boot_low", "boot_high"),
-    *("split", "note", "variant", "baseline"),
+    *("split", "note", "variant", "baseline", "unit", "question", "verdict", "p_value", "p_holm"),
 )
 
 
@@ -36,6 +36,7 @@ class Flag:
 
 NOT_MATCHED = Flag("not_matched", "not matched: they differ in {}", is_caveat=True)
 NOT_APPLICABLE = Flag("not_applicable", "{}")
+FEWER_SEEDS = Flag("fewer_seeds", "only at the seeds that both sides have", is_caveat=True)
 OF_THE_RUN = Flag("of_the_run", "{}", is_caveat=True)
 
 
@@ -65,6 +66,8 @@ class ResultRow:
         group, e = self.groups[0], self.estimate
         steps, (comparison, baseline_value) = {s.step for s in group.subjects}, self.contrast or (None, math.nan)
         flags = (NOT_MATCHED(", ".join(pair.mismatches)), *self.flags) if pair and pair.mismatches else self.flags
+        everyone = {g.key: g.seeds for g in study.groups}
+        flags += (FEWER_SEEDS,) * bool(pair and any(g.seeds < everyone.get(g.key, set()) for g in self.groups))
         caveats = (caveat for g in self.groups if g.label for s in g.subjects for caveat in s.caveats())
         flags += tuple(map(OF_THE_RUN, dict.fromkeys(caveats)))
         partial = "seeds only" if not e.n_documents else "" if e.n_seeds > 1 else "documents only"
@@ -72,6 +75,8 @@ class ResultRow:
             " (optimistic: few sources)" * study.is_optimistic(group.corpus),
             not math.isnan(e.low),
         )
+        status = self.status or ("unsupported" if math.isnan(e.value) else "ok")
+        seeds = (e.n_seeds or len(group.subjects)) if group.label else None
         return {
             "corpus": group.corpus,
             "model": group.label,
@@ -81,8 +86,8 @@ class ResultRow:
             "x": self.x,
             **{"value": e.value, "ci_low": e.low, "ci_high": e.high, "boot_low": e.boot_low, "boot_high": e.boot_high},
             "n_documents": e.n_documents or None,
-            "n_seeds": (e.n_seeds or len(group.subjects)) if group.label else None,
-            "status": self.status or ("unsupported" if math.isnan(e.value) else "ok"),
+            "n_seeds": seeds,
+            "status": "not_comparable" if status == "ok" and NOT_MATCHED in flags else status,
             "control": (pair.control.label or pair.control.corpus) if pair else "",
             "layer": self.layer,
             "interval": (partial or "documents and seeds") + optimistic if has_interval else "",
@@ -91,6 +96,10 @@ class ResultRow:
             "baseline": comparison.baseline_value if comparison else "",
             **{"comparison": comparison, "baseline_value": baseline_value},
             "is_gap": bool(comparison and self.groups[1].key != comparison.baseline),
+            **{"question": "", "verdict": "", "p_value": math.nan, "p_holm": math.nan, "p": e.p},
+            "is_matched": NOT_MATCHED not in flags,
+            # A verdict on a pretrained model is about that very model, so it needs no other seed.
+            "needs_seeds": seeds == 1 and bool(group.first.description.trained_on),
             "flags": flags,
             "interval_caveat": (partial + optimistic).strip() if has_interval else "",
             "corpus_name": group.first.corpus.info.settings.name if group.first.has_corpus else "",

@@ -8,8 +8,9 @@ from functools import lru_cache
 
 from data_modules.build.cache import cache_root
 from hrope.config import EvaluateSettings
+from hrope.core.errors import unknown_choice
 from hrope.core.seeds import derive_seed
-from hrope.evaluation.groups import Group, form_groups, form_pairs, partition
+from hrope.evaluation.groups import Group, Labels, form_groups, form_pairs, partition
 from hrope.evaluation.measurement import Arrays, Measurement, Sample, Task
 from hrope.evaluation.variants import form_comparisons
 from hrope.model.subject import Subject
@@ -21,9 +22,12 @@ class Study:
 
     def __init__(self, subjects: list[Subject], settings: EvaluateSettings) -> None:
         self.settings = settings
-        self.groups = form_groups(subjects)
+        self.labels = Labels(settings.labels, settings.compared)
+        self.groups = form_groups(subjects, self.labels)
         self.pairs, self.notices = form_pairs(self.groups)
-        self.comparisons, without_baseline = form_comparisons(self.groups, settings)
+        self.comparisons, without_baseline = form_comparisons(self.groups, settings, self.labels)
+        if unknown := self.labels.names.keys() - self.labels.known:
+            raise unknown_choice("key in labels", min(unknown), self.labels.known)
         self.notices += without_baseline
         self.data: Callable[..., Arrays] = lru_cache(maxsize=48)(self._data)
         self._samples: dict[int, Sample] = {}

@@ -1,20 +1,21 @@
 """A user's own analysis: a function of a model and a window that returns named numbers."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
 import numpy as np
+import pandas as pd
 
 from data_modules.heldout import HeldOutDocument
 from hrope.core.errors import HropeError
 from hrope.core.plugins import Plugin
 from hrope.evaluation.analysis import Analysis
-from hrope.evaluation.findings import Findings
 from hrope.evaluation.groups import Group, Pair
 from hrope.evaluation.measurement import Arrays, Measurement, PerDocument
 from hrope.evaluation.rows import ResultRow, gap_rows, mean_rows
 from hrope.evaluation.study import Study
+from hrope.evaluation.verdicts import Question
 from hrope.model.subject import Subject
 from hrope.stats.intervals import Term
 
@@ -38,15 +39,22 @@ class WindowValues(PerDocument):
 
 
 class UserAnalysis(Analysis):
-    """Averages each number that the function returns over the windows that have it, with intervals and gaps."""
+    """Averages each number that the function returns over the windows that have it, and judges it and its gaps."""
 
     plugin: Plugin  # the function, and its keyword arguments
 
     def measurements(self, subject: Subject) -> list[Measurement]:
         return [WindowValues(plugin=self.plugin.model_dump_json(), source=self.plugin.source_digest())]
 
-    def headlines(self, findings: Findings) -> Mapping[str, str]:
-        return {quantity: quantity for quantity in findings.pooled()["quantity"]}
+    def asks(self, rows: pd.DataFrame) -> Sequence[Question]:
+        return [
+            Question(f"Does {self.title_of(name)} differ from {other}?", (name + ending,), "either side")
+            for name in dict.fromkeys(rows.query("control == '' and quantity != ''")["quantity"])
+            for ending, other in (("", "zero"), ("_gap", "the control's"))
+        ]
+
+    def main_quantities(self, rows: pd.DataFrame) -> Sequence[str]:
+        return list(dict.fromkeys(rows.query("baseline == '' and quantity != ''")["quantity"]))
 
     def compares(self, quantity: str) -> bool:
         return True

@@ -1,14 +1,13 @@
 """`compare=`: which groups are variants of one model, and which of them is the baseline of the others."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from data_modules.settings import OPERATIONAL, CorpusSettings
 from hrope.config import EvaluateSettings, TrainSettings
 from hrope.core.errors import HropeError, unknown_choice
-from hrope.evaluation.groups import Group, assignment, corpus_label, model_label, varying
-from hrope.runs.identity import flatten, in_short
+from hrope.evaluation.groups import Group, Labels, as_written, assignment, corpus_label, model_label, varying
+from hrope.runs.identity import flatten
 
 _CORPUS_KEYS = set(CorpusSettings.model_fields) - OPERATIONAL | {"name"}
 # A scale or a recipe is compared as a whole: with the settings that begin so, which are those that it gives.
@@ -33,6 +32,7 @@ class Comparison:
     model: str
     value: str
     baseline_value: str
+    control: str = ""  # of a gap that is compared
 
 
 def _settings_of(group: Group) -> dict[str, Any]:
@@ -44,14 +44,9 @@ def _settings_of(group: Group) -> dict[str, Any]:
     return table | presets | {"model.name": own.model, _TEXT: (own.training_fingerprint, corpus.fingerprint)}
 
 
-def _as_written(value: object) -> str:
-    """One spelling for a value that may have been typed as 1e-3 or as 0.001."""
-    with suppress(ValueError):
-        value = float(value) if isinstance(value, str) else value
-    return in_short(value)
-
-
-def form_comparisons(groups: list[Group], settings: EvaluateSettings) -> tuple[list[Comparison], list[str]]:
+def form_comparisons(
+    groups: list[Group], settings: EvaluateSettings, labels: Labels
+) -> tuple[list[Comparison], list[str]]:
     """Each variant with the nearest group that has the baseline's value; and notices of those without one."""
     if not settings.compared:
         return [], []
@@ -62,7 +57,7 @@ def form_comparisons(groups: list[Group], settings: EvaluateSettings) -> tuple[l
     def value(table: dict[str, Any]) -> str:
         shown = [key for key in ("model.name", "corpus.name", *_PRESETS) if key in keys] or keys
         parts = (assignment(key.removeprefix("corpus."), table.get(key)) for key in shown)
-        return ", ".join(parts) if len(shown) > 1 else _as_written(table.get(shown[0]))
+        return ", ".join(parts) if len(shown) > 1 else as_written(table.get(shown[0]))
 
     def other_differences(a: Group, b: Group) -> list[str]:
         differing = [key for key in varying([tables[a], tables[b]]) if key not in (*keys, *_PRESETS)]
@@ -74,12 +69,8 @@ def form_comparisons(groups: list[Group], settings: EvaluateSettings) -> tuple[l
         flatten(TrainSettings().model_dump(mode="json")) | {"trainer.precision": "32-true", "recipe": "standard"}
     )
     base = default if default in values.values() else values[in_order[0]]
-    if settings.baseline is not None and (base := _as_written(settings.baseline)) not in values.values():
+    if settings.baseline is not None and (base := as_written(settings.baseline)) not in values.values():
         raise unknown_choice("baseline", base, set(values.values()))
-    labels = {_as_written(key): label for key, label in (settings.labels or {}).items()}
-    known = {*values.values(), *(table[key] for table in tables.values() for key in ("model.name", "corpus.name"))}
-    if unknown := labels.keys() - known:
-        raise unknown_choice("key in labels", min(unknown), known)
 
     baselines, comparisons, notices = [group for group in tables if values[group] == base], [], []
     firsts = [group.first for group in baselines]
@@ -90,8 +81,8 @@ def form_comparisons(groups: list[Group], settings: EvaluateSettings) -> tuple[l
             notices.append(f"{group.label} on {group.corpus} has no run at the baseline {base} with one of its seeds.")
             continue
         others = other_differences(group, nearest)
-        names = corpus_label(nearest.first, firsts), model_label(nearest.first, firsts), values[group], base
-        corpus, model, own, its = (labels.get(name, name) for name in names)
+        corpus, model = corpus_label(nearest.first, firsts, labels), model_label(nearest.first, firsts, labels)
+        own, its = labels(values[group]), labels(base)
         own = ", ".join([own, *(assignment(key, tables[group].get(key)) for key in others if key != _TEXT)])
         comparisons.append(Comparison(group.key, nearest.key, tuple(others), corpus, model, own, its))
     return comparisons, notices

@@ -10,25 +10,28 @@ from matplotlib.ticker import MaxNLocator
 from hrope.evaluation.engine import Results
 from hrope.evaluation.plots import RC, Palette, ReportFigure, forest, panels
 from hrope.report import contrasts, steps
+from hrope.report.findings import subject
+
+
+def by_section(results: Results) -> dict[str, list[ReportFigure]]:
+    with matplotlib.rc_context(RC):
+        return {
+            "contrasts": list(contrasts.figures(results)),
+            **{f"of {own.name}": list(analysis.figures(own)) for analysis, own in results.findings},
+            "effects": list(_effects(results)),
+            "training": [*steps.figures(results), *_training(results.training, results.palette)],
+        }
 
 
 def draw(results: Results) -> list[ReportFigure]:
-    with matplotlib.rc_context(RC):
-        own = [figure for analysis, findings in results.findings for figure in analysis.figures(findings)]
-        shared = *steps.figures(results), *_effects(results), *_training(results.training, results.palette)
-        return [*contrasts.figures(results), *own, *shared]
+    return [figure for figures in by_section(results).values() for figure in figures]
 
 
 def _effects(results: Results) -> Iterator[ReportFigure]:
-    effects = {
-        title: [(f"{r.corpus}: {' less '.join(filter(None, (r.model, r.control)))}", r) for r in rows.itertuples()]
-        for analysis, findings in results.findings
-        for quantity, title in analysis.effects.items()
-        if len(rows := findings.plotted(quantity))
-    }
-    if effects:
-        caption = "Each effect with its 95% interval. One that crosses zero is unresolved."
-        yield ReportFigure("effects", caption, forest(effects, results.palette, "change of log attention"))
+    rows = (findings.plotted(quantity) for analysis, findings in results.findings for quantity in analysis.effects)
+    if effects := [(subject(results, row), row) for own in rows for row in own.itertuples()]:
+        caption = "Each effect with its own 95% interval, which is not corrected for their number."
+        yield ReportFigure("effects", caption, forest(effects, results.palette))
 
 
 def _training(curves: pd.DataFrame, palette: Palette) -> Iterator[ReportFigure]:

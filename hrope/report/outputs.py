@@ -5,6 +5,7 @@ import io
 import json
 import re
 import warnings
+from itertools import product
 from pathlib import Path
 
 import jinja2
@@ -14,13 +15,18 @@ import pandas as pd
 from hrope.core.files import safe_name
 from hrope.evaluation.engine import Results
 from hrope.evaluation.plots import RC
-from hrope.report import contrasts, prose
-from hrope.report.figures import draw
+from hrope.evaluation.tables import Table
+from hrope.report import contrasts
+from hrope.report.figures import by_section
+from hrope.report.findings import all_blocks, findings_table
 from hrope.report.folder import replace_files
+from hrope.report.latex import latex
+from hrope.report.opening import opening
 from hrope.report.panels import log_evaluation
-from hrope.report.tables import all_tables, latex
+from hrope.report.sections import sections
 from hrope.runs.manifest import installed_versions
 
+_TITLE = "How these models use position and document structure"
 _FORMULA = re.compile(r"^(?=[=+\-@\t\r])")
 
 
@@ -43,17 +49,17 @@ def write_report(results: Results, out: Path) -> Path:
 
 def _render(results: Results) -> dict[str, bytes]:
     files: dict[str, bytes] = {}
-    drawn = draw(results)
+    figures = by_section(results)
+    drawn = {shown.name: shown for own in figures.values() for shown in own}
     with matplotlib.rc_context(RC), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        for shown in drawn:
-            for kind in ("png", "pdf"):
-                buffer = io.BytesIO()
-                shown.figure.savefig(buffer, format=kind, dpi=150)
-                shown.figure.set_layout_engine("none")  # the layout is done; the second format reuses it
-                files[f"figures/{shown.name}.{kind}"] = buffer.getvalue()
-    tables = all_tables(results)
-    files |= {f"tables/{safe_name(table.name)}.tex": latex(table).encode() for table in tables}
+        for (name, shown), kind in product(drawn.items(), ("png", "pdf")):
+            shown.figure.savefig(buffer := io.BytesIO(), format=kind, dpi=150)
+            shown.figure.set_layout_engine("none")  # the layout is done; the second format reuses it
+            files[f"figures/{name}.{kind}"] = buffer.getvalue()
+    findings, folded = findings_table(results, all_blocks(results, main=True)), sections(results)
+    tables = findings, *(table for section in folded for table in section.tables)
+    files |= {_tex_file(table): latex(table).encode() for table in tables if table.rows}
     if len(numbers := contrasts.numbers(results)):
         files["tables/contrasts.csv"] = csv_text(numbers).encode()
 
@@ -61,14 +67,21 @@ def _render(results: Results) -> dict[str, bytes]:
         loader=jinja2.PackageLoader("hrope.report", "."), autoescape=True, undefined=jinja2.StrictUndefined
     )
     page = pages.get_template("report.html.jinja").render(
+        title=f"The effect of {contrasts.setting(results)}" if results.settings.compared else _TITLE,
         results=results,
-        summary=prose.summary(results),
-        questions=prose.questions(results),
-        terms=prose.terms(results),
-        drawn=[(shown, base64.b64encode(files[f"figures/{shown.name}.png"]).decode()) for shown in drawn],
-        tables=tables,
-        runs=results.models.astype(object).fillna("").to_dict("records"),
+        opening=opening(results),
+        main_figure=next((drawn[name] for name in ("contrasts", "within", *drawn) if name in drawn), None),
+        findings=findings,
+        sections=folded,
+        figures=figures,
+        images={name: base64.b64encode(files[f"figures/{name}.png"]).decode() for name in drawn},
+        tex=_tex_file,
+        terms={term: meaning for analysis, _ in results.findings for term, meaning in analysis.terms.items()},
         settings=json.dumps(results.settings.model_dump(mode="json"), indent=1, ensure_ascii=False),
         versions=installed_versions(),
     )
     return files | {"report.html": page.encode(errors="replace")}
+
+
+def _tex_file(table: Table) -> str:
+    return f"tables/{safe_name(table.name)}.tex"

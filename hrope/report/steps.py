@@ -1,4 +1,4 @@
-"""What the report shows of several checkpoints: the main quantities against the step."""
+"""What the report shows of several checkpoints: the main quantities and their contrasts against the step."""
 
 from collections.abc import Iterator
 
@@ -7,47 +7,38 @@ import pandas as pd
 from hrope.evaluation.engine import Results
 from hrope.evaluation.plots import ReportFigure, draw_curves, panels
 from hrope.evaluation.tables import Cell, Table, tabulate
+from hrope.report.findings import subject
 
 
-def _headlines(results: Results) -> pd.DataFrame:
-    """The pooled rows of each analysis's main quantities at every step, with their titles."""
-    rows = results.every_step.query("run == '' and status != 'not_applicable'").dropna(subset=["step", "value"])
+def _over_steps(results: Results) -> pd.DataFrame:
+    rows = results.every_step.query("run == '' and status == 'ok' and x.isna()").dropna(subset="step")
     parts = [
-        rows[(rows["analysis"] == findings.name) & (rows["quantity"] == quantity) & rows["x"].isna()].assign(of=title)
+        rows[(rows["analysis"] == findings.name) & (rows["quantity"] == quantity + ending)].sort_values("step")
         for analysis, findings in results.findings
-        for quantity, title in analysis.headlines(findings).items()
+        for ending in ("", "_contrast")
+        for quantity in analysis.main_quantities(findings.rows)
     ]
-    return pd.concat(parts) if parts and len(results.earlier) else pd.DataFrame()
+    return pd.concat(parts) if parts and len(results.earlier) else rows[:0]
 
 
 def tables(results: Results) -> Iterator[Table]:
-    rows = _headlines(results)
-    for analysis, own in rows.groupby("analysis", sort=False) if len(rows) else ():
-        titles = list(own["of"].unique())
-        lines: list[list[Cell]] = []
-        for (corpus, model, control, step), line in own.groupby(["corpus", "model", "control", "step"]):
-            found = {row.of: row for row in line.itertuples()}
-            name = f"{model} less {control}" if control else str(model)
-            lines.append([str(corpus), name, str(step), *((found.get(title), bool(control)) for title in titles)])
-        yield tabulate(f"steps_{analysis}", f"During training: {analysis}", ["corpus", "model", "step", *titles], lines)
+    for analysis, own in _over_steps(results).groupby("analysis", sort=False):
+        lines: list[list[Cell] | str] = []
+        for (title, unit), rows in own.groupby(["title", "unit"], sort=False):
+            lines.append(f"The {title}" + f" ({unit})" * bool(unit))
+            lines += sorted(([subject(results, r), str(r.step), r] for r in rows.itertuples()), key=lambda x: x[0])
+        yield tabulate(f"steps_{analysis}", "At each checkpoint", ["of", "step", "estimate"], lines, units=False)
 
 
 def figures(results: Results) -> Iterator[ReportFigure]:
-    rows = _headlines(results)
-    if rows.empty:
+    if (rows := _over_steps(results)).empty:
         return
-    cases = [(corpus, title) for corpus in rows["corpus"].unique() for title in rows["of"].unique()]
-    curves = {case: rows[(rows["corpus"] == case[0]) & (rows["of"] == case[1])] for case in cases}
-    curves = {
-        case: own.assign(x=own["step"].astype(float)).sort_values("x") for case, own in curves.items() if len(own)
-    }
-    figure, axes = panels([corpus for corpus, _ in curves], size=(3.5, 2.6))
-    for ax, ((_, title), own) in zip(axes, curves.items(), strict=True):
-        for _, curve in own.groupby(["model", "control"], sort=False):
-            control = curve["control"].iloc[0]
-            colour = {"color": results.palette[control]["color"]} if control else {}
-            draw_curves(ax, curve, results.palette, baseline=None if title == "loss" else 0, **colour)
-        ax.set(xlabel="step", ylabel=title)
-    results.palette.legend(figure, [*rows["model"], *filter(None, rows["control"])])
-    caption = "During training, with 95% intervals. A gap has its model's line and its control's colour."
-    yield ReportFigure("steps", caption, figure)
+    names = [(subject(results, row) or "the gap") if row.control else row.model for row in rows.itertuples()]
+    rows, palette = rows.assign(model=names, x=rows["step"].astype(float)), results.palette.with_others(names)
+    cases = list(rows.groupby(["corpus", "title", "unit"], sort=False))
+    figure, axes = panels([f"{corpus}: {title}" for (corpus, title, _), _ in cases], size=(3.5, 2.6))
+    for ax, ((_, _, unit), own) in zip(axes, cases, strict=True):
+        draw_curves(ax, own, palette, baseline=0 if own["signed"].all() else None)
+        ax.set(xlabel="step", ylabel=unit)
+    palette.legend(figure, names)
+    yield ReportFigure("steps", "The main quantities during training, with 95% intervals.", figure)

@@ -71,15 +71,8 @@ class Exact:
         self.contributes = present @ self.to_curve > 0
 
     def curves(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return self._curves(self.arms, weights)
-
-    def pooled_curve(self, cells: Cells) -> np.ndarray:
-        """U [reach] of other sums on the same cells."""
-        return self._curves([cells], np.ones((1, len(cells.sums))))[0][0, 0]
-
-    def _curves(self, arms: list[Cells], weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         differences, counts = [], []
-        for arm in arms:
+        for arm in self.arms:
             count = weights @ arm.counts[:, self.distance, self.displacement]
             base_count = weights @ arm.counts[:, self.base_distance, 0]
             difference = divide(weights @ arm.sums[:, self.distance, self.displacement], count, 0)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import stdtrit
+from scipy.special import stdtr, stdtrit
 
 from hrope.core.seeds import derive_rng
 
@@ -17,7 +17,7 @@ LEVEL = 0.95
 _POWER = 0.8
 _ENOUGH_SOURCES = 10
 _MOST_GROWTH = 1000
-_RATIOS = np.concatenate(([0], np.geomspace(1e-2, 1e3, 1200)))
+_RATIOS = np.concatenate(([0, 1], np.geomspace(1e-2, 1e3, 1200)))
 
 
 class Sampled(NamedTuple):
@@ -40,11 +40,12 @@ class Estimate:
     n_units: int = 0
     document_variance: float = math.nan  # of the mean over seeds
     seed_variance: float = math.nan  # of one seed's estimate
+    p: float = math.nan  # two-sided, against zero (a ratio's: against one), from the t statistic of the interval
     # Its replicates without the bootstrap's, so that it can be paired with another estimate later.
     jackknife: tuple[Sampled, np.ndarray] | None = field(default=None, compare=False, repr=False)
 
     @property
-    def resolved(self) -> bool:
+    def significant(self) -> bool:
         """Whether the interval excludes zero."""
         return self.low > 0 or self.high < 0
 
@@ -138,29 +139,48 @@ def estimate_sum(parts: list[tuple[Resampling, np.ndarray]]) -> Estimate:
         boot_high=float(boot[1]),
         document_variance=document_variance,
         seed_variance=seed_variance,
+        p=_p_value(counts.value, document_variance, units, seed_variance, seeds),
     )
 
 
 def across_seeds(values: list[float]) -> Estimate:
     """The mean of a number that depends on the seed alone, with Student's interval."""
     mean, seeds = float(np.mean(values)), len(values)
-    half = _margin(0.0, 2, float(np.var(values, ddof=1)), seeds, (1 + LEVEL) / 2) if seeds > 1 else math.nan
-    return Estimate(mean, mean - half, mean + half, n_seeds=seeds)
+    spread = 0.0, 2, float(np.var(values, ddof=1)) if seeds > 1 else math.nan, seeds
+    half = _margin(*spread, (1 + LEVEL) / 2)
+    return Estimate(mean, mean - half, mean + half, n_seeds=seeds, p=_p_value(mean, *spread))
 
 
-def _margin(document_variance: float, units: int, seed_variance: float, seeds: int, quantile: float) -> float:
-    """A t quantile times the standard error, with Satterthwaite's degrees of freedom."""
+def _standard_error(document_variance: float, units: int, seed_variance: float, seeds: int) -> tuple[float, float]:
+    """The standard error, and Satterthwaite's degrees of freedom."""
     from_seeds = seed_variance / seeds
     variance = document_variance + from_seeds
     if not variance > 0:
-        return variance
+        return variance, 1
     freedom = 1 / ((document_variance / variance) ** 2 / (units - 1) + (from_seeds / variance) ** 2 / max(seeds - 1, 1))
-    return float(stdtrit(freedom, quantile)) * math.sqrt(variance)
+    return math.sqrt(variance), freedom
+
+
+def _margin(document_variance: float, units: int, seed_variance: float, seeds: int, quantile: float) -> float:
+    error, freedom = _standard_error(document_variance, units, seed_variance, seeds)
+    return float(stdtrit(freedom, quantile)) * error
+
+
+def _p_value(value: float, document_variance: float, units: int, seed_variance: float, seeds: int) -> float:
+    error, freedom = _standard_error(document_variance, units, seed_variance, seeds)
+    return float(value == 0) if error == 0 else 2 * float(stdtr(freedom, -abs(value) / error))
+
+
+def holm(p: np.ndarray) -> np.ndarray:
+    """Holm's correction of a family of p-values. The chance of any false positive is then at most their level."""
+    order, corrected = np.argsort(p), np.empty(len(p))
+    corrected[order] = np.maximum.accumulate(p[order] * np.arange(len(p), 0, -1)).clip(max=1)
+    return corrected
 
 
 @dataclass(frozen=True)
 class Shortfall:
-    """Further documents and seeds, taken together, that would resolve an effect of a given size."""
+    """Further documents and seeds, taken together, that would detect an effect of a given size."""
 
     limited_by: str
     more_documents: float
@@ -168,7 +188,7 @@ class Shortfall:
 
 
 def shortfall(estimate: Estimate, size: float) -> Shortfall:
-    """What would resolve an effect of `size` with 80% power: more of what limits the study, or else more of both."""
+    """What would detect an effect of `size` with 80% power: more of what limits the study, or else more of both."""
     e = estimate
     limited_by = "seeds" if e.seed_variance / e.n_seeds > e.document_variance else "documents"
 
@@ -236,6 +256,9 @@ def range_ratio(samples: list[Resampling], tops: list[np.ndarray], bottoms: list
         for sample, a, b in zip(samples, _extremes(tops), _extremes(bottoms), strict=True)
     ]
     ratio = top.value / bottom.value
-    held = [ratio, *(r for r in _RATIOS if not estimate_sum([(s, a - r * b) for s, a, b in parts]).resolved)]
-    high = max(held) if bottom.resolved else math.inf
-    return replace(top.blank(), value=ratio, low=float(min(held)), high=float(high))
+    held = [ratio, *(r for r in _RATIOS if not estimate_sum([(s, a - r * b) for s, a, b in parts]).significant)]
+    high = max(held) if bottom.significant else math.inf
+    p = estimate_sum([(s, a - b) for s, a, b in parts]).p
+    if min(held) <= 1 <= high and p < 1 - LEVEL:  # the ratios that hold lie on both sides of one
+        p = 1.0
+    return replace(top.blank(), value=ratio, low=float(min(held)), high=float(high), p=p)

@@ -16,7 +16,7 @@ class Dip(NamedTuple):
 
 
 def find_dip(curve: Mapping[int, np.ndarray], resampling: Resampling, near: int) -> Dip | None:
-    """The dip of a curve of replicates by displacement, if its bottom is resolved below zero.
+    """The dip of a curve of replicates by displacement, if its bottom is significantly below zero.
 
     The bottom is the lowest point up to `near`, or further out if the curve still falls there.
     """

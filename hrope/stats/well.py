@@ -20,7 +20,7 @@ _ROUNDING = 1e-5  # sums are stored in float32; a curve this flat is zero
 
 
 def default_range(top_frequency: float) -> int:
-    """K, the last displacement in the fit. Beyond it the fastest plane has nearly turned once, and U oscillates."""
+    """K, the last displacement in the fit. Beyond it the top frequency has nearly made one turn, and U oscillates."""
     return max(FEWEST_DISPLACEMENTS, math.floor(5 / top_frequency))
 
 
@@ -134,14 +134,21 @@ class Wells:
             return "unsupported"
         return "ok" if self._mean_fit(condition).is_well[0] and depth.high < -_ROUNDING else "no_well"
 
-    def contrast(self, factors: Sequence[float], depth: Depth) -> tuple[Estimate, Status]:
-        """The sum of the conditions' depths times `factors`. For U*, every condition must have a well."""
+    def contrast(
+        self, factors: Sequence[float], depth: Depth, has_wells: bool | None = None
+    ) -> tuple[Estimate, Status]:
+        """The sum of the conditions' depths times `factors`. For U*, every condition must have a well.
+
+        `has_wells` says whether they do, where each one's own fit has settled that already.
+        """
         terms = [factor * self.replicates(condition, depth) for condition, factor in enumerate(factors)]
         estimate = self.resampling.estimate(np.sum(terms, axis=0))
         statuses = {self.status(c) for c, factor in enumerate(factors) if factor and depth == "u_star"}
         if "unsupported" in statuses or not len(self.fitted):
             return estimate.blank(), "unsupported"
-        return (estimate.blank(), "no_well") if "no_well" in statuses else (estimate, "ok")
+        if has_wells is None or depth != "u_star":
+            has_wells = "no_well" not in statuses
+        return (estimate, "ok") if has_wells else (estimate.blank(), "no_well")
 
     def draws_without_well(self, condition: int = 0) -> float:
         """The share of bootstrap draws (without any: of jackknife samples) whose parabola has no well."""

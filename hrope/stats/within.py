@@ -21,10 +21,10 @@ _NEGLIGIBLE = 1e-12  # of the pairs: an eigenvalue this small is rounding
 class AttentionSums(NamedTuple):
     """All that the fit needs of a window's log attention, over the pairs whose key is before their query."""
 
-    by_distance: np.ndarray
-    squares: float
-    first_key: np.ndarray  # by query
-    by_runs: list[np.ndarray]  # for each labelling: by query, and by run of keys with one label
+    by_distance: np.ndarray  # [heads, distance]
+    squares: np.ndarray  # [heads]
+    first_key: np.ndarray  # [heads, query]
+    by_runs: list[np.ndarray]  # for each labelling: [heads, query, run of keys with one label]
 
 
 def run_starts(labels: np.ndarray) -> np.ndarray:
@@ -32,30 +32,36 @@ def run_starts(labels: np.ndarray) -> np.ndarray:
 
 
 def window_products(sums: AttentionSums, labellings: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """The cross products [SIZE, SIZE] and the pairs at each displacement [REACH] of one window.
+    """The cross products [heads, SIZE, SIZE] and the pairs at each displacement [REACH] of one window.
 
     Both come by [with, without] its first token, and by labelling. The products are those of the indicators and
     the log attention, once both effects have been taken out.
     """
     by_distance, squares, first_key, by_runs = sums
-    by_query = by_runs[0].sum(axis=1)
-    products, pairs = np.empty((2, len(labellings), SIZE, SIZE)), np.empty((2, len(labellings), REACH))
+    by_query, heads = by_runs[0].sum(axis=-1), len(squares)
+    products, pairs = np.empty((2, len(labellings), heads, SIZE, SIZE)), np.empty((2, len(labellings), REACH))
+    # The heads share the indicators, whose effects are most of the work. Each then takes those and its own column.
+    own = np.c_[np.tile(np.arange(SIZE - 1), (heads, 1)), SIZE - 1 + np.arange(heads)]
     for number, (labels, by_run) in enumerate(zip(labellings, by_runs, strict=True)):
         runs = run_starts(labels)
         column = _column(labels[:, None] - labels[runs])
-        by_indicator = np.bincount(column.ravel(), by_run.ravel(), SIZE)[1:]
-        with_first = by_query, by_distance, np.append(by_indicator, squares)
+        with_first = by_query, by_distance, np.c_[_by_indicator(column, by_run), squares]
         # The first token's pairs are the first key's, whose distance is the query's position.
-        of_first = np.append(np.bincount(column[:, 0], first_key, SIZE)[1:], first_key @ first_key)
-        without = (by_query - first_key)[1:], (by_distance - first_key)[:-1], with_first[2] - of_first
+        of_first = np.c_[_by_indicator(column[:, 0], first_key), (first_key**2).sum(axis=1)]
+        without = (by_query - first_key)[:, 1:], (by_distance - first_key)[:, :-1], with_first[2] - of_first
         for skip, (a_by_query, a_by_distance, with_a) in enumerate((with_first, without)):
             queries, distances = _indicator_counts(column[skip:], np.maximum(runs - skip, 0))
             counts = queries.sum(axis=0)
-            raw = np.diag(np.append(counts, 0))
-            raw[-1] = raw[:, -1] = with_a
-            effects = _along_effects(np.c_[queries, a_by_query], np.c_[distances, a_by_distance])
-            products[skip, number], pairs[skip, number] = raw - effects.T @ effects, counts[:REACH]
+            raw = np.tile(np.diag(np.append(counts, 0)), (heads, 1, 1))
+            raw[:, -1] = raw[:, :, -1] = with_a
+            effects = _along_effects(np.c_[queries, a_by_query.T], np.c_[distances, a_by_distance.T])
+            products[skip, number] = raw - (effects.T @ effects)[own[:, :, None], own[:, None]]
+            pairs[skip, number] = counts[:REACH]
     return products, pairs
+
+
+def _by_indicator(column: np.ndarray, heads: np.ndarray) -> np.ndarray:
+    return np.array([np.bincount(column.ravel(), sums.ravel(), SIZE)[1:] for sums in heads])
 
 
 def _column(displacement: np.ndarray) -> np.ndarray:

@@ -7,21 +7,26 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
+from hrope.analyses.corpus_stats import text
 from hrope.analyses.well.flags import GRAFT, control_flags, is_graft
 from hrope.analyses.well.within import WithinFit
-from hrope.evaluation.findings import Answer, Findings, answer
+from hrope.evaluation.findings import Findings
 from hrope.evaluation.groups import Pair, across, partition
 from hrope.evaluation.plots import ReportFigure, panels, wrap
 from hrope.evaluation.rows import Flag, ResultRow
 from hrope.evaluation.study import Study
-from hrope.evaluation.tables import Cell, Table, TableLine, number, tabulate
-from hrope.stats.intervals import LEVEL, Estimate
+from hrope.evaluation.tables import Cell, Table, tabulate
+from hrope.evaluation.verdicts import Question
+from hrope.stats.intervals import Estimate
 from hrope.stats.ranks import left_out_errors, rank_test
 
 FEWEST_CORPORA = 5
 OUTCOMES = {"gap": "gap in depth", "text": "text's part", "coordinate": "coordinate's part"}
 NOT_RANKED = Flag("not_ranked", "some corpus has no value, or all have the same")
 LEFT_OUT = Flag("left_out", "without {}, where it could not be measured", is_caveat=True)
+BEST = Flag("best", "the best statistic is the {}, and p allows for that choice", is_caveat=True)
+TITLES = {f"{outcome}_best_rho": f"best rank correlation with the {title}" for outcome, title in OUTCOMES.items()}
+QUESTION = Question("Does a statistic of the text predict the depth across corpora?", tuple(TITLES), "either side")
 _MEASURES = {"rho": "rank correlation", "p": "corrected p", "error": "error, left out"}
 
 
@@ -63,8 +68,10 @@ def _against_statistics(
     corpora, mismatches = f"{len(pairs)} corpora", next((pair.mismatches for pair in pairs if pair.mismatches), ())
     about = Pair(across([p.model for p in pairs], corpora), across([p.control for p in pairs], corpora), mismatches)
 
+    seeds = min(len(pair.model.subjects) for pair in pairs)
+
     def row(name: str, measure: str, value: float, *own: Flag) -> ResultRow:
-        estimate = Estimate(float(value), n_seeds=min(len(pair.model.subjects) for pair in pairs))
+        estimate = Estimate(float(value), n_seeds=seeds)
         return ResultRow(about, f"{outcome}_by_{name}_{measure}", estimate, flags=flags + own)
 
     def error(statistic: np.ndarray | None) -> float:
@@ -72,53 +79,25 @@ def _against_statistics(
 
     yield row("nothing", "error", error(None))
     if len(ranked.columns):
-        for name, rho, p in zip(ranked.columns, *rank_test(ranked.to_numpy().T, values), strict=True):
+        tests = list(zip(ranked.columns, *rank_test(ranked.to_numpy().T, values), strict=True))
+        name, rho, p = min(tests, key=lambda test: test[2])
+        best = Estimate(float(rho), n_seeds=seeds, p=float(p))
+        yield ResultRow(about, f"{outcome}_best_rho", best, flags=(*flags, BEST(text.TITLES[name])))
+        for name, rho, p in tests:
             yield from (row(name, "rho", rho), row(name, "p", p), row(name, "error", error(ranked[name].to_numpy())))
     yield from (row(name, "rho", np.nan, NOT_RANKED) for name in table.columns.difference(ranked.columns))
 
 
-def _tests(findings: Findings) -> Iterator[tuple[str, dict[str, dict[str, TableLine]]]]:
-    """For each outcome of each model and control, its rows by statistic and measure."""
-    for outcome in OUTCOMES:
-        for found in findings.by_subject():
-            tests: dict[str, dict[str, TableLine]] = {}
-            for quantity, row in found.items():
-                if quantity.startswith(prefix := f"{outcome}_by_"):
-                    name, _, measure = quantity.removeprefix(prefix).rpartition("_")
-                    tests.setdefault(name, {})[measure] = row
-            if tests:
-                yield outcome, tests
-
-
-def answers(findings: Findings) -> Iterator[Answer]:
-    for outcome, tests in _tests(findings):
-        if ranked := sorted((name for name in tests if "p" in tests[name]), key=lambda name: tests[name]["p"].value):
-            predictors = [name for name in ranked if tests[name]["p"].value < 1 - LEVEL]
-            verdict = f"{' and '.join(predictors)} predict{'s' * (len(predictors) == 1)} it."
-            rho, p, error = (tests[ranked[0]][measure] for measure in _MEASURES)
-            evidence = (
-                f"The best of {len(ranked)} is {ranked[0]}: a rank correlation of {rho.value:+.2f}, with a corrected p "
-                f"of {p.value:.2g}. It misses a corpus that is left out by {number(error.value, False)}; the others' "
-                f"mean misses by {number(tests['nothing']['error'].value, False)}"
-            )
-            about = f"{OUTCOMES[outcome]}, {p.model} against {p.control} on {p.corpus}"
-            question = "Does a statistic of the text predict the depth across corpora?"
-            yield answer(
-                question, p, verdict if predictors else "No statistic is shown to predict it.", evidence, about=about
-            )
-
-
 def tables(findings: Findings) -> Iterator[Table]:
-    lines: list[list[Cell]] = [
-        [base.corpus, base.model, base.control, OUTCOMES[outcome], name, *((own.get(m), m == "rho") for m in _MEASURES)]
-        for outcome, tests in _tests(findings)
-        for base in [tests["nothing"]["error"]]
-        for name, own in tests.items()
-    ]
-    if lines:
-        header = ["corpus", "model", "control", "outcome", "statistic", *_MEASURES.values()]
-        note = "Each p is corrected for the number of statistics. The error is a root mean square over the corpora."
-        yield tabulate("atlas", "What predicts the depth", header, lines, note)
+    lines: list[list[Cell] | str] = []
+    for found, outcome in product(findings.by_subject(), OUTCOMES):
+        if base := found.get(f"{outcome}_by_nothing_error"):
+            lines.append(f"The {OUTCOMES[outcome]}, {base.model} against {base.control} on {base.corpus}")
+            for name, title in (text.TITLES | {"nothing": "none: the others' mean"}).items():
+                if any(cells := [found.get(f"{outcome}_by_{name}_{measure}") for measure in _MEASURES]):
+                    lines.append([title, *cells])
+    note = "Each p is corrected for the number of statistics. The error is a root mean square over the corpora."
+    yield tabulate("atlas", "What predicts the depth", ["statistic", *_MEASURES.values()], lines, note)
 
 
 def scatter(ax: Axes, statistic: pd.DataFrame, outcome: pd.DataFrame) -> None:
@@ -139,6 +118,6 @@ def figures(findings: Findings) -> Iterator[ReportFigure]:
         figure, axes = panels([""] * len(names) * len(OUTCOMES), len(OUTCOMES), size=(3.6, 2.7))
         for ax, (name, outcome) in zip(axes, product(names, OUTCOMES), strict=True):
             scatter(ax, statistics[statistics["quantity"] == name], own[own["quantity"] == f"atlas_{outcome}"])
-            ax.set(xlabel=name, ylabel=OUTCOMES[outcome])
+            ax.set(xlabel=text.TITLES[name], ylabel=OUTCOMES[outcome])
         caption = f"Each statistic of the text against the depth of {model} and {control}, with 95% intervals."
         yield ReportFigure(f"atlas_{count + 1}" if count else "atlas", caption, figure)

@@ -17,6 +17,17 @@ from hrope.stats.intervals import Resampling
 from hrope.stats.repeats import repeat_sums, repeat_well
 
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+TITLES = {
+    "repeat_well": "repeat well",
+    "length_mean": "mean paragraph length",
+    "length_median": "median paragraph length",
+    "length_cv": "variation of paragraph length",
+    "lexical_excess": "excess of words shared by neighbours",
+    "lexical_half_lag": "lag at which shared words halve",
+    "embedding_cosine": "similarity of neighbours",
+    "embedding_excess": "excess similarity of neighbours",
+    "embedding_half_lag": "lag at which similarity halves",
+}
 _MOST_PARAGRAPHS, _LONGEST = 200, 4096
 _WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\d_]{3,}")
 _FUNCTION_WORDS = frozenset(

@@ -12,7 +12,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from data_modules.segment.document import Notes
 from data_modules.sources.reading import File, Reading, read_lines
 from hrope.analyses.geometry.displacement import Displacements, Frequencies, default_reach
-from hrope.analyses.geometry.presentation import Moves, curve_figures, matrix_figures
+from hrope.analyses.geometry.presentation import TITLES, Moves, curve_figures, matrix_figures
 from hrope.core.errors import HropeError
 from hrope.core.seeds import derive_rng
 from hrope.core.settings import Count
@@ -23,7 +23,7 @@ from hrope.evaluation.measurement import Arrays, Measurement
 from hrope.evaluation.plots import ReportFigure, panel_title
 from hrope.evaluation.rows import Key, ResultRow, seed_rows
 from hrope.evaluation.study import Study
-from hrope.evaluation.tables import Table
+from hrope.evaluation.tables import Table, listing
 from hrope.model.subject import Subject
 from hrope.stats import subspace
 
@@ -34,6 +34,8 @@ _FLAG_RATIO = 3
 
 class Geometry(Analysis):
     name = "geometry"
+    title = "What shape does a change of position leave in the residual stream?"
+    titles, units = TITLES, {"angle": "degrees"}
 
     phrases: str | None = None  # a file with one phrase a line; None: our twenty
     phrase_tokens: PositiveInt = 8  # each phrase is cut to this length
@@ -120,7 +122,9 @@ class Geometry(Analysis):
                 )
 
     def tables(self, findings: Findings) -> Iterator[Table]:
-        yield findings.listing({group.label: self._featured(group.first) for group in findings.groups})
+        layers = {group.key: self._featured(group.first) for group in findings.groups}
+        rows = findings.pooled(*TITLES).fillna({"x": 0}).itertuples()
+        yield listing(self.name, "Values", (row for row in rows if row.x in (0, layers[row.corpus, row.model])))
 
     def figures(self, findings: Findings) -> Iterator[ReportFigure]:
         shown = []

@@ -9,6 +9,17 @@ from hrope.evaluation.findings import Findings
 from hrope.evaluation.plots import ReportFigure, heat_map, panels, quantity_figure
 from hrope.stats.subspace import RANK_TOLERANCE, compare_layers, cosine_gram
 
+TITLES = {
+    "rank": "rank of the design matrix",
+    "agreement": "cosine between two phrases' changes",
+    "relative_norm": "length of the change, over the state's",
+    "vector_cosine": "cosine of the linear fit",
+    "vector_cosine_block": "cosine of the linear fit, held-out block",
+    "constant_cosine": "cosine of a constant",
+    "perturbed_best": "best cosine from perturbed frequencies",
+    "transport_full_error": "error of a linear map to the next layer",
+    "angle_mean": "mean angle to the token axis's subspace",
+}
 # By the figure's name: its caption, and the label of each quantity that it shows against the layer.
 _CURVES = {
     "agreement": (

@@ -10,12 +10,11 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from hrope.analyses.well import presentation
 from hrope.analyses.well.flags import (
+    ADVICE,
     BEYOND_RANGE,
-    LEVELS_OFF,
-    LIMITED_BY,
     NO_MINIMUM,
+    NO_RETURN,
     NO_SHARED_CELLS,
-    ONE_SEED,
     SHARED_CELLS,
     SMALL,
     TOO_FEW_PAIRS,
@@ -25,8 +24,8 @@ from hrope.analyses.well.flags import (
 from hrope.analyses.well.sums import WellCells, WithinProducts
 from hrope.analyses.well.within import BINNINGS, WithinFit
 from hrope.core.errors import HropeError
-from hrope.evaluation.analysis import Analysis, AxisAnalysis
-from hrope.evaluation.findings import Answer, Findings
+from hrope.evaluation.analysis import LOG_ATTENTION, Analysis, AxisAnalysis
+from hrope.evaluation.findings import Findings
 from hrope.evaluation.groups import Group, Pair, across, partition
 from hrope.evaluation.measurement import Measurement, Sample
 from hrope.evaluation.plots import ReportFigure
@@ -47,24 +46,18 @@ _SHOWN, _MEASURED = 12, 16  # displacements, at least
 
 class Well(AxisAnalysis):
     name = "well"
-    gaps = {"gap_within": "depth", "gap_true": "depth by true labels", "gap": "U*", "gap_u_min": "lowest U"}
-    effects = {
-        "depth_within": "Depth",
-        "gap_within": "Gap in depth to the control",
-        "gap_true": "Gap in depth by true labels: the coordinate's part",
-        "u_star": "Published depth U*",
-        "gap": "Gap in U* to the control",
-        "gap_u_min": "Gap in the lowest U to the control",
-    }
-    main = {"depth_within": "depth", "gap_within": "gap in depth", "gap_true": "coordinate's part"}
-    terms = presentation.TERMS
+    title = "How does attention fall across boundaries?"
+    questions, titles, terms = presentation.QUESTIONS, presentation.TITLES, presentation.TERMS
+    units = {"location": "boundaries", "draws|more|spread_ratio": "", "": LOG_ATTENTION}
+    main, compared = ("depth_within", "gap_within", "gap_true"), "depth_true|u_star|u_min|gap|gap_u_min"
+    effects = ("depth_within", "gap_within", "gap_true", "u_star", "gap", "gap_u_min")
 
     min_pairs: PositiveInt | None = None  # of tokens, that a cell needs; None: as the runs' scale says
     min_documents: PositiveInt = MIN_DOCUMENTS  # that a cell needs
     fit_range: Reach | None = None  # K, the last displacement fitted; None: by the top frequency
     estimator: Literal["exact", "linear"] = "exact"  # compare at equal token distance, or with one straight line
     displacements: Reach | None = None  # how many are measured; None: 16, or K if larger
-    resolve: PositiveFloat = 0.05  # for an unresolved gap, the size that the advice on more data aims at
+    resolve: PositiveFloat = 0.05  # for a gap that is not significant, the size that the advice on more data aims at
     first_token: Literal["keep", "drop"] = "drop"  # of a window, in the within-query fit: often an attention sink
 
     @property
@@ -105,21 +98,20 @@ class Well(AxisAnalysis):
         return without_graft_gaps(self._rows(study, groups, pairs), self.axis)
 
     def _rows(self, study: Study, groups: list[Group], pairs: list[Pair]) -> Iterator[ResultRow]:
+        has_well = {}
         for whole in groups:
             for group, single in pooled_and_single(whole):
-                yield from (replace(row, single=single) for row in self._own_rows(study, group, not single))
+                for row in self._own_rows(study, group, not single):
+                    yield replace(row, single=single)
+                    if row.quantity == "u_star" and not single:
+                        has_well[whole.key] = row.status == "ok"
             yield from self._sensitivity_rows(study, whole)
         compared = [(pair, self.wells(study, pair.model, pair.control)) for pair in pairs]
         for pair, wells in compared:
-            yield from self._gap_rows(pair, wells)
+            yield from self._gap_rows(pair, wells, has_well[pair.model.key] and has_well[pair.control.key])
         yield from self._spread_rows(study, groups, compared)
         for row in self.within.rows(study, groups, pairs):
-            yield row
-            if isinstance(row.about, Pair):
-                yield from self._advice_rows(row.about, row.estimate, row.quantity.removeprefix("gap"))
-
-    def compares(self, quantity: str) -> bool:
-        return super().compares(quantity) or quantity in ("u_min", "depth_true")
+            yield from self._with_advice(row, row.quantity.removeprefix("gap")) if len(row.groups) > 1 else [row]
 
     def contrast(self, study: Study, variant: ResultRow, baseline: ResultRow, arms: list[Group]) -> ResultRow:
         """U is compared on the cells and the range that all arms share. Separate ones would make a gap of their own."""
@@ -128,8 +120,9 @@ class Well(AxisAnalysis):
         if len({(arm.corpus, arm.first.context) for arm in arms}) > 1:
             return replace(variant, estimate=Estimate(), status="not_applicable", flags=(NO_SHARED_CELLS,))
         depth: Depth = "u_min" if variant.quantity.endswith("u_min") else "u_star"
-        estimate, status = self.wells(study, *arms).contrast([1, -1, -1, 1][: len(arms)], depth)
-        return replace(variant, estimate=estimate, status=status, flags=())
+        has_wells = variant.status == baseline.status == "ok"
+        estimate, status = self.wells(study, *arms).contrast([1, -1, -1, 1][: len(arms)], depth, has_wells)
+        return replace(variant, estimate=estimate, status=status, flags=(SHARED_CELLS,))
 
     def _own_rows(self, study: Study, group: Group, bootstrap: bool) -> Iterator[ResultRow]:
         condition, rules, sampling = (
@@ -143,7 +136,10 @@ class Well(AxisAnalysis):
         dip = find_dip(whole.curve_replicates(), whole.resampling, rules.fit_range)
         wells = Wells([condition], rules, sampling)
         depth, status = wells.contrast([1], "u_star")
-        yield ResultRow(group, "u_star", depth, status=status, flags=_depth_flags(wells, rules, depth, status, dip))
+        flags = _depth_flags(wells, rules, depth, status, dip)
+        if status == "ok" and NO_RETURN not in flags and not self.within.comes_back(study, group):
+            flags += (NO_RETURN("W, which the softmax cannot bend,"),)
+        yield ResultRow(group, "u_star", depth, status=status, flags=flags)
         lowest, measured = wells.contrast([1], "u_min")
         yield ResultRow(group, "u_min", lowest, status=measured, flags=_if_small(lowest))
         yield ResultRow(group, "location", wells.location(), status=status)
@@ -171,26 +167,35 @@ class Well(AxisAnalysis):
             if x is None:
                 yield from (ResultRow(group, f"u_{other}", estimate, k) for k, estimate in wells.curve().items())
 
-    def _gap_rows(self, pair: Pair, wells: Wells) -> Iterator[ResultRow]:
-        gap, status = wells.contrast([1, -1], "u_star")
+    def _gap_rows(self, pair: Pair, wells: Wells, has_wells: bool) -> Iterator[ResultRow]:
+        """Each model's own fit has decided whether it has a well, so that the gap cannot say otherwise."""
+        gap, status = wells.contrast([1, -1], "u_star", has_wells)
         lowest, measured = wells.contrast([1, -1], "u_min")
-        shared = (
-            SHARED_CELLS(", ".join(str(k + 1) for k in wells.fitted) or "none"),
-            *control_flags(pair, self.axis),
+        flags = (SHARED_CELLS, *control_flags(pair, self.axis))
+        of_u_star = ResultRow(pair, "gap", gap, status=status, flags=flags[status != "ok" :])
+        of_u_min = ResultRow(pair, "gap_u_min", lowest, status=measured, flags=flags)
+        yield from (
+            (*self._with_advice(of_u_star), of_u_min) if status == "ok" else (of_u_star, *self._with_advice(of_u_min))
         )
-        yield ResultRow(pair, "gap", gap, status=status, flags=shared)
-        yield ResultRow(pair, "gap_u_min", lowest, status=measured, flags=shared)
-        if measured == "ok":
-            yield from self._advice_rows(pair, gap if status == "ok" else lowest)
 
-    def _advice_rows(self, pair: Pair, gap: Estimate, suffix: str = "") -> Iterator[ResultRow]:
-        """For a gap that is unresolved, how many more documents and seeds it would take."""
-        if not gap.resolved and gap.high > gap.low:
-            need = shortfall(gap, self.resolve)
-            flags = (LIMITED_BY(need.limited_by) if gap.n_seeds > 1 else ONE_SEED,)
-            more_seeds = need.more_seeds if gap.n_seeds > 1 else np.nan
-            for quantity, more in (("more_documents", need.more_documents), ("more_seeds", more_seeds)):
-                yield ResultRow(pair, quantity + suffix, replace(gap.blank(), value=more), self.resolve, flags=flags)
+    def _with_advice(self, row: ResultRow, suffix: str = "") -> Iterator[ResultRow]:
+        """A gap; and if its interval holds zero, how many more documents and seeds it would take."""
+        gap = row.estimate
+        if gap.significant or not gap.high > gap.low:
+            yield row
+            return
+        need = shortfall(gap, self.resolve)
+        more = {"documents": need.more_documents, "seeds": need.more_seeds if gap.n_seeds > 1 else np.nan}
+        needs = " and ".join(f"{count:,.0f} more {what}" for what, count in more.items() if count > 0)
+        enough = "this much data would" if need.more_documents == 0 else "no feasible study would"
+        advice = (ADVICE(need.limited_by, f"about {needs} would" if needs else enough, self.resolve),) * (
+            gap.n_seeds > 1
+        )
+        yield replace(row, flags=row.flags + advice)
+        for what, count in more.items():
+            yield ResultRow(
+                row.about, f"more_{what}{suffix}", replace(gap.blank(), value=count), self.resolve, flags=advice
+            )
 
     def _spread_rows(
         self, study: Study, groups: list[Group], compared: list[tuple[Pair, Wells]]
@@ -216,12 +221,6 @@ class Well(AxisAnalysis):
                 yield ResultRow(
                     about, "spread_ratio" + suffix, range_ratio([w.resampling for w in wells], tops, bottoms)
                 )
-
-    def summary(self, findings: Findings) -> Iterable[str]:
-        return presentation.summary(findings)
-
-    def answers(self, findings: Findings) -> Iterable[Answer]:
-        return presentation.answers(findings)
 
     def tables(self, findings: Findings) -> Iterable[Table]:
         return presentation.tables(findings)
@@ -272,9 +271,9 @@ def _depth_flags(wells: Wells, rules: WellRules, depth: Estimate, status: Status
     flags = (NO_MINIMUM,) if status == "no_well" else _if_small(depth)
     if status == "unsupported":
         return (TOO_FEW_PAIRS(len(wells.fitted), rules.fit_range, rules.min_pairs, rules.min_documents),)
-    if dip and not dip.comes_back:
-        return *flags, LEVELS_OFF
-    if dip and dip.bottom >= rules.fit_range + (status == "ok"):
+    if dip and not dip.comes_back and status == "ok":
+        return *flags, NO_RETURN("U")
+    if dip and dip.comes_back and dip.bottom >= rules.fit_range + (status == "ok"):
         return *flags, BEYOND_RANGE(dip.bottom, dip.bottom + 3)
     return flags
 

@@ -10,22 +10,26 @@ TOO_FEW_PAIRS = Flag(
     "too_few_pairs",
     "{} of the displacements 1 to {} have {} pairs from {} documents at a distance where displacement 0 has too; "
     "a fit needs 3",
+    is_caveat=True,
 )
-TOO_FEW_DOCUMENTS = Flag("too_few_documents", "fewer than {} documents tell the displacements 0 to 3 apart")
+TOO_FEW_DOCUMENTS = Flag(
+    "too_few_documents", "fewer than {} documents tell the displacements 0 to 3 apart", is_caveat=True
+)
 NO_MINIMUM = Flag("no_minimum", "the parabola has no minimum inside the range, or its depth's interval reaches 0")
-SHARED_CELLS = Flag("shared_cells", "on the shared cells of k = {}")
 NO_SHARED_CELLS = Flag("no_shared_cells", "U* is compared only on the same windows; see the within-query depth")
-LIMITED_BY = Flag("limited_by", "limited by {}")
-ONE_SEED = Flag("one_seed", "one seed: the spread between seeds is unknown")
+ADVICE = Flag("advice", "{} add the most variance; {} detect a gap of {:g}")
 
+SHARED_CELLS = Flag(
+    "shared_cells", "fitted on the cells that both sides have, so not exactly their difference", is_caveat=True
+)
 SMALL = Flag("small", "small enough to be an artefact of window position", is_caveat=True)
-LEVELS_OFF = Flag("levels_off", "the curve levels off: it is not seen to come back", is_caveat=True)
+NO_RETURN = Flag("no_return", "the curve {} is not shown to come back by a fifth of its depth", is_caveat=True)
 BEYOND_RANGE = Flag(
-    "beyond_range", "the well lies at k = {}, beyond the fit range; analysis.well.fit_range={} fits it", is_caveat=True
+    "beyond_range", "U is lowest at k = {}, beyond the fit range; analysis.well.fit_range={} fits it", is_caveat=True
 )
 CLOCK = Flag("clock", "under nested indexing the control has no long-range position signal", is_caveat=True)
 LEAK = Flag("leak", "the control sees where true paragraphs begin, in its other coordinates", is_caveat=True)
-GRAFT = Flag("graft", "a graft's base already dips across true boundaries, so only gap_true compares like with like")
+GRAFT = Flag("graft", "a graft's base already dips at true boundaries, so only gaps by true labels are given")
 
 
 def is_graft(pair: Pair) -> bool:

@@ -73,14 +73,18 @@ class WellCells(FromPass):
 
 def within_products(log_attention: Tensor, labellings: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """The `window_products` of a(i, j). Every pair is read on its device, and few numbers leave it."""
-    a, length = log_attention.to(torch.float64, copy=True).contiguous().tril_(-1), len(log_attention)
-    flat, ends = a.view(-1), [np.append(run_starts(labels)[1:], length) - 1 for labels in labellings]
+    *heads, length, _ = log_attention.shape  # it is one matrix, or one for each head
+    a = log_attention.to(torch.float64, copy=True).contiguous().view(-1, length, length).tril_(-1)
+    flat, ends = a.flatten(1), [np.append(run_starts(labels)[1:], length) - 1 for labels in labellings]
     # In rows that are one longer, each distance falls into a column of its own, the longest first.
-    small = torch.cat((flat[:-1].view(length - 1, length + 1).sum(dim=0), (flat @ flat)[None], a[:, 0]))
-    up_to_ends = a.cumsum_(dim=1)[:, torch.from_numpy(np.concatenate(ends))].cpu().numpy()
-    by_column, (squares,), first_key = np.split(small.cpu().numpy(), [length + 1, length + 2])
-    by_runs = [np.diff(part, prepend=0) for part in np.split(up_to_ends, np.cumsum(list(map(len, ends))), axis=1)[:-1]]
-    return window_products(AttentionSums(np.append(0, by_column[:1:-1]), squares, first_key, by_runs), labellings)
+    columns = flat[:, :-1].view(len(a), length - 1, length + 1).sum(dim=1)
+    small = torch.cat((columns, torch.linalg.vector_norm(flat, dim=1, keepdim=True) ** 2, a[:, :, 0]), dim=1)
+    up_to_ends = a.cumsum_(dim=2)[:, :, torch.from_numpy(np.concatenate(ends))].cpu().numpy()
+    by_column, squares, first_key = np.split(small.cpu().numpy(), [length + 1, length + 2], axis=1)
+    by_runs = [np.diff(part, prepend=0) for part in np.split(up_to_ends, np.cumsum(list(map(len, ends))), axis=2)[:-1]]
+    sums = AttentionSums(np.c_[np.zeros(len(a)), by_column[:, :1:-1]], squares[:, 0], first_key, by_runs)
+    products, pairs = window_products(sums, labellings)
+    return products.reshape(2, len(labellings), *heads, SIZE, SIZE), pairs
 
 
 class WithinProducts(FromPass):

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from hrope.analyses.well.flags import LEVELS_OFF, TOO_FEW_DOCUMENTS, control_flags
+from hrope.analyses.well.flags import TOO_FEW_DOCUMENTS, control_flags
 from hrope.analyses.well.sums import WithinProducts
 from hrope.evaluation.groups import Group, Pair
 from hrope.evaluation.measurement import Arrays
-from hrope.evaluation.rows import Flag, ResultRow, pooled_and_single
+from hrope.evaluation.rows import ResultRow, pooled_and_single
 from hrope.evaluation.study import Study
 from hrope.stats.shape import find_dip
 from hrope.stats.within import DEPTH_RANGE, REACH, Products, WithinCurves
@@ -43,15 +43,14 @@ class WithinFit:
                 curves = self.curves(study, [self.in_order(group)], binning, not single)
                 for k, replicates in curves.curve_replicates().items():
                     yield ResultRow(group, f"u_{binning}", curves.resampling.estimate(replicates), k, single=single)
-                flags = tuple(self._flags(curves))
+                flags = (TOO_FEW_DOCUMENTS(self.min_documents),) * (not curves.supported[:DEPTH_RANGE].all())
                 yield ResultRow(group, f"depth_{binning}", curves.depth(), flags=flags, single=single)
             for pair in pairs:
                 curves = self.curves(study, [self.in_order(pair.model), self.in_order(pair.control)], binning, True)
                 yield ResultRow(pair, f"gap_{binning}", curves.depth([1, -1]), flags=control_flags(pair, self.axis))
 
-    def _flags(self, curves: WithinCurves) -> Iterator[Flag]:
-        if not curves.supported[:DEPTH_RANGE].all():
-            yield TOO_FEW_DOCUMENTS(self.min_documents)
+    def comes_back(self, study: Study, group: Group) -> bool:
+        """False if the curve has a significant dip that is not shown to end."""
+        curves = self.curves(study, [self.in_order(group)], "within", False)
         dip = find_dip(curves.curve_replicates(), curves.resampling, near=REACH // 2)
-        if dip and not dip.comes_back:
-            yield LEVELS_OFF
+        return not dip or dip.comes_back

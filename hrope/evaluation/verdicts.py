@@ -1,0 +1,93 @@
+"""The one path from an estimate to a verdict. An analysis only declares its questions."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+
+from hrope.evaluation.rows import Flag
+from hrope.evaluation.tables import TableLine
+from hrope.stats.intervals import LEVEL, holm
+
+Verdict = Literal["yes", "no", "not significant", "too little data", "not comparable"]
+MORE_TEXT = "split=both max_documents=all max_windows=all"
+
+ONE_SEED = Flag("one_seed", "one seed cannot show the noise of training: train with -m seed=0,1,2", is_caveat=True)
+TOO_LITTLE = Flag("too_little", "for more data, set {}", is_caveat=True)
+CORRECTED = Flag(
+    "corrected", "this interval is not corrected for the question's {} tests, but p and the verdict are", is_caveat=True
+)
+
+
+@dataclass(frozen=True)
+class Question:
+    """A question that each pooled row of its `quantities` answers, by the side of `null` on which it lies."""
+
+    text: str
+    quantities: tuple[str, ...]
+    yes: Literal["below", "above", "either side"]
+    null: float = 0
+    beside: tuple[str, ...] = ()  # quantities that are shown with the answers, and get no verdict here
+    fallback: str = ""  # is shown where the quantity has no value, and answers in its place
+    asks_for_well: bool = False  # then a missing well is itself the answer, and the fallback is only shown
+    more: str = MORE_TEXT  # the settings that give more data
+    main: bool = True  # whether it belongs among the report's first findings
+
+    def shown(self, rows: Iterable[TableLine]) -> list[TableLine]:
+        """Those of an analysis's rows that stand under this question, in order."""
+        rows = [row for row in rows if not row.run and np.isnan(row.x) and row.status != "not_applicable"]
+        fallbacks = {_subject(row): [row] for row in rows if row.quantity == self.fallback and not np.isnan(row.value)}
+        shown = [row for row in rows if row.quantity in self.beside]
+        for row in (row for row in rows if row.quantity in self.quantities):
+            shown += [row, *(fallbacks.get(_subject(row), ()) if np.isnan(row.value) else ())]
+        return shown
+
+    def answers(self, rows: Iterable[TableLine]) -> list[TableLine]:
+        """The rows that get a verdict."""
+        shown = self.shown(rows)
+        others = {_subject(row): row for row in shown if row.quantity == self.fallback and not self.asks_for_well}
+        return [others.get(_subject(row), row) for row in shown if row.quantity in self.quantities]
+
+
+def _subject(row: TableLine) -> tuple[str, str, str]:
+    return row.corpus, row.model, row.control
+
+
+def judge(rows: pd.DataFrame, questions: Iterable[Question]) -> pd.DataFrame:
+    """One analysis's rows, with the question, p-values and verdict of each that answers a question.
+
+    The tests of a question are one family for Holm's correction, whatever their corpus, model and control.
+    """
+    rows, lines = rows.copy(), list(rows.itertuples())
+    for question in questions:
+        answers = question.answers(lines)
+        tested = {
+            row.Index: 1.0 if row.status == "no_well" else row.p for row in answers if not _obstacle(question, row)
+        }
+        corrected = dict(zip(tested, holm(np.array(list(tested.values()))), strict=True))
+        for row in answers:
+            p_value, p_holm = tested.get(row.Index, np.nan), corrected.get(row.Index, np.nan)
+            verdict, flags = _obstacle(question, row) or (_verdict(question, row.value, p_holm), ())
+            excludes = row.ci_low > question.null or row.ci_high < question.null
+            flags = (*row.flags, *flags, *[CORRECTED(len(tested))] * bool(excludes and p_holm >= 1 - LEVEL))
+            found = {"question": question.text, "verdict": verdict, "p_value": p_value, "p_holm": p_holm}
+            for column, value in (found | {"flags": flags, "note": "; ".join(map(str, flags))}).items():
+                rows.at[row.Index, column] = value
+    return rows
+
+
+def _obstacle(question: Question, row: TableLine) -> tuple[Verdict, tuple[Flag, ...]] | None:
+    """The verdict on a row that cannot be tested, and what would mend that."""
+    if not row.is_matched:
+        return "not comparable", ()
+    lacks_text = row.status != "no_well" and (np.isnan(row.value) or np.isnan(row.p))
+    advice = (ONE_SEED,) * row.needs_seeds + (TOO_LITTLE(question.more),) * bool(lacks_text)
+    return ("too little data", advice) if advice else None
+
+
+def _verdict(question: Question, value: float, p: float) -> Verdict:
+    if p >= 1 - LEVEL:
+        return "not significant"
+    return "yes" if question.yes in ("either side", "below" if value < question.null else "above") else "no"

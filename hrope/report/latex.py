@@ -1,0 +1,62 @@
+"""A table as LaTeX that needs only the booktabs package, and fits a text 6.5 inches wide."""
+
+import re
+
+import numpy as np
+
+from hrope.evaluation.tables import Table
+
+_WIDTH, _GAP = 42.5, 1.2  # in em, of the table and between columns. At 12 points, 6.5 inches are 43 em of \small.
+_ESCAPES = {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",  # after a line break, LaTeX would read [ and * as its options
+    "]": "{]}",
+    "*": "{*}",
+    "\0": r"\allowbreak{}",
+} | {character: "\\" + character for character in "&%$#_{}"}
+_NEGATIVE = re.compile(r"(?:^|(?<=[ }]))-(?=\d+\.\d)")
+
+
+def _length(text: str) -> float:
+    """A generous guess at the width of a text, in em."""
+    return sum(
+        0.33 if c in " .,:;[]()il" else 1.05 if c in "MW" else 0.8 if c.isupper() or c in "mw+-<=%" else 0.53
+        for c in text
+    )
+
+
+def _escape(text: str, width: float = _WIDTH) -> str:
+    """A word that is wider than its column may be broken anywhere."""
+    words = ("\0".join(word) if _length(word) > width else word for word in text.split())
+    return _NEGATIVE.sub("$-$", "".join(_ESCAPES.get(character, character) for character in " ".join(words)))
+
+
+def latex(table: Table) -> str:
+    """A `tabular` with the table's notes in its last rows. Where it is too wide, the widest columns wrap."""
+    columns = zip(table.header, *(row for row in table.rows if not isinstance(row, str)), strict=True)
+    natural = np.array([max(map(_length, (*heading.split(), *cells))) for heading, *cells in columns])
+    gaps = _GAP * (len(natural) - 1)
+    widths = np.minimum(
+        natural, max(c for c in np.arange(0.5, _WIDTH, 0.1) if natural.clip(max=c).sum() + gaps <= _WIDTH)
+    )
+    widths[0] += max(0, 24 - widths.sum() - gaps)  # room for the notes
+
+    def across(font: str, text: str) -> str:
+        column = f"@{{}}p{{{widths.sum() + gaps:.2f}em}}@{{}}"
+        return rf"\multicolumn{{{len(widths)}}}{{{column}}}{{\raggedright{font}{{}}{_escape(text, 20)}\par}} \\"
+
+    def line(row: list[str] | str) -> str:
+        if isinstance(row, str):
+            return "\\addlinespace\n" + across(r"\itshape", row)
+        cells = (rf"\raggedright {_escape(cell, width)}" for cell, width in zip(row, widths, strict=True))
+        return " & ".join(cells) + r" \tabularnewline"
+
+    layout = rf"@{{\hspace{{{_GAP}em}}}}".join(f"p{{{width:.2f}em}}" for width in widths)
+    body = [r"\toprule", line(table.header), r"\midrule", *map(line, table.rows), r"\bottomrule"]
+    notes = [across(r"\footnotesize", note) for note in table.notes]
+    return "\n".join([rf"{{\small\begin{{tabular}}{{@{{}}{layout}@{{}}}}", *body, *notes, r"\end{tabular}}", ""])

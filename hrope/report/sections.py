@@ -1,0 +1,43 @@
+"""The folded parts of the report: one for each analysis, then those that draw on them all."""
+
+from typing import NamedTuple
+
+from hrope.evaluation.engine import Results
+from hrope.evaluation.groups import partition
+from hrope.evaluation.tables import Table, listing, sentence
+from hrope.report import contrasts, published, steps
+from hrope.report.findings import blocks, findings_table
+
+
+class Section(NamedTuple):
+    key: str  # under which `figures.by_section` has its figures
+    title: str
+    tables: list[Table]
+
+
+def sections(results: Results) -> list[Section]:
+    found = [Section("contrasts", f"What does {contrasts.setting(results)} change?", [contrasts.table(results)])]
+    for analysis, own in results.findings:
+        title = analysis.title or own.name
+        verdicts = findings_table(results, blocks(own, title), f"{own.name}_findings", brief=False)
+        found.append(Section(f"of {own.name}", title, [verdicts, *analysis.tables(own)]))
+    gaps = results.rows.query("model != '' and control != '' and baseline == '' and is_titled and x.isna()")
+    found += [
+        Section("effects", "How large is each effect?", [listing("gaps", "All gaps", gaps.itertuples())]),
+        Section("training", "What happens during training?", list(steps.tables(results))),
+        Section("published", "What did the paper find?", [published.table(results)]),
+        Section("skipped", "What could not be measured?", [not_applicable(results)]),
+    ]
+    return [section._replace(tables=[table for table in section.tables if table.rows]) for section in found]
+
+
+def not_applicable(results: Results) -> Table:
+    skipped = results.rows.query("status == 'not_applicable' and run == ''").itertuples()
+    rows: list[list[str] | str] = [
+        [
+            ", ".join(dict.fromkeys(" less ".join(filter(None, (row.model, row.control))) for row in same)),
+            sentence(str(same[0].flags[-1])),
+        ]
+        for same in partition(skipped, lambda row: str(row.flags[-1]))
+    ]
+    return Table("not_applicable", "Not applicable", ["model", "why"], rows)

@@ -78,8 +78,8 @@ def stale(self, coords):
 
 
 def counting(self, q, k, x, coords):
-    self.gate += 1
-    return distance(coords) / self.gate
+    self.step += 1
+    return self.gate * distance(coords) / self.step
 
 
 def only_float32(self, q, k, x, coords):
@@ -202,7 +202,7 @@ HONEST = {
         lambda s, q, k, x, c: by_key(x[..., 0] @ s.mask[: x.shape[1], : x.shape[1]].T + s.index[c["token"]]),
         lambda s: {"mask": nn.Buffer(torch.ones(s.context, s.context).tril()), "index": nn.Buffer(torch.arange(48))},
     ),
-    "step counter": adding(counting, gate(0, nn.Buffer)),
+    "step counter": adding(counting, lambda s: gate(0.0)(s) | {"step": 0}),
     "cached table": adding(lambda s, q, k, x, c: ramp(x.shape[1]) + x.mean()),
     "only float32": adding(only_float32, lambda s: {"map": nn.Linear(s.width, 1), "leak": 0.0}),
     "positive parameter": adding(lambda s, q, k, x, c: s.gate.log() * distance(c), gate(2.0)),
@@ -228,6 +228,13 @@ def test_a_fault_of_one_layer_is_reported_for_that_layer_alone():
     cls = adding(lambda s, q, k, x, c: (s.shape.layer == 1) * peek(x))
     with pytest.raises(HropeError, match=f"Planted has 1 fault:\n- In layer 1, {LATER}"):
         hrope.check_encoding(cls, replace(SHAPE, layers=3, context=8))
+
+
+def test_a_leak_at_one_late_position_is_found_and_two_faults_are_both_named():
+    with pytest.raises(HropeError, match=LATER):
+        hrope.check_encoding(adding(lambda s, q, k, x, c: by_key(c["token"] == 36) * peek(x)), SHAPE)
+    with pytest.raises(HropeError, match=f"(?s)2 faults.*input x in place.*{LATER}"):
+        hrope.check_encoding(adding(lambda s, q, k, x, c: peek(x.mul_(2))), SHAPE)
 
 
 def test_the_report_finds_idle_parameters_and_absolute_positions():

@@ -32,5 +32,5 @@ def check_encoding(cls: type[Encoding], /, shape: Shape = PUBLISHED_SHAPE, **kwa
 
 def audit(make: Maker, shape: Shape, name: str) -> Report:
     """Raise an HropeError on any fault of the encoding that `make` builds, and otherwise return its report."""
-    require_sound(make, shape, name)
+    require_sound(make, shape, name, exhaustive=True)
     return measure(make, shape, name)

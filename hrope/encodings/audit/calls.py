@@ -1,20 +1,25 @@
 """Call an encoding's methods as the model does, and check that each call keeps to the interface."""
 
+import contextlib
+import os
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from hrope.core.errors import HropeError
 from hrope.encodings import interface
 from hrope.encodings.interface import Coords, Encoding, overrides
 from hrope.positions import rotary
 from hrope.positions.rotary import Rotation
 
-_NOT_THE_USERS = (str(Path(torch.__file__).parent), str(Path(__file__).parent), interface.__file__, rotary.__file__)
+_NOT_THE_USERS = (
+    *(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, __file__)),
+    *(contextlib.__file__, interface.__file__, rotary.__file__, str(Path(interface.__file__).with_name("build.py"))),
+)
 
 
 class Fault(Exception):
@@ -29,7 +34,7 @@ class Crash(Fault):
     """An exception in the encoding's code."""
 
 
-@contextmanager
+@contextlib.contextmanager
 def blaming(method: str, when: str = "") -> Iterator[None]:
     """Turn an exception into a fault that names the innermost line of the encoding's own code."""
     try:
@@ -37,11 +42,12 @@ def blaming(method: str, when: str = "") -> Iterator[None]:
     except Fault:
         raise
     except (Exception, SystemExit) as error:
-        frames = traceback.extract_tb(error.__traceback__)
+        # hrope rewords what a constructor raises, but the line is in the original.
+        cause = error.__cause__ if isinstance(error, HropeError) and error.__cause__ else error
+        frames = traceback.extract_tb(cause.__traceback__)
         own = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
-        own = [frame for frame in own if Path(frame.filename).name != "contextlib.py"]
         place = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
-        what = f"raises {type(error).__name__}{place}: {' '.join(str(error).split()).rstrip('.')}"
+        what = f"raises {type(cause).__name__}{place}: {' '.join(str(cause).split()).rstrip('.')}"
         fix = "It must take any batch size, and windows of 1 to `shape.context` tokens." if when else ""
         raise Crash(method, what, fix, when) from None
 
@@ -77,17 +83,18 @@ def check_instance(encoding: Encoding) -> None:
 
 
 def call(encoding: Encoding, method: str, tensors: tuple[Tensor, ...], coords: Coords, strict: bool) -> Any:
-    """Call one method on `q`, `k` and `x`, and check its result. With `strict`, check its inputs afterwards too."""
+    """Call one method on `q`, `k` and `x`, and check its result. With `strict`, check what it did to its inputs."""
     (batch, heads, time, _), watched = tensors[0].shape, _WatchedCoords(coords)
     named = dict(zip("qkx", tensors, strict=True)) if method in ("rotate", "logits") else {}
     inputs = named | {f"coords[{axis!r}]": values for axis, values in coords.items()}
     before = {name: values.detach().clone() for name, values in inputs.items()} if strict else {}
     when = f"with a batch of {batch} and windows of {time} token{'s' * (time > 1)}"
+    author = method if overrides(encoding, method) else {"rotate": "rotation", "logits": "bias"}.get(method, method)
     try:
-        with blaming(method, when):
+        with blaming(author, when):
             result = getattr(encoding, method)(*named.values(), watched)
     finally:
-        if watched.undeclared:
+        if strict and watched.undeclared:
             axis = watched.undeclared[0]
             fix = f"Only declared axes are passed. Write `axes = {(axis, *encoding.axes)!r}`."
             raise Fault(method, f"reads the axis {axis!r}, which is not declared in `axes`", fix) from None
@@ -95,7 +102,7 @@ def call(encoding: Encoding, method: str, tensors: tuple[Tensor, ...], coords: C
     changed = [name for name, old in before.items() if not _same(old, inputs[name])]
     if watched.keys() != coords.keys() or any(watched[axis] is not coords[axis] for axis in coords):
         changed.append("coords")
-    if changed:
+    if strict and changed:
         fix = "The model uses its inputs again. Write `a = a + b` for `a += b`, or clone first."
         raise Fault(method, f"changes its input {changed[0]} in place", fix)
 

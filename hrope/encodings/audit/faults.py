@@ -10,7 +10,7 @@ import torch
 from hrope.core.errors import HropeError
 from hrope.encodings.audit.calls import Crash, Fault, call
 from hrope.encodings.audit.leaks import LeakSearch
-from hrope.encodings.audit.trial import MAX_LOGITS, Maker, Pass, Trial, gradients
+from hrope.encodings.audit.trial import MAX_LOGITS, Maker, Pass, Trial, both_modes, gradients
 from hrope.encodings.audit.windows import Windows, causal_mask
 from hrope.encodings.interface import Shape
 
@@ -18,14 +18,17 @@ SHORT = 24  # the tokens of the windows that are cut after every token
 Draw = Callable[[tuple[str, ...], int, int], Windows]
 
 
-def require_sound(make: Maker, shape: Shape, name: str) -> None:
-    """Raise an HropeError that lists the encoding's faults, if it has any. Torch's global RNG is left as it was."""
+def require_sound(make: Maker, shape: Shape, name: str, exhaustive: bool = False) -> None:
+    """Raise an HropeError that lists the encoding's faults, if it has any. Torch's global RNG is left as it was.
+
+    `exhaustive` takes longer: every layer gets every check on whole windows, which are cut in more places.
+    """
     found: dict[tuple[str, str], tuple[Fault, list[int]]] = {}
     draw = cache(partial(Windows.draw, shape))
     with isolated():
         for layer in range(shape.layers):
             trial = Trial(make, replace(shape, layer=layer))
-            for fault in _faults(trial, draw):
+            for fault in _faults(trial, draw, exhaustive):
                 found.setdefault((fault.method, fault.what), (fault, []))[1].append(layer)
             if "encoding" in vars(trial) and trial.encoding.shared:
                 break
@@ -48,28 +51,34 @@ def _line(fault: Fault, layers: list[int], instances: int) -> str:
     return f"- In {where}, `{fault.method}` {fault.what}.{seen}" + (f"\n  {fault.fix}" if fault.fix else "")
 
 
-def _faults(trial: Trial, draw: Draw) -> Iterator[Fault]:
-    shape, search = trial.shape, LeakSearch(trial)
+def _faults(trial: Trial, draw: Draw, exhaustive: bool) -> list[Fault]:
+    shape, search, faults = trial.shape, LeakSearch(trial), []
     logits = shape.heads * shape.context**2
     # Where a whole window is costly, only the first and the last layer get every check at that length.
-    thorough = shape.layer in (0, shape.layers - 1) or logits <= MAX_LOGITS // 32
+    thorough = exhaustive or shape.layer in (0, shape.layers - 1) or logits <= MAX_LOGITS // 32
     try:
         axes, time = tuple(trial.encoding.axes), min(SHORT, shape.context)
         short = draw(axes, time + 1, time)
-        _check_rotated_dimension(trial, short)
-        for mode in (trial, replace(trial, training=False, gradients=False)):
-            for batch, length in ((7, time), (1, time), (2, min(2, time)), (1, 1)):
-                _check_values(mode, short.part(slice(batch), length))
+        try:
+            _check_rotated_dimension(trial, short)
+            for mode in both_modes(trial):
+                for batch, length in ((7, time), (2, min(2, time)), (1, 1)):
+                    _check_values(mode, short.part(slice(batch), length))
+        except Fault as fault:  # it may leak as well
+            faults.append(fault)
         search.in_short_windows(short)
-        if shape.context > time and not search.found:
+        if shape.context > time and not (faults or search.found):
             fitting = max(MAX_LOGITS // 16 // logits, 2 if shape.layer == 0 and logits <= MAX_LOGITS else 1)
             long = draw(axes, min(fitting, 6), shape.context)
-            for mode in (trial, replace(trial, training=False, gradients=False))[: 1 + thorough]:
+            for mode in both_modes(trial)[: 1 + thorough]:
                 _check_values(mode, _extreme(long, mode.training), backward=thorough)
             search.in_long_windows(long, thorough)
+            if exhaustive and shape.layer == 0:
+                time = min(shape.context, int((2 * MAX_LOGITS / max(shape.heads, 7)) ** (1 / 3)))
+                search.at_every_position(Windows.draw(shape, axes, time - 1, time))
     except Fault as fault:
-        yield fault
-    yield from search.found.values()
+        faults = faults or [fault]
+    return [*faults, *search.found.values()]
 
 
 def _extreme(windows: Windows, many: bool) -> Windows:

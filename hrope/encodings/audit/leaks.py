@@ -11,7 +11,7 @@ from torch import Tensor
 from hrope.encodings.audit import probes
 from hrope.encodings.audit.calls import Crash, Fault
 from hrope.encodings.audit.probes import Probe
-from hrope.encodings.audit.trial import MAX_LOGITS, Trial, Weights, constant_buffers, trained
+from hrope.encodings.audit.trial import MAX_LOGITS, Trial, Weights, both_modes, constant_buffers, trained
 from hrope.encodings.audit.windows import Windows, causal_mask
 
 ROUNDING = 1e-4  # the relative difference that float32 may explain
@@ -50,35 +50,44 @@ class LeakSearch:
     """Collects the leaks of one layer's encoding in `found`, at most one of each kind for each output."""
 
     def __init__(self, trial: Trial) -> None:
-        self.initial = trial
+        self.initial = self.moved = trial  # `moved` will have weights as far from the initial ones as work
+        self.outputs = {"logits"}
         self.found: dict[tuple[str, str], Fault] = {}
 
     def in_short_windows(self, windows: Windows) -> None:
         """Cut after every token, with every choice of weights and in every mode."""
         few, time = windows.part(slice(3), windows.time), windows.time
-        if any(probes.compare(self.initial.run(few).outputs, self.initial.run(few).outputs).values()):
-            self.initial = replace(self.initial, stateful=True)  # a step counter is no leak, but it would look like one
-        for seed, trial in enumerate(self._trials(few)):
-            trial = replace(trial, seed=seed + 100 * trial.shape.layer)
+        self.moved, self.outputs = self._moved(few), set(self.initial.run(few).outputs)
+        if any(probes.compare(self.moved.run(few).outputs, self.moved.run(few).outputs).values()):
+            # A step counter is no leak, but it would look like one.
+            self.initial, self.moved = replace(self.initial, stateful=True), replace(self.moved, stateful=True)
+        main = list(dict.fromkeys([*both_modes(self.initial), *both_modes(self.moved)]))
+        for number, trial in enumerate(dict.fromkeys([*main, *self._other_trials()])):
+            trial = replace(trial, seed=number + 100 * trial.shape.layer)
             order = torch.randperm(windows.batch, generator=torch.Generator().manual_seed(trial.seed))
             with suppress(*self._tolerated(trial)):
-                if trial.weights != "large" and not trial.autocast:
+                if number < len(main):
                     self._judge("state", trial, few, partial(probes.histories, windows=few))
                 if any(kind == "state" for kind, _ in self.found):
                     trial = replace(trial, stateful=True)
                 self._change(trial, windows, [order % max(time - 1, 1) + 1], halves=order % 2)
-                if trial.gradients and not trial.autocast:
+                if trial.gradients and trial.weights != "large" and not trial.autocast:
                     self._backward(trial, windows, order % time)
-                if trial.weights != "large" and not trial.autocast:
-                    self._parts(trial, few, sorted({1, min(2, time), max(time - 5 - seed, 1)}))
-                    self._judge("size", trial, few, partial(probes.parts, windows=few, lengths=[time], examples=_LAST))
+                if number < len(main):
+                    self._parts(trial, few, sorted({1 + number % 2, max(time - 5 - number, 1)}))
+                    alone = partial(probes.parts, windows=few, lengths=[time], examples=slice(-1, None))
+                    self._judge("size", trial, few, alone)
+
+    def at_every_position(self, windows: Windows) -> None:
+        """Cut after every token of longer windows, once."""
+        with suppress(*self._tolerated(self.moved)):
+            self._change(self.moved, windows, [torch.arange(windows.batch) + 1], halves=None)
 
     def in_long_windows(self, windows: Windows, thorough: bool) -> None:
         """Cut in a few places, with the weights that are likeliest to show a leak."""
         batch, time, shape = windows.batch, windows.time, self.initial.shape
-        moved = self._moved(windows.part(slice(1), min(time, 16)))
         generator = torch.Generator().manual_seed(shape.layer)
-        for trial in (moved, replace(moved, training=False, gradients=False))[: 1 + thorough]:
+        for trial in both_modes(self.moved)[: 1 + thorough]:
             cuts = torch.randint(time // 8, time - 1, (max(batch, 2),), generator=generator) | 1  # inside any chunk
             cuts[0] = time - 1
             with suppress(*self._tolerated(trial)):
@@ -88,17 +97,12 @@ class LeakSearch:
                     self._backward(trial, first, torch.tensor([first.time * 7 // 8 | 1]))
                 self._parts(trial, windows.part(slice(1), time), [time // 3 | 1])
 
-    def _trials(self, windows: Windows) -> Iterator[Trial]:
-        encoding = self.initial.encoding
-        choices: list[tuple[Weights, bool]] = [("initial", False)]
-        if trained(encoding):
-            choices += [("nudged", False), ("positive", False), ("negative", False), ("large", False)]
-        if constant_buffers(encoding):
-            choices += [("positive", True), ("negative", True), ("large", True)]
-        for weights, buffers in choices:
-            for training in (True, False):
-                yield replace(self.initial, weights=weights, buffers=buffers, training=training, gradients=training)
-        moved = self._moved(windows)
+    def _other_trials(self) -> Iterator[Trial]:
+        encoding, moved = self.initial.encoding, self.moved
+        for buffers in [False] * bool(trained(encoding)) + [True] * bool(constant_buffers(encoding)):
+            yield from both_modes(replace(self.initial, weights="negative", buffers=buffers))
+            for weights in ("nudged", "positive", "large"):
+                yield replace(self.initial, weights=weights, buffers=buffers)
         yield from (replace(moved, gradients=False), replace(moved, training=False), replace(moved, autocast=True))
 
     def _moved(self, windows: Windows) -> Trial:
@@ -135,9 +139,10 @@ class LeakSearch:
     def _judge(self, kind: str, trial: Trial, windows: Windows, probe: Probe) -> None:
         """Record what a probe finds, with the method and the inputs that are enough to show it."""
         floor = ROUNDING / 10 if kind in ("length", "size") else 0.0  # matrices of another size are rounded otherwise
-        for output, size in _significant(probe, trial, floor).items():
-            known = [other for other, where in self.found if where == output]
-            if kind in known or (known and kind not in ("state", "batch", "future")):  # those follow from any leak
+        # The other kinds would follow from any leak that is known already.
+        known = {output for other, output in self.found if other == kind or kind not in ("state", "batch", "future")}
+        for output, size in _significant(probe, trial, floor).items() if self.outputs - known else ():
+            if output in known:
                 continue
             *early, method = ["embed"] if output == "embed" else trial.logit_methods()
             for name in reversed(early):
@@ -146,14 +151,11 @@ class LeakSearch:
             what, fix = _KINDS[kind]
             if kind in ("batch", "future"):
                 names = [*windows.steps] if output == "embed" else ["q", "k", "x", *windows.steps]
-                names = [name for name in names if output in _significant(partial(probe, inputs=[name]), trial)]  # type: ignore[call-arg]
+                names = [name for name in names if output in _significant(partial(probe, inputs=[name]), trial)]
                 what = what.format("coordinates" if names and set(names) <= set(windows.steps) else "tokens")
                 what += f", through {' and '.join(names)}" if names else ""
             when = f"{trial}, with windows of {windows.time} tokens, by a relative {size:.1g}"
             self.found[kind, output] = Fault(method, what, fix, when)
-
-
-_LAST = slice(-1, None)
 
 
 def _significant(probe: Probe, trial: Trial, floor: float = 0.0) -> dict[str, float]:

@@ -12,7 +12,7 @@ from hrope.encodings.audit.trial import Trial, gradients
 from hrope.encodings.audit.windows import Windows, causal_mask
 
 Differences = dict[str, float]
-Probe = Callable[[Trial], Differences]
+Probe = Callable[..., Differences]  # takes a Trial
 EVERY_EXAMPLE = slice(None)
 
 

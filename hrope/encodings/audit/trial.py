@@ -93,7 +93,7 @@ class Trial:
                 outputs["embed"] = embed.expand(windows.batch, -1, -1)
             for method in ("rotation", "bias") if strict else ():
                 call(encoding, method, (q, k, x), coords, strict)
-            q, k = call(encoding, "rotate", (q, k, x), coords, strict)
+            q, k = (part.to(q.dtype) for part in call(encoding, "rotate", (q, k, x), coords, strict))
             if self.only == "bias" and (bias := call(encoding, "bias", (q, k, x), coords, strict)) is not None:
                 outputs["logits"] = bias.expand(windows.batch, self.shape.heads, -1, -1)
             elif self.only:
@@ -114,6 +114,11 @@ class Trial:
         if self.float64:
             stack.enter_context(in_float64())
         return stack
+
+
+def both_modes(trial: Trial) -> tuple[Trial, Trial]:
+    """Return the trial as training runs it, and as the analyses do."""
+    return trial, replace(trial, training=False, gradients=False)
 
 
 def gradients(result: Pass, output: Tensor, weights: Tensor, method: str) -> dict[str, Tensor]:

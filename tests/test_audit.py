@@ -2,6 +2,7 @@
 
 import math
 import random
+import sys
 from dataclasses import replace
 from functools import lru_cache
 
@@ -11,8 +12,11 @@ from torch import nn
 
 import hrope
 from hrope import Encoding, HropeError
+from hrope.cli import check
+from hrope.cli.compose import CONF, compose, train_settings
 from hrope.encodings import Alibi, Learned, Rope, Shape
 from hrope.encodings.audit import require_sound
+from hrope.encodings.build import encoding_maker, shape_of
 
 SHAPE = Shape(layer=0, layers=1, heads=2, head_dim=8, width=16, context=48)
 
@@ -260,3 +264,46 @@ def test_the_report_finds_idle_parameters_and_absolute_positions():
 def test_only_a_class_can_be_checked():
     with pytest.raises(HropeError, match="an instance of Alibi"):
         hrope.check_encoding(Alibi(SHAPE))
+
+
+SMALL = ["scale=tiny", "model.layers=1", "model.context=32"]
+
+
+@pytest.mark.parametrize("name", sorted(file.stem for file in (CONF / "model").glob("*.yaml")))
+def test_every_model_is_sound(name):
+    model = train_settings(compose("train", [f"model={name}", *SMALL]), []).model
+    require_sound(encoding_maker(model), shape_of(model), name)
+
+
+IDEAS = """import hrope
+class Scaled(hrope.Encoding):
+    def __init__(self, shape, ahead=0):
+        super().__init__(shape)
+        self.ahead = int(ahead)
+    def rotate(self, q, k, x, coords):
+        return q, k.roll(-self.ahead, 2)
+"""
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "said"),
+    [
+        (["nope"], 0, "nope: no fault found"),
+        (["audited.Scaled", "+model.encoding.ahead=1"], 1, "`rotate` leaks from later tokens, through k"),
+        (["audited.Scaled", "+model.encoding.ahead=far"], 1, "audited.py:5: invalid literal"),
+        (["audited.Missing"], 1, "Could not load"),
+        (["unimportable.Scaled"], 1, "unimportable.py:2: name 'torch' is not defined"),
+        (["audited.py"], 1, "Name the class"),
+        (["coep"], 1, "Unknown model"),
+        ([], 1, "Name an encoding"),
+    ],
+)
+def test_the_command(arguments, code, said, tmp_path, monkeypatch, capsys, caplog):
+    (tmp_path / "audited.py").write_text(IDEAS)
+    (tmp_path / "unimportable.py").write_text("import hrope\ntorch.zeros(1)\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["hrope-check", *arguments, *SMALL])
+    with pytest.raises(SystemExit) as stop:
+        check.main()
+    assert stop.value.code == code
+    assert said in "".join(capsys.readouterr()) + caplog.text

@@ -1,7 +1,7 @@
 """Call an encoding's methods as the model does, and check that each call keeps to the interface."""
 
 import contextlib
-import os
+import importlib
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,12 +13,14 @@ from torch import Tensor
 from hrope.core.errors import HropeError
 from hrope.encodings import interface
 from hrope.encodings.interface import Coords, Encoding, overrides
-from hrope.positions import rotary
 from hrope.positions.rotary import Rotation
 
-_NOT_THE_USERS = (
-    *(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, __file__)),
-    *(contextlib.__file__, interface.__file__, rotary.__file__, str(Path(interface.__file__).with_name("build.py"))),
+_HROPE = Path(interface.__file__).parents[1]
+_NOT_THE_ENCODINGS = (
+    *(Path(module.__file__ or "").parent for module in (torch, importlib)),
+    Path(contextlib.__file__),
+    *(_HROPE / part for part in ("cli", "core", "positions", "encodings/audit")),
+    *(_HROPE / "encodings" / file for file in ("build.py", "interface.py")),
 )
 
 
@@ -34,9 +36,18 @@ class Crash(Fault):
     """An exception in the encoding's code."""
 
 
+def place(error: BaseException) -> str:
+    """Return " at file:line" for the innermost line of the encoding's own code that an error came through, if any."""
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        file = Path(frame.filename)
+        if not frame.filename.startswith("<frozen") and not any(map(file.is_relative_to, _NOT_THE_ENCODINGS)):
+            return f" at {file}:{frame.lineno}"
+    return ""
+
+
 @contextlib.contextmanager
 def blaming(method: str, when: str = "") -> Iterator[None]:
-    """Turn an exception into a fault that names the innermost line of the encoding's own code."""
+    """Turn an exception into a fault of one method."""
     try:
         yield
     except Fault:
@@ -44,10 +55,7 @@ def blaming(method: str, when: str = "") -> Iterator[None]:
     except (Exception, SystemExit) as error:
         # hrope rewords what a constructor raises, but the line is in the original.
         cause = error.__cause__ if isinstance(error, HropeError) and error.__cause__ else error
-        frames = traceback.extract_tb(cause.__traceback__)
-        own = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
-        place = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
-        what = f"raises {type(cause).__name__}{place}: {' '.join(str(cause).split()).rstrip('.')}"
+        what = f"raises {type(cause).__name__}{place(cause)}: {' '.join(str(cause).split()).rstrip('.')}"
         fix = "It must take any batch size, and windows of 1 to `shape.context` tokens." if when else ""
         raise Crash(method, what, fix, when) from None
 

@@ -69,6 +69,15 @@ class Narrow(hrope.Encoding):
         return q[..., :6] * (1 + coords["token"][:, None, :, None] % 3), k[..., :6]
 
 
+class Peeks(Rope):
+    def __init__(self, shape):
+        super().__init__(shape)
+        self.gain = nn.Parameter(torch.zeros(()))
+
+    def rotate(self, q, k, x, coords):
+        return super().rotate(q + self.gain * k.roll(-1, dims=2), k, x, coords)
+
+
 def own(name):
     return f"encoding={__name__}.{name}"
 
@@ -203,6 +212,7 @@ def test_the_control_of_an_encoding_gets_random_labels_on_the_axis_that_it_reads
         ([own("Penalty"), "+model.encoding.sise=1"], "rejects its settings.*sise"),
         ([own("Penalty"), "model=alibi"], "an encoding of its own"),
         ([own("Penalty"), "model.axes.token.base=10"], "no effect on that encoding"),
+        ([own("Peeks")], "later tokens"),
         (["encoding=torch.nn.ReLU"], "no subclass of hrope.Encoding"),
         (["encoding=nowhere.Bias"], "Could not load"),
     ],

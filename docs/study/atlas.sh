@@ -17,7 +17,8 @@ for genre in meetings:auto novels-en:auto novels-fr:auto science:auto rfcs:markd
 done
 
 train() {
-  hrope-train +sweep=atlas model.width=64 'snapshots=[100,200,400,600,800]' probe_documents=0 logger=none \
+  hrope-train +sweep=atlas model.width=64 model.indexing=nested model.axes.token.rule=reading_order \
+    'snapshots=[100,200,400,600,800]' probe_documents=0 logger=none \
     hydra/launcher=joblib hydra.launcher.n_jobs=2 "$@"
 }
 train run_root=runs/atlas corpora=stores "$@"

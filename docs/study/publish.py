@@ -152,7 +152,7 @@ def _losses(atlas: Results, flat: Results) -> str:
 
 def _bases(found: Results) -> str:
     columns = {
-        "Twin's depth": ("depth_within", RANDOM),
+        "Control's depth": ("depth_within", RANDOM),
         "Gap": ("gap_within", REAL),
         "Gap in U*": ("gap", REAL),
         "Loss gap": ("loss_gap", REAL),

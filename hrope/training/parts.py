@@ -8,7 +8,9 @@ from data_modules.store.encoder import TOKENIZER_FILE
 from data_modules.windows import validation_starts
 from hrope.core.errors import HropeError
 from hrope.core.files import file_digest
+from hrope.encodings.audit import require_sound
 from hrope.encodings.axial import unwrapped_base
+from hrope.encodings.build import encoding_maker, shape_of
 from hrope.model.build import build_model
 from hrope.model.decoder import Decoder
 from hrope.positions.labels import Labeller
@@ -26,6 +28,8 @@ def build_parts(
 ) -> tuple[LanguageModel, CorpusDataModule]:
     """`totals` are those of the checkpoint that the job resumes from."""
     settings = job.settings
+    if encoding := settings.model.outside_encoding:
+        require_sound(encoding_maker(settings.model), shape_of(settings.model), encoding.name)
     labeller = Labeller(settings.model, job.store.info.lengths, settings.seed)
     bases = {
         name: unwrapped_base(planes, axis.top, _widest_span(job, name))

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -19,7 +20,10 @@ from data_modules.store.encoder import TOKENIZER_FILE
 from data_modules.store.stream import TokenStream
 from hrope.core.errors import HropeError
 from hrope.core.files import file_digest
+from hrope.core.plugins import Plugin, not_allowed
 from hrope.core.seeds import digest
+from hrope.encodings.build import encoding_maker, shape_of
+from hrope.encodings.traits import Traits, find_traits
 from hrope.model.build import build_model
 from hrope.model.capture import Continuation, Prefix, after_prefix, attention_by_layer, next_token_losses
 from hrope.model.decoder import Decoder
@@ -60,9 +64,37 @@ class Run(Subject):
         self.context, self.axes = self.settings.model.context, list(self.settings.model.axes)
         self.defaults = self.settings.evaluation
         self.measurements = folder / "measurements"
-        scheme, self.has_corpus = self.settings.model.scheme, True
-        self.is_rotary, self.is_additive = scheme == "rotary", scheme in ("learned", "sinusoidal")
-        self.training_context, self.position_limit = self.context, self.context if scheme == "learned" else None
+        self.has_corpus, self.training_context = True, self.context
+
+    def _check_code(self, plugin: Plugin | None) -> None:
+        """Refuse outside code that has not been allowed, before it is imported, or that has changed since training."""
+        if plugin and not self.allow_code:
+            raise not_allowed(self.name, plugin)
+        if plugin and plugin.source_digest() != self.manifest.code[plugin.target]:
+            raise HropeError(
+                f"The source of {plugin.target} has changed since {self.name} was trained, so the model might not "
+                "be the one that was trained. Restore that source, or train again."
+            )
+
+    @cached_property
+    def traits(self) -> Traits:
+        model = self.settings.model
+        self._check_code(model.outside_encoding)
+        traits = find_traits(encoding_maker(model, self.manifest.auto_bases), shape_of(model))
+        own = ("token",) if model.graft else ()  # a base model has a rotary encoding of its own
+        return replace(traits, rotary_axes=traits.rotary_axes + own, continuous_axes=traits.continuous_axes + own)
+
+    @cached_property
+    def is_rotary(self) -> bool:
+        return bool(self.traits.rotary_axes)
+
+    @cached_property
+    def is_additive(self) -> bool:
+        return self.traits.is_additive
+
+    @cached_property
+    def position_limit(self) -> int | None:
+        return self.traits.position_limit
 
     @cached_property
     def _files(self) -> dict[int, Path | None]:
@@ -110,6 +142,7 @@ class Run(Subject):
 
     @cached_property
     def model(self) -> Decoder:
+        self._check_code(self.settings.model.outside_encoding)
         vocab_size = self.training_corpus.info.vocab_size
         model = build_model(self.settings.model, vocab_size, self.manifest.auto_bases, self.seed)
         if self.weights_path:
@@ -174,16 +207,7 @@ class Run(Subject):
     @cached_property
     def labeller(self) -> Labeller:
         for plugin in self.settings.model.plugins:
-            if not self.allow_code:
-                raise HropeError(
-                    f"{self.name} takes its labels from {plugin.target}, which is not part of hrope. If you "
-                    "trust that code, allow it with allow_code=true (in Python: allow_code=True)."
-                )
-            if plugin.source_digest() != self.manifest.code[plugin.target]:
-                raise HropeError(
-                    f"The source of {plugin.target} has changed since {self.name} was trained, so the model "
-                    "might be fed other labels than in training. Restore that source, or train again."
-                )
+            self._check_code(plugin)
         return Labeller(self.settings.model, self.training_corpus.info.lengths, self.seed)
 
     def read(self, text: str, layout: Layout | None = None) -> TokenStream:
@@ -217,10 +241,10 @@ class Run(Subject):
         return generate(self, prompt, max_tokens, temperature, seed, layout)
 
     def score_factors(self, tokens: Tensor, coords: Tensor) -> ScoreFactors:
-        prefix = Prefix(keeps_queries=True)
+        prefix = Prefix(keeps_logits=True)
         for _ in self.attention_by_layer(tokens, coords[None], 0, prefix):
             pass
-        return ScoreFactors.left_by(prefix, self.model, coords)
+        return ScoreFactors.left_by(prefix, self.model)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -242,11 +266,10 @@ class Run(Subject):
         return self.model.frequencies()
 
     def position_table(self) -> Tensor:
-        positions = torch.arange(self.context, device=self.device)[:, None].expand(-1, len(self.axes))
-        table = self.model.positions.embedding(positions)
+        table = self.model.encoding().embed({"token": torch.arange(self.context, device=self.device)[None]})
         if table is None:
             raise HropeError(f"{self.name} adds no position table to its embeddings.")
-        return table.detach()
+        return table[0].detach()
 
     def after_prefix(self, prefix_tokens: Tensor, prefix_coords: Tensor) -> Continuation:
         return after_prefix(self.model, prefix_tokens, prefix_coords)
@@ -267,7 +290,7 @@ class Run(Subject):
 def load_run(path: str | Path, checkpoint: str | int = "last", device: str = "cpu", allow_code: bool = False) -> Run:
     """Open a run folder, in eval mode. `checkpoint` is "last", "best" or a step.
 
-    A run that was trained with a label rule from outside hrope imports it only with `allow_code`.
+    A run that was trained with an encoding or a label rule from outside hrope imports it only with `allow_code`.
 
     >>> hrope.load_run(folder, checkpoint="best").settings.model.name
     'hierarchical'

@@ -158,7 +158,9 @@ def test_a_hub_model_is_pinned_to_its_commit_and_starts_as_it_was(prose):
     with torch.no_grad():
         ours, theirs = module(tokens, coords).log_softmax(-1), plain_model(name)(tokens).logits.log_softmax(-1)
         exact = plain_model(name).double()(tokens).logits.log_softmax(-1)
-    assert (ours - exact).abs().mean() < 2 * (theirs - exact).abs().mean() < 0.02  # its scores are huge, and round
+    assert (
+        (ours - exact).abs().mean() < 2 * (theirs - exact).abs().mean() < 0.02
+    )  # its logits are huge, and get rounded
 
 
 def test_after_fetching_a_hub_model_loads_without_a_network(services, tiny, tmp_path, monkeypatch):
@@ -217,11 +219,7 @@ def test_the_arms_are_matched_and_the_analyses_agree_on_both_gpus(base, trained,
 
     table = analyses("cpu")
     assert set(table.dropna(subset="value")["analysis"]) == set(ANALYSES)
-    gaps = table.query("quantity == 'gap_within'")
-    assert dict(zip(gaps["control"], gaps["note"].str.contains("go by gap_true"), strict=True)) == {
-        "random_axial": True,
-        "sentence_axial": False,  # it is fed no paragraphs, so it goes by the true ones
-    }
+    assert table.query("quantity == 'gap_within'")["status"].tolist() == ["not_applicable"] * 2
     assert not table["note"].str.contains("not matched").any()
     assert set(table.query("model == 'sentence_axial' and analysis == 'interventions'")["status"]) == {"not_applicable"}
     untrained = hrope.analyze(folders, "well", checkpoint=0, min_documents=2, **FEW)

@@ -1,8 +1,11 @@
 """A pretrained model's start and end-of-text tokens and its text, against transformers' own model."""
 
+import shutil
+from unicodedata import normalize
+
 import pytest
 import torch
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, normalizers
 from torch.nn import functional
 
 import hrope
@@ -106,3 +109,14 @@ def test_what_was_measured_without_the_start_token_is_not_reused(llama, monkeypa
     with_start = Pretrained(str(llama), context=64).fingerprint
     monkeypatch.setattr("hrope.pretrained.model.start_token", lambda _: None)
     assert Pretrained(str(llama), context=64).fingerprint != with_start
+
+
+@pytest.mark.parametrize("normalizer", [normalizers.NFC(), normalizers.NFKC(), normalizers.NFD()])
+def test_a_normalising_tokenizer_moves_no_paragraph(normalizer, llama, tmp_path):
+    tokenizer = llama2_tokenizer()
+    tokenizer.normalizer = normalizers.Sequence([normalizer, tokenizer.normalizer])
+    model = Pretrained(str(save_tokenizer(shutil.copytree(llama, tmp_path / "model"), tokenizer)))
+    parts = [normalize("NFD", "Tiếng Việt có nhiều dấu."), normalize("NFD", "눈이 왔다."), "A ﬁne ½ of Åse's.", "Done."]
+    tokens, coords = model.encode("\n\n".join(parts))
+    found = [model.decode(tokens[coords[:, 0] == index]).strip() for index in range(4)]
+    assert found == [normalizer.normalize_str(part) for part in parts]

@@ -35,7 +35,7 @@ def import_transformers() -> Any:
 
 
 def load(kind: str, location: str, **options: Any) -> Any:
-    """`kind` names one of transformers' Auto classes."""
+    """Call `from_pretrained` on the Auto class of transformers that `kind` names."""
     auto_class = getattr(import_transformers(), kind)
     try:
         return auto_class.from_pretrained(location, trust_remote_code=False, **options)
@@ -55,7 +55,7 @@ def folder_content(folder: Path) -> list[str]:
 
 
 def pinned_options(graft: GraftSettings) -> dict[str, Any]:
-    """What `load` needs to get the very weights that a run was trained on."""
+    """The options with which `load` gets exactly the weights that a run was trained on."""
     folder = Path(graft.source)
     if not folder.is_absolute():
         return {"revision": graft.revision}

@@ -1,4 +1,4 @@
-"""The model that some settings describe."""
+"""Build the model that some settings describe."""
 
 from collections.abc import Mapping
 

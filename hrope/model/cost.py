@@ -17,17 +17,17 @@ def _block_weights(base: BaseShape) -> int:
 
 
 def base_weights(base: BaseShape) -> int:
-    """Those of a pretrained model, without its norms and biases."""
+    """The number of weights in a pretrained model, without its norms and biases."""
     return _block_weights(base) + (1 if base.tie_word_embeddings else 2) * base.vocab_size * base.hidden_size
 
 
 def _new_planes(settings: ModelSettings) -> int:
-    """The weights and biases that a graft adds."""
+    """The number of weights and biases that a graft adds."""
     return settings.layers * 2 * (settings.width + 1) * settings.heads * settings.rotary_dim
 
 
 def parameter_count(settings: ModelSettings, vocab_size: int) -> int:
-    """Those that are trained."""
+    """The number of parameters that are trained."""
     width, encodings = settings.width, build_encodings(settings, None, 0)
     own = sum(weight.numel() for encoding in encodings for weight in encoding.parameters() if weight.requires_grad)
     if settings.graft and (base := settings.graft.shape):
@@ -36,7 +36,7 @@ def parameter_count(settings: ModelSettings, vocab_size: int) -> int:
 
 
 def flops_per_token(settings: ModelSettings, vocab_size: int) -> int:
-    """Forward and backward. Attention is counted as causal: a query sees half the window on average."""
+    """The FLOPs of a forward and a backward pass. Attention is causal, so a query sees half the window on average."""
     width = settings.width
     if settings.graft and (base := settings.graft.shape):
         attention = settings.layers * settings.context * settings.heads * (base.channels + settings.rotary_dim)

@@ -60,7 +60,7 @@ class Decoder(nn.Module):
 
     @property
     def head(self) -> Tensor:
-        """[vocab, width]: from the final states to the logits."""
+        """The matrix [vocab, width] that maps the final hidden states to the logits."""
         raise NotImplementedError
 
     def residual_stream(self, tokens: Tensor, coords: Tensor, observer: Observer | None = None) -> Iterator[Tensor]:

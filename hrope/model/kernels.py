@@ -125,13 +125,13 @@ def _attention_by_products(queries: Tensor, keys: Tensor, values: Tensor) -> Ten
     parts = []
     for start in range(0, time, block):
         stop = start + block
-        scores = (queries[:, :, start:stop] / math.sqrt(queries.shape[3])) @ keys[:, :, :stop].mT
-        parts.append((scores + future[start:stop, :stop]).softmax(-1) @ values[:, :, :stop])
+        logits = (queries[:, :, start:stop] / math.sqrt(queries.shape[3])) @ keys[:, :, :stop].mT
+        parts.append((logits + future[start:stop, :stop]).softmax(-1) @ values[:, :, :stop])
     return torch.cat(parts, dim=2)
 
 
 class _SquaredRelu(torch.autograd.Function):
-    """Autograd would make three more passes over the activations."""
+    """The square of ReLU, with its own gradient. Autograd would make three more passes over the activations."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:

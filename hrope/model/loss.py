@@ -32,7 +32,7 @@ def token_losses(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
 
 
 class _HeadAndLoss(torch.autograd.Function):
-    """The loss is a sum, so its gradients are known up to a factor while each chunk's logits are at hand."""
+    """The head and loss as one operation. The loss is a sum, so each chunk's gradients are computed with its logits."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, compiled: bool) -> Tensor:
@@ -99,7 +99,7 @@ def _step_in_place(logits: Tensor, targets: Tensor, vocab: int) -> tuple[Tensor,
 
 
 def _step_in_blocks(logits: Tensor, targets: Tensor, vocab: int) -> tuple[Tensor, Tensor]:
-    """The same for half-precision logits on a CPU, through float32 copies that fit its cache."""
+    """Each row's loss and gradient for bfloat16 logits on a CPU, through float32 copies that fit its cache."""
     losses = []
     for rows, wanted in zip(logits.split(_CACHED_ROWS), targets.split(_CACHED_ROWS), strict=True):
         loss, gradient = _step_in_place(rows.float(), wanted, vocab)
@@ -109,7 +109,7 @@ def _step_in_blocks(logits: Tensor, targets: Tensor, vocab: int) -> tuple[Tensor
 
 
 def _step(logits: Tensor, targets: Tensor, vocab: int) -> tuple[Tensor, Tensor]:
-    """The same in float32 for half-precision logits, whose padding gets no probability."""
+    """Each row's loss and gradient for half-precision logits, in float32. Their padding gets no probability."""
     columns = torch.arange(logits.shape[1], device=logits.device)
     log_probabilities = logits.float().masked_fill(columns >= vocab, -math.inf).log_softmax(dim=1)
     loss = -log_probabilities.gather(1, targets.clamp(min=0))

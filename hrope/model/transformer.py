@@ -66,7 +66,7 @@ class Transformer(Decoder):
         self._initialise(seed)
 
     def _initialise(self, seed: int) -> None:
-        """Each matrix has a generator of its own, so variants agree on every matrix that they share."""
+        """Draw each matrix from a generator of its own, so that variants agree on every matrix that they share."""
         for name, weight in self.named_parameters():
             if name.startswith("positions."):  # an encoding initialises itself
                 continue

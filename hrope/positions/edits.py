@@ -57,11 +57,11 @@ class Site:
         return later_rows[..., : self.stop - self.at, self.start : self.at]
 
     def across(self, later_rows: Tensor) -> Tensor:
-        """The mean over those pairs."""
+        """The mean over the pairs of a query in the later part and a key in the earlier one."""
         return self.box(later_rows).mean(dim=(-2, -1))
 
     def within(self, later_rows: Tensor) -> Tensor:
-        """The mean over the same queries' pairs inside their own part."""
+        """The mean over the pairs of a query and an earlier key that both lie in the later part."""
         size = self.stop - self.at
         return later_rows[..., :size, self.at : self.stop].tril(-1).sum(dim=(-2, -1)) / (size * (size - 1) / 2)
 

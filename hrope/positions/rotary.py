@@ -27,7 +27,7 @@ class Rotation:
         self._turn = torch.complex(self.cos, self.sin) if takes_complex else None
 
     def __call__(self, x: Tensor) -> Tensor:
-        """x: [..., heads, time, head_dim]. Plane k is the channels 2k and 2k + 1."""
+        """Rotate x [..., heads, time, head_dim]. Plane k is the channels 2k and 2k + 1."""
         self._check_shape(x)
         pairs = x.unflatten(-1, (-1, 2))
         if not torch.compiler.is_compiling() and self._turn is not None:
@@ -107,7 +107,7 @@ class HierarchicalRotary(nn.Module):
         )
 
     def frequencies(self) -> Tensor:
-        """[head_dim / 2], in radians per unit of the plane's coordinate."""
+        """The frequency of each plane [head_dim / 2], in radians per unit of the plane's coordinate."""
         if not self.log_scales:
             return self.fixed_frequencies
         fixed = self.fixed_frequencies.to(next(self.log_scales.parameters()).device)
@@ -117,7 +117,7 @@ class HierarchicalRotary(nn.Module):
         )
 
     def rotation(self, coords: Tensor) -> Rotation:
-        """coords: [batch, time, axes] or [time, axes], whole or fractional."""
+        """The rotation for coords [batch, time, axes] or [time, axes], which may be fractional."""
         if coords.ndim < 2 or coords.shape[-1] != len(self.planes):
             raise HropeError(f"coords must be [batch, time, {len(self.planes)} axes], not {list(coords.shape)}.")
         device, exact = coords.device, widest_float(coords.device)

@@ -76,7 +76,7 @@ def queries_and_keys(model: Any, tokens: Tensor, positions: Tensor) -> tuple[Ten
 
 
 def _cache_arguments(model: Any, cache: Any) -> dict[str, Any]:
-    """The name of that argument depends on the model and on the release of transformers."""
+    """The arguments that pass a KV cache. Its name depends on the model and on the release of transformers."""
     if cache is None:
         return {"use_cache": False}
     name = "cache" if "cache" in inspect.signature(model.base_model.forward).parameters else "past_key_values"

@@ -144,7 +144,7 @@ def _choose_end_of_text(tokenizer: Tokenizer, file: Path) -> int:
     if (found := next((index for index in candidates if index in special), numbered)) is not None:
         return found
     tokenizer.add_special_tokens([END_OF_TEXT])
-    return tokenizer.token_to_id(END_OF_TEXT)
+    return tokenizer.get_vocab()[END_OF_TEXT]
 
 
 def _declared(tokenizer: Tokenizer, entry: Any) -> int | None:

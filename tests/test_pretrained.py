@@ -9,7 +9,9 @@ from tokenizers import Tokenizer, normalizers
 from torch.nn import functional
 
 import hrope
+from data_modules.build.cache import store_key
 from data_modules.build.tokenizer import end_of_text, load_named, start_token
+from data_modules.settings import CorpusSettings
 from helpers import build
 from hrope.analyses.geometry import Geometry
 from hrope.analyses.geometry.displacement import Displacements
@@ -45,6 +47,11 @@ def test_a_store_ends_its_documents_with_that_token_and_remembers_it(prose, tmp_
     assert tokens[-1] == 2 and {token for token in tokens if token <= 3} == {2}
     again = load_named(str(store.folder))  # as for `evaluate.py corpus=`
     assert end_of_text(again) == 2 and again.to_str() == (store.folder / "tokenizer.json").read_text()
+
+    settings = CorpusSettings(path=str(prose), tokenizer=str(folder))
+    key = store_key(settings)
+    (folder / "config.json").write_text('{"eos_token_id": 3}')
+    assert store_key(settings) != key
 
     older = llama2_tokenizer(SPECIAL[:2], ["</s>"], None)  # stores of format 2 took an ordinary token by its name
     again = load_named(str(save_tokenizer(tmp_path / "older", older, store={})))

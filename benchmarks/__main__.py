@@ -11,6 +11,7 @@ from joblib import cpu_count
 BENCHMARKS = {
     "startup": "benchmarks.startup",
     "step": "benchmarks.step",
+    "encodings": "benchmarks.encodings",
     "recipe": "benchmarks.recipe",
     "loop": "benchmarks.loop",
     "attention": "benchmarks.attention",

@@ -12,7 +12,6 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, apply
 from transformers.models.t5.modeling_t5 import T5Attention
 from x_transformers.x_transformers import CoPE, DataDependentAlibi, PolarEmbedding, apply_polar_to_qk
 
-from hrope import HropeError
 from hrope.encodings import T5, Bipe, Cope, Fire, Fox, Path, Pope, PRope, Rope2d, Shape
 from stand_in import stand_in
 
@@ -227,5 +226,5 @@ def test_every_parameter_gets_a_gradient_at_its_initial_value(kind):
     ],
 )
 def test_an_impossible_setting_is_refused_by_name(kind, name, value):
-    with pytest.raises(HropeError, match=f"{name}={value} should be"):
+    with pytest.raises(ValueError, match=f"{name}={value} should be"):
         kind(SHAPE, **{name: value})

@@ -3,14 +3,11 @@
 import torch
 from torch import Tensor
 
-from hrope.core.errors import HropeError
-
 
 def check_setting(name: str, value: float, low: float, high: float, whole: bool = False) -> None:
     """Refuse a hyperparameter that is not a number from `low` to `high`."""
     if type(value) not in ((int,) if whole else (int, float)) or not low <= value <= high:
-        wanted = f"a {'whole ' * whole}number from {low:g} to {high:g}"
-        raise HropeError(f"Impossible setting: model.encoding.{name}={value} should be {wanted}.")
+        raise ValueError(f"{name}={value} should be a {'whole ' * whole}number from {low:g} to {high:g}")
 
 
 def widened(tensor: Tensor) -> Tensor:

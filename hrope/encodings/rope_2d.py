@@ -2,7 +2,6 @@
 
 import torch
 
-from hrope.core.errors import HropeError
 from hrope.encodings.common import check_setting, index_in_segment
 from hrope.encodings.interface import Coords, Encoding, Shape
 from hrope.positions.rotary import HierarchicalRotary, Rotation
@@ -22,7 +21,7 @@ class Rope2d(Encoding):
         super().__init__(shape)
         check_setting("base", base, 1, 1e12)
         if shape.head_dim % 4:
-            raise HropeError(f"2D-RoPE needs model.width / model.heads to be a multiple of 4, not {shape.head_dim}.")
+            raise ValueError(f"model.width / model.heads should be a multiple of 4, but is {shape.head_dim}")
         self.rotary = HierarchicalRotary(shape.head_dim, planes=[shape.head_dim // 4] * 2, bases=[base] * 2)
 
     def rotation(self, coords: Coords) -> Rotation:

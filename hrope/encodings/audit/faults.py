@@ -1,5 +1,6 @@
 """Find the faults of an encoding in every layer of a model."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,17 +12,16 @@ from hrope.core.errors import HropeError
 from hrope.encodings.audit.calls import Crash, Fault, call
 from hrope.encodings.audit.leaks import LeakSearch
 from hrope.encodings.audit.trial import MAX_LOGITS, Maker, Pass, Trial, both_modes, gradients
-from hrope.encodings.audit.windows import Windows, causal_mask
+from hrope.encodings.audit.windows import SHORT, Windows, causal_mask
 from hrope.encodings.interface import Shape
 
-SHORT = 24  # the tokens of the windows that are cut after every token
 Draw = Callable[[tuple[str, ...], int, int], Windows]
 
 
 def require_sound(make: Maker, shape: Shape, name: str, exhaustive: bool = False) -> None:
     """Raise an HropeError that lists the encoding's faults, if it has any. Torch's global RNG is left as it was.
 
-    `exhaustive` takes longer: every layer gets every check on whole windows, which are cut in more places.
+    `exhaustive` takes longer: later layers get all the checks on long windows too, and the first is cut more often.
     """
     found: dict[tuple[str, str], tuple[Fault, list[int]]] = {}
     draw = cache(partial(Windows.draw, shape))
@@ -53,9 +53,6 @@ def _line(fault: Fault, layers: list[int], instances: int) -> str:
 
 def _faults(trial: Trial, draw: Draw, exhaustive: bool) -> list[Fault]:
     shape, search, faults = trial.shape, LeakSearch(trial), []
-    logits = shape.heads * shape.context**2
-    # Where a whole window is costly, only the first and the last layer get every check at that length.
-    thorough = exhaustive or shape.layer in (0, shape.layers - 1) or logits <= MAX_LOGITS // 32
     try:
         axes, time = tuple(trial.encoding.axes), min(SHORT, shape.context)
         short = draw(axes, time + 1, time)
@@ -68,17 +65,27 @@ def _faults(trial: Trial, draw: Draw, exhaustive: bool) -> list[Fault]:
             faults.append(fault)
         search.in_short_windows(short)
         if shape.context > time and not (faults or search.found):
-            fitting = max(MAX_LOGITS // 16 // logits, 2 if shape.layer == 0 and logits <= MAX_LOGITS else 1)
-            long = draw(axes, min(fitting, 6), shape.context)
-            for mode in both_modes(trial)[: 1 + thorough]:
-                _check_values(mode, _extreme(long, mode.training), backward=thorough)
-            search.in_long_windows(long, thorough)
-            if exhaustive and shape.layer == 0:
-                time = min(shape.context, int((2 * MAX_LOGITS / max(shape.heads, 7)) ** (1 / 3)))
-                search.at_every_position(Windows.draw(shape, axes, time - 1, time))
+            _search_long_windows(search, trial, draw, exhaustive)
     except Fault as fault:
         faults = faults or [fault]
     return [*faults, *search.found.values()]
+
+
+def _search_long_windows(search: LeakSearch, trial: Trial, draw: Draw, exhaustive: bool) -> None:
+    shape, axes = trial.shape, tuple(trial.encoding.axes)
+    window, thorough = draw(axes, 1, shape.context), exhaustive or shape.layer == 0
+    # The checks that need a batch or a backward pass get a shorter window, where a whole one is large.
+    logits = MAX_LOGITS if exhaustive and shape.layer == 0 else MAX_LOGITS // 12
+    time = min(shape.context, max(math.isqrt(logits // shape.heads), SHORT))
+    if thorough:
+        for mode in both_modes(trial)[: 1 + (shape.layer == 0)]:
+            _check_values(mode, _extreme(window, mode.training), backward=time)
+    search.in_whole_window(window, evaluation=thorough)
+    if thorough:
+        search.in_batch(draw(axes, 2, time), torch.tensor([time * 7 // 8 | 1, time // 2 | 1]))
+    if exhaustive and shape.layer == 0:
+        time = min(shape.context, int((MAX_LOGITS / max(shape.heads, 4)) ** (1 / 3)) + 2)
+        search.in_batch(Windows.draw(shape, axes, time - 1, time), torch.arange(time - 1, 0, -1))
 
 
 def _extreme(windows: Windows, many: bool) -> Windows:
@@ -87,8 +94,8 @@ def _extreme(windows: Windows, many: bool) -> Windows:
     return replace(first, steps={axis: torch.full_like(steps, many) for axis, steps in first.steps.items()})
 
 
-def _check_values(trial: Trial, windows: Windows, backward: bool = True) -> None:
-    """Check the interface, and that the outputs and the gradients are finite."""
+def _check_values(trial: Trial, windows: Windows, backward: int = SHORT) -> None:
+    """Check the interface, that the outputs are finite, and that the gradients for `backward` tokens are."""
     when, result = f"{trial}, with windows of {windows.time} tokens", trial.run(windows, strict=True)
     fix = "Look for a division by zero, an overflow, or the log or root of zero or of a negative distance."
     if "embed" in result.outputs and not result.outputs["embed"].isfinite().all():
@@ -98,11 +105,10 @@ def _check_values(trial: Trial, windows: Windows, backward: bool = True) -> None
         method = next((name for name in early if not _gives_weights(replace(trial, only=name).run(windows))), last)
         what = "gives a non-finite attention logit (NaN, +inf, or -inf for all of a query's keys)"
         raise Fault(method, what, fix, when)
-    if not (backward and trial.gradients):
+    if not trial.gradients:
         return
-    if windows.time > (longest := int((MAX_LOGITS / trial.shape.heads) ** 0.5)):
-        windows = windows.part(slice(1), longest)
     del result
+    windows = windows.part(slice(None), backward)
     for name, values in training_gradients(trial, windows).items():
         if not values.isfinite().all():
             method = "embed" if name.startswith("embed") else "` or `".join(trial.logit_methods())

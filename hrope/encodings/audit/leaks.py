@@ -11,7 +11,7 @@ from torch import Tensor
 from hrope.encodings.audit import probes
 from hrope.encodings.audit.calls import Crash, Fault
 from hrope.encodings.audit.probes import Probe
-from hrope.encodings.audit.trial import MAX_LOGITS, Trial, Weights, both_modes, constant_buffers, trained
+from hrope.encodings.audit.trial import Trial, Weights, both_modes, constant_buffers, trained
 from hrope.encodings.audit.windows import Windows, causal_mask
 
 ROUNDING = 1e-4  # the relative difference that float32 may explain
@@ -70,32 +70,29 @@ class LeakSearch:
                     self._judge("state", trial, few, partial(probes.histories, windows=few))
                 if any(kind == "state" for kind, _ in self.found):
                     trial = replace(trial, stateful=True)
-                self._change(trial, windows, [order % max(time - 1, 1) + 1], halves=order % 2)
+                many = windows if number == len(main) - 2 else few  # all of them with moved weights, in training mode
+                self._batch(trial, many)
+                self._future(trial, windows, order % max(time - 1, 1) + 1)
                 if trial.gradients and trial.weights != "large" and not trial.autocast:
-                    self._backward(trial, windows, order % time)
+                    self._backward(trial, many, order[: many.batch] % time)
                 if number < len(main):
                     self._parts(trial, few, sorted({1 + number % 2, max(time - 5 - number, 1)}))
                     alone = partial(probes.parts, windows=few, lengths=[time], examples=slice(-1, None))
                     self._judge("size", trial, few, alone)
 
-    def at_every_position(self, windows: Windows) -> None:
-        """Cut after every token of longer windows, once."""
-        with suppress(*self._tolerated(self.moved)):
-            self._change(self.moved, windows, [torch.arange(windows.batch) + 1], halves=None)
-
-    def in_long_windows(self, windows: Windows, thorough: bool) -> None:
-        """Cut in a few places, with the weights that are likeliest to show a leak."""
-        batch, time, shape = windows.batch, windows.time, self.initial.shape
-        generator = torch.Generator().manual_seed(shape.layer)
-        for trial in both_modes(self.moved)[: 1 + thorough]:
-            cuts = torch.randint(time // 8, time - 1, (max(batch, 2),), generator=generator) | 1  # inside any chunk
-            cuts[0] = time - 1
+    def in_whole_window(self, window: Windows, evaluation: bool) -> None:
+        """Change the last tokens of one long window, and cut it short. Passes of this length are costly."""
+        for trial in both_modes(self.moved)[: 1 + evaluation]:
             with suppress(*self._tolerated(trial)):
-                self._change(trial, windows, list(cuts.split(batch)), torch.arange(batch) % 2 if batch > 1 else None)
-                if thorough and trial.gradients:
-                    first = windows.part(slice(1), min(time, int((MAX_LOGITS / shape.heads) ** 0.5)))
-                    self._backward(trial, first, torch.tensor([first.time * 7 // 8 | 1]))
-                self._parts(trial, windows.part(slice(1), time), [time // 3 | 1])
+                self._future(trial, window, torch.tensor([(window.time - 4) | 1]))  # odd, so inside any usual chunk
+                self._parts(trial, window, [window.time // 3 | 1])
+
+    def in_batch(self, windows: Windows, kept: Tensor) -> None:
+        """Look across a batch of longer windows, across the given cuts, and at the backward pass."""
+        with suppress(*self._tolerated(self.moved)):
+            self._batch(self.moved, windows)
+            self._future(self.moved, windows, kept)
+            self._backward(self.moved, windows.part(slice(1), windows.time), kept[:1])
 
     def _other_trials(self) -> Iterator[Trial]:
         encoding, moved = self.initial.encoding, self.moved
@@ -122,13 +119,15 @@ class LeakSearch:
         """An encoding need not run with weights that the audit made up, nor in bf16."""
         return (Crash,) if trial.weights != "initial" or trial.autocast else ()
 
-    def _change(self, trial: Trial, windows: Windows, cuts: list[Tensor], halves: Tensor | None) -> None:
-        if halves is not None:
-            others = [halves * windows.time, (1 - halves) * windows.time]
-            self._judge("batch", trial, windows, partial(probes.changed_inputs, windows=windows, cuts=others))
+    def _batch(self, trial: Trial, windows: Windows) -> None:
+        half = torch.randperm(windows.batch, generator=torch.Generator().manual_seed(trial.seed)) % 2
+        cuts = [half * windows.time, (1 - half) * windows.time]
+        self._judge("batch", trial, windows, partial(probes.changed_inputs, windows=windows, cuts=cuts))
+
+    def _future(self, trial: Trial, windows: Windows, kept: Tensor) -> None:
         if any(kind == "batch" for kind, _ in self.found):  # which would pass for a leak from later tokens
-            windows, cuts = windows.part(slice(1), windows.time), [kept[:1] for kept in cuts]
-        self._judge("future", trial, windows, partial(probes.changed_inputs, windows=windows, cuts=cuts))
+            windows, kept = windows.part(slice(1), windows.time), kept[:1]
+        self._judge("future", trial, windows, partial(probes.changed_inputs, windows=windows, cuts=[kept]))
 
     def _backward(self, trial: Trial, windows: Windows, kept: Tensor) -> None:
         self._judge("backward", trial, windows, partial(probes.changed_gradients, windows=windows, kept=kept))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hrope.encodings.audit.trial import Trial, gradients
-from hrope.encodings.audit.windows import Windows, causal_mask
+from hrope.encodings.audit.windows import SHORT, Windows, causal_mask
 
 Differences = dict[str, float]
 Probe = Callable[..., Differences]  # takes a Trial
@@ -20,7 +20,7 @@ def changed_inputs(
     trial: Trial, windows: Windows, cuts: Iterable[Tensor], inputs: Collection[str] | None = None
 ) -> Differences:
     """Change each example from its cut onwards, and compare the outputs before the cut."""
-    before, size = trial.run(windows).outputs, 30.0 if trial.weights == "large" else 3.0
+    before, size = trial.reference(windows).outputs, 30.0 if trial.weights == "large" else 3.0
     return _largest(compare(before, trial.run(windows.changed(kept, inputs, size)).outputs, kept) for kept in cuts)
 
 
@@ -48,13 +48,14 @@ def changed_gradients(trial: Trial, windows: Windows, kept: Tensor) -> Differenc
 
 def parts(trial: Trial, windows: Windows, lengths: Iterable[int], examples: slice = EVERY_EXAMPLE) -> Differences:
     """Compare the output for a part of the batch with that part of the whole batch's output."""
-    whole = trial.run(windows)
+    whole = trial.reference(windows)
     if whole.random:  # the random numbers would fall on other tokens
         return {}
     found = []
     for time in lengths:
         part = windows.part(examples, time)
-        trial.run(part.changed(torch.zeros(part.batch)))  # a cache outside the instance is now stale, if it can be
+        if time <= SHORT:  # a cache outside the instance is then stale, if it can be
+            trial.run(part.changed(torch.zeros(part.batch)))
         expected = {
             name: output[examples, :, :time, :time] if name == "logits" else output[examples, :time]
             for name, output in whole.outputs.items()

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from hrope.encodings.audit.calls import Fault
-from hrope.encodings.audit.faults import SHORT, isolated, training_gradients
+from hrope.encodings.audit.faults import isolated, training_gradients
 from hrope.encodings.audit.probes import compare
 from hrope.encodings.audit.trial import MAX_LOGITS, Maker, Trial
-from hrope.encodings.audit.windows import Windows, causal_mask
+from hrope.encodings.audit.windows import SHORT, Windows, causal_mask
 from hrope.encodings.interface import Shape, overrides
 from hrope.encodings.rope import Rope
 

@@ -55,6 +55,10 @@ class Trial:
     def encoding(self) -> Encoding:
         return self.new_instance()
 
+    @cached_property
+    def _references(self) -> dict[Windows, Pass]:
+        return {}
+
     def new_instance(self) -> Encoding:
         torch.default_generator.manual_seed(self.shape.layer)
         with blaming("__init__"), self._precision():
@@ -103,6 +107,15 @@ class Trial:
                 outputs["logits"] = call(encoding, "logits", (q, k, x), coords, strict)
         parameters: dict[str, Tensor] = {name: p for name, p in encoding.named_parameters() if p.requires_grad}
         return Pass(outputs, inputs, parameters, random=not torch.get_rng_state().equal(seeded))
+
+    def reference(self, windows: Windows) -> Pass:
+        """Return the pass that others are compared with. The latest is kept, for the next probe."""
+        if windows not in self._references:
+            self._references.clear()
+            result = self.run(windows)
+            outputs = {name: output.detach() for name, output in result.outputs.items()}
+            self._references[windows] = Pass(outputs, {}, {}, result.random)
+        return self._references[windows]
 
     def logit_methods(self) -> list[str]:
         """Name the encoding's own methods that shape the logits, in the order in which they are applied."""

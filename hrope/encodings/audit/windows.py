@@ -8,10 +8,11 @@ from torch import Tensor
 
 from hrope.encodings.interface import Coords, Shape
 
+SHORT = 24  # the tokens of the windows that are cut after every token
 BOUNDARY_RATES = (0.3, 0.05, 0.6, 0.0, 0.15, 1.0)  # the examples of a batch take these in turn
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Windows:
     """A batch of windows. Each axis but `token` is stored as its steps, which are 1 where a new segment starts."""
 

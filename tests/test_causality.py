@@ -80,7 +80,7 @@ def test_the_earlier_rules_looked_ahead_where_these_do_not(layout, text):
     assert not now.looks_ahead and not changed_prefixes(now, text, layout, range(3, len(text)))
 
 
-@pytest.mark.parametrize("tokenizer", [train_bpe(["“。好 É"], 261), llama2_tokenizer()], ids=["byte level", "fallback"])
+@pytest.mark.parametrize("tokenizer", [train_bpe(["“。好 É"] * 3, 261), llama2_tokenizer()], ids=["GPT-2", "Llama"])
 def test_the_first_bytes_of_a_character_do_not_give_it_away(tokenizer):
     encoder = encoder_of(tokenizer)
     for opens, goes_on in (("好。“他", "好。”他"), ("Go! Élan", "Go! élan"), ("好。「他", "好。」他")):
@@ -116,7 +116,7 @@ def test_a_stray_byte_changes_no_earlier_text():
 @pytest.mark.parametrize("normalizer", [normalizers.NFC(), normalizers.Lowercase()], ids=["NFC", "lowercase"])
 def test_a_normalising_tokenizer_moves_no_boundary(normalizer):
     sentences = ["Über Äpfel wächst Öl. ", "Früh läuft Jörg.\n\n", "Schön müde. ", "Ära vorüber."]
-    tokenizer = train_bpe(sentences, 330)
+    tokenizer = train_bpe(sentences * 3, 330)
     tokenizer.normalizer = normalizer
     encoder, text = encoder_of(tokenizer), unicodedata.normalize("NFD", "".join(sentences))
     encoded, expected = encoder.encode_text(text, "blank_lines"), [s.lower().strip() for s in sentences]

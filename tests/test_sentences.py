@@ -3,7 +3,7 @@ from itertools import accumulate
 
 import pytest
 
-from data_modules.segment.sentences import SentenceSplitter, for_store, train_punkt
+from data_modules.segment.sentences import SentenceSplitter, for_store, train_punkt, with_whitespace
 from helpers import build, write_lines
 from hrope.core.errors import HropeError
 
@@ -58,6 +58,11 @@ def test_those_sentences_survive_a_dump(tmp_path):
     rows = [{"text": case.replace("|", "")} for case in CASES]
     first = build(write_lines(tmp_path / "a.jsonl", rows), dump=tmp_path / "dump.jsonl")
     assert build(tmp_path / "dump.jsonl", source="segmented").info.fingerprint == first.info.fingerprint
+
+
+def test_a_long_run_of_closing_brackets_takes_no_time():
+    run = ")" * 150
+    assert with_whitespace([f"a{run}", f"b。{run}", "c\n"]) == [f"a{run} ", f"b。{run}", "c\n"]
 
 
 def test_long_paragraphs_without_boundaries_are_doubted(tmp_path, prose):

@@ -1,4 +1,4 @@
-"""Raw text to paragraphs. Sentences of prose come later, once Punkt has been trained."""
+"""Cut raw text into paragraphs. Prose is cut into sentences later, once its abbreviations have been learned."""
 
 import re
 

@@ -9,10 +9,8 @@ from typing import Any
 from data_modules.segment.document import Paragraph
 from data_modules.segment.prose import SEPARATOR, label_sections, unwrap
 
-_ITEM = r"\s*([-*+](\s|$)|\d{1,9}[.)](\s|$)|\|)"
-_BEGINS_ITEM = re.compile(_ITEM)
-_BEGINS_LAST_ITEM = re.compile(rf"{_ITEM}|\s*\d{{1,9}}$")  # where the text breaks off, a number may still become one
-_ONE_SENTENCE = re.compile(rf"{_ITEM}|#|```")
+_ITEM = re.compile(r"\s*([-*+](\s|$)|\d{1,9}[.)](\s|$)|\|)")
+_NUMBER = re.compile(r"\s*\d{1,9}")
 _SETTING = re.compile(r"""["']?[\w-]+["']? ?(:|=)( |$)""")
 _FRONT_MATTER_ENDS = {"---": ("---", "..."), "+++": ("+++",)}  # YAML and TOML
 
@@ -31,7 +29,7 @@ def paragraphs(lines: list[str]) -> list[Paragraph]:
 
 def is_one_sentence(part: str) -> bool:
     """Whether a part of a paragraph begins as a list item, a table row, a heading or a fence does."""
-    return bool(_ONE_SENTENCE.match(part))
+    return part.startswith(("#", "```")) or bool(_ITEM.match(part))
 
 
 def without_front_matter(lines: list[str]) -> list[str]:
@@ -65,8 +63,8 @@ def _text_blocks(lines: list[str]) -> Iterator[Paragraph]:
 
 def _parts(block: list[str], breaks_off: bool = False) -> list[str]:
     """Unwrap a block into a line for each list item or table row, and one for any prose before them."""
-    starts = [index for index, line in enumerate(block) if _BEGINS_ITEM.match(line)]
-    if breaks_off and _BEGINS_LAST_ITEM.match(block[-1]):
+    starts = [index for index, line in enumerate(block) if _ITEM.match(line)]
+    if breaks_off and _NUMBER.fullmatch(block[-1]):  # at the end of a text, it may still become an item
         starts.append(len(block) - 1)
     return [unwrap(block[start:end]) + "\n" for start, end in pairwise(sorted({0, *starts, len(block)}))]
 

@@ -14,7 +14,7 @@ _END = regex.compile(
     regex.V1,
 )
 _ENDS_TIGHTLY = regex.compile(
-    rf"{_OTHER_MARK}(?:[!?]|{_CLOSER}|\h?\p{{Sentence_Break=Close}})*\Z", regex.V1 | regex.REVERSE
+    rf"{_OTHER_MARK}(?:[!?]|{_CLOSER}|\h?\p{{Sentence_Break=Close}})*+\Z", regex.V1 | regex.REVERSE
 )
 _CANNOT_BEGIN = regex.compile(rf"[\p{{Pe}}\p{{Pf}}\[,;:.!?，、；：،]|{_OTHER_MARK}", regex.V1)
 _NUMBERING = re.compile(r"[*_]*\d{1,3}\.")  # that a paragraph opens with

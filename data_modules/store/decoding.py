@@ -25,7 +25,7 @@ def text_with_offsets(tokenizer: Tokenizer, tokens: Sequence[int]) -> tuple[str,
     texts, unfinished = zip(*_decode(tokenizer, tokens), strict=True)
     whole = np.cumsum([len(text) for text in texts])
     last = unfinished[-1]
-    if last and _BEGINS_UNCASED.search("".join(map(tokenizer.id_to_token, tokens[-3:]))):
+    if last and _BEGINS_UNCASED.search("".join(tokenizer.id_to_token(token) or "" for token in tokens[-3:])):
         last = "一"
     return "".join(texts) + last, np.append(0, whole[:-1]), whole + np.array(list(map(bool, unfinished))), whole
 

@@ -23,12 +23,12 @@ from hrope.core.errors import HropeError, unknown_choice
 TOKENIZER_FILE = "tokenizer.json"
 PUNKT_FILE = "punkt.json"
 _IS_SPACE = np.array([chr(code).isspace() for code in range(0x3002)])  # U+3000 is the last space
-# ASCII, Chinese characters and most of Hangul: no character with the same first byte is treated otherwise.
-_KNOWN_BY_ITS_FIRST_BYTE = re.compile("[\x00-\x7f\u4000-\u9fff\ub000-\ud7ff]")
+# Chinese characters and most of Hangul: all characters with the same first byte can begin a sentence.
+_KNOWN_BY_ITS_FIRST_BYTE = re.compile("[\u4000-\u9fff\ub000-\ud7ff]")
 
 
 class Encoder:
-    """The tokenizer and sentence splitter of the store in `folder`."""
+    """Turns text into tokens with coordinates, by the tokenizer and sentence splitter of the store in `folder`."""
 
     def __init__(self, folder: Path, headings: str, separators: str) -> None:
         self.folder, self.headings, self.separators = folder, headings, separators
@@ -102,7 +102,7 @@ class Encoder:
         return _stream(document, tokens, self._place(document, text, first_characters, anchors, whole), sizes)
 
     def _tokenise(self, offset: int, text: str) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        """Token ids, their anchors, how many characters are whole after each, and their sizes."""
+        """For each token: its id, its anchor, how many characters are complete after it, and its size in bytes."""
         tokens, start, end = self._tokens_with_offsets(text).T.astype(np.int64)
         anchors, sizes = _anchors_and_sizes(text, start, end)
         whole = np.maximum.accumulate(np.minimum(end, np.append(start[1:], len(text))))
@@ -117,7 +117,7 @@ class Encoder:
         tokens, the sentence begins only at the last of them, or the first would give the others away.
         """
         first_tokens = anchors.searchsorted(first_characters)
-        if not self.looks_ahead and not text.isascii():
+        if not self.looks_ahead:
             waits = np.array([not _KNOWN_BY_ITS_FIRST_BYTE.match(text, at) for at in first_characters])
             waits[np.cumsum([0, *(len(paragraph.sentences) for paragraph in document.paragraphs[:-1])])] = False
             completing = whole.searchsorted(first_characters, side="right")
@@ -126,7 +126,7 @@ class Encoder:
 
 
 def _anchors_and_sizes(text: str, start: np.ndarray, end: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The character that each token belongs to, which is its first visible one, and the bytes of text that it adds."""
+    """Each token's anchor, which is the place of its first visible character, and the bytes of text that it adds."""
     codes = np.frombuffer(text.encode("utf-32-le"), dtype="<u4")
     visible = np.append(np.flatnonzero(~_IS_SPACE[np.minimum(codes, len(_IS_SPACE) - 1)]), len(text))
     first_visible = visible[np.searchsorted(visible, start)]
@@ -139,7 +139,7 @@ def _anchors_and_sizes(text: str, start: np.ndarray, end: np.ndarray) -> tuple[n
 
 
 def untrained_encoder(tokenizer: Tokenizer) -> Encoder:
-    """For a model without a corpus. It knows only the built-in abbreviations."""
+    """An encoder for a model without a corpus. It knows only the built-in abbreviations."""
     encoder = Encoder(Path(), headings="paragraph", separators="keep")
     encoder.tokenizer, encoder._splitter = tokenizer, SentenceSplitter(for_store(train_punkt("")))
     return encoder

@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 import torch
 
+from data_modules.heldout import Window
 from data_modules.settings import Layout
 from data_modules.store import Store
 from data_modules.store.decoding import token_texts
@@ -14,16 +15,19 @@ from data_modules.store.stream import TokenStream
 from hrope.core.errors import HropeError
 from hrope.core.seeds import derive_rng
 from hrope.model.decoder import Decoder
-from hrope.model.subject import Subject
 
 
-class TrainedSubject(Subject, Protocol):
+class TrainedModel(Protocol):
     """What generation needs of a run."""
 
     training_corpus: Store
+    context: int
+    device: str
 
     @property
     def model(self) -> Decoder: ...
+
+    def window(self, document: TokenStream, name: str, start: int, stop: int) -> Window: ...
 
     def read(self, text: str, layout: Layout | None = None) -> TokenStream: ...
 
@@ -34,7 +38,7 @@ class TrainedSubject(Subject, Protocol):
 
 @torch.no_grad()
 def generate(
-    run: TrainedSubject, prompt: str, max_tokens: int, temperature: float, seed: int, layout: Layout | None
+    run: TrainedModel, prompt: str, max_tokens: int, temperature: float, seed: int, layout: Layout | None
 ) -> str:
     """The body of `Run.generate`. The text is segmented again after each token."""
     if max_tokens < 0 or not 0 <= temperature < math.inf:
@@ -51,7 +55,7 @@ def generate(
         tokens.append(int(np.argmax(logits + temperature * rng.gumbel(size=len(logits)))))  # a draw from the softmax
         if tokens[-1] == end_of_text:
             break
-        written = "".join(token_texts(run.tokenizer, tokens)[prompt_length:])
+        written = "".join(token_texts(corpus.encoder.tokenizer, tokens)[prompt_length:])
         found = run.structure_of(torch.tensor(tokens), written if is_new else prompt + written, layout)
         stream = found if corpus.encoder.looks_ahead or not len(stream) else _extend(stream, found)
     return prompt + written

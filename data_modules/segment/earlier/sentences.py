@@ -22,7 +22,7 @@ class QuickTokenizer(PunktSentenceTokenizer):
         self._doubtful = parameters.abbrev_types | {first for first, _ in parameters.collocations}
 
     def text_contains_sentbreak(self, text: str) -> bool:
-        """A period after a plain word ends a sentence, unless Punkt has learnt something about that word."""
+        """A period after a plain word ends a sentence, unless Punkt has learned something about that word."""
         plain = _WORD_PERIOD_WORD.fullmatch(text)
         return bool(plain and plain.group(1).lower() not in self._doubtful) or super().text_contains_sentbreak(text)
 

@@ -165,7 +165,7 @@ def test_whatever_is_skipped_is_counted(tmp_path):
         (tmp_path / name).write_bytes(content)
     notes = build(tmp_path).info.notes
     assert notes["skipped empty rows and files"] == 5 and notes["skipped files of an unknown type (.png)"] == 1
-    assert notes["Python files that do not tokenise, split by physical lines"] == 1
+    assert notes["Python files with unbalanced brackets"] == 1
 
 
 CZECH = "Příliš žluťoučký kůň se pásl na louce u řeky a děti ho přišly nakrmit čerstvým senem."

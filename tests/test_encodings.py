@@ -129,12 +129,12 @@ def test_every_path_through_attention_equals_the_encodings_three_methods(choice)
 @pytest.mark.parametrize(
     ("choice", "traits"),
     [
-        ("model=sentence_axial", Traits(("sentence", "token"), ("sentence", "token"))),
+        ("model=sentence_axial", Traits(("sentence", "token"), ("sentence", "token"), is_scalable=True)),
         ("model=learned", Traits((), ("token",), True, 256)),
         ("model=sinusoidal", Traits((), ("token",), True)),
         ("model=nope", Traits()),
-        (own("Everything"), Traits(("token",), ("token",), False, 256)),
-        (own("Penalty"), Traits()),
+        (own("Everything"), Traits(("token",), ("token",), False, 256, interpolates=False, is_scalable=True)),
+        (own("Penalty"), Traits(interpolates=False)),
     ],
 )
 def test_what_an_encoding_takes_is_found_by_trial(choice, traits):

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from data_modules.build.tokenizer import train_bpe
 from data_modules.segment import find_paragraphs
 from data_modules.segment.document import Notes, RawDocument
 from data_modules.segment.layout import detect_layout
@@ -112,6 +113,11 @@ def test_a_token_belongs_to_its_first_visible_character(store):
     found = decoded(store, stream)
     assert [[s.strip() for s in p] for p in found] == [["Bane tiso.", "Kura 好。", "他“é” baba."], ["Éne."]]
     assert found[0][-1].endswith("\n\n")
+
+
+def test_a_rare_word_does_not_become_a_token_of_a_small_corpus():
+    vocabulary = train_bpe(["The boat left. " * 9, "Ask quexley, only quexley."], 4096).get_vocab()
+    assert "Ġboat" in vocabulary and not any("quex" in token for token in vocabulary)
 
 
 def test_a_literal_end_of_text_stays_text(store):

@@ -172,7 +172,7 @@ class _Builder:
             punkt = self.pool.begin(sentences.train_punkt, sample)
         fitted = named or tokenizer.train_bpe(self._tokenizer_sample(entries), self.settings.vocab_size)
         (self.folder / TOKENIZER_FILE).write_bytes(fitted.to_str().encode())
-        write_json(self.folder / PUNKT_FILE, sentences.for_store(punkt(), self.settings.source == "wikitext"))
+        write_json(self.folder / PUNKT_FILE, sentences.for_store(punkt()))
         self.progress.update(task, total=1, completed=1)
         return fitted
 

@@ -68,7 +68,7 @@ def pretrained_punkt() -> Parameters:
     return {"abbreviations": abbreviations, "titles": []}
 
 
-def for_store(parameters: Parameters, is_wikitext: bool = False) -> Parameters:
+def for_store(parameters: Parameters) -> Parameters:
     """What a store keeps in punkt.json: the abbreviations, and the number of the rules that cut its text."""
     return parameters | {"rules": RULES}
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from hrope.encodings.build import Maker
+from hrope.encodings.extension import rotary_of
 from hrope.encodings.interface import Coords, Encoding, Shape
 
 _LENGTH = 16
@@ -19,6 +20,8 @@ class Traits:
     continuous_axes: tuple[str, ...] = ()  # the axes whose coordinates may be fractions, which it does not round
     is_additive: bool = False  # whether it adds a vector for each token position to the embeddings
     position_limit: int | None = None  # how many positions it has, if they run out
+    interpolates: bool = True  # whether it takes a longer text once the continuous axes are shrunk
+    is_scalable: bool = False  # whether NTK-aware scaling and YaRN can change its frequencies
 
 
 @torch.no_grad()
@@ -37,21 +40,26 @@ def find_traits(make: Maker, shape: Shape) -> Traits:
             return bool(whole and shifted) and not all(map(torch.equal, whole, shifted))
 
         far = {axis: values * 100 * shape.context for axis, values in coords.items()}
+        continuous = tuple(filter(is_continuous, encoding.axes))
+        is_unbounded = _outputs(encoding, far, len(steps)) and _takes_twice_its_context(make, shape, ())
         return Traits(
             rotary_axes=tuple(encoding.frequencies()),
-            continuous_axes=tuple(filter(is_continuous, encoding.axes)),
+            continuous_axes=continuous,
             is_additive=tuple(encoding.axes) == ("token",) and encoding.embed(coords) is not None,
-            position_limit=None if _outputs(encoding, far, len(steps)) and _outgrows(make, shape) else shape.context,
+            position_limit=None if is_unbounded else shape.context,
+            interpolates=bool(continuous or not encoding.axes) and _takes_twice_its_context(make, shape, continuous),
+            is_scalable=rotary_of(encoding) is not None,
         )
 
 
-def _outgrows(make: Maker, shape: Shape) -> bool:
-    """Whether it takes more tokens than its context. A short context keeps the trial cheap."""
+def _takes_twice_its_context(make: Maker, shape: Shape, shrunk_axes: tuple[str, ...]) -> bool:
+    """A short context keeps this trial cheap."""
     try:
-        encoding = make(replace(shape, context=_LENGTH)).eval()
+        encoding, steps = make(replace(shape, context=_LENGTH)).eval(), torch.arange(2 * _LENGTH - 1)[None]
     except Exception:  # it needs its own context, so it may well have no more
         return False
-    return bool(_outputs(encoding, dict.fromkeys(encoding.axes, torch.arange(2 * _LENGTH)[None]), 2 * _LENGTH))
+    coords = {axis: steps / 2 if axis in shrunk_axes else steps for axis in encoding.axes}
+    return bool(_outputs(encoding, coords, steps.shape[1]))
 
 
 def _outputs(encoding: Encoding, coords: Coords, length: int) -> list[Tensor]:

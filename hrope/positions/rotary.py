@@ -19,9 +19,11 @@ def frequency_ladder(planes: int, base: float, top: float) -> Tensor:
 class Rotation:
     """The angles of one batch, computed once and applied in every layer."""
 
-    def __init__(self, angles: Tensor, dtype: torch.dtype) -> None:
-        """angles: [..., 1, time, planes]"""
+    def __init__(self, angles: Tensor, dtype: torch.dtype, lengths: Tensor | None = None) -> None:
+        """angles: [..., 1, time, planes]. Each pair of channels is also multiplied by its entry of `lengths`."""
         self.cos, self.sin = angles.cos().to(dtype), angles.sin().to(dtype)
+        if lengths is not None:
+            self.cos, self.sin = self.cos * lengths, self.sin * lengths
         # One complex product is the fastest form without a compiler. The compiler and MPS need real arithmetic.
         takes_complex = angles.device.type in ("cpu", "cuda") and not torch.compiler.is_compiling()
         self._turn = torch.complex(self.cos, self.sin) if takes_complex else None
@@ -100,6 +102,7 @@ class HierarchicalRotary(nn.Module):
         # These are no buffers, which `to_empty` and transformers' `from_pretrained` would leave uninitialised.
         self.fixed_frequencies = nn.functional.pad(torch.cat(ladders), (0, spare)).float()
         self.axis_of_plane = torch.tensor(axis_of_plane, device="cpu")
+        self.lengths: Tensor | None = None  # what YaRN multiplies each pair by, while an analysis applies it
         # A learnable frequency is its fixed one times exp(log_scale): positive, and at first the same.
         learned = {str(axis): count for axis, count in enumerate(self.planes) if learnable[axis] and count}
         self.log_scales = nn.ParameterDict(
@@ -122,7 +125,7 @@ class HierarchicalRotary(nn.Module):
             raise HropeError(f"coords must be [batch, time, {len(self.planes)} axes], not {list(coords.shape)}.")
         device, exact = coords.device, widest_float(coords.device)
         angles = coords.to(exact)[..., self.axis_of_plane.to(device)] * self.frequencies().to(device, exact)
-        return Rotation(angles.unsqueeze(-3), self.fixed_frequencies.dtype)
+        return Rotation(angles.unsqueeze(-3), self.fixed_frequencies.dtype, self.lengths)
 
     def forward(self, queries: Tensor, keys: Tensor, coords: Tensor) -> tuple[Tensor, Tensor]:
         """queries, keys: [batch, heads, time, head_dim], whose numbers of heads may differ. coords are the keys'.

@@ -11,6 +11,7 @@ from data_modules.build.splits import HELD_OUT
 from data_modules.heldout import held_out_documents
 from data_modules.settings import SPLITS
 from data_modules.store import Split, Store
+from data_modules.store.decoding import token_texts
 from data_modules.windows import document_windows
 from hrope.core.console import print_table, printable
 from hrope.stats.curves import supported_cells
@@ -46,11 +47,12 @@ def length_quantiles(store: Store, context: int) -> dict[str, np.ndarray]:
 
 def sample_segments(store: Store, tokens: int) -> tuple[str, list[list[str]]]:
     """The start of one document, decoded from the store: what a model would be told."""
-    split, decode = _largest_split(store), store.encoder.tokenizer.decode
+    split, tokenizer = _largest_split(store), store.encoder.tokenizer
     index = len(split) // 2
     paragraphs = split.document(index, tokens).paragraphs()
+    texts = (np.array(token_texts(tokenizer, p.tokens.tolist()), object) for p in paragraphs)
     return split.origins[index]["id"], [
-        [decode(s.tolist()) for s in np.split(p.tokens, p.sentence_starts[1:])] for p in paragraphs
+        ["".join(s) for s in np.split(own, p.sentence_starts[1:])] for own, p in zip(texts, paragraphs, strict=True)
     ]
 
 

@@ -35,6 +35,11 @@ def weights_file(folder: Path, checkpoint: str | int) -> Path:
     return folder / "snapshots" / f"step-{checkpoint}.safetensors"
 
 
+def folder_of_weights(file: Path) -> Path:
+    """The run folder in which a weights file would lie."""
+    return file.parents[1] if file.parent.name == "snapshots" else file.parent
+
+
 def initial_weights_file(init_from: str) -> Path:
     """`init_from` is a run folder, meaning its last weights, or a weights file."""
     path = Path(init_from).expanduser()

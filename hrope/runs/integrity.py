@@ -11,6 +11,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from hrope.core.errors import HropeError
+from hrope.runs.identity import folder_of_weights
 from hrope.runs.manifest import MANIFEST_FILE, RESUME_FILE, read_manifest
 
 BLANK_CHECKSUM = "0" * 64  # what stands in the checksum's place while the file is hashed
@@ -34,7 +35,7 @@ def weights_metadata(path: Path) -> dict[str, str]:
 
 def check_weights(path: Path) -> None:
     """Raise a HropeError unless the file holds what was saved, by the run whose folder it is in."""
-    metadata, folder = weights_metadata(path), path.parents[1] if path.parent.name == "snapshots" else path.parent
+    metadata, folder = weights_metadata(path), folder_of_weights(path)
     if "sha256" not in metadata:
         if _contradicts_checkpoint(path, int(metadata["step"]), folder / RESUME_FILE):
             raise _unusable(path, f"is damaged, or another run's: it differs from the {RESUME_FILE} of the same step")

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -11,8 +10,6 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from data_modules.build.cache import cached_stores
-from data_modules.build.overlap import Overlap, find_overlap
 from data_modules.heldout import Window, cut_window
 from data_modules.settings import SPLITS, Layout
 from data_modules.store import Store
@@ -30,9 +27,11 @@ from hrope.model.decoder import Decoder
 from hrope.model.scores import ScoreFactors
 from hrope.model.subject import Subject
 from hrope.positions.labels import Labeller
+from hrope.runs.checkpoints import Checkpoints
 from hrope.runs.generation import generate
-from hrope.runs.identity import describe, initial_weights_file, weights_file
+from hrope.runs.identity import describe
 from hrope.runs.manifest import CORPUS_FOLDER, read_manifest
+from hrope.runs.training_text import overlaps
 from hrope.runs.weights import load_trained, weights_step
 
 
@@ -64,6 +63,7 @@ class Run(Subject):
         self.context, self.axes = self.settings.model.context, list(self.settings.model.axes)
         self.defaults = self.settings.evaluation
         self.measurements = folder / "measurements"
+        self.checkpoints = Checkpoints(folder, starts_from_seed=self.settings.init_from is None)
         self.has_corpus, self.training_context = True, self.context
 
     def _check_code(self, plugin: Plugin | None) -> None:
@@ -81,8 +81,10 @@ class Run(Subject):
         model = self.settings.model
         self._check_code(model.outside_encoding)
         traits = find_traits(encoding_maker(model, self.manifest.auto_bases), shape_of(model))
-        own = ("token",) if model.graft else ()  # a base model has a rotary encoding of its own
-        return replace(traits, rotary_axes=traits.rotary_axes + own, continuous_axes=traits.continuous_axes + own)
+        if not model.graft:
+            return traits
+        axes = (*traits.rotary_axes, "token")  # its base rotates by the token, with frequencies that we leave alone
+        return replace(traits, rotary_axes=axes, continuous_axes=axes, interpolates=True, is_scalable=False)
 
     @cached_property
     def is_rotary(self) -> bool:
@@ -96,20 +98,12 @@ class Run(Subject):
     def position_limit(self) -> int | None:
         return self.traits.position_limit
 
-    @cached_property
-    def _files(self) -> dict[int, Path | None]:
-        """The weights that this run has, by step. Those of step 0 follow from the seed and need no file."""
-        files = [*sorted(self.folder.glob("*.safetensors")), *self.folder.glob("snapshots/*.safetensors")]
-        untrained: dict[int, Path | None] = {0: None} if self.settings.init_from is None else {}
-        return untrained | {weights_step(file): file for file in files}
-
     def has_step(self, step: int) -> bool:
-        return step in self._files
+        return step in self.checkpoints
 
     @property
     def kept_steps(self) -> list[int]:
-        """The first step, those of the snapshots and the last. The best is left out, since each seed has its own."""
-        return [step for step, file in self._files.items() if file is None or file.stem != "best"]
+        return self.checkpoints.steps
 
     def at(self, checkpoint: str | int) -> "Run":
         """This run, on the same corpus, at another checkpoint."""
@@ -119,17 +113,7 @@ class Run(Subject):
 
     @cached_property
     def weights_path(self) -> Path | None:
-        """The file of the chosen checkpoint. A step may also be that of the last or the best weights."""
-        path = weights_file(self.folder, self.checkpoint)
-        if self.checkpoint in ("last", "best") or path.is_file():
-            return path
-        steps = {str(step): file for step, file in sorted(self._files.items())}
-        if str(self.checkpoint) not in steps:
-            raise HropeError(
-                f"{self.name} has no checkpoint '{self.checkpoint}'. Choices: last, best, "
-                f"{', '.join(steps)}. Train with snapshots=[...] to keep other steps."
-            )
-        return steps[str(self.checkpoint)]
+        return self.checkpoints.file(self.checkpoint)
 
     @cached_property
     def step(self) -> int:
@@ -157,32 +141,10 @@ class Run(Subject):
         if file_digest(store.folder / TOKENIZER_FILE) != file_digest(self.training_corpus.folder / TOKENIZER_FILE):
             raise HropeError(f"{store.folder} has another tokenizer than {self.name}. Give corpus.path= instead.")
         Labeller(self.settings.model, store.info.lengths, self.seed)  # raises if an axis has no labels there
-        overlaps = list(self._overlaps(store, cache_dir))
-        self.corpus = store.without(name for overlap in overlaps for name in overlap.repeats)
-        self._unchecked = max(overlap.unchecked for overlap in overlaps)
+        found = list(overlaps(store, self.manifest, self.training_corpus, cache_dir))
+        self.corpus = store.without(name for overlap in found for name in overlap.repeats)
+        self._unchecked = max(overlap.unchecked for overlap in found)
         vars(self).pop("fingerprint", None)
-
-    def _overlaps(self, store: Store, cache_dir: str | None) -> Iterator[Overlap]:
-        """Compare a store with this run's training text, and with that of the runs that it was initialised from."""
-        own, given = self.training_corpus, self.settings.corpus.store
-        caches = dict.fromkeys((cache_dir, self.settings.cache_dir))
-        places = [store.folder, *([Path(given).expanduser()] if given else [])]
-        places += [folder for cache in caches for folder in cached_stores(own.info.fingerprint, cache)]
-        own.check_against(places)
-        yield find_overlap(store, own, places, cache_dir)
-        if parent := self._parent():
-            yield from parent._overlaps(store, cache_dir)
-
-    def _parent(self) -> "Run | None":
-        """The run whose weights this one began with, if it is still there."""
-        if self.settings.init_from is not None:
-            with suppress(HropeError, OSError):
-                weights = initial_weights_file(self.settings.init_from)
-                parent = Run(weights.parent.parent if weights.parent.name == "snapshots" else weights.parent)
-                is_other = parent.manifest.identity != self.manifest.identity
-                if is_other and file_digest(weights)[:16] == self.manifest.initial_weights:
-                    return parent
-        return None
 
     def windows(self, split: str = "test") -> Iterator[Window]:
         """The held-out windows that the analyses see by default."""

@@ -139,7 +139,10 @@ FAULTY = {
     ),
     "batch": (adding(lambda s, q, k, x, c: by_key(x[..., 0].roll(1, 0))), "other examples of the batch, through x"),
     "batch size": (adding(lambda s, q, k, x, c: distance(c) / len(x)), "alone in the batch"),
-    "zero parameter": (adding(lambda s, q, k, x, c: s.gate * peek(x), gate(0.0)), f"{LATER}.*initial values"),
+    "zero parameter": (
+        adding(lambda s, q, k, x, c: s.gate * peek(x), gate(0.0)),
+        f"1 fault:\n.*{LATER}.*initial values",
+    ),
     "negative only": (adding(lambda s, q, k, x, c: (-s.gate).relu() * peek(x), gate(0.0)), LATER),
     "saturated": (adding(lambda s, q, k, x, c: s.gate.sigmoid() * peek(x), gate(-200.0)), LATER),
     "zero buffer": (adding(lambda s, q, k, x, c: s.gate * peek(x), gate(0.0, nn.Buffer)), f"{LATER}.*buffers"),
@@ -156,6 +159,11 @@ FAULTY = {
     "tiny": (adding(lambda s, q, k, x, c: 1e-8 * peek(x.detach())), LATER),
     "tiny in float32": (adding(only_float32, lambda s: {"map": nn.Linear(s.width, 1), "leak": 1e-6}), LATER),
     "behind dropout": (adding(lambda s, q, k, x, c: nn.functional.dropout(peek(x))), LATER),
+    "now and then": (adding(lambda s, q, k, x, c: (torch.rand(()) < 0.1) * peek(x)), LATER),
+    "batch norm": (
+        adding(lambda s, q, k, x, c: s.norm(x.mT)[:, :1, None], lambda s: {"norm": nn.BatchNorm1d(s.width)}),
+        "(?s)raises ValueError.*other examples of the batch",
+    ),
     "backward": (adding(lambda s, q, k, x, c: peek(x - x.detach())), "backward pass"),
     "parameter's gradient": (
         adding(lambda s, q, k, x, c: (s.gate - s.gate.detach()) * peek(x), gate(1.0)),
@@ -266,7 +274,7 @@ def test_only_a_class_can_be_checked():
         hrope.check_encoding(Alibi(SHAPE))
 
 
-SMALL = ["scale=tiny", "model.layers=1", "model.context=32"]
+SMALL = ["scale=tiny", "model.layers=1", "model.context=16"]
 
 
 @pytest.mark.parametrize("name", sorted(file.stem for file in (CONF / "model").glob("*.yaml")))

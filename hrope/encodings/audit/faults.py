@@ -68,6 +68,7 @@ def _faults(trial: Trial, draw: Draw, exhaustive: bool) -> list[Fault]:
             _search_long_windows(search, trial, draw, exhaustive)
     except Fault as fault:
         faults = faults or [fault]
+    faults = faults or ([search.crash] if search.crash else [])
     return [*faults, *search.found.values()]
 
 

@@ -37,22 +37,24 @@ _KINDS = {
     "length": (
         "leaks the window's length: its output for a prefix is not the prefix of its output",
         "Scale by `shape.context` or by the query's own position, not by the length or the last coordinate. "
-        "A cache that is keyed by shape, or a `reshape` in place of a `transpose`, has this effect too.",
+        "A cache keyed by shape, a `reshape` in place of a `transpose`, or a private RNG has this effect too.",
     ),
     "size": (
         "gives an example another output when it is alone in the batch",
         "Do not use the batch's size or other examples. A cache that is keyed by shape has this effect too.",
     ),
 }
+_SYMPTOMS = ("backward", "length", "size")  # any other leak causes these too, so they are reported only alone
 
 
 class LeakSearch:
     """Collects the leaks of one layer's encoding in `found`, at most one of each kind for each output."""
 
     def __init__(self, trial: Trial) -> None:
-        self.initial = self.moved = trial  # `moved` will have weights as far from the initial ones as work
+        self.initial = self.moved = trial  # `in_short_windows`, which comes first, sets these properly
         self.outputs = {"logits"}
         self.found: dict[tuple[str, str], Fault] = {}
+        self.crash: Crash | None = None  # the first exception, which does not end the search
 
     def in_short_windows(self, windows: Windows) -> None:
         """Cut after every token, with every choice of weights and in every mode."""
@@ -65,40 +67,41 @@ class LeakSearch:
         for number, trial in enumerate(dict.fromkeys([*main, *self._other_trials()])):
             trial = replace(trial, seed=number + 100 * trial.shape.layer)
             order = torch.randperm(windows.batch, generator=torch.Generator().manual_seed(trial.seed))
-            with suppress(*self._tolerated(trial)):
-                if number < len(main):
-                    self._judge("state", trial, few, partial(probes.histories, windows=few))
-                if any(kind == "state" for kind, _ in self.found):
-                    trial = replace(trial, stateful=True)
-                many = windows if number == len(main) - 2 else few  # all of them with moved weights, in training mode
-                self._batch(trial, many)
-                self._future(trial, windows, order % max(time - 1, 1) + 1)
-                if trial.gradients and trial.weights != "large" and not trial.autocast:
-                    self._backward(trial, many, order[: many.batch] % time)
-                if number < len(main):
-                    self._parts(trial, few, sorted({1 + number % 2, max(time - 5 - number, 1)}))
-                    alone = partial(probes.parts, windows=few, lengths=[time], examples=slice(-1, None))
-                    self._judge("size", trial, few, alone)
+            if number < len(main):
+                self._judge("state", trial, few, partial(probes.histories, windows=few))
+            if any(kind == "state" for kind, _ in self.found):
+                trial = replace(trial, stateful=True)
+            many = windows if number == len(main) - 2 else few  # all of them with moved weights, in training mode
+            self._batch(trial, many)
+            self._future(trial, windows, order % max(time - 1, 1) + 1)
+            if trial.gradients and trial.weights != "large" and not trial.autocast:
+                self._backward(trial, many, order[: many.batch] % time)
+            if number < len(main):
+                self._parts(trial, few, sorted({1 + number % 2, max(time - 5 - number, 1)}))
+                alone = partial(probes.parts, windows=few, lengths=[time], examples=slice(-1, None))
+                self._judge("size", trial, few, alone)
+        if self.moved.run(few).random:  # a random branch may be taken only now and then
+            for seed in range(1000, 1030):
+                self._future(replace(self.moved, seed=seed), few, (seed + 7 * torch.arange(few.batch)) % time + 1)
 
     def in_whole_window(self, window: Windows, evaluation: bool) -> None:
         """Change the last tokens of one long window, and cut it short. Passes of this length are costly."""
         for trial in both_modes(self.moved)[: 1 + evaluation]:
-            with suppress(*self._tolerated(trial)):
-                self._future(trial, window, torch.tensor([(window.time - 4) | 1]))  # odd, so inside any usual chunk
-                self._parts(trial, window, [window.time // 3 | 1])
+            self._future(trial, window, torch.tensor([(window.time - 4) | 1]))  # odd, so inside any usual chunk
+            self._parts(trial, window, [window.time // 3 | 1])
 
     def in_batch(self, windows: Windows, kept: Tensor) -> None:
         """Look across a batch of longer windows, across the given cuts, and at the backward pass."""
-        with suppress(*self._tolerated(self.moved)):
-            self._batch(self.moved, windows)
-            self._future(self.moved, windows, kept)
-            self._backward(self.moved, windows.part(slice(1), windows.time), kept[:1])
+        self._batch(self.moved, windows)
+        self._future(self.moved, windows, kept)
+        self._backward(self.moved, windows.part(slice(1), windows.time), kept[:1])
 
     def _other_trials(self) -> Iterator[Trial]:
         encoding, moved = self.initial.encoding, self.moved
         for buffers in [False] * bool(trained(encoding)) + [True] * bool(constant_buffers(encoding)):
-            yield from both_modes(replace(self.initial, weights="negative", buffers=buffers))
-            for weights in ("nudged", "positive", "large"):
+            for weights in ("negative", "large"):
+                yield from both_modes(replace(self.initial, weights=weights, buffers=buffers))
+            for weights in ("nudged", "positive", "mixed"):
                 yield replace(self.initial, weights=weights, buffers=buffers)
         yield from (replace(moved, gradients=False), replace(moved, training=False), replace(moved, autocast=True))
 
@@ -113,11 +116,6 @@ class LeakSearch:
                 if (trial.run(windows).outputs["logits"][..., causal_mask(windows.time)] < torch.inf).all():
                     return trial
         return self.initial
-
-    @staticmethod
-    def _tolerated(trial: Trial) -> tuple[type[Fault], ...]:
-        """An encoding need not run with weights that the audit made up, nor in bf16."""
-        return (Crash,) if trial.weights != "initial" or trial.autocast else ()
 
     def _batch(self, trial: Trial, windows: Windows) -> None:
         half = torch.randperm(windows.batch, generator=torch.Generator().manual_seed(trial.seed)) % 2
@@ -138,9 +136,14 @@ class LeakSearch:
     def _judge(self, kind: str, trial: Trial, windows: Windows, probe: Probe) -> None:
         """Record what a probe finds, with the method and the inputs that are enough to show it."""
         floor = ROUNDING / 10 if kind in ("length", "size") else 0.0  # matrices of another size are rounded otherwise
-        # The other kinds would follow from any leak that is known already.
-        known = {output for other, output in self.found if other == kind or kind not in ("state", "batch", "future")}
-        for output, size in _significant(probe, trial, floor).items() if self.outputs - known else ():
+        known = {output for other, output in self.found if other == kind or kind in _SYMPTOMS}
+        try:
+            sizes = _significant(probe, trial, floor) if self.outputs - known else {}
+        except Crash as crash:
+            if trial.weights == "initial" and not trial.autocast:  # it need not run with made-up weights, nor in bf16
+                self.crash = self.crash or crash
+            return
+        for output, size in sizes.items():
             if output in known:
                 continue
             *early, method = ["embed"] if output == "embed" else trial.logit_methods()
@@ -154,6 +157,8 @@ class LeakSearch:
                 what = what.format("coordinates" if names and set(names) <= set(windows.steps) else "tokens")
                 what += f", through {' and '.join(names)}" if names else ""
             when = f"{trial}, with windows of {windows.time} tokens, by a relative {size:.1g}"
+            for symptom in _SYMPTOMS:
+                self.found.pop((symptom, output), None)
             self.found[kind, output] = Fault(method, what, fix, when)
 
 

@@ -15,7 +15,7 @@ from hrope.encodings.audit.windows import Windows
 from hrope.encodings.interface import Encoding, Shape, overrides
 
 Maker = Callable[[Shape], Encoding]
-Weights = Literal["initial", "nudged", "positive", "negative", "large"]
+Weights = Literal["initial", "nudged", "positive", "negative", "mixed", "large"]
 MAX_LOGITS = 2**23  # in a pass that keeps its activations; one window of the published model has this many
 
 
@@ -72,8 +72,9 @@ class Trial:
                     if tensor.requires_grad or not tensor.allclose(narrow[name].to(tensor), atol=1e-3):
                         tensor.copy_(narrow[name])
             elif self.weights != "initial":
-                for tensor in trained(encoding) + (constant_buffers(encoding) if self.buffers else []):
-                    tensor.copy_(_moved(tensor, self.weights))
+                tensors = trained(encoding) + (constant_buffers(encoding) if self.buffers else [])
+                for number, tensor in enumerate(tensors):
+                    tensor.copy_(_moved(tensor, self.weights, number))
             encoding.train(self.training)
         return encoding
 
@@ -158,13 +159,13 @@ def _tensors(encoding: Encoding) -> dict[str, Tensor]:
     return dict([*encoding.named_parameters(), *encoding.named_buffers()])
 
 
-def _moved(tensor: Tensor, weights: Weights) -> Tensor:
+def _moved(tensor: Tensor, weights: Weights, number: int) -> Tensor:
     """Return values that training might reach. They open a gate of either sign that starts at zero or saturated."""
     if not (tensor.is_floating_point() or tensor.is_complex()):
         return torch.tensor(10**6 if weights == "large" else 1)
-    noise = 0.3 + 0.6 * torch.rand(tensor.shape, generator=torch.Generator().manual_seed(tensor.numel()))
+    noise = 0.3 + 0.6 * torch.rand(tensor.shape, generator=torch.Generator().manual_seed(number))
     if tensor.squeeze().ndim > 1:  # a matrix gets both signs, and keeps the size of what it multiplies
         noise = (noise - 0.6) * 6 / tensor[0].numel() ** 0.5
     if weights == "nudged":
         return tensor + 0.05 * noise
-    return noise * {"positive": 1, "negative": -1, "large": 20}[weights]
+    return noise * {"positive": 1, "negative": -1, "mixed": (-1) ** number, "large": 20}[weights]

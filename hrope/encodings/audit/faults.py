@@ -119,7 +119,7 @@ def _check_values(trial: Trial, windows: Windows, backward: int = SHORT) -> None
 
 def training_gradients(trial: Trial, windows: Windows) -> dict[str, torch.Tensor]:
     """Return the gradients of a random loss on the embedding and on the attention weights, as "output:leaf"."""
-    found = {}
+    found: dict[str, torch.Tensor] = {}
     result = trial.run(windows)
     for name in list(result.outputs):
         result = trial.run(windows) if found else result  # a backward pass frees the graph

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import get_args
 
 import torch
 from torch import Tensor
@@ -51,7 +52,8 @@ class LeakSearch:
     """Collects the leaks of one layer's encoding in `found`, at most one of each kind for each output."""
 
     def __init__(self, trial: Trial) -> None:
-        self.initial = self.moved = trial  # `in_short_windows`, which comes first, sets these properly
+        self.initial = trial
+        self.moved = trial  # with other weights, once `in_short_windows` has found some that the encoding accepts
         self.outputs = {"logits"}
         self.found: dict[tuple[str, str], Fault] = {}
         self.crash: Crash | None = None  # the first exception, which does not end the search
@@ -99,10 +101,9 @@ class LeakSearch:
     def _other_trials(self) -> Iterator[Trial]:
         encoding, moved = self.initial.encoding, self.moved
         for buffers in [False] * bool(trained(encoding)) + [True] * bool(constant_buffers(encoding)):
-            for weights in ("negative", "large"):
-                yield from both_modes(replace(self.initial, weights=weights, buffers=buffers))
-            for weights in ("nudged", "positive", "mixed"):
-                yield replace(self.initial, weights=weights, buffers=buffers)
+            for weights in get_args(Weights)[1:]:
+                modes = both_modes(replace(self.initial, weights=weights, buffers=buffers))
+                yield from modes if weights in ("negative", "large") else modes[:1]
         yield from (replace(moved, gradients=False), replace(moved, training=False), replace(moved, autocast=True))
 
     def _moved(self, windows: Windows) -> Trial:

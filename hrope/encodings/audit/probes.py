@@ -73,7 +73,7 @@ def histories(trial: Trial, windows: Windows) -> Differences:
         for earlier in history:
             trial.run(earlier, encoding)
         last.append(trial.run(windows, encoding).outputs)
-    return compare(*last)
+    return compare(last[0], last[1])
 
 
 @torch.no_grad()

@@ -34,7 +34,7 @@ def test_a_contrast_is_paired_by_seed_and_document(indexings):
             min(folder.glob("measurements/HeldOutLoss-*/*"), key=lambda f: len(np.load(f)["nats"]) != 8)
         ) as data:
             nats, tokens = [*nats, data["nats"]], data["tokens"]
-    change = np.diff(np.reshape(nats, (2, 2, 2, 8)), axis=1)[:, 0]  # [model, seed, document]
+    change = -np.diff(np.reshape(nats, (2, 2, 2, 8)), axis=1)[:, 0]  # [model, seed, document]
 
     def expected(sums):
         per_seed = sums.sum(axis=1) / tokens.sum()
@@ -47,8 +47,8 @@ def test_a_contrast_is_paired_by_seed_and_document(indexings):
     assert rows[["ci_low", "value", "ci_high"]].to_numpy().tolist() == list(
         map(expected, [*change, change[0] - change[1]])
     )
-    assert set(zip(rows["variant"], rows["baseline"], strict=True)) == {("global", "nested")}
-    assert rows["control"].tolist()[0::2] == ["hierarchical [indexing=nested]", "random_axial [indexing=global]"]
+    assert set(zip(rows["variant"], rows["baseline"], strict=True)) == {("nested", "global")}
+    assert rows["control"].tolist()[0::2] == ["hierarchical [indexing=global]", "random_axial [indexing=nested]"]
 
 
 def test_estimates_on_partly_the_same_documents_and_seeds_are_paired_there():
@@ -68,7 +68,7 @@ def test_one_command_gives_the_ablations_table_figure_and_verdicts(cli, indexing
     choice = "compare=model.indexing", "baseline=global", "labels={nested:'In <paragraphs>',hierarchical:Ours}"
     output = cli("evaluate", runs, *options, *choice).succeeded()
     assert "Does model.indexing change the gap in depth?" in output
-    assert "Ours, In <paragraphs> against global: change of loss" in output
+    assert "Ours, In <paragraphs> against global" in output
     assert "In &lt;paragraphs&gt; less global" in (tmp_path / "out/report.html").read_text()
     assert "Ours less random\\_axial" in (tmp_path / "out/tables/contrasts.tex").read_text()
     for file in (*tmp_path.glob("out/tables/*"), tmp_path / "out/results.csv"):

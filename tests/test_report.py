@@ -179,7 +179,7 @@ def test_latex_has_true_minus_signs_and_no_accidental_options():
 @pytest.mark.parametrize("points", [10, 12])
 def test_a_crowded_table_fits_a_text_of_six_and_a_half_inches(tmp_path, points):
     row = ["hierarchical_" * 9, "WMW" * 20, NAME, *["-10.512 [-10.712, +0.00031] (1,2)"] * 4]
-    table = latex(Table("", "", ["documents"] * 7, ["A long heading " * 12, row], ["A long note. " * 30]))
+    table = latex(Table("", "", ["documents"] * 7, ["A long heading " * 12, *[row] * 5], ["A long note. " * 30]))
     page = rf"\documentclass[{points}pt]{{article}}\usepackage{{booktabs}}\textwidth=6.5in\begin{{document}}\noindent"
     (tmp_path / "a.tex").write_text(page + table + r"\end{document}")
     done = subprocess.run(["pdflatex", "-halt-on-error", "a.tex"], cwd=tmp_path, capture_output=True, text=True)

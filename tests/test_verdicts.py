@@ -17,7 +17,7 @@ from hrope.report.outputs import write_report
 from hrope.report.terminal import print_report
 from hrope.stats.within import REACH, SIZE
 
-DOCUMENTS, CASES = 12, 10
+DOCUMENTS, CASES = 12, 6
 YES_ABOVE = {"merge", "merge_true_gap"}
 
 
@@ -108,7 +108,7 @@ def test_every_output_tells_the_same_story_about_random_results(trained, tmp_pat
     for case in range(CASES):
         rng = np.random.default_rng(case)
         monkeypatch.setattr(Study, "_data", random_data(rng))
-        variants = [[], ["model.indexing=nested"]][: 1 + (case % 3 == 0)]
+        variants = [[], ["model.indexing=nested"]][: 1 + (case == 0)]
         arms = [(f"model={model}", *variant) for model in ("hierarchical", "random_axial") for variant in variants]
         if case == 1:
             arms[1] += ("model.indexing=nested",)

@@ -108,10 +108,18 @@ class Interventions(AxisAnalysis):
     name = "interventions"
     title = "What do a fake merge and a fake split do?"
     questions = (
-        Question("Does a fake merge raise attention across that boundary?", ("merge",), "above", more=_MORE),
-        Question("Does a fake split lower it?", ("split",), "below", more=_MORE),
         Question(
-            "Does a merge raise it more than in the control?", ("merge_true_gap",), "above", more=_MORE, main=False
+            "Does a fake merge raise attention across the boundary that it removes?", ("merge",), "above", more=_MORE
+        ),
+        Question(
+            "Does a fake split lower attention across the boundary that it adds?", ("split",), "below", more=_MORE
+        ),
+        Question(
+            "Does a merge raise attention more than in the control?",
+            ("merge_true_gap",),
+            "above",
+            more=_MORE,
+            main=False,
         ),
     )
     titles = {

@@ -17,13 +17,15 @@ from hrope.evaluation.attention import FromPass
 from hrope.evaluation.findings import Findings
 from hrope.evaluation.groups import Group, Pair
 from hrope.evaluation.measurement import Measurement
-from hrope.evaluation.rows import ResultRow, pooled_and_single
+from hrope.evaluation.rows import Flag, ResultRow, pooled_and_single
 from hrope.evaluation.study import Study
 from hrope.evaluation.tables import Table
 from hrope.evaluation.verdicts import Question
 from hrope.model.subject import Subject
 from hrope.stats.curves import Cells
 from hrope.stats.well import Depth, Wells
+
+GONE = Flag("gone", "there is no well once the paragraphs are shuffled", is_caveat=True)
 
 
 def reorder(document: TokenStream, order: Sequence[int]) -> TokenStream:
@@ -63,9 +65,9 @@ class Shuffle(AnalysisOfWells):
         *(
             Question(text, (quantity,), "either side", fallback=fallback, main=False)
             for text, quantity, fallback in (
-                ("Does it move the depth otherwise than in the control?", "depth_within_change_gap", ""),
-                ("Does it move U*?", "u_star_change", "u_min_change"),
-                ("Does it move U* otherwise than in the control?", "u_star_change_gap", "u_min_change_gap"),
+                ("Does a shuffle move the depth otherwise than in the control?", "depth_within_change_gap", ""),
+                ("Does a shuffle move U*?", "u_star_change", "u_min_change"),
+                ("Does a shuffle move U* otherwise than in the control?", "u_star_change_gap", "u_min_change_gap"),
             )
         ),
     )
@@ -113,9 +115,12 @@ class Shuffle(AnalysisOfWells):
             self._wells(study, arms, bootstrap),
             control_flags(about, self.axis) if isinstance(about, Pair) else (),
         )
+        # Each model's own fits say whether it has a well, as they do in the well's analysis.
+        in_order = all(self.well.wells(study, arm, bootstrap=False).status() == "ok" for arm in arms)
+        gone = in_order and any(self._wells(study, [arm], False).status() == "no_well" for arm in arms)
         for depth in get_args(Depth):
-            change, status = wells.contrast(factors, depth)
-            yield ResultRow(about, f"{depth}_{ending}", change, status=status, flags=flags)
+            change, status = wells.contrast(factors, depth, has_wells=in_order and not gone)
+            yield ResultRow(about, f"{depth}_{ending}", change, status=status, flags=flags + (GONE,) * gone)
         conditions = [each for arm in arms for each in ((arm, self._products()), self.well.within.in_order(arm))]
         for binning in BINNINGS:
             curves = self.well.within.curves(study, conditions, binning, bootstrap)

@@ -30,9 +30,12 @@ class Substitution(AxisAnalysis):
     questions = (
         Question("Is the loss higher under random labels than under true ones?", ("random_minus_real",), "above"),
         Question(
-            "Is it higher under one constant label than under true ones?", ("constant_minus_real",), "above", main=False
+            "Is the loss higher under one constant label than under true ones?",
+            ("constant_minus_real",),
+            "above",
+            main=False,
         ),
-        Question("Does it rise at each step of the published order of labels?", _STEPS, "above", main=False),
+        Question("Does the loss rise at each step of the published order of labels?", _STEPS, "above", main=False),
     )
     titles = {f"{b}_minus_{a}": f"{b} less {a.replace('real', 'true')}" for a, b in combinations(RULES, 2)}
     units = {"": NATS}

@@ -82,7 +82,7 @@ def listing(name: str, title: str, rows: Iterable[TableLine]) -> Table:
         for r in rows
     ]
     header = ["corpus", "model", "control", "axis", "layer", "quantity", "estimate", "unit"]
-    return tabulate(name, title, header, lines, units=False)
+    return tabulate(name, title, header, lines, brief=True, units=False)
 
 
 def _remarks(row: TableLine, brief: bool) -> list[str]:

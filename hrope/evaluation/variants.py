@@ -18,6 +18,8 @@ _PRESETS = {
         *("optim.lr", "optim.warmup", "validat", "corpus.tokenizer", "corpus.vocab_size", "corpus.max_tokens"),
     ),
 }
+# Where the commands start from other values than `TrainSettings` has.
+_COMMAND_DEFAULTS = {"trainer.precision": "32-true", "recipe": "standard", "model.indexing": "global"}
 _TEXT = "the text"  # a key for what was trained on and measured on, beyond the corpus's settings
 
 
@@ -65,9 +67,7 @@ def form_comparisons(
 
     values = {group: value(table) for group, table in tables.items()}
     in_order = sorted(tables, key=lambda group: [_sort_key(tables[group].get(key)) for key in keys])
-    default = value(
-        flatten(TrainSettings().model_dump(mode="json")) | {"trainer.precision": "32-true", "recipe": "standard"}
-    )
+    default = value(flatten(TrainSettings().model_dump(mode="json")) | _COMMAND_DEFAULTS)
     base = default if default in values.values() else values[in_order[0]]
     if settings.baseline is not None and (base := as_written(settings.baseline)) not in values.values():
         raise unknown_choice("baseline", base, set(values.values()))

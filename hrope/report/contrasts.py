@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
+from hrope.evaluation.analysis import LOG_ATTENTION
 from hrope.evaluation.engine import Results
 from hrope.evaluation.plots import ReportFigure, forest
 from hrope.evaluation.tables import Cell, Table, TableLine, number, p_value, tabulate
@@ -12,7 +13,7 @@ from hrope.report.findings import subject
 
 
 def _judged(results: Results) -> list[TableLine]:
-    return list(results.rows.query("baseline != '' and question != ''").itertuples())
+    return [row for _, own in results.findings for _, rows in own.asked for row in rows if row.comparison]
 
 
 def _model(row: TableLine) -> str:
@@ -27,14 +28,17 @@ def table(results: Results) -> Table:
     """A line for each quantity, model and variant: the baseline's value, and the variant's change from it."""
     lines: list[list[Cell] | str] = []
     for row in (found := _judged(results)):
-        base = "" if math.isnan(row.baseline_value) else number(row.baseline_value, row.is_gap)
-        names = row.comparison.corpus, row.title.removeprefix("change of "), _model(row), row.variant
-        lines.append([*names, base, row, p_value(row.p_holm), row.verdict])
+        base = (
+            ""
+            if math.isnan(row.baseline_value)
+            else number(row.baseline_value, row.is_gap or row.unit == LOG_ATTENTION)
+        )
+        if (heading := row.question + f" ({row.unit})" * bool(row.unit)) not in lines:
+            lines.append(heading)
+        lines.append([row.comparison.corpus, _model(row), row.variant, base, row, p_value(row.p_holm), row.verdict])
     baseline = found[0].baseline if found else ""
-    header = ["corpus", "quantity", "model", "variant", baseline, f"variant less {baseline}", "p (Holm)", "changes?"]
-    units = [f"The {row.title.removeprefix('change of ')} is in {row.unit}." for row in found if row.unit]
-    note = " ".join(dict.fromkeys(units))
-    return tabulate("contrasts", f"The effect of {setting(results)}", header, lines, note, units=False)
+    header = ["corpus", "model", "variant", baseline, f"variant less {baseline}", "p (Holm)", "verdict"]
+    return tabulate("contrasts", f"The effect of {setting(results)}", header, lines, units=False)
 
 
 def numbers(results: Results) -> pd.DataFrame:

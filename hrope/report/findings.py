@@ -10,11 +10,11 @@ Block = tuple[str, list[TableLine]]  # a question, and the results that stand un
 
 
 def blocks(findings: Findings, title: str, main: bool | None = None) -> Iterator[Block]:
-    """An analysis's main questions, its other ones, or all. Where none has an answer, `title` heads its numbers."""
+    """An analysis's main questions, or with `main=None` all. Where none has an answer, `title` heads its numbers."""
     answered = [(q, rows) for q, rows in findings.asked if any(row.question == q.text for row in rows)]
-    for question, rows in answered or findings.asked:
-        if main in (None, question.main):
-            yield question.text if answered else title, rows
+    yield from ((question.text, rows) for question, rows in answered if main in (None, question.main))
+    if not answered and (rows := [row for _, shown in findings.asked for row in shown]):
+        yield title, rows
 
 
 def all_blocks(results: Results, main: bool | None) -> list[Block]:
@@ -26,13 +26,14 @@ def all_blocks(results: Results, main: bool | None) -> list[Block]:
 def subject(results: Results, row: TableLine) -> str:
     """Whom a result is about, without what the whole report shares."""
     study, c = results.study, row.comparison
+    controls = len({pair.control.first.description.model for pair in study.pairs})
     if c:
-        corpus, model = c.corpus, f"{c.model} less {c.control}" if row.is_gap else c.model
+        corpus, model = c.corpus, f"{c.model} less {c.control}" if row.is_gap and controls > 1 else c.model
         model = f"{model}, {c.value} against {c.baseline_value}"
     elif not row.model:
         return " less ".join(filter(None, (row.corpus, row.control)))
     else:
-        corpus, model = row.corpus, " less ".join(filter(None, (row.model, row.control)))
+        corpus, model = row.corpus, " less ".join(filter(None, (row.model, row.control * (controls > 1))))
         model *= not row.control or len({(p.model.label, p.control.label) for p in study.pairs}) > 1
     return ", ".join(filter(None, (corpus * (len({group.corpus for group in study.groups}) > 1), model)))
 
@@ -41,9 +42,11 @@ def findings_table(results: Results, shown: Iterable[Block], name: str = "findin
     lines: list[list[Cell] | str] = []
     for question, rows in shown:
         units = {row.unit for row in rows}
-        lines.append(question + f" ({min(units)})" * (len(units) == 1 and any(units)))
+        axis = f"{rows[0].axis} axis" * (rows[0].axis not in ("", "paragraph"))
+        aside = ", ".join(filter(None, (min(units) * (len(units) == 1), axis)))
+        lines.append(question + f" ({aside})" * bool(aside))
         for row in rows:
-            label = ": ".join(filter(None, (subject(results, row), row.title)))
+            label = ": ".join(filter(None, (subject(results, row), row.title * (not row.comparison))))
             label += f" ({row.unit})" * (len(units) > 1 and bool(row.unit))
             answers = row.question == question
             lines.append([label, row, p_value(row.p_holm) * answers, row.verdict * answers])

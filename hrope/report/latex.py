@@ -1,5 +1,6 @@
 """A table as LaTeX that needs only the booktabs package, and fits a text 6.5 inches wide."""
 
+import math
 import re
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from hrope.evaluation.tables import Table
 
 _WIDTH, _GAP = 42.5, 1.2  # in em, of the table and between columns. At 12 points, 6.5 inches are 43 em of \small.
+_HEIGHT = 42.0  # the lines that fit a page
 _ESCAPES = {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -37,7 +39,7 @@ def _escape(text: str, width: float = _WIDTH) -> str:
 
 
 def latex(table: Table) -> str:
-    """A `tabular` with the table's notes in its last rows. Where it is too wide, the widest columns wrap."""
+    """A `tabular` with the table's notes in its last rows. The widest columns wrap, and a long table becomes several."""
     columns = zip(table.header, *(row for row in table.rows if not isinstance(row, str)), strict=True)
     natural = np.array([max(map(_length, (*heading.split(), *cells))) for heading, *cells in columns])
     gaps = _GAP * (len(natural) - 1)
@@ -46,17 +48,28 @@ def latex(table: Table) -> str:
     )
     widths[0] += max(0, 24 - widths.sum() - gaps)  # room for the notes
 
-    def across(font: str, text: str) -> str:
-        column = f"@{{}}p{{{widths.sum() + gaps:.2f}em}}@{{}}"
-        return rf"\multicolumn{{{len(widths)}}}{{{column}}}{{\raggedright{font}{{}}{_escape(text, 20)}\par}} \\"
+    whole = widths.sum() + gaps
 
-    def line(row: list[str] | str) -> str:
+    def across(font: str, text: str) -> tuple[str, float]:
+        cell = rf"\multicolumn{{{len(widths)}}}{{@{{}}p{{{whole:.2f}em}}@{{}}}}{{\raggedright{font}{{}}{_escape(text, 20)}}}"
+        return cell + r" \\", math.ceil(_length(text) / whole)
+
+    def line(row: list[str] | str) -> tuple[str, float]:
+        """Its source, and its height in lines."""
         if isinstance(row, str):
-            return "\\addlinespace\n" + across(r"\itshape", row)
+            source, height = across(r"\itshape", row)
+            return "\\addlinespace\n" + source, height + 0.4
         cells = (rf"\raggedright {_escape(cell, width)}" for cell, width in zip(row, widths, strict=True))
-        return " & ".join(cells) + r" \tabularnewline"
+        return " & ".join(cells) + r" \tabularnewline", np.ceil(np.array(list(map(_length, row))) / widths).max()
 
-    layout = rf"@{{\hspace{{{_GAP}em}}}}".join(f"p{{{width:.2f}em}}" for width in widths)
-    body = [r"\toprule", line(table.header), r"\midrule", *map(line, table.rows), r"\bottomrule"]
     notes = [across(r"\footnotesize", note) for note in table.notes]
-    return "\n".join([rf"{{\small\begin{{tabular}}{{@{{}}{layout}@{{}}}}", *body, *notes, r"\end{tabular}}", ""])
+    pages, room = [list[str]()], _HEIGHT
+    for source, height in (*map(line, table.rows), (r"\bottomrule", 0), *notes):
+        if height and room < height + 2 * source.startswith(r"\addlinespace"):
+            pages.append([])
+            room = _HEIGHT
+        pages[-1].append(source)
+        room -= height
+    layout = rf"@{{\hspace{{{_GAP}em}}}}".join(f"p{{{width:.2f}em}}" for width in widths)
+    top = [rf"{{\small\begin{{tabular}}{{@{{}}{layout}@{{}}}}", r"\toprule", line(table.header)[0], r"\midrule"]
+    return "\\par\\medskip\\noindent\n".join("\n".join([*top, *page, "\\end{tabular}}\n"]) for page in pages)

@@ -42,7 +42,7 @@ def opening(results: Results) -> Opening:
     }
     details = [f"Each {min(sizes.values())}."] * same_size
     if pairs:
-        details.append("A gap is {} less {}.".format(*pairs[0] if len(pairs) == 1 else ("a model", "its control")))
+        details.append("A gap is {} minus {}.".format(*pairs[0] if len(pairs) == 1 else ("a model", "its control")))
     return Opening(f"{lead}:", models, details)
 
 
@@ -62,6 +62,7 @@ def _encoding(group: Group) -> str:
         for rule in [model.axes[axis].rule]
     ]
     encoding = f"is told {_listed(told)}" if told else _SCHEMES.get(model.scheme, "has a position encoding of its own")
+    encoding += ", in nested indices" * bool(told and model.indexing == "nested")
     return f"is grafted onto {model.graft.name}, and {encoding}" if model.graft else encoding
 
 

@@ -23,7 +23,11 @@ def sections(results: Results) -> list[Section]:
         found.append(Section(f"of {own.name}", title, [verdicts, *analysis.tables(own)]))
     gaps = results.rows.query("model != '' and control != '' and baseline == '' and is_titled and x.isna()")
     found += [
-        Section("effects", "How large is each effect?", [listing("gaps", "All gaps", gaps.itertuples())]),
+        Section(
+            "effects",
+            "How large is each effect?",
+            [listing("gaps", "All gaps", gaps.replace({"axis": {"paragraph": ""}}).itertuples())],
+        ),
         Section("training", "What happens during training?", list(steps.tables(results))),
         Section("published", "What did the paper find?", [published.table(results)]),
         Section("skipped", "What could not be measured?", [not_applicable(results)]),

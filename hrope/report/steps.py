@@ -6,7 +6,7 @@ import pandas as pd
 
 from hrope.evaluation.engine import Results
 from hrope.evaluation.plots import ReportFigure, draw_curves, panels
-from hrope.evaluation.tables import Cell, Table, tabulate
+from hrope.evaluation.tables import Cell, Table, TableLine, tabulate
 from hrope.report.findings import subject
 
 
@@ -30,10 +30,16 @@ def tables(results: Results) -> Iterator[Table]:
         yield tabulate(f"steps_{analysis}", "At each checkpoint", ["of", "step", "estimate"], lines, units=False)
 
 
+def _series(results: Results, row: TableLine) -> str:
+    if row.is_gap or (row.control and not row.comparison):
+        return " of ".join(filter(None, ("gap", subject(results, row))))
+    return subject(results, row) if row.comparison else row.model
+
+
 def figures(results: Results) -> Iterator[ReportFigure]:
     if (rows := _over_steps(results)).empty:
         return
-    names = [(subject(results, row) or "the gap") if row.control else row.model for row in rows.itertuples()]
+    names = [_series(results, row) for row in rows.itertuples()]
     rows, palette = rows.assign(model=names, x=rows["step"].astype(float)), results.palette.with_others(names)
     cases = list(rows.groupby(["corpus", "title", "unit"], sort=False))
     figure, axes = panels([f"{corpus}: {title}" for (corpus, title, _), _ in cases], size=(3.5, 2.6))

@@ -27,7 +27,7 @@ def print_report(results: Results) -> None:
             break
     print(*lines, sep="\n")
     if len(shown) < len(every):
-        print(f"The report answers {len(every) - len(shown)} more question(s).")
+        print("The report answers further questions.")
 
 
 def _report(results: Results, shown: list[Block]) -> Iterator[str]:

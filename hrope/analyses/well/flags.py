@@ -27,7 +27,9 @@ NO_RETURN = Flag("no_return", "the curve {} is not shown to come back by a fifth
 BEYOND_RANGE = Flag(
     "beyond_range", "U is lowest at k = {}, beyond the fit range; analysis.well.fit_range={} fits it", is_caveat=True
 )
-CLOCK = Flag("clock", "under nested indexing the control has no long-range position signal", is_caveat=True)
+NO_LONG_RANGE = Flag(
+    "no_long_range", "under nested indexing the control has no long-range position signal", is_caveat=True
+)
 LEAK = Flag("leak", "the control sees where true paragraphs begin, in its other coordinates", is_caveat=True)
 GRAFT = Flag("graft", "a graft's base already dips at true boundaries, so only gaps by true labels are given")
 
@@ -58,4 +60,4 @@ def control_flags(pair: Pair, axis: str) -> tuple[Flag, ...]:
     sentences_restart = nested and rule("sentence") not in (None, "constant", "reading_order")
     one_sentence_each = all(c.sentences == c.paragraphs for c in control.corpus.info.splits.values())
     leaks = sentences_restart or (one_sentence_each and (rule("sentence") == "real" or tokens_restart))
-    return (LEAK,) * (leaks and axis == "paragraph") + (CLOCK,) * tokens_restart
+    return (LEAK,) * (leaks and axis == "paragraph") + (NO_LONG_RANGE,) * tokens_restart

@@ -13,15 +13,15 @@ from hrope.evaluation.verdicts import MORE_TEXT, Question
 _MORE = f"{MORE_TEXT}, or lower analysis.well.min_pairs"
 QUESTIONS = (
     Question("Is attention lower across the boundaries that a model is told of?", ("depth_within",), "below"),
-    Question("Does it dip further than in the control?", ("gap_within",), "below"),
-    Question("Across the true boundaries, does it dip further than the text alone makes it?", ("gap_true",), "below"),
+    Question("Does the model's attention dip further than its control's?", ("gap_within",), "below"),
+    Question("Across the true boundaries too, does it dip further than its control's?", ("gap_true",), "below"),
     Question(
         "Does the paper's curve U have a well: a dip that comes back?",
         ("u_star",), "below", fallback="u_min", asks_for_well=True, more=_MORE,
     ),
-    Question("Does that curve go deeper than the control's?", ("gap",), "below", fallback="gap_u_min", more=_MORE),
+    Question("Does the model's curve U go deeper than its control's?", ("gap",), "below", fallback="gap_u_min", more=_MORE),
     Question(
-        "Does its depth vary more between corpora than the control's?",
+        "Does the model's U vary more between corpora than its control's?",
         ("spread_ratio", "spread_ratio_u_min"), "above", null=1, more=_MORE, main=False,
     ),
 )  # fmt: skip

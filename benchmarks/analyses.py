@@ -83,5 +83,5 @@ def run(scratch: Path) -> Iterator[Finding]:
         int(run_in(code, sys.executable, "-c", _COUNT_OPERATIONS, _unmeasured(folder))[2].split()[-1])
         for code in (unbatched, ROOT)
     )
-    what = f"Default analyses, `paper` shape, stand-in GPU: operations over {SECOND_RELEASE}'s"
+    what = f"Default analyses, `paper` shape, mock GPU: operations over {SECOND_RELEASE}'s"
     yield Finding(what, [now / before], high=1 / 3, detail=f"{now:,} against {before:,} for four documents")

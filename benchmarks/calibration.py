@@ -1,4 +1,4 @@
-"""Do the intervals cover? Planted wells on made-up documents, through the product's own statistics."""
+"""Do the intervals cover? Planted wells on synthetic documents, through the product's own statistics."""
 
 from collections.abc import Iterator
 from dataclasses import replace

@@ -69,8 +69,8 @@ def test_one_command_gives_the_ablations_table_figure_and_verdicts(cli, indexing
     output = cli("evaluate", runs, *options, *choice).succeeded()
     assert "Does model.indexing change the gap in depth?" in output
     assert "Ours, In <paragraphs> against global" in output
-    assert "In &lt;paragraphs&gt; less global" in (tmp_path / "out/report.html").read_text()
-    assert "Ours less random\\_axial" in (tmp_path / "out/tables/contrasts.tex").read_text()
+    assert "In &lt;paragraphs&gt; against global" in (tmp_path / "out/report.html").read_text()
+    assert "Ours, In \\textless{}paragraphs" in (tmp_path / "out/tables/contrasts.tex").read_text()
     for file in (*tmp_path.glob("out/tables/*"), tmp_path / "out/results.csv"):
         assert "hierarchical" not in file.read_text() and "indexing=nested" not in file.read_text()
     assert (tmp_path / "out/figures/contrasts.pdf").exists()

@@ -104,7 +104,7 @@ def test_groups_are_labelled_by_what_differs_and_unmatched_pairs_are_flagged(tra
         trained("model=sentence_axial"),
     ]
     _, damaged, unfinished = (
-        shutil.copytree(folders[0], tmp_path / name) for name in ("twin", "damaged", "unfinished")
+        shutil.copytree(folders[0], tmp_path / name) for name in ("copy", "damaged", "unfinished")
     )
     (damaged / "last.safetensors").write_bytes(b"broken")
     (unfinished / "run.json").write_text((unfinished / "run.json").read_text().replace('"finished"', '"running"'))

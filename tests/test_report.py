@@ -134,7 +134,7 @@ from hrope.stats.intervals import Term
 
 class Count(Loss):
     name = "count"
-    questions = (Question("Are documents longer than a token?", ("tokens",), "above"),)
+    questions = (Question("Are documents longer than a token?", "tokens", "above"),)
 
     def summarise(self, study, groups, pairs):
         def terms(subject):

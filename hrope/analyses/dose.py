@@ -18,7 +18,6 @@ from hrope.evaluation.measurement import Arrays, Measurement
 from hrope.evaluation.plots import ReportFigure, curves_by_corpus
 from hrope.evaluation.rows import ResultRow, mark_without_axis, mean_rows
 from hrope.evaluation.study import Study
-from hrope.evaluation.tables import Table
 from hrope.evaluation.verdicts import Question
 from hrope.model.subject import Subject
 from hrope.stats.intervals import Term
@@ -53,12 +52,9 @@ class DoseResponse(FromPass):
 class Dose(AxisAnalysis):
     name = "dose"
     title = "What does the displacement alone do?"
-    questions = (Question("Does displacement alone lower attention to the same tokens?", ("dose_depth",), "below"),)
+    questions = (Question("Does displacement alone lower attention to the same tokens?", "dose_depth", "below"),)
     titles, units = {"dose_depth": "dose curve's depth"}, {"": LOG_ATTENTION}
-    terms = {
-        "Dose curve": "The displacement across one boundary is set to 0, 1, 2 and so on, and the words stay. Its depth "
-        "is the mean change of log attention at 1 to 3."
-    }
+    terms = {"Dose curve": "One boundary's displacement is set to 0, 1, 2 and so on. Its depth is the mean at 1 to 3."}
 
     boundaries: PositiveInt = 1  # that are edited in each window
     displacements: Count = 12  # the largest that is set
@@ -77,9 +73,6 @@ class Dose(AxisAnalysis):
             yield from mark_without_axis(rows, self.axis)
         rows = mean_rows(study, groups, "dose_depth", partial(terms, slice(1, 1 + DEPTH_RANGE)))
         yield from mark_without_axis(rows, self.axis)
-
-    def tables(self, findings: Findings) -> list[Table]:
-        return []
 
     def figures(self, findings: Findings) -> Iterator[ReportFigure]:
         if len(rows := findings.plotted("dose")):

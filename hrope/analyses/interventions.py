@@ -20,8 +20,7 @@ from hrope.evaluation.measurement import Arrays, Measurement, Sample
 from hrope.evaluation.plots import ReportFigure, panels
 from hrope.evaluation.rows import ResultRow, gap_rows, mark_without_axis, mean_rows
 from hrope.evaluation.study import Study
-from hrope.evaluation.tables import Table
-from hrope.evaluation.verdicts import MORE_TEXT, Question
+from hrope.evaluation.verdicts import Question
 from hrope.model.capture import Prefix
 from hrope.model.subject import Subject
 from hrope.positions.edits import DISPLACEMENT_AFTER, Site
@@ -29,7 +28,7 @@ from hrope.stats.intervals import Term
 
 FORMS = ("", "_anchored", "_residual")
 _PASSAGE_TOKENS = 48
-_MORE = f"analysis.interventions.boundaries=4 {MORE_TEXT}"
+_TITLES = {"": "effect of a {}", "_anchored": "anchored effect of a {}", "_true": "effect of a {} at true labels"}
 
 
 def effects(change: Tensor, site: Site) -> list[float]:
@@ -108,26 +107,12 @@ class Interventions(AxisAnalysis):
     name = "interventions"
     title = "What do a fake merge and a fake split do?"
     questions = (
-        Question(
-            "Does a fake merge raise attention across the boundary that it removes?", ("merge",), "above", more=_MORE
-        ),
-        Question(
-            "Does a fake split lower attention across the boundary that it adds?", ("split",), "below", more=_MORE
-        ),
-        Question(
-            "Does a merge raise attention more than in the control?",
-            ("merge_true_gap",),
-            "above",
-            more=_MORE,
-            main=False,
-        ),
+        Question("Does a fake merge raise attention across the boundary that it removes?", "merge", "above"),
+        Question("Does a fake split lower attention across the boundary that it adds?", "split", "below"),
+        Question("Does a merge raise attention more than in the control?", "merge_true_gap", "above", main=False),
     )
-    titles = {
-        kind + ending: f"{words}effect of a {kind}{place}"
-        for kind in DISPLACEMENT_AFTER
-        for ending, words, place in (("", "", ""), ("_anchored", "anchored ", ""), ("_true", "", " at true labels"))
-    }
-    units = {"": LOG_ATTENTION}
+    titles = {kind + ending: words.format(kind) for kind in DISPLACEMENT_AFTER for ending, words in _TITLES.items()}
+    units, table = {"": LOG_ATTENTION}, ("merge", "split", "merge_anchored", "split_anchored")
     main, compared, effects = ("merge", "merge_true_gap"), "split|(merge|split)(_true)?_gap", ("merge", "split")
     terms = {
         "Merge, split": "Two neighbouring paragraphs get one label, or one paragraph gets two, and the words stay. The "
@@ -167,9 +152,6 @@ class Interventions(AxisAnalysis):
                 yield from mark_without_axis(rows, self.axis)
             yield from mean_rows(study, fed, f"{kind}_true", partial(terms, kind, 0, True))
             yield from gap_rows(study, both_fed, f"{kind}_true_gap", partial(terms, kind, 0, True))
-
-    def tables(self, findings: Findings) -> Iterator[Table]:
-        yield findings.table("interventions", "Merge and split", ("merge", "split", "merge_anchored", "split_anchored"))
 
     def figures(self, findings: Findings) -> Iterator[ReportFigure]:
         for group in findings.groups:

@@ -1,8 +1,9 @@
 """What happens to the loss beyond the training context, with and without interpolation?"""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import numpy as np
 import torch
@@ -15,15 +16,14 @@ from hrope.evaluation.findings import Findings
 from hrope.evaluation.groups import Group, Pair
 from hrope.evaluation.measurement import Arrays, Measurement, PerDocument
 from hrope.evaluation.plots import ReportFigure, quantity_figure
-from hrope.evaluation.rows import Flag, ResultRow, Terms, gap_rows, mean_rows
+from hrope.evaluation.rows import Flag, ResultRow, Terms, caveat, gap_rows, mean_rows
 from hrope.evaluation.study import Study
-from hrope.evaluation.tables import Table
-from hrope.evaluation.verdicts import Question
+from hrope.evaluation.verdicts import gap_question
 from hrope.model.subject import Subject
 from hrope.stats.intervals import Term
 
 BEYOND_TABLE = Flag("beyond_table", "a learned table has no such position without interpolation")
-TOO_SHORT = Flag("too_short", "no held-out document {}")
+TOO_SHORT = caveat("too_short", "no held-out document is long enough")
 _BINS_PER_CONTEXT = 4
 
 
@@ -63,16 +63,12 @@ class LossByPosition(PerDocument):
 class Length(Analysis):
     name = "length"
     title = "What happens beyond the training length?"
-    questions = tuple(
-        Question(f"{where}, does the model predict better than its control?", (f"{q}_gap",), "below", beside=(q,))
-        for q, where in (
-            ("loss_beyond", "Beyond the training length"),
-            ("loss_beyond_interpolated", "With interpolation"),
-        )
+    questions = (
+        gap_question("Beyond the training length, is the loss below the control's?", "loss_beyond", "below"),
+        gap_question("With interpolation, is that loss below the control's?", "loss_beyond_interpolated", "below"),
     )
     titles = {"loss_beyond": "loss on longer text", "loss_beyond_interpolated": "interpolated loss"}
-    units = {"": NATS}
-    main, compared = ("loss_beyond",), "loss_beyond.*_gap"
+    units, table, main, compared = {"": NATS}, tuple(titles), ("loss_beyond",), "loss_beyond.*_gap"
     terms = {"Interpolation": "The coordinates are shrunk, so that a long text spans what a training window did."}
 
     factor: Count = 4  # the length that is measured, in training contexts
@@ -89,17 +85,10 @@ class Length(Analysis):
             data = study.data(subject, *self.measurements(subject))
             return [Term(data["sums"][:, row, place], data["counts"][:, row, place])]
 
-        for group in groups:
-            context, limit = group.first.context, group.first.position_limit
-            for row, quantity in enumerate(("loss", "loss_interpolated")):
-                for place in range(self.factor * _BINS_PER_CONTEXT):
-                    end = (place + 1) * context / _BINS_PER_CONTEXT
-                    for result in mean_rows(study, [group], quantity, partial(terms, row, place), x=end):
-                        if row == 0 and limit and end > limit:
-                            result = replace(result, status="not_applicable", flags=(BEYOND_TABLE,))
-                        elif not result.estimate.n_documents:
-                            result = replace(result, flags=(TOO_SHORT(f"has {self.factor * context} tokens"),))
-                        yield result
+        for group, row, place in product(groups, range(2), range(self.factor * _BINS_PER_CONTEXT)):
+            end = (place + 1) * group.first.context / _BINS_PER_CONTEXT
+            rows = mean_rows(study, [group], ("loss", "loss_interpolated")[row], partial(terms, row, place), x=end)
+            yield from explain_missing(rows, positions=end * (row == 0))
 
         def beyond(row: int, subject: Subject) -> list[Term]:
             data = study.data(subject, *self.measurements(subject))
@@ -107,9 +96,6 @@ class Length(Analysis):
 
         for row, quantity in enumerate(("loss_beyond", "loss_beyond_interpolated")):
             yield from overall_rows(study, groups, pairs, quantity, partial(beyond, row), needs_positions=row == 0)
-
-    def tables(self, findings: Findings) -> Iterator[Table]:
-        yield findings.table("length", "Loss beyond the training length", list(self.titles))
 
     def figures(self, findings: Findings) -> Iterator[ReportFigure]:
         caption = "Loss by position, out to a multiple of the training length."
@@ -122,10 +108,16 @@ def overall_rows(
     study: Study, groups: list[Group], pairs: list[Pair], quantity: str, terms: Terms, needs_positions: bool
 ) -> Iterator[ResultRow]:
     """One number for each group, and its gap for each pair. A learned table may lack the positions for it."""
-    for row in (*mean_rows(study, groups, quantity, terms), *gap_rows(study, pairs, f"{quantity}_gap", terms)):
-        if needs_positions and any(group.first.position_limit for group in row.groups):
+    rows = *mean_rows(study, groups, quantity, terms), *gap_rows(study, pairs, f"{quantity}_gap", terms)
+    return explain_missing(rows, positions=np.inf if needs_positions else 0)
+
+
+def explain_missing(rows: Iterable[ResultRow], positions: float) -> Iterator[ResultRow]:
+    """Say where a learned table has fewer than these positions, or no document is long enough."""
+    for row in rows:
+        if any(positions > (group.first.position_limit or np.inf) for group in row.groups):
             row = replace(row, estimate=row.estimate.blank(), status="not_applicable", flags=(BEYOND_TABLE,))
-        yield row if row.estimate.n_documents or row.status else replace(row, flags=(TOO_SHORT("is long enough"),))
+        yield row if row.estimate.n_documents or row.status else replace(row, flags=(TOO_SHORT,))
 
 
 def training_lengths(groups: list[Group], less: int = 0) -> set[tuple[str, int]]:

@@ -10,19 +10,15 @@ import numpy as np
 from hrope.analyses.well.flags import control_flags
 from hrope.evaluation.analysis import NATS, Analysis
 from hrope.evaluation.attention import FromPass, Seen
-from hrope.evaluation.findings import Findings
 from hrope.evaluation.groups import Group, Pair
 from hrope.evaluation.measurement import Arrays, Measurement
-from hrope.evaluation.rows import Flag, ResultRow, gap_rows, mean_rows
+from hrope.evaluation.rows import ResultRow, caveat, gap_rows, mean_rows
 from hrope.evaluation.study import Study
-from hrope.evaluation.tables import Table
-from hrope.evaluation.verdicts import Question
+from hrope.evaluation.verdicts import gap_question
 from hrope.model.subject import Subject
 from hrope.stats.intervals import Term
 
-LOOK_AHEAD = Flag(
-    "look_ahead", "this corpus was cut by an earlier sentence splitter, which looked a word ahead", is_caveat=True
-)
+LOOK_AHEAD = caveat("look_ahead", "this corpus was cut by an earlier sentence splitter, which looked a word ahead")
 
 
 class HeldOutLoss(FromPass):
@@ -52,10 +48,10 @@ class HeldOutLoss(FromPass):
 class Loss(Analysis):
     name = "loss"
     title = "How well does each model predict held-out text?"
-    questions = (Question("Does the model predict better than its control?", ("loss_gap",), "below", beside=("loss",)),)
+    questions = (gap_question("Does the model predict better than its control?", "loss", "below"),)
     titles = {"loss": "loss", "bits_per_byte": "loss by bytes"}
     units = {"loss": NATS, "bits": "bits a byte"}
-    main, compared = ("loss", "loss_gap"), "bits_per_byte"
+    main, compared, table = ("loss", "loss_gap"), "bits_per_byte", ("loss", "perplexity", "bits_per_byte")
     terms = {"Loss": "The cross-entropy on held-out text, in nats a token. Lower is better."}
 
     def measurements(self, subject: Subject) -> list[Measurement]:
@@ -80,6 +76,3 @@ class Loss(Analysis):
         for pair in pairs:
             flags = control_flags(pair, "paragraph") + (LOOK_AHEAD,) * pair.model.first.corpus.encoder.looks_ahead
             yield from gap_rows(study, [pair], "loss_gap", nats_per_token, *flags)
-
-    def tables(self, findings: Findings) -> Iterator[Table]:
-        yield findings.table("loss", "Held-out loss", ("loss", "perplexity", "bits_per_byte"))

@@ -1,7 +1,6 @@
 """How much loss does a model save on a span that it has seen some way back?"""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Annotated
 
@@ -10,7 +9,7 @@ from pydantic import Field
 
 from data_modules.heldout import HeldOutDocument
 from data_modules.store.stream import TokenStream, join_paragraphs
-from hrope.analyses.length import BEYOND_TABLE, TOO_SHORT, interpolated, overall_rows, training_lengths
+from hrope.analyses.length import explain_missing, interpolated, overall_rows, training_lengths
 from hrope.evaluation.analysis import NATS, Analysis
 from hrope.evaluation.findings import Findings
 from hrope.evaluation.groups import Group, Pair
@@ -18,8 +17,7 @@ from hrope.evaluation.measurement import Arrays, Measurement, PerDocument
 from hrope.evaluation.plots import ReportFigure, quantity_figure
 from hrope.evaluation.rows import ResultRow, mean_rows
 from hrope.evaluation.study import Study
-from hrope.evaluation.tables import Table
-from hrope.evaluation.verdicts import Question
+from hrope.evaluation.verdicts import gap_question
 from hrope.model.subject import Subject
 from hrope.stats.intervals import Term
 
@@ -58,24 +56,20 @@ class RepeatSavings(PerDocument):
         if subject.training_context is None:
             losses[1] = np.nan
         elif len(text) > subject.training_context:
-            losses[1] = (
-                subject.token_losses(window.tokens, interpolated(subject, window.coords))[1 - self.span :].mean().item()
-            )
+            shrunk = interpolated(subject, window.coords)
+            losses[1] = subject.token_losses(window.tokens, shrunk)[1 - self.span :].mean().item()
         return losses
 
 
 class Retrieval(Analysis):
     name = "retrieval"
     title = "How well does each model retrieve a span that it has seen?"
-    questions = tuple(
-        Question(
-            f"{where} the training length, is retrieval better than the control's?", (f"{q}_gap",), "above", beside=(q,)
-        )
-        for q, where in (("saved_near", "Within"), ("saved_far", "Beyond"))
+    questions = (
+        gap_question("Within the training length, is retrieval better than the control's?", "saved_near", "above"),
+        gap_question("Beyond the training length, is retrieval better than the control's?", "saved_far", "above"),
     )
     titles = {"saved_near": "loss saved nearby", "saved_far": "loss saved far back"}
-    units = {"": NATS}
-    main, compared = ("saved_near", "saved_far"), ".*_gap"
+    units, table, main, compared = {"": NATS}, tuple(titles), tuple(titles), ".*_gap"
     terms = {"Retrieval": "The loss that a model saves on a span of text because it has seen that span before."}
 
     span: Annotated[int, Field(ge=2)] = 32  # the number of tokens that are repeated
@@ -94,15 +88,10 @@ class Retrieval(Analysis):
             return [Term(data["saved"][:, row, column], data["counts"][:, row, column])]
 
         for group in groups:
-            limit, stretches = group.first.position_limit, self._savings(group.first).stretches
             for row, quantity in enumerate(("saved", "saved_interpolated")[: 2 if group.first.training_context else 1]):
-                for column, stretch in enumerate(stretches):
-                    for result in mean_rows(study, [group], quantity, partial(terms, row, column), x=stretch):
-                        if row == 0 and limit and stretch + 2 * self.span > limit:
-                            result = replace(result, status="not_applicable", flags=(BEYOND_TABLE,))
-                        elif not result.estimate.n_documents:
-                            result = replace(result, flags=(TOO_SHORT("is long enough"),))
-                        yield result
+                for column, stretch in enumerate(self._savings(group.first).stretches):
+                    rows = mean_rows(study, [group], quantity, partial(terms, row, column), x=stretch)
+                    yield from explain_missing(rows, positions=(stretch + 2 * self.span) * (row == 0))
 
         def overall(far: bool, subject: Subject) -> list[Term]:
             data, lengths = study.data(subject, self._savings(subject)), np.array(self._savings(subject).stretches)
@@ -113,16 +102,9 @@ class Retrieval(Analysis):
         for far, quantity in ((False, "saved_near"), (True, "saved_far")):
             yield from overall_rows(study, trained, pairs, quantity, partial(overall, far), needs_positions=far)
 
-    def tables(self, findings: Findings) -> Iterator[Table]:
-        yield findings.table("retrieval", "Loss saved within the training length, and beyond it", self.main)
-
     def figures(self, findings: Findings) -> Iterator[ReportFigure]:
         caption = "The loss saved on a repeated span, against a context with another span in place of the first copy."
-        labels = (
-            "tokens between the copies",
-            {"saved": "saved, nats a token", "saved_interpolated": "saved, with interpolation"},
-        )
-        marks, rows = training_lengths(findings.groups, less=2 * self.span), findings.pooled()
-        return quantity_figure(
-            "retrieval", caption, rows, findings.palette, *labels, baseline=0, training_lengths=marks
-        )
+        labels = {"saved": "saved, nats a token", "saved_interpolated": "saved, with interpolation"}
+        shown = findings.pooled(), findings.palette, "tokens between the copies", labels
+        marks = training_lengths(findings.groups, less=2 * self.span)
+        return quantity_figure("retrieval", caption, *shown, baseline=0, training_lengths=marks)

@@ -2,30 +2,31 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import get_args
 
 from data_modules.heldout import HeldOutDocument
 from data_modules.store.stream import TokenStream, join_paragraphs
 from hrope.analyses.well import AnalysisOfWells
 from hrope.analyses.well.flags import control_flags, without_graft_gaps
+from hrope.analyses.well.presentation import TITLES
 from hrope.analyses.well.sums import WellCells, WithinProducts
 from hrope.analyses.well.within import BINNINGS
 from hrope.core.seeds import derive_rng
 from hrope.core.settings import Count
 from hrope.evaluation.analysis import LOG_ATTENTION
 from hrope.evaluation.attention import FromPass
-from hrope.evaluation.findings import Findings
 from hrope.evaluation.groups import Group, Pair
 from hrope.evaluation.measurement import Measurement
-from hrope.evaluation.rows import Flag, ResultRow, pooled_and_single
+from hrope.evaluation.rows import ResultRow, caveat, pooled_and_single
 from hrope.evaluation.study import Study
-from hrope.evaluation.tables import Table
 from hrope.evaluation.verdicts import Question
 from hrope.model.subject import Subject
 from hrope.stats.curves import Cells
 from hrope.stats.well import Depth, Wells
 
-GONE = Flag("gone", "there is no well once the paragraphs are shuffled", is_caveat=True)
+GONE = caveat("gone", "there is no well once the paragraphs are shuffled")
+_detail = partial(Question, yes="either side", main=False)
 
 
 def reorder(document: TokenStream, order: Sequence[int]) -> TokenStream:
@@ -61,22 +62,13 @@ class Shuffle(AnalysisOfWells):
     name = "shuffle"
     title = "What does shuffling the paragraphs do?"
     questions = (
-        Question("Does shuffling the paragraphs move the depth?", ("depth_within_change",), "either side"),
-        *(
-            Question(text, (quantity,), "either side", fallback=fallback, main=False)
-            for text, quantity, fallback in (
-                ("Does a shuffle move the depth otherwise than in the control?", "depth_within_change_gap", ""),
-                ("Does a shuffle move U*?", "u_star_change", "u_min_change"),
-                ("Does a shuffle move U* otherwise than in the control?", "u_star_change_gap", "u_min_change_gap"),
-            )
-        ),
+        Question("Does shuffling the paragraphs move the depth?", "depth_within_change", "either side"),
+        _detail("Does a shuffle move the depth unlike the control's?", "depth_within_change_gap"),
+        _detail("Does a shuffle move U*?", "u_star_change", fallback="u_min_change"),
+        _detail("Does a shuffle move U* unlike the control's?", "u_star_change_gap", fallback="u_min_change_gap"),
     )
-    titles = {
-        "depth_within_change": "shift of the depth",
-        "u_star_change": "shift of U*",
-        "u_min_change": "shift of the lowest U",
-    }
-    units = {"": LOG_ATTENTION}
+    titles = {f"{name}_change": f"shift of {TITLES[name]}" for name in ("depth_within", "u_star", "u_min")}
+    units, table = {"": LOG_ATTENTION}, tuple(titles)
     main, effects = ("depth_within_change",), ("depth_within_change", "u_min_change")
     compared = "depth_.*"  # the changes of U would need cells that the variants share
     terms = {"Shift": "How much a value changes when each document's paragraphs are put in a random order."}
@@ -111,12 +103,9 @@ class Shuffle(AnalysisOfWells):
         """Shuffled less in order; for a pair, the model's change less the control's."""
         arms = [about.model, about.control] if isinstance(about, Pair) else [about]
         factors, ending = ([1, -1, -1, 1], "change_gap") if isinstance(about, Pair) else ([1, -1], "change")
-        wells, flags = (
-            self._wells(study, arms, bootstrap),
-            control_flags(about, self.axis) if isinstance(about, Pair) else (),
-        )
-        # Each model's own fits say whether it has a well, as they do in the well's analysis.
-        in_order = all(self.well.wells(study, arm, bootstrap=False).status() == "ok" for arm in arms)
+        wells = self._wells(study, arms, bootstrap)
+        flags = control_flags(about, self.axis) if isinstance(about, Pair) else ()
+        in_order = self.well.have_wells(study, *arms)
         gone = in_order and any(self._wells(study, [arm], False).status() == "no_well" for arm in arms)
         for depth in get_args(Depth):
             change, status = wells.contrast(factors, depth, has_wells=in_order and not gone)
@@ -125,6 +114,3 @@ class Shuffle(AnalysisOfWells):
         for binning in BINNINGS:
             curves = self.well.within.curves(study, conditions, binning, bootstrap)
             yield ResultRow(about, f"depth_{binning}_{ending}", curves.depth(factors), flags=flags)
-
-    def tables(self, findings: Findings) -> Iterator[Table]:
-        yield findings.table("shuffle", "Shuffled less in order", list(self.titles))

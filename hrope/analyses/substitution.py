@@ -1,7 +1,6 @@
 """How much worse does one trained model predict when it is fed other labels?"""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from itertools import combinations, pairwise
 
@@ -9,18 +8,16 @@ from pydantic import PositiveInt
 
 from hrope.analyses.loss import HeldOutLoss
 from hrope.evaluation.analysis import NATS, AxisAnalysis
-from hrope.evaluation.findings import Findings
 from hrope.evaluation.groups import Group, Pair
 from hrope.evaluation.measurement import Measurement
 from hrope.evaluation.rows import Flag, ResultRow, mean_rows
 from hrope.evaluation.study import Study
-from hrope.evaluation.tables import Table
 from hrope.evaluation.verdicts import Question
 from hrope.model.subject import Subject
 from hrope.stats.intervals import Term
 
 RULES = ("real", "periodic", "random", "constant")  # in the published order of their losses
-_STEPS = tuple(f"{second}_minus_{first}" for first, second in pairwise(RULES))
+_STEPS = "|".join(f"{second}_minus_{first}" for first, second in pairwise(RULES))
 FIRST_WINDOWS = Flag("first_windows", "on the first {} window(s) of each document, so not on all the text of the loss")
 
 
@@ -28,17 +25,12 @@ class Substitution(AxisAnalysis):
     name = "substitution"
     title = "What happens when a trained model is fed other labels?"
     questions = (
-        Question("Is the loss higher under random labels than under true ones?", ("random_minus_real",), "above"),
-        Question(
-            "Is the loss higher under one constant label than under true ones?",
-            ("constant_minus_real",),
-            "above",
-            main=False,
-        ),
+        Question("Is the loss higher under random labels than under true ones?", "random_minus_real", "above"),
+        Question("Is the loss higher under a constant label?", "constant_minus_real", "above", main=False),
         Question("Does the loss rise at each step of the published order of labels?", _STEPS, "above", main=False),
     )
     titles = {f"{b}_minus_{a}": f"{b} less {a.replace('real', 'true')}" for a, b in combinations(RULES, 2)}
-    units = {"": NATS}
+    units, table = {"": NATS}, tuple(f"{rule}_minus_real" for rule in RULES[1:])
 
     windows: PositiveInt | None = 1  # of each document; None: all that max_windows allows
 
@@ -65,11 +57,6 @@ class Substitution(AxisAnalysis):
 
         flags = (FIRST_WINDOWS(self.windows),) * bool(self.windows)
         for rule in RULES:
-            yield from (
-                replace(r, flags=flags) for r in mean_rows(study, groups, f"loss_{rule}", partial(terms, {rule: 1}))
-            )
+            yield from mean_rows(study, groups, f"loss_{rule}", partial(terms, {rule: 1}), flags=flags)
         for first, second in (*pairwise(RULES), ("real", "random"), ("real", "constant")):
             yield from mean_rows(study, groups, f"{second}_minus_{first}", partial(terms, {second: 1, first: -1}))
-
-    def tables(self, findings: Findings) -> Iterator[Table]:
-        yield findings.table("substitution", "Loss added by other labels", [f"{rule}_minus_real" for rule in RULES[1:]])

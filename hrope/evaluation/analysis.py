@@ -33,6 +33,7 @@ class Analysis(Settings):
     main: ClassVar[tuple[str, ...]] = ()  # the few quantities that are judged under `compare=` and shown by step
     compared: ClassVar[str] = ""  # a pattern for those that `compare=` gives a contrast of, beyond the main ones
     effects: ClassVar[tuple[str, ...]] = ()  # those in the figure of effects
+    table: ClassVar[tuple[str, ...]] = ()  # the columns of its table; by default every single number has a line
     terms: ClassVar[dict[str, str]] = {}  # the words of its verdicts and figures that a newcomer needs explained
     changes_with_training: ClassVar[bool] = True
 
@@ -81,6 +82,8 @@ class Analysis(Settings):
         return ()
 
     def tables(self, findings: Findings) -> Iterable[Table]:
+        if self.table:
+            return [findings.table(findings.name, "Each model's values", self.table)]
         rows = findings.pooled().query("x.isna() and status != 'not_applicable'")
         return [listing(findings.name, "Values", rows.itertuples())]
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from hrope.evaluation.analysis import Analysis
 from hrope.evaluation.groups import Group, Pair
-from hrope.evaluation.rows import Flag, ResultRow
+from hrope.evaluation.rows import ResultRow, caveat
 from hrope.evaluation.study import Study
 from hrope.evaluation.variants import Comparison
 
-OTHER_TEXT = Flag("other_text", "the variants are measured on different texts or tokens", is_caveat=True)
+OTHER_TEXT = caveat("other_text", "the variants are measured on different texts or tokens")
 
 
 def contrast_rows(study: Study, analysis: Analysis, rows: list[ResultRow]) -> Iterator[ResultRow]:

@@ -1,5 +1,6 @@
 """One evaluation: open the subjects, measure what is missing, and gather the results."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -121,7 +122,9 @@ def _questions(analysis: Analysis, rows: pd.DataFrame, compared: tuple[str, ...]
         *analysis.asks(rows),
         *(
             Question(
-                f"Does {', '.join(compared)} change the {analysis.title_of(q)}?", (f"{q}_contrast",), "either side"
+                f"Does {', '.join(compared)} change the {analysis.title_of(q)}?",
+                re.escape(f"{q}_contrast"),
+                "either side",
             )
             for q in (analysis.main_quantities(rows) if compared else ())
         ),

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
 from hrope.evaluation.groups import Group, Pair
@@ -34,10 +35,12 @@ class Flag:
         return self.sentence.format(*self.values)
 
 
-NOT_MATCHED = Flag("not_matched", "not matched: they differ in {}", is_caveat=True)
+caveat = partial(Flag, is_caveat=True)
+
+NOT_MATCHED = caveat("not_matched", "not matched: they differ in {}")
 NOT_APPLICABLE = Flag("not_applicable", "{}")
-FEWER_SEEDS = Flag("fewer_seeds", "only at the seeds that both sides have", is_caveat=True)
-OF_THE_RUN = Flag("of_the_run", "{}", is_caveat=True)
+FEWER_SEEDS = caveat("fewer_seeds", "only at the seeds that both sides have")
+OF_THE_RUN = caveat("of_the_run", "{}")
 
 
 @dataclass(frozen=True)
@@ -119,13 +122,13 @@ Terms = Callable[[Subject], list[Term]]  # a model's value, as a sum of means ov
 
 
 def mean_rows(
-    study: Study, groups: list[Group], quantity: str, terms: Terms, x: float | None = None
+    study: Study, groups: list[Group], quantity: str, terms: Terms, x: float | None = None, flags: tuple[Flag, ...] = ()
 ) -> Iterator[ResultRow]:
     """The mean of `terms` over documents, for each group and for each of its runs."""
     for whole in groups:
         for group, single in pooled_and_single(whole):
             estimate = estimate_terms([terms(s) for s in group.subjects], study.sampling(group, not single))
-            yield ResultRow(group, quantity, estimate, x, single=single)
+            yield ResultRow(group, quantity, estimate, x, flags=flags, single=single)
 
 
 def gap_rows(study: Study, pairs: list[Pair], quantity: str, terms: Terms, *flags: Flag) -> Iterator[ResultRow]:

@@ -1,6 +1,7 @@
 """A user's own analysis: a function of a model and a window that returns named numbers."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
@@ -48,7 +49,7 @@ class UserAnalysis(Analysis):
 
     def asks(self, rows: pd.DataFrame) -> Sequence[Question]:
         return [
-            Question(f"Does {self.title_of(name)} differ from {other}?", (name + ending,), "either side")
+            Question(f"Does {self.title_of(name)} differ from {other}?", re.escape(name + ending), "either side")
             for name in dict.fromkeys(rows.query("control == '' and quantity != ''")["quantity"])
             for ending, other in (("", "zero"), ("_gap", "the control's"))
         ]

@@ -1,5 +1,6 @@
 """The one path from an estimate to a verdict. An analysis only declares its questions."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
@@ -7,18 +8,17 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from hrope.evaluation.rows import Flag
+from hrope.evaluation.rows import Flag, caveat
 from hrope.evaluation.tables import TableLine
 from hrope.stats.intervals import LEVEL, holm
 
 Verdict = Literal["yes", "no", "not significant", "too little data", "not comparable"]
+Side = Literal["below", "above", "either side"]
 MORE_TEXT = "split=both max_documents=all max_windows=all"
 
-ONE_SEED = Flag("one_seed", "one seed cannot show the noise of training: train with -m seed=0,1,2", is_caveat=True)
-TOO_LITTLE = Flag("too_little", "for more data, set {}", is_caveat=True)
-CORRECTED = Flag(
-    "corrected", "this interval is not corrected for the question's {} tests, but p and the verdict are", is_caveat=True
-)
+ONE_SEED = caveat("one_seed", "one seed cannot show the noise of training: train with -m seed=0,1,2")
+TOO_LITTLE = caveat("too_little", "for more data, set {}")
+CORRECTED = caveat("corrected", "this interval is not corrected for the question's {} tests, but p and the verdict are")
 
 
 @dataclass(frozen=True)
@@ -26,10 +26,10 @@ class Question:
     """A question that each pooled row of its `quantities` answers, by the side of `null` on which it lies."""
 
     text: str
-    quantities: tuple[str, ...]
-    yes: Literal["below", "above", "either side"]
+    quantities: str  # a pattern
+    yes: Side
     null: float = 0
-    beside: tuple[str, ...] = ()  # quantities that are shown with the answers, and get no verdict here
+    beside: str = ""  # a quantity that is shown with the answers, and gets no verdict here
     fallback: str = ""  # is shown where the quantity has no value, and answers in its place
     asks_for_well: bool = False  # then a missing well is itself the answer, and the fallback is only shown
     more: str = MORE_TEXT  # the settings that give more data
@@ -39,8 +39,8 @@ class Question:
         """Those of an analysis's rows that stand under this question, in order."""
         rows = [row for row in rows if not row.run and np.isnan(row.x) and row.status != "not_applicable"]
         fallbacks = {_subject(row): [row] for row in rows if row.quantity == self.fallback and not np.isnan(row.value)}
-        shown = [row for row in rows if row.quantity in self.beside]
-        for row in (row for row in rows if row.quantity in self.quantities):
+        shown = [row for row in rows if row.quantity == self.beside]
+        for row in (row for row in rows if re.fullmatch(self.quantities, row.quantity)):
             shown += [row, *(fallbacks.get(_subject(row), ()) if np.isnan(row.value) else ())]
         return shown
 
@@ -48,7 +48,12 @@ class Question:
         """The rows that get a verdict."""
         shown = self.shown(rows)
         others = {_subject(row): row for row in shown if row.quantity == self.fallback and not self.asks_for_well}
-        return [others.get(_subject(row), row) for row in shown if row.quantity in self.quantities]
+        return [others.get(_subject(row), row) for row in shown if re.fullmatch(self.quantities, row.quantity)]
+
+
+def gap_question(text: str, quantity: str, yes: Side) -> Question:
+    """A question that a quantity's gap answers, with each model's own value beside it."""
+    return Question(text, f"{quantity}_gap", yes, beside=quantity)
 
 
 def _subject(row: TableLine) -> tuple[str, str, str]:

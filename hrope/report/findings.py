@@ -1,10 +1,11 @@
 """The tables of findings: each question, with the results that answer it and their verdicts."""
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterator
 
 from hrope.evaluation.engine import Results
 from hrope.evaluation.findings import Findings
-from hrope.evaluation.tables import Cell, Table, TableLine, p_value, tabulate
+from hrope.evaluation.tables import Cell, Table, TableLine, number, p_value, tabulate
 
 Block = tuple[str, list[TableLine]]  # a question, and the results that stand under it
 
@@ -38,7 +39,7 @@ def subject(results: Results, row: TableLine) -> str:
     return ", ".join(filter(None, (corpus * (len({group.corpus for group in study.groups}) > 1), model)))
 
 
-def findings_table(results: Results, shown: Iterable[Block], name: str = "findings", brief: bool = True) -> Table:
+def findings_table(results: Results, shown: list[Block], name: str = "findings", brief: bool = True) -> Table:
     lines: list[list[Cell] | str] = []
     for question, rows in shown:
         units = {row.unit for row in rows}
@@ -47,10 +48,12 @@ def findings_table(results: Results, shown: Iterable[Block], name: str = "findin
         lines.append(question + f" ({aside})" * bool(aside))
         for row in rows:
             label = ": ".join(filter(None, (subject(results, row), row.title * (not row.comparison))))
+            label += "" if math.isnan(row.baseline_value) else f" ({number(row.baseline_value, signed=False)})"
             label += f" ({row.unit})" * (len(units) > 1 and bool(row.unit))
             answers = row.question == question
             lines.append([label, row, p_value(row.p_holm) * answers, row.verdict * answers])
     note = "Each p is two-sided, and corrected by Holm's method for the number of tests under its question."
     notes = [note] * any(line[2] for line in lines if not isinstance(line, str))
+    notes += ["A baseline's own value follows its name."] * any(row.comparison for _, rows in shown for row in rows)
     header = ["", "estimate [95% interval]", "p", "verdict"]
     return tabulate(name, "Findings", header, lines, *notes, brief=brief, units=False)

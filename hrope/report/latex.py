@@ -21,15 +21,13 @@ _ESCAPES = {
     "*": "{*}",
     "\0": r"\allowbreak{}",
 } | {character: "\\" + character for character in "&%$#_{}"}
+_WIDTHS = {" .,:;[]()il": 0.33, "MW": 1.05, "ABCDEFGHJKLNOPQRSTUVXYZmw+-<=%": 0.8}  # in em; all others have 0.53
 _NEGATIVE = re.compile(r"(?:^|(?<=[ }]))-(?=\d+\.\d)")
 
 
 def _length(text: str) -> float:
     """A generous guess at the width of a text, in em."""
-    return sum(
-        0.33 if c in " .,:;[]()il" else 1.05 if c in "MW" else 0.8 if c.isupper() or c in "mw+-<=%" else 0.53
-        for c in text
-    )
+    return sum(next((width for characters, width in _WIDTHS.items() if c in characters), 0.53) for c in text)
 
 
 def _escape(text: str, width: float = _WIDTH) -> str:
@@ -39,20 +37,18 @@ def _escape(text: str, width: float = _WIDTH) -> str:
 
 
 def latex(table: Table) -> str:
-    """A `tabular` with the table's notes in its last rows. The widest columns wrap, and a long table becomes several."""
+    """A `tabular` that ends with the table's notes. The widest columns wrap, and a long table becomes several."""
     columns = zip(table.header, *(row for row in table.rows if not isinstance(row, str)), strict=True)
     natural = np.array([max(map(_length, (*heading.split(), *cells))) for heading, *cells in columns])
     gaps = _GAP * (len(natural) - 1)
-    widths = np.minimum(
-        natural, max(c for c in np.arange(0.5, _WIDTH, 0.1) if natural.clip(max=c).sum() + gaps <= _WIDTH)
-    )
+    widest = max(limit for limit in np.arange(0.5, _WIDTH, 0.1) if natural.clip(max=limit).sum() + gaps <= _WIDTH)
+    widths = natural.clip(max=widest)
     widths[0] += max(0, 24 - widths.sum() - gaps)  # room for the notes
-
     whole = widths.sum() + gaps
 
     def across(font: str, text: str) -> tuple[str, float]:
-        cell = rf"\multicolumn{{{len(widths)}}}{{@{{}}p{{{whole:.2f}em}}@{{}}}}{{\raggedright{font}{{}}{_escape(text, 20)}}}"
-        return cell + r" \\", math.ceil(_length(text) / whole)
+        cell = rf"{{@{{}}p{{{whole:.2f}em}}@{{}}}}{{\raggedright{font}{{}}{_escape(text, 20)}}}"
+        return rf"\multicolumn{{{len(widths)}}}{cell} \\", math.ceil(_length(text) / whole)
 
     def line(row: list[str] | str) -> tuple[str, float]:
         """Its source, and its height in lines."""

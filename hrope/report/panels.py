@@ -18,16 +18,12 @@ SECTIONS = {
 def log_evaluation(results: Results, out: Path, figures: dict[str, Path]) -> None:
     """A wandb run with the numbers of each evaluated run, then one with the figures and the whole table."""
 
-    def images() -> dict[str, Any]:
-        import wandb
-
-        return {f"figures/{name}": wandb.Image(str(path)) for name, path in figures.items()}
-
-    def table() -> dict[str, Any]:
+    def figures_and_table() -> dict[str, Any]:
         import wandb
 
         cells = results.table.astype(object).where(lambda values: values.notna(), None)
-        return {"results": wandb.Table(columns=list(cells), data=cells.to_numpy().tolist())}
+        images = {f"figures/{name}": wandb.Image(str(path)) for name, path in figures.items()}
+        return images | {"results": wandb.Table(columns=list(cells), data=cells.to_numpy().tolist())}
 
     config, tracker = results.settings.model_dump(mode="json"), Tracker(results.settings.logger, out)
     for run in results.runs:  # beside its config, any result can be plotted against any setting
@@ -36,7 +32,7 @@ def log_evaluation(results: Results, out: Path, figures: dict[str, Path]) -> Non
         tracker.start(**description)
         tracker.log(_headline_results(results, run))
     tracker.start(name=f"evaluate-{out.name}", group="evaluate", job_type="evaluate", config=config)
-    tracker.log(lambda: images() | table())
+    tracker.log(figures_and_table)
     tracker.finish(0)
 
 

@@ -6,7 +6,7 @@ from hrope.evaluation.engine import Results
 from hrope.evaluation.groups import partition
 from hrope.evaluation.tables import Table, listing, sentence
 from hrope.report import contrasts, published, steps
-from hrope.report.findings import blocks, findings_table
+from hrope.report.findings import all_blocks, blocks, findings_table
 
 
 class Section(NamedTuple):
@@ -16,10 +16,11 @@ class Section(NamedTuple):
 
 
 def sections(results: Results) -> list[Section]:
-    found = [Section("contrasts", f"What does {contrasts.setting(results)} change?", [contrasts.table(results)])]
+    compared = findings_table(results, [b for b in all_blocks(results, True) if b[1][0].comparison], "contrasts", False)
+    found = [Section("contrasts", f"What does {contrasts.setting(results)} change?", [compared])]
     for analysis, own in results.findings:
         title = analysis.title or own.name
-        verdicts = findings_table(results, blocks(own, title), f"{own.name}_findings", brief=False)
+        verdicts = findings_table(results, list(blocks(own, title)), f"{own.name}_findings", brief=False)
         found.append(Section(f"of {own.name}", title, [verdicts, *analysis.tables(own)]))
     gaps = results.rows.query("model != '' and control != '' and baseline == '' and is_titled and x.isna()")
     found += [

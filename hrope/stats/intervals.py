@@ -49,11 +49,9 @@ class Estimate:
         """Whether the interval excludes zero."""
         return self.low > 0 or self.high < 0
 
-    def blank(self) -> "Estimate":
-        return Estimate(n_documents=self.n_documents, n_seeds=self.n_seeds)
-
-    def without_interval(self) -> "Estimate":
-        return replace(self.blank(), value=self.value)
+    def blank(self, value: float = math.nan) -> "Estimate":
+        """The same sample, with this value and no interval."""
+        return Estimate(value, n_documents=self.n_documents, n_seeds=self.n_seeds)
 
 
 def resampling_units(sources: list[str]) -> tuple[np.ndarray, bool]:

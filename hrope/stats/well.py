@@ -162,4 +162,5 @@ class Wells:
         if self._fits is None or self.status(condition) != "ok":
             return self.resampling.estimate(self.replicates(condition, "u_min")).blank()
         estimate = self.resampling.estimate(self._fits[condition].location.mean(axis=0))
-        return estimate.without_interval() if self.draws_without_well(condition) > MOST_DRAWS_WITHOUT_WELL else estimate
+        is_stable = not self.draws_without_well(condition) > MOST_DRAWS_WITHOUT_WELL
+        return estimate if is_stable else estimate.blank(estimate.value)

@@ -12,25 +12,20 @@ from hrope.evaluation.findings import Findings
 from hrope.evaluation.groups import Group, Pair, partition
 from hrope.evaluation.measurement import Measurement
 from hrope.evaluation.plots import ReportFigure
-from hrope.evaluation.rows import Flag, ResultRow
+from hrope.evaluation.rows import ResultRow, caveat
 from hrope.evaluation.study import Study
 from hrope.evaluation.tables import Table, listing
 from hrope.evaluation.verdicts import Question
 from hrope.model.subject import Subject
 from hrope.stats.intervals import estimate_sum
 
-ORDER = Flag("order", "larger in the corpus where the well is {}", is_caveat=True)
+ORDER = caveat("order", "larger in the corpus where the well is {}")
 
 
 class CorpusStats(AnalysisOfWells):
     name = "corpus_stats"
     title = "What are the corpora like?"
-    questions = (
-        atlas.QUESTION,
-        Question(
-            "Do the corpora differ in this?", tuple(f"{name}_difference" for name in TITLES), "either side", main=False
-        ),
-    )
+    questions = atlas.QUESTION, Question("Do the corpora differ in this?", ".*_difference", "either side", main=False)
     titles = TITLES | atlas.TITLES
     units = {".*_(rho|p)$": "", "atlas|.*_error": LOG_ATTENTION, "length_me": "tokens", ".*half_lag": "paragraphs"}
     changes_with_training = False

@@ -8,12 +8,12 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from hrope.analyses.corpus_stats import text
-from hrope.analyses.well.flags import GRAFT, control_flags, is_graft
+from hrope.analyses.well.flags import control_flags, is_graft
 from hrope.analyses.well.within import WithinFit
 from hrope.evaluation.findings import Findings
 from hrope.evaluation.groups import Pair, across, partition
 from hrope.evaluation.plots import ReportFigure, panels, wrap
-from hrope.evaluation.rows import Flag, ResultRow
+from hrope.evaluation.rows import Flag, ResultRow, caveat
 from hrope.evaluation.study import Study
 from hrope.evaluation.tables import Cell, Table, tabulate
 from hrope.evaluation.verdicts import Question
@@ -23,10 +23,10 @@ from hrope.stats.ranks import left_out_errors, rank_test
 FEWEST_CORPORA = 5
 OUTCOMES = {"gap": "gap in depth", "text": "text's part", "coordinate": "coordinate's part"}
 NOT_RANKED = Flag("not_ranked", "some corpus has no value, or all have the same")
-LEFT_OUT = Flag("left_out", "without {}, where it could not be measured", is_caveat=True)
-BEST = Flag("best", "the best statistic is the {}, and p allows for that choice", is_caveat=True)
+LEFT_OUT = caveat("left_out", "without {}, where it could not be measured")
+BEST = caveat("best", "the best statistic is the {}, and p allows for that choice")
 TITLES = {f"{outcome}_best_rho": f"best rank correlation with the {title}" for outcome, title in OUTCOMES.items()}
-QUESTION = Question("Does a statistic of the text predict the depth across corpora?", tuple(TITLES), "either side")
+QUESTION = Question("Does a statistic of the text predict the depth across corpora?", ".*_best_rho", "either side")
 _MEASURES = {"rho": "rank correlation", "p": "corrected p", "error": "error, left out"}
 
 
@@ -38,12 +38,7 @@ def rows(
         if len(family) < FEWEST_CORPORA:
             continue
         outcomes = {pair: _outcomes(study, pair, fit) for pair in family}
-        for name in OUTCOMES:
-            if name == "gap" and is_graft(family[0]):
-                yield from (
-                    ResultRow(p, "atlas_gap", Estimate(), status="not_applicable", flags=(GRAFT,)) for p in family
-                )
-                continue
+        for name in (name for name in OUTCOMES if name != "gap" or not is_graft(family[0])):
             found = {pair: own[name] for pair, own in outcomes.items()}
             yield from (ResultRow(pair, f"atlas_{name}", estimate) for pair, estimate in found.items())
             yield from _against_statistics(name, found, statistics, control_flags(family[0], fit.axis))
@@ -67,7 +62,6 @@ def _against_statistics(
     ranked = table.loc[:, np.isfinite(table).all() & (table.max() - table.min() > 0)]
     corpora, mismatches = f"{len(pairs)} corpora", next((pair.mismatches for pair in pairs if pair.mismatches), ())
     about = Pair(across([p.model for p in pairs], corpora), across([p.control for p in pairs], corpora), mismatches)
-
     seeds = min(len(pair.model.subjects) for pair in pairs)
 
     def row(name: str, measure: str, value: float, *own: Flag) -> ResultRow:

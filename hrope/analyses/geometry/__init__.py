@@ -132,11 +132,8 @@ class Geometry(Analysis):
             for axis, measurement in _displacements(self, group.first).items():
                 layers = _moving_layers(findings.study.data(group.first, measurement))
                 if (featured := self._featured(group.first)) in layers:
-                    shown.append(
-                        Moves(
-                            panel_title(group.corpus, group.label, f"{axis} axis"), measurement.grid, layers, featured
-                        )
-                    )
+                    title = panel_title(group.corpus, group.label, f"{axis} axis")
+                    shown.append(Moves(title, measurement.grid, layers, featured))
         yield from matrix_figures(shown)
         yield from curve_figures(findings)
 

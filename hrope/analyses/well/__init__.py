@@ -3,24 +3,12 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from hrope.analyses.well import presentation
-from hrope.analyses.well.flags import (
-    ADVICE,
-    BEYOND_RANGE,
-    NO_MINIMUM,
-    NO_RETURN,
-    NO_SHARED_CELLS,
-    SHARED_CELLS,
-    SMALL,
-    TOO_FEW_PAIRS,
-    control_flags,
-    without_graft_gaps,
-)
+from hrope.analyses.well import flags, presentation
 from hrope.analyses.well.sums import WellCells, WithinProducts
 from hrope.analyses.well.within import BINNINGS, WithinFit
 from hrope.core.errors import HropeError
@@ -29,15 +17,14 @@ from hrope.evaluation.findings import Findings
 from hrope.evaluation.groups import Group, Pair, across, partition
 from hrope.evaluation.measurement import Measurement, Sample
 from hrope.evaluation.plots import ReportFigure
-from hrope.evaluation.rows import Flag, ResultRow, pooled_and_single
+from hrope.evaluation.rows import ResultRow, pooled_and_single
 from hrope.evaluation.study import Study
 from hrope.evaluation.tables import Table
 from hrope.model.subject import Subject
 from hrope.runs.run import Run
 from hrope.stats.curves import Cells
 from hrope.stats.intervals import Estimate, Sampling, range_ratio, shortfall, value_range
-from hrope.stats.shape import Dip, find_dip
-from hrope.stats.well import MIN_DOCUMENTS, SMALL_DEPTH, Depth, Status, WellRules, Wells, default_range
+from hrope.stats.well import MIN_DOCUMENTS, Depth, WellRules, Wells, default_range
 from hrope.stats.within import WithinCurves
 
 Reach = Annotated[int, Field(ge=3, le=1000)]
@@ -90,26 +77,27 @@ class Well(AxisAnalysis):
     def condition(self, study: Study, group: Group) -> list[list[Cells]]:
         return [[Cells(**study.data(subject, self.cells(subject)))] for subject in group.subjects]
 
-    def wells(self, study: Study, *groups: Group, bootstrap: bool = True) -> Wells:
-        conditions = [self.condition(study, group) for group in groups]
-        return Wells(conditions, self.rules(*groups), study.sampling(groups[0], bootstrap))
+    def wells(self, study: Study, *groups: Group, bootstrap: bool = True, reach: int = 0, **other: Any) -> Wells:
+        """Fits on the cells that the groups share, with any `other` values for the rules."""
+        conditions, rules = [self.condition(study, group) for group in groups], replace(self.rules(*groups), **other)
+        return Wells(conditions, rules, study.sampling(groups[0], bootstrap), reach)
+
+    def have_wells(self, study: Study, *groups: Group) -> bool:
+        """Each group's own fit at all its seeds decides, so that no comparison can say otherwise."""
+        whole = (own for own in study.groups if own.key in {group.key for group in groups})
+        return all(self.wells(study, group, bootstrap=False).status() == "ok" for group in whole)
 
     def summarise(self, study: Study, groups: list[Group], pairs: list[Pair]) -> Iterator[ResultRow]:
-        return without_graft_gaps(self._rows(study, groups, pairs), self.axis)
+        return flags.without_graft_gaps(self._rows(study, groups, pairs), self.axis)
 
     def _rows(self, study: Study, groups: list[Group], pairs: list[Pair]) -> Iterator[ResultRow]:
-        has_well = {}
         for whole in groups:
             for group, single in pooled_and_single(whole):
-                for row in self._own_rows(study, group, not single):
-                    yield replace(row, single=single)
-                    if row.quantity == "u_star" and not single:
-                        has_well[whole.key] = row.status == "ok"
+                yield from (replace(row, single=single) for row in self._own_rows(study, group, not single))
             yield from self._sensitivity_rows(study, whole)
-        compared = [(pair, self.wells(study, pair.model, pair.control)) for pair in pairs]
-        for pair, wells in compared:
-            yield from self._gap_rows(pair, wells, has_well[pair.model.key] and has_well[pair.control.key])
-        yield from self._spread_rows(study, groups, compared)
+        for pair in pairs:
+            yield from self._gap_rows(study, pair)
+        yield from self._spread_rows(study, groups, pairs)
         for row in self.within.rows(study, groups, pairs):
             yield from self._with_advice(row, row.quantity.removeprefix("gap")) if len(row.groups) > 1 else [row]
 
@@ -118,88 +106,65 @@ class Well(AxisAnalysis):
         if variant.quantity.endswith(BINNINGS):
             return super().contrast(study, variant, baseline, arms)
         if len({(arm.corpus, arm.first.context) for arm in arms}) > 1:
-            return replace(variant, estimate=Estimate(), status="not_applicable", flags=(NO_SHARED_CELLS,))
+            return replace(variant, estimate=Estimate(), status="not_applicable", flags=(flags.NO_SHARED_CELLS,))
         depth: Depth = "u_min" if variant.quantity.endswith("u_min") else "u_star"
-        has_wells = variant.status == baseline.status == "ok"
+        has_wells = self.have_wells(study, *arms)
         estimate, status = self.wells(study, *arms).contrast([1, -1, -1, 1][: len(arms)], depth, has_wells)
-        return replace(variant, estimate=estimate, status=status, flags=(SHARED_CELLS,))
+        return replace(variant, estimate=estimate, status=status, flags=(flags.SHARED_CELLS,))
 
     def _own_rows(self, study: Study, group: Group, bootstrap: bool) -> Iterator[ResultRow]:
-        condition, rules, sampling = (
-            self.condition(study, group),
-            self.rules(group),
-            study.sampling(group, bootstrap),
-        )
+        rules, wells = self.rules(group), self.wells(study, group, bootstrap=bootstrap)
         reach = min(max(_SHOWN, rules.fit_range + 2), self.cells(group.first).displacements)
-        whole = Wells([condition], rules, sampling, reach)
+        whole = self.wells(study, group, bootstrap=bootstrap, reach=reach)
         yield from (ResultRow(group, "u", estimate, x=k) for k, estimate in whole.curve().items())
-        dip = find_dip(whole.curve_replicates(), whole.resampling, rules.fit_range)
-        wells = Wells([condition], rules, sampling)
         depth, status = wells.contrast([1], "u_star")
-        flags = _depth_flags(wells, rules, depth, status, dip)
-        if status == "ok" and NO_RETURN not in flags and not self.within.comes_back(study, group):
-            flags += (NO_RETURN("W, which the softmax cannot bend,"),)
-        yield ResultRow(group, "u_star", depth, status=status, flags=flags)
+        remarks = flags.of_depth(wells, whole, rules, self.within.comes_back(study, group))
+        yield ResultRow(group, "u_star", depth, status=status, flags=remarks)
         lowest, measured = wells.contrast([1], "u_min")
-        yield ResultRow(group, "u_min", lowest, status=measured, flags=_if_small(lowest))
+        yield ResultRow(group, "u_min", lowest, status=measured, flags=flags.if_small(lowest))
         yield ResultRow(group, "location", wells.location(), status=status)
         if bootstrap and status != "unsupported":
-            yield ResultRow(group, "draws_without_well", replace(depth.blank(), value=wells.draws_without_well()))
+            yield ResultRow(group, "draws_without_well", depth.blank(value=wells.draws_without_well()))
 
     def _sensitivity_rows(self, study: Study, group: Group) -> Iterator[ResultRow]:
-        condition, rules, sampling = (
-            self.condition(study, group),
-            self.rules(group),
-            study.sampling(group, False),
-        )
-        other: Literal["exact", "linear"] = "linear" if self.estimator == "exact" else "exact"
+        rules, other = self.rules(group), "linear" if self.estimator == "exact" else "exact"
         thresholds = sorted({max(1, round(rules.min_pairs * factor)) for factor in (0.25, 0.5, 1, 2, 4)})
         ranges = range(max(3, rules.fit_range - 2), min(rules.fit_range + 3, self.cells(group.first).displacements) + 1)
-        variants = [
-            (f"u_star_{other}", None, replace(rules, estimator=other)),
-            *(("u_star_by_min_pairs", n, replace(rules, min_pairs=n)) for n in thresholds),
-            *(("u_star_by_fit_range", k, replace(rules, fit_range=k)) for k in ranges),
+        variants: list[tuple[str, int | None, dict[str, Any]]] = [
+            (f"u_star_{other}", None, {"estimator": other}),
+            *(("u_star_by_min_pairs", n, {"min_pairs": n}) for n in thresholds),
+            *(("u_star_by_fit_range", k, {"fit_range": k}) for k in ranges),
         ]
         for quantity, x, varied in variants:
-            wells = Wells([condition], varied, sampling)
+            wells = self.wells(study, group, bootstrap=False, **varied)
             depth, status = wells.contrast([1], "u_star")
             yield ResultRow(group, quantity, depth, x, status)
             if x is None:
                 yield from (ResultRow(group, f"u_{other}", estimate, k) for k, estimate in wells.curve().items())
 
-    def _gap_rows(self, pair: Pair, wells: Wells, has_wells: bool) -> Iterator[ResultRow]:
-        """Each model's own fit has decided whether it has a well, so that the gap cannot say otherwise."""
-        gap, status = wells.contrast([1, -1], "u_star", has_wells)
+    def _gap_rows(self, study: Study, pair: Pair) -> Iterator[ResultRow]:
+        wells, remarks = self.wells(study, pair.model, pair.control), flags.control_flags(pair, self.axis)
+        gap, status = wells.contrast([1, -1], "u_star", self.have_wells(study, pair.model, pair.control))
+        row = ResultRow(pair, "gap", gap, status=status, flags=(flags.SHARED_CELLS,) * (status == "ok") + remarks)
+        yield from self._with_advice(row)
         lowest, measured = wells.contrast([1, -1], "u_min")
-        flags = (SHARED_CELLS, *control_flags(pair, self.axis))
-        of_u_star = ResultRow(pair, "gap", gap, status=status, flags=flags[status != "ok" :])
-        of_u_min = ResultRow(pair, "gap_u_min", lowest, status=measured, flags=flags)
-        yield from (
-            (*self._with_advice(of_u_star), of_u_min) if status == "ok" else (of_u_star, *self._with_advice(of_u_min))
-        )
+        row = ResultRow(pair, "gap_u_min", lowest, status=measured, flags=(flags.SHARED_CELLS, *remarks))
+        yield from [row] if status == "ok" else self._with_advice(row)
 
-    def _with_advice(self, row: ResultRow, suffix: str = "") -> Iterator[ResultRow]:
+    def _with_advice(self, row: ResultRow, suffix: str = "") -> list[ResultRow]:
         """A gap; and if its interval holds zero, how many more documents and seeds it would take."""
-        gap = row.estimate
-        if gap.significant or not gap.high > gap.low:
-            yield row
-            return
+        if (gap := row.estimate).significant or not gap.high > gap.low:
+            return [row]
         need = shortfall(gap, self.resolve)
         more = {"documents": need.more_documents, "seeds": need.more_seeds if gap.n_seeds > 1 else np.nan}
         needs = " and ".join(f"{count:,.0f} more {what}" for what, count in more.items() if count > 0)
-        enough = "this much data would" if need.more_documents == 0 else "no feasible study would"
-        advice = (ADVICE(need.limited_by, f"about {needs} would" if needs else enough, self.resolve),) * (
-            gap.n_seeds > 1
-        )
-        yield replace(row, flags=row.flags + advice)
-        for what, count in more.items():
-            yield ResultRow(
-                row.about, f"more_{what}{suffix}", replace(gap.blank(), value=count), self.resolve, flags=advice
-            )
+        what = f"about {needs}" if needs else "this much data" if need.more_documents == 0 else "no feasible study"
+        advice = (flags.ADVICE(need.limited_by, what, self.resolve),) * (gap.n_seeds > 1)
+        base = ResultRow(row.about, "", gap.blank(), self.resolve, flags=advice)
+        counts = (replace(base, quantity=f"more_{k}{suffix}", estimate=gap.blank(value=n)) for k, n in more.items())
+        return [replace(row, flags=row.flags + advice), *counts]
 
-    def _spread_rows(
-        self, study: Study, groups: list[Group], compared: list[tuple[Pair, Wells]]
-    ) -> Iterator[ResultRow]:
+    def _spread_rows(self, study: Study, groups: list[Group], every_pair: list[Pair]) -> Iterator[ResultRow]:
         """The range of each model's depth over the corpora, and its ratio to the control's range."""
         for family in partition(groups, lambda group: group.label):
             if seeds := _common_seeds(family):
@@ -207,30 +172,24 @@ class Well(AxisAnalysis):
                 depth, suffix = _comparable_depth(wells, 1)
                 estimate = value_range([w.resampling for w in wells], [w.replicates(0, depth) for w in wells])
                 yield ResultRow(_across(family), "spread" + suffix, estimate)
-        for entries in partition(compared, lambda entry: (entry[0].model.label, entry[0].control.label)):
-            pairs = [pair for pair, _ in entries]
+        for pairs in partition(every_pair, lambda pair: (pair.model.label, pair.control.label)):
             if seeds := _common_seeds([pair.model for pair in pairs]):
-                wells = [
-                    self.wells(study, p.model.at_seeds(seeds), p.control.at_seeds(seeds), bootstrap=False)
-                    for p in pairs
-                ]
+                arms = [(pair.model.at_seeds(seeds), pair.control.at_seeds(seeds)) for pair in pairs]
+                wells = [self.wells(study, *both, bootstrap=False) for both in arms]
                 depth, suffix = _comparable_depth(wells, 2)
                 tops, bottoms = ([w.replicates(condition, depth) for w in wells] for condition in range(2))
                 mismatches = next((pair.mismatches for pair in pairs if pair.mismatches), ())
                 about = Pair(_across([p.model for p in pairs]), _across([p.control for p in pairs]), mismatches)
-                yield ResultRow(
-                    about, "spread_ratio" + suffix, range_ratio([w.resampling for w in wells], tops, bottoms)
-                )
+                ratio = range_ratio([w.resampling for w in wells], tops, bottoms)
+                yield ResultRow(about, "spread_ratio" + suffix, ratio)
 
     def tables(self, findings: Findings) -> Iterable[Table]:
         return presentation.tables(findings)
 
     def figures(self, findings: Findings) -> Iterable[ReportFigure]:
-        return (
-            *presentation.within_figure(findings),
-            *presentation.curve_figure(findings, self.estimator),
-            *presentation.sensitivity_figure(findings),
-        )
+        yield from presentation.within_figure(findings)
+        yield from presentation.curve_figure(findings, self.estimator)
+        yield from presentation.sensitivity_figure(findings)
 
 
 class AnalysisOfWells(Analysis):
@@ -261,21 +220,6 @@ def _comparable_depth(wells: list[Wells], conditions: int) -> tuple[Depth, str]:
     """U* if every corpus has a well; else the lowest measured U, and the suffix that says so."""
     everywhere = all(w.status(condition) == "ok" for w in wells for condition in range(conditions))
     return ("u_star", "") if everywhere else ("u_min", "_u_min")
-
-
-def _if_small(depth: Estimate) -> tuple[Flag, ...]:
-    return (SMALL,) if abs(depth.value) < SMALL_DEPTH else ()
-
-
-def _depth_flags(wells: Wells, rules: WellRules, depth: Estimate, status: Status, dip: Dip | None) -> tuple[Flag, ...]:
-    flags = (NO_MINIMUM,) if status == "no_well" else _if_small(depth)
-    if status == "unsupported":
-        return (TOO_FEW_PAIRS(len(wells.fitted), rules.fit_range, rules.min_pairs, rules.min_documents),)
-    if dip and not dip.comes_back and status == "ok":
-        return *flags, NO_RETURN("U")
-    if dip and dip.comes_back and dip.bottom >= rules.fit_range + (status == "ok"):
-        return *flags, BEYOND_RANGE(dip.bottom, dip.bottom + 3)
-    return flags
 
 
 def probe_well(run: Run) -> dict[str, float]:

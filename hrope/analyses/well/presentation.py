@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 
 from matplotlib.ticker import NullLocator
 
@@ -10,21 +11,15 @@ from hrope.evaluation.plots import ReportFigure, curves_by_corpus, draw_curves, 
 from hrope.evaluation.tables import Cell, Table, tabulate
 from hrope.evaluation.verdicts import MORE_TEXT, Question
 
-_MORE = f"{MORE_TEXT}, or lower analysis.well.min_pairs"
+_of_u = partial(Question, yes="below", more=f"{MORE_TEXT}, or lower analysis.well.min_pairs")
 QUESTIONS = (
-    Question("Is attention lower across the boundaries that a model is told of?", ("depth_within",), "below"),
-    Question("Does the model's attention dip further than its control's?", ("gap_within",), "below"),
-    Question("Across the true boundaries too, does it dip further than its control's?", ("gap_true",), "below"),
-    Question(
-        "Does the paper's curve U have a well: a dip that comes back?",
-        ("u_star",), "below", fallback="u_min", asks_for_well=True, more=_MORE,
-    ),
-    Question("Does the model's curve U go deeper than its control's?", ("gap",), "below", fallback="gap_u_min", more=_MORE),
-    Question(
-        "Does the model's U vary more between corpora than its control's?",
-        ("spread_ratio", "spread_ratio_u_min"), "above", null=1, more=_MORE, main=False,
-    ),
-)  # fmt: skip
+    Question("Is attention lower across the boundaries that a model is told of?", "depth_within", "below"),
+    Question("Does the model's attention dip further than its control's?", "gap_within", "below"),
+    Question("Across the true boundaries too, does it dip further than its control's?", "gap_true", "below"),
+    _of_u("Does the paper's curve U have a well: a dip that ends?", "u_star", fallback="u_min", asks_for_well=True),
+    _of_u("Does the model's curve U go deeper than its control's?", "gap", fallback="gap_u_min"),
+    _of_u("Does U vary more between corpora than the control's?", "spread_ratio.*", yes="above", null=1, main=False),
+)
 TITLES = {
     "depth_within": "depth",
     "depth_true": "depth by true labels",

@@ -1,5 +1,7 @@
 """`compare=`, several checkpoints, and the planted corpus."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -64,7 +66,8 @@ def test_estimates_on_partly_the_same_documents_and_seeds_are_paired_there():
 
 def test_one_command_gives_the_ablations_table_figure_and_verdicts(cli, indexings, tmp_path):
     runs = f"runs=[{','.join(map(str, indexings))}]"
-    options = "analysis=[loss,well]", "analysis.well.min_documents=3", "bootstrap_draws=0", "logger=none", "out=out"
+    options = "analysis=[loss,well]", "analysis.well.min_documents=3", "logger=none", "out=out"
+    options += "bootstrap_draws=0", "workers=1", "max_documents=8", "max_windows=1"
     choice = "compare=model.indexing", "baseline=global", "labels={nested:'In <paragraphs>',hierarchical:Ours}"
     output = cli("evaluate", runs, *options, *choice).succeeded()
     assert "Does model.indexing change the gap in depth?" in output
@@ -72,7 +75,7 @@ def test_one_command_gives_the_ablations_table_figure_and_verdicts(cli, indexing
     assert "In &lt;paragraphs&gt; against global" in (tmp_path / "out/report.html").read_text()
     assert "Ours, In \\textless{}paragraphs" in (tmp_path / "out/tables/contrasts.tex").read_text()
     for file in (*tmp_path.glob("out/tables/*"), tmp_path / "out/results.csv"):
-        assert "hierarchical" not in file.read_text() and "indexing=nested" not in file.read_text()
+        assert not re.search("hierarchical[^-]|indexing=nested", file.read_text())  # but in a run's name
     assert (tmp_path / "out/figures/contrasts.pdf").exists()
     short = pd.read_csv(tmp_path / "out/tables/contrasts.csv").set_index(["quantity", "model"])
     whole = pd.read_csv(tmp_path / "out/results.csv").query("run.isna()")

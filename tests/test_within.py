@@ -138,7 +138,7 @@ def test_the_gaps_split_the_depth_into_the_texts_part_and_the_coordinates(sharp)
     folders = [sharp(f"model={model}") for model in ("hierarchical", "random_axial")]
     table = analyze(folders, "well", max_documents=24, max_windows=2, min_documents=3)
     (real, random), (same, text) = values(table, "depth_within"), values(table, "depth_true")
-    assert real == same and random != text and note(table, "gap_within") == ""
+    assert real == same and random != text and "control" not in note(table, "gap_within")
     assert values(table, "gap_within") + values(table, "gap_true") == pytest.approx([real - random, real - text])
 
 

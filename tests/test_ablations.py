@@ -79,7 +79,7 @@ def test_one_command_gives_the_ablations_table_figure_and_verdicts(cli, indexing
     assert (tmp_path / "out/figures/contrasts.pdf").exists()
     short = pd.read_csv(tmp_path / "out/tables/contrasts.csv").set_index(["quantity", "model"])
     whole = pd.read_csv(tmp_path / "out/results.csv").query("run.isna()")
-    at_global, at_nested = values(whole, "gap_true")
+    at_nested, at_global = values(whole.sort_values("model"), "gap_true")
     line = short.loc["gap_true_contrast", "Ours less random_axial"]
     assert [line["baseline_value"], line["value"]] == pytest.approx([at_global, at_nested - at_global])
     assert len(values(whole, "u_min_contrast")) == 2 and len(values(whole, "gap_u_min_contrast")) == 1

@@ -100,7 +100,7 @@ def test_the_atlas_of_a_folder(cli, tiny, tmp_path):
     assert "10 finished" in cli(*sweep, "seed=0").succeeded()
     configs = [manifest(run)["config"] for run in cli.runs()]
     assert sorted({config["corpus"]["name"] for config in configs}) == ["e", "v1.1", "v1.2", "v1.3", "v1.4"]
-    assert {config["model"]["axes"]["token"]["rule"] for config in configs} == {"reading_order"}
+    assert {config["model"]["indexing"] for config in configs} == {"global"}
 
     last = next(run for run in cli.runs() if manifest(run)["config"]["corpus"]["name"] == "v1.4")
     (last / "run.json").write_text(json.dumps(manifest(last) | {"best_validation_loss": 1, "last_validation_loss": 9}))

@@ -8,7 +8,7 @@ import numpy as np
 from hrope.evaluation.tables import Table
 
 _WIDTH, _GAP = 42.5, 1.2  # in em, of the table and between columns. At 12 points, 6.5 inches are 43 em of \small.
-_HEIGHT = 42.0  # the lines that fit a page
+_HEIGHT = 36.0  # the lines that fit a page
 _ESCAPES = {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",

@@ -78,6 +78,13 @@ class Peeks(Rope):
         return super().rotate(q + self.gain * k.roll(-1, dims=2), k, x, coords)
 
 
+class Centred(Rope):
+    """Its logits are RoPE's, but an edit of later coordinates would turn the keys in a KV cache."""
+
+    def rotation(self, coords):
+        return super().rotation({"token": coords["token"] - coords["token"].amax(dim=1, keepdim=True)})
+
+
 def own(name):
     return f"encoding={__name__}.{name}"
 
@@ -213,6 +220,7 @@ def test_the_control_of_an_encoding_gets_random_labels_on_the_axis_that_it_reads
         ([own("Penalty"), "model=alibi"], "an encoding of its own"),
         ([own("Penalty"), "model.axes.token.base=10"], "no effect on that encoding"),
         ([own("Peeks")], "later tokens"),
+        ([own("Centred")], "angles that depend on later coordinates"),
         (["encoding=torch.nn.ReLU"], "no subclass of hrope.Encoding"),
         (["encoding=nowhere.Bias"], "Could not load"),
     ],

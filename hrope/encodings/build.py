@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -73,7 +74,7 @@ def with_declared_axes(settings: ModelSettings) -> ModelSettings:
     declared, name = build_encodings(settings, None, 0)[0].axes, settings.encoding.name
     if not isinstance(declared, tuple | list) or not all(isinstance(axis, str) for axis in declared):
         raise HropeError(f'{name}.axes must be a tuple of names, such as ("token",), but is {declared!r}.')
-    rules = dict.fromkeys(declared, "real") | {axis: own.rule for axis, own in settings.axes.items()}
+    rules: dict[str, Any] = dict.fromkeys(declared, "real") | {axis: own.rule for axis, own in settings.axes.items()}
     structure = [axis for axis in declared if axis != "token"]
     if "paragraph" not in declared and structure:
         if rules[structure[0]] in ("real", "auto"):

@@ -13,7 +13,7 @@ from hrope.encodings.audit.calls import Crash, Fault, call
 from hrope.encodings.audit.leaks import LeakSearch
 from hrope.encodings.audit.trial import MAX_LOGITS, Maker, Pass, Trial, both_modes, gradients
 from hrope.encodings.audit.windows import SHORT, Windows, causal_mask
-from hrope.encodings.interface import Shape
+from hrope.encodings.interface import Shape, overrides
 
 Draw = Callable[[tuple[str, ...], int, int], Windows]
 
@@ -61,6 +61,7 @@ def _faults(trial: Trial, draw: Draw, exhaustive: bool) -> list[Fault]:
             for mode in both_modes(trial):
                 for batch, length in ((7, time), (2, min(2, time)), (1, 1)):
                     _check_values(mode, short.part(slice(batch), length))
+            _check_rotation_suits_cache(both_modes(trial)[1], short)
         except Fault as fault:  # it may leak as well
             faults.append(fault)
         search.in_short_windows(short)
@@ -137,6 +138,20 @@ def _gives_weights(result: Pass) -> bool:
     logits = result.outputs["logits"].detach()
     above = ~causal_mask(logits.shape[-1])
     return all(head.masked_fill(above, -torch.inf).amax(-1).isfinite().all() for head in logits.unbind(1))
+
+
+@torch.no_grad()
+def _check_rotation_suits_cache(trial: Trial, windows: Windows) -> None:
+    """A KV cache holds rotated keys, so even a shift that cancels in the logits must not depend on later tokens."""
+    encoding, half = trial.new_instance(), max(1, windows.time // 2)
+    if overrides(encoding, "rotate") or overrides(encoding, "logits"):
+        return
+    whole, start = (
+        encoding.rotation(each.coords(encoding.axes)) for each in (windows, windows.part(slice(None), half))
+    )
+    if whole and start and not torch.allclose(whole.sin[..., :half, :], start.sin, atol=1e-5):
+        fix = "Compute a token's angles from the coordinates up to its own, or override `rotate` instead."
+        raise Fault("rotation", "gives a token angles that depend on later coordinates", fix)
 
 
 @torch.no_grad()

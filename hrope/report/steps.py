@@ -26,7 +26,7 @@ def tables(results: Results) -> Iterator[Table]:
         lines: list[list[Cell] | str] = []
         for (title, unit), rows in own.groupby(["title", "unit"], sort=False):
             lines.append(f"The {title}" + f" ({unit})" * bool(unit))
-            lines += sorted(([subject(results, r), str(r.step), r] for r in rows.itertuples()), key=lambda x: x[0])
+            lines += sorted(([subject(results, r), str(r.step), r] for r in rows.itertuples()), key=lambda x: str(x[0]))
         yield tabulate(f"steps_{analysis}", "At each checkpoint", ["of", "step", "estimate"], lines, units=False)
 
 

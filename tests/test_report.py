@@ -18,6 +18,7 @@ from hrope.evaluation.plots import Palette, draw_curves, panels
 from hrope.evaluation.tables import Table
 from hrope.report.figures import draw
 from hrope.report.latex import latex
+from hrope.report.opening import opening
 from hrope.report.outputs import write_report
 from hrope.report.terminal import print_report
 
@@ -154,6 +155,16 @@ class Count(Loss):
     )
     page = write_report(results, tmp_path / "out").read_text()
     assert all(text in page for text in ("longer than a token?", ">yes<", "Tokens a document", "An empty panel."))
+
+
+def test_the_opening_says_what_each_model_is(trained):
+    runs = tuple(str(trained(f"model={name}")) for name in ("cope", "rope", "hierarchical"))
+    models = opening(evaluate(EvaluateSettings(runs=runs, **FEW), choose_analyses({"loss": {}}))).models
+    assert {label: text.partition(" It has")[0] for label, text in models.items()} == {
+        "cope": "has the encoding Cope.",
+        "hierarchical": "is told the true paragraphs and the true sentences.",
+        "rope": "has RoPE over token positions only, as a control.",
+    }
 
 
 def test_a_model_keeps_its_colour_whatever_stands_beside_it():

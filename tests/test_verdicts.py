@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 
 from helpers import analyze
+from hrope import HropeError
 from hrope.analyses import choose_analyses
 from hrope.config import EvaluateSettings
 from hrope.evaluation.engine import evaluate
@@ -146,6 +147,11 @@ def test_every_output_tells_the_same_story_about_random_results(trained, tmp_pat
 def by_model(run, window):
     own = run.description.model == "hierarchical"
     return {"score": 2.0 * own + 0.001 * float(window.tokens.float().mean()) + 0.01 * run.seed * own}
+
+
+def test_an_evaluation_without_any_number_is_refused(trained):
+    with pytest.raises(HropeError, match="no numbers"):
+        analyze(trained(), [])
 
 
 def test_a_users_own_analysis_gets_verdicts(trained):

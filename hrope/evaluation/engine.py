@@ -9,6 +9,7 @@ import pandas as pd
 from data_modules.build.cache import open_store
 from data_modules.store.encoder import TOKENIZER_FILE
 from hrope.config import EvaluateSettings
+from hrope.core.errors import HropeError
 from hrope.evaluation.analysis import LOG_ATTENTION, Analysis
 from hrope.evaluation.contrasts import contrast_rows
 from hrope.evaluation.findings import Findings
@@ -70,6 +71,8 @@ def evaluate(settings: EvaluateSettings, analyses: Mapping[str, Analysis]) -> Re
     measure_all([*_tasks(study, analyses), *(task for s in earlier for task in _tasks(s, over_steps))], devices)
 
     rows = _frame(_records(study, analyses))
+    if rows.empty:
+        raise HropeError("The chosen analyses gave no numbers. Choose one that does, such as analysis=loss.")
     palette = Palette({group.label: group.first.description.model for group in study.groups})
     findings, judged = [], []
     for name, analysis in analyses.items():

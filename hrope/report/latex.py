@@ -67,5 +67,7 @@ def latex(table: Table) -> str:
         pages[-1].append(source)
         room -= height
     layout = rf"@{{\hspace{{{_GAP}em}}}}".join(f"p{{{width:.2f}em}}" for width in widths)
-    top = [rf"{{\small\begin{{tabular}}{{@{{}}{layout}@{{}}}}", r"\toprule", line(table.header)[0], r"\midrule"]
-    return "\\par\\medskip\\noindent\n".join("\n".join([*top, *page, "\\end{tabular}}\n"]) for page in pages)
+    begin = rf"{{\small\begin{{tabular}}{{@{{}}{layout}@{{}}}}"
+    top = [r"\toprule", line(table.header)[0], r"\midrule"]
+    parts = ([begin, *top * (r"\footnotesize" not in page[0]), *page, "\\end{tabular}}\n"] for page in pages)
+    return "\\par\\medskip\\noindent\n".join(map("\n".join, parts))

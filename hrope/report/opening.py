@@ -61,7 +61,9 @@ def _encoding(group: Group) -> str:
         if axis != "token" and run.sees(axis)
         for rule in [model.axes[axis].rule]
     ]
-    encoding = f"is told {_listed(told)}" if told else _SCHEMES.get(model.scheme, "has a position encoding of its own")
+    encoding = f"is told {_listed(told)}" if told else _SCHEMES[model.scheme]
+    if model.encoding:
+        encoding = f"has the encoding {model.encoding.target.rpartition('.')[2]}" + f", and {encoding}" * bool(told)
     encoding += ", in nested indices" * bool(told and model.indexing == "nested")
     return f"is grafted onto {model.graft.name}, and {encoding}" if model.graft else encoding
 

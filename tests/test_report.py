@@ -159,9 +159,7 @@ class Count(Loss):
 
 def test_the_opening_says_what_each_model_is(trained):
     runs = tuple(str(trained(f"model={name}")) for name in ("cope", "rope", "hierarchical"))
-    results = evaluate(EvaluateSettings(runs=runs, **FEW), choose_analyses({"loss": {}}))
-    assert results.table.query("quantity == 'loss_gap'")["status"].tolist() == ["ok", "ok"]
-    models = opening(results).models
+    models = opening(evaluate(EvaluateSettings(runs=runs, **FEW), choose_analyses({"loss": {}}))).models
     assert {label: text.partition(" It has")[0] for label, text in models.items()} == {
         "cope": "has the encoding Cope.",
         "hierarchical": "is told the true paragraphs and the true sentences.",

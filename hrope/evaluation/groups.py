@@ -193,8 +193,6 @@ def mismatches(model: Subject, control: Subject) -> list[str]:
     rules = {key.split(".")[2] for key in varying([a.settings, b.settings]) if ".rule" in key} & both
 
     def by_design(key: str) -> bool:
-        if key.startswith("model.encoding"):  # two of one class must agree in its arguments
-            return a.settings.get("model.encoding.class") != b.settings.get("model.encoding.class")
         if not key.startswith("model.axes."):
             return key == "model.scheme" or (key == "model.indexing" and flat)
         axis, setting = key.split(".")[2:4]

@@ -17,8 +17,8 @@ _ROUNDS = 2
 _COUNT_OPERATIONS = """
 import sys, hrope
 from hrope.cli.compose import compose
-from stand_in import stand_in
-with stand_in("cuda") as gpu:
+from mock_gpu import mock_gpu
+with mock_gpu("cuda") as gpu:
     hrope.analyze(sys.argv[1], list(compose("evaluate", []).analysis), max_documents=4, max_windows=2, workers=1)
 print(gpu.operations)
 """

@@ -1,4 +1,4 @@
-"""hrope-prepare on made-up prose: throughput, growth with size, and the memory of all its processes.
+"""hrope-prepare on synthetic prose: throughput, growth with size, and the memory of all its processes.
 
 `python -m benchmarks.corpus <folder>` sets this code against another checkout, in turns.
 """

@@ -90,7 +90,9 @@ def _on_corpus(scratch: Path, name: str, with_baseline: bool) -> Iterator[Findin
 
     target, what = runs["standard"].validation_loss(), f"`{name}`: time of 400 fast steps over the standard recipe's"
     yield _time_to(what, runs["fast"], target, runs["standard"].seconds, 0.6)
-    yield _time_to("The same at the tuned rate", runs["fast"], runs["tuned"].validation_loss(), runs["tuned"].seconds)
+    yield _time_to(
+        "The same at the tuned learning rate", runs["fast"], runs["tuned"].validation_loss(), runs["tuned"].seconds
+    )
     if with_baseline:
         step, seconds, _ = next((point for point in curve if point[2] <= target), curve[-1])
         for ours in (runs["fast"], runs["shorter"]):

@@ -20,7 +20,7 @@ bootstrap_draws: 2000
 seed: 0  # of the bootstrap
 device: auto
 workers: null
-allow_code: false  # may a run import the outside label rule that it names?
+allow_code: false  # may a run import the outside encoding or label rule that it names?
 
 hydra:
   help:

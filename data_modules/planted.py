@@ -1,4 +1,4 @@
-"""A made-up corpus whose paragraphs matter by a known amount: a positive and a negative control for the whole study.
+"""A synthetic corpus whose paragraphs matter by a known amount: a positive and a negative control for a study.
 
 Each paragraph has a topic. A word comes from that topic with the probability `strength`, and else from all words.
 """

@@ -13,7 +13,7 @@ from transformers.models.t5.modeling_t5 import T5Attention
 from x_transformers.x_transformers import CoPE, DataDependentAlibi, PolarEmbedding, apply_polar_to_qk
 
 from hrope.encodings import T5, Bipe, Cope, Fire, Fox, Path, Pope, PRope, Rope2d, Shape
-from stand_in import stand_in
+from mock_gpu import mock_gpu
 
 BASELINES = [T5, Fire, PRope, Pope, Fox, Cope, Path, Bipe, Rope2d]
 BATCH, HEADS, HEAD_DIM, WIDTH = 2, 3, 8, 24
@@ -186,7 +186,7 @@ def test_half_precision_stays_close_and_every_value_and_gradient_is_finite(kind)
 def test_it_keeps_to_the_rules_of_an_apple_gpu(kind):
     encoding, (q, k, x, coords) = randomised(kind), inputs()
     expected = logits_of(encoding, q, k, x, coords), encoding.embed(coords)
-    with stand_in("mps"):
+    with mock_gpu("mps"):
         encoding, coords = encoding.to("mps"), {axis: values.to("mps") for axis, values in coords.items()}
         actual = logits_of(encoding, q.to("mps"), k.to("mps"), x.to("mps"), coords), encoding.embed(coords)
         actual = [None if t is None else t.cpu() for t in actual]

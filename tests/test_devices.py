@@ -24,7 +24,7 @@ from hrope.model.transformer import Transformer
 from hrope.training.hardware import choose_hardware, fits_in_memory, micro_batch_size, peak_flops
 from hrope.training.job import train
 from hrope.training.plan import Outcome
-from stand_in import stand_in
+from mock_gpu import mock_gpu
 from tiny_models import llama2_tokenizer, save_model
 
 PROBED = ["model=random_axial", "probe_documents=4", "steps=6", "validate_every=3", "log_every=1"]
@@ -64,7 +64,7 @@ def analyses_on(device, folders, place):
 
 def check_against_the_cpu(kind, tiny, sharp, tmp_path):
     folders = [sharp(f"model={model}") for model in ("hierarchical", "learned", "alibi")]
-    with stand_in(kind) as gpu:
+    with mock_gpu(kind) as gpu:
         folder = train_in(tmp_path / "gpu", *tiny, *PROBED)
         after_training = gpu.operations
         table = analyses_on("auto", folders, tmp_path / "gpu analyses")
@@ -109,7 +109,7 @@ def test_a_planted_device_fault_fails_that_test(kind, method, fault, message, ti
 
 def enter_cuda():
     global _gpu  # it must not be collected
-    _gpu = stand_in("cuda")
+    _gpu = mock_gpu("cuda")
     _gpu.__enter__()
 
 
@@ -126,7 +126,7 @@ def test_on_cuda_a_sigterm_to_the_whole_process_group_saves(cli, tiny, tmp_path)
 def test_deterministic_training_can_probe_the_well_on_cuda(tiny, tmp_path):
     settings = settings_of(*tiny, "probe_documents=4", "+trainer.deterministic=true", f"run_root={tmp_path}")
     try:
-        with stand_in("cuda"):
+        with mock_gpu("cuda"):
             assert metrics(Path(train(settings, probe).detail))["well_u_min"].count() == 1
     finally:
         torch.use_deterministic_algorithms(False)
@@ -134,7 +134,7 @@ def test_deterministic_training_can_probe_the_well_on_cuda(tiny, tmp_path):
 
 def test_a_t4_trains_in_float16_and_clips_the_true_gradient(tiny, trained, tmp_path):
     options = "steps=6", "log_every=1", "optim.clip=0.1", "micro_batch_size=2", "model.context=64"
-    with stand_in("cuda", **T4):
+    with mock_gpu("cuda", **T4):
         folder = train_in(tmp_path, *tiny, *options)
     assert manifest(folder)["precision"] == "16-mixed"
     columns = ["train_loss", "grad_norm", "val_loss"]
@@ -185,7 +185,7 @@ def test_at_the_compilers_limit_auto_trains_eagerly_and_true_says_what_to_do(tin
     ],
 )
 def test_mfu_is_a_share_of_this_gpus_own_peak(name, precision, peak):
-    with stand_in("cuda", name):
+    with mock_gpu("cuda", name):
         found = peak_flops(choose_hardware(settings_of(f"trainer.precision={precision}")))
     assert found == (1e12 if peak == "measured" else peak)
 
@@ -193,7 +193,7 @@ def test_mfu_is_a_share_of_this_gpus_own_peak(name, precision, peak):
 @pytest.mark.parametrize(("scale", "memory", "fits"), [("125m", 16e9, True), ("1b", 80e9, True), ("1b", 24e9, False)])
 def test_the_large_scales_recompute_only_what_would_not_fit(scale, memory, fits):
     settings = settings_of(f"scale={scale}")
-    with stand_in("cuda", memory=memory):
+    with mock_gpu("cuda", memory=memory):
         size = training_bytes(
             settings.model,
             50_257,
@@ -207,14 +207,14 @@ def test_the_large_scales_recompute_only_what_would_not_fit(scale, memory, fits)
 def test_auto_recomputation_reaches_the_model(tiny, tmp_path, monkeypatch, memory, recomputes):
     calls = []
     monkeypatch.setattr("hrope.model.decoder.checkpoint", lambda block, *a, **_: calls.append(1) or block(*a))
-    with stand_in("cuda", memory=memory):
+    with mock_gpu("cuda", memory=memory):
         train(settings_of(*tiny, "steps=1", "activation_checkpointing=auto", f"run_root={tmp_path}"))
     assert bool(calls) == recomputes
 
 
 def test_gpu_check_at_a_tiny_size(tiny, capsys):
     assert gpu_check.main(tiny, 8) == 0 and "no GPU" in capsys.readouterr().out
-    with stand_in("cuda"):
+    with mock_gpu("cuda"):
         code = gpu_check.main([*tiny, "model.context=128"], 8)
     table = capsys.readouterr().out
     assert code == 0 and table.count(" ok ") == 8 and table.count("%") == 6 and "H100" in table, table
@@ -222,7 +222,7 @@ def test_gpu_check_at_a_tiny_size(tiny, capsys):
 
 def test_gpu_check_notices_a_graft_in_half_precision(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(TrainSettings, "precision", "auto")
-    with stand_in("cuda"):
+    with mock_gpu("cuda"):
         (check,) = gpu_check.run_checks(tmp_path, [*tiny, "model.context=128"], 2, only="graft")
     assert not check.passed and check.detail.startswith("bf16-mixed"), check
 
@@ -230,7 +230,7 @@ def test_gpu_check_notices_a_graft_in_half_precision(tiny, tmp_path, monkeypatch
 def test_a_graft_that_once_got_half_precision_by_default_is_named_and_not_reused(tiny, tmp_path, monkeypatch, messages):
     base = save_model(tmp_path / "base", "gpt_neox", llama2_tokenizer(), eos_token_id=2)
     options = *tiny, f"graft={base}", "corpus.max_tokens=2000", "steps=1", f"run_root={tmp_path}/runs"
-    with stand_in("cuda"):
+    with mock_gpu("cuda"):
         with monkeypatch.context() as patch:
             patch.setattr(TrainSettings, "precision", "auto")
             old = train(settings_of(*options)).detail
@@ -243,7 +243,7 @@ def test_a_graft_that_once_got_half_precision_by_default_is_named_and_not_reused
 
 def test_the_chosen_gpu_is_the_one_that_is_named_and_timed(monkeypatch):
     chosen = []
-    with stand_in("cuda"), monkeypatch.context() as patch:
+    with mock_gpu("cuda"), monkeypatch.context() as patch:
         patch.setattr("torch.cuda.device_count", lambda: 3)
         patch.setattr("torch.cuda.set_device", chosen.append)
         patch.setattr("torch.cuda.get_device_name", lambda device=None: f"Card {device.index if device else 0}")
@@ -257,7 +257,7 @@ def test_the_chosen_gpu_is_the_one_that_is_named_and_timed(monkeypatch):
 @pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
 def test_half_precision_is_refused_on_an_apple_gpu_whose_attention_would_see_later_tokens(precision, monkeypatch):
     settings = settings_of(f"trainer.precision={precision}")
-    with stand_in("mps"):
+    with mock_gpu("mps"):
         monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.13.0"))
         assert choose_hardware(settings).precision == precision
         monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.9.1"))
@@ -276,6 +276,6 @@ def test_a_spawned_loader_maps_the_corpus_instead_of_getting_a_copy(tiny):
 def test_gpu_check_notices_a_device_that_computes_wrongly(tiny, tmp_path, monkeypatch):
     log_of = attention.floored_log
     monkeypatch.setattr(attention, "floored_log", lambda weights: log_of(weights * (1 if weights.is_cpu else weights)))
-    with stand_in("mps"):
+    with mock_gpu("mps"):
         checks = gpu_check.run_checks(tmp_path, tiny, 2)
         assert [next(checks).passed, next(checks).passed] == [True, False]

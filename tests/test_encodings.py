@@ -10,10 +10,12 @@ from torch import nn
 
 import hrope
 from helpers import ROOT, analyze, callbacks, manifest, settings_of, stop_at, values, weights
-from hrope.encodings import Rope
+from hrope.analyses import NAMES
+from hrope.encodings import Rope, Shape
 from hrope.encodings.build import encoding_maker, shape_of
+from hrope.encodings.extension import extended
 from hrope.encodings.traits import Traits, find_traits
-from hrope.model.capture import Prefix, after_prefix, attention_by_layer
+from hrope.model.capture import KVCache, after_prefix, attention_by_layer
 from hrope.model.scores import ScoreFactors
 from hrope.model.transformer import Transformer
 from hrope.training.job import train
@@ -119,7 +121,7 @@ def test_every_path_through_attention_equals_the_encodings_three_methods(choice)
     states, logits, attention = map(torch.cat, zip(*reference(coords), strict=True))
     assert attention[:, :, -1].max() > 2 / 150  # it is far from uniform
     close(torch.cat(list(model.residual_stream(tokens, coords))[1:]), states)
-    cache = Prefix(keeps_logits=True)
+    cache = KVCache(keeps_logits=True)
     close(torch.cat([layer.clone() for layer in attention_by_layer(model, tokens, coords, 0, cache)]), attention)
     factors = ScoreFactors.left_by(cache, model)
     close(sum(factors.parts().values()).tril(), logits)
@@ -244,3 +246,53 @@ def test_a_compiled_step_has_the_eager_gradients(monkeypatch):
         torch.manual_seed(0)
         found.append(torch.autograd.grad(model.hidden(tokens, coords)[..., 0].sum(), model.positions[1].table))
     torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize(("context", "base"), [(256, 1e4), (8192, 5e5)])
+def test_ntk_scaling_and_yarn_have_the_frequencies_and_the_sharpening_of_transformers(context, base):
+    from transformers import LlamaConfig
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    def theirs(kind, factor, **options):
+        rope = {"rope_type": kind, "rope_theta": base, "factor": factor, "original_max_position_embeddings": context}
+        config = LlamaConfig(
+            hidden_size=64, num_attention_heads=1, max_position_embeddings=context, rope_parameters=rope
+        )
+        return ROPE_INIT_FUNCTIONS[kind](config, "cpu", **options)
+
+    encoding = Rope(Shape(0, 1, 1, 64, 64, context), base)
+    plain, coords = encoding.frequencies()["token"], {"token": torch.tensor([[3]])}
+    for scaling, (frequencies, length) in {
+        "ntk": theirs("dynamic", 1.0, seq_len=4 * context),
+        "yarn": theirs("yarn", 4.0),
+    }.items():
+        with extended([encoding], scaling, 4, {"token": context}):
+            torch.testing.assert_close(encoding.frequencies()["token"], frequencies, rtol=1e-5, atol=0)
+            torch.testing.assert_close(encoding.rotation(coords).cos.flatten(), length * (3 * frequencies).cos())
+    assert torch.equal(encoding.frequencies()["token"], plain) and encoding.rotation(coords).cos.max() <= 1
+
+
+def test_every_analysis_measures_an_encoding_or_says_why_not_and_classes_can_be_compared(trained):
+    choices = own("Everything"), own("BySentence"), "model=t5", "model=rope"
+    runs = [trained(choice, "model.context=64") for choice in choices]
+    chosen = {name: {} for name in NAMES} | {
+        "dose": {"displacements": 3},
+        "shuffle": {"permutations": 1},
+        "length": {"factor": 2},
+        "retrieval": {"factor": 1, "span": 8},
+        "geometry": {"points": 12, "ladders": 2},
+    }
+    table = analyze(runs, chosen, allow_code=True, max_documents=3, compare="model", baseline="rope")
+    skipped = table[table["status"] == "not_applicable"]
+    assert (skipped["note"] != "").all() and len(table.groupby(["analysis", "model"])) >= 4 * (len(NAMES) - 2)
+    assert set(skipped.query("analysis == 'geometry'")["model"]) == {"t5"}
+    beyond = table[table["quantity"].str.fullmatch("loss_beyond(_interpolated|_ntk|_yarn)?")]
+    measured = beyond.dropna(subset="value").groupby("model")["value"].nunique()
+    assert measured["rope"] == 4 and measured["t5"] == 1 and len(measured) == 3  # one table ends at the context
+    compared = table[table["quantity"].isin(["loss_gap", "loss_contrast"])]
+    assert set(compared["variant"]) == {"", "t5", "hierarchical+Everything", "hierarchical+BySentence"}
+    assert len(compared) == 6 and "not comparable" not in set(compared["verdict"])
+    by_class = analyze(runs[:2], "loss", allow_code=True, max_documents=3, compare="encoding")
+    assert by_class.query("quantity == 'loss_contrast'")[["variant", "verdict"]].to_numpy().tolist() == [
+        ["Everything", "too little data"]
+    ]

@@ -24,10 +24,10 @@ from hrope.core.errors import HropeError
 from hrope.explorer.reading import read
 from hrope.launch.processes import probe
 from hrope.model.base_models import fetch_weights, with_base
-from hrope.model.capture import Prefix
+from hrope.model.capture import KVCache
 from hrope.model.cost import base_weights, flops_per_token, parameter_count
 from hrope.training.job import train
-from stand_in import stand_in
+from mock_gpu import mock_gpu
 from tiny_models import ROPE, START, llama2_tokenizer, plain_model, save_model
 
 FAMILIES = {
@@ -138,7 +138,7 @@ def test_a_graft_reads_its_bases_start_token_in_every_path(trained, tmp_path):
     explored, attention = read(run, tokens, coords, coords[:, 0], False), run.attention(tokens, coords)
     close(explored.losses, losses)
     close(explored.row(20, (1, 2))[0], attention[1, 2, 20, :21])
-    list(run.attention_by_layer(tokens, coords[None], 0, cache := Prefix()))
+    list(run.attention_by_layer(tokens, coords[None], 0, cache := KVCache()))
     at = int((coords[:, 0] == 0).sum())
     merged = run.merge(coords, at)
     edited = torch.cat([layer.clone() for layer in run.attention_by_layer(tokens, merged[None], at, cache)])
@@ -227,7 +227,7 @@ def test_the_arms_are_matched_and_the_analyses_agree_on_both_gpus(base, trained,
 
     expected = table.query("model == 'hierarchical' and control == ''").reset_index(drop=True)
     for kind in ("cuda", "mps"):
-        with stand_in(kind) as gpu:
+        with mock_gpu(kind) as gpu:
             settings = settings_of(*tiny, *graft, "probe_documents=2", f"run_root={tmp_path}/trained on {kind}")
             folder = Path(train(settings, probe).detail)
             assert largest_difference(analyses(kind), expected) < 1e-3 and gpu.operations

@@ -168,7 +168,7 @@ def test_a_dead_submitit_job_does_not_end_the_sweep(cli, tiny, tmp_path):
 
 
 def test_a_slurm_sweep_follows_the_devices_and_prepares_its_corpora_before_it_submits(cli, tiny, tmp_path):
-    """The stand-in for sbatch notes what it is given and which stores exist by then, and refuses the job."""
+    """The mock for sbatch notes what it is given and which stores exist by then, and refuses the job."""
     (tmp_path / "bin").mkdir()
     for name in ("sbatch", "srun"):
         (tmp_path / "bin" / name).write_text(

@@ -127,7 +127,7 @@ def test_a_login_without_a_server_falls_back_to_offline(cli, tiny, services):
 
 
 def test_the_dashboard_plots_metrics_that_runs_log(cli, trained, services):
-    from hrope.report.panels import build_workspace
+    from hrope.report.dashboard import build_workspace
 
     logged = (trained() / "metrics.csv").read_text().splitlines()[0].split(",")
     view = json.dumps(build_workspace("team", "project")._to_model().model_dump(mode="json"))

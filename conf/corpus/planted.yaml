@@ -1,4 +1,4 @@
-# Made-up paragraphs, each with a topic. Only the coordinate marks their boundaries.
+# Synthetic paragraphs, each with a topic. Only the coordinate marks their boundaries.
 defaults: [text, _self_]
 
 name: planted

@@ -1,4 +1,4 @@
-# A penalty on the scores that grows with distance.
+# A penalty on the attention logits that grows with distance.
 defaults: [rope, _self_]
 
 name: alibi

@@ -6,4 +6,4 @@ optim:
   schedule: linear
   stable_fraction: 0.4
   final_lr_fraction: 0.0
-  muon: {rate: 2, adamw_rate: 5, momentum: 0.85, iterations: 5}  # the rates are multiples of optim.lr
+  muon: {rate: 2, adamw_rate: 5, momentum: 0.85, iterations: 5}  # the learning rates are multiples of optim.lr

@@ -10,7 +10,7 @@ from pydantic import PositiveInt
 
 from hrope.core.settings import Count
 from hrope.evaluation.analysis import LOG_ATTENTION, AxisAnalysis
-from hrope.evaluation.attention import FromPass, Seen
+from hrope.evaluation.attention import WindowMeasurement, WindowOutputs
 from hrope.evaluation.boundaries import Editor, choose_sites
 from hrope.evaluation.findings import Findings
 from hrope.evaluation.groups import Group, Pair
@@ -24,7 +24,7 @@ from hrope.stats.intervals import Term
 from hrope.stats.within import DEPTH_RANGE
 
 
-class DoseResponse(FromPass):
+class DoseResponse(WindowMeasurement):
     axis: str
     boundaries: int
     displacements: int
@@ -33,17 +33,17 @@ class DoseResponse(FromPass):
     def reads(self, number: int) -> bool:
         return self.windows is None or number < self.windows
 
-    def needs(self, subject: Subject) -> Literal["prefix"] | None:
-        return "prefix" if subject.sees(self.axis) else None
+    def needs(self, subject: Subject) -> Literal["cache"] | None:
+        return "cache" if subject.sees(self.axis) else None
 
     def zeros(self, subject: Subject) -> Arrays:
         return {"sums": np.zeros(self.displacements + 1), "count": np.array(0)}
 
-    def read(self, subject: Subject, seen: Seen) -> Arrays:
+    def read(self, subject: Subject, outputs: WindowOutputs) -> Arrays:
         doses, sums = list(range(self.displacements + 1)), np.zeros(self.displacements + 1)
-        sites = choose_sites(subject, seen.window, self.axis, "merge", self.boundaries)
+        sites = choose_sites(subject, outputs.window, self.axis, "merge", self.boundaries)
         for site in sites if subject.sees(self.axis) else ():
-            editor = Editor(subject, seen.window, self.axis, seen.prefix, site.stop)
+            editor = Editor(subject, outputs.window, self.axis, outputs.cache, site.stop)
             means = torch.cat([site.across(batch) for batch in editor.log_attention(site.at, doses)])
             sums += (means - means[0]).cpu().numpy()
         return {"sums": sums, "count": np.array(len(sites))}

@@ -56,7 +56,7 @@ class Embeddings(Analysis):
     }
 
     def why_not_applicable(self, subject: Subject) -> str | None:
-        return None if subject.is_additive else "The model adds no position table to its embeddings."
+        return None if subject.traits.is_additive else "The model adds no position table to its embeddings."
 
     def measurements(self, subject: Subject) -> list[Measurement]:
         return [PositionTable()]

@@ -11,7 +11,7 @@ from data_modules.heldout import Window
 from hrope.analyses.well import AnalysisOfWells
 from hrope.analyses.well.flags import TOO_FEW_DOCUMENTS
 from hrope.analyses.well.sums import summing_device, within_products
-from hrope.evaluation.attention import FromPass, Reader, Seen, floored_log, labels_of
+from hrope.evaluation.attention import WindowHooks, WindowMeasurement, WindowOutputs, floored_log, labels_of
 from hrope.evaluation.boundaries import Editor, choose_sites
 from hrope.evaluation.findings import Findings
 from hrope.evaluation.groups import Group, Pair
@@ -46,20 +46,20 @@ def head_curves(products: np.ndarray, pairs: np.ndarray) -> np.ndarray:
     return Products(by_head, pairs).curves(np.eye(len(by_head))).reshape(*products.shape[:2], REACH)
 
 
-class HeadProducts(FromPass):
+class HeadProducts(WindowMeasurement):
     """Each head's sums for the within-query fit and for the merge effect, added up over all documents."""
 
     axis: str
     drop_first_token: bool
 
-    def needs(self, subject: Subject) -> Literal["prefix"]:
-        return "prefix"
+    def needs(self, subject: Subject) -> Literal["cache"]:
+        return "cache"
 
     def zeros(self, subject: Subject) -> Arrays:
         products, merge = np.zeros((*subject.attention_shape, SIZE, SIZE)), np.zeros(subject.attention_shape)
         return {"total_products": products, "pairs": np.zeros(REACH), "total_merge": merge, "merges": np.array(0)}
 
-    def reader(self, subject: Subject, window: Window) -> Reader:
+    def reader(self, subject: Subject, window: Window) -> WindowHooks:
         labels = labels_of(subject, window, self.axis)
         sites = choose_sites(subject, window, self.axis, "merge", 1)
         site = sites[0] if sites and subject.sees(self.axis) else None
@@ -73,16 +73,16 @@ class HeadProducts(FromPass):
             if site:
                 before.append(across(site, attention[:, site.at :]))
 
-        def finish(seen: Seen) -> Arrays:
+        def finish(outputs: WindowOutputs) -> Arrays:
             products, pairs = zip(*sums, strict=True)
             arrays = {"total_products": np.stack(products), "pairs": pairs[0]}
             if site:
-                edited = Editor(subject, window, self.axis, seen.prefix).edited(site.at, [0], site.stop)
+                edited = Editor(subject, window, self.axis, outputs.cache).edited(site.at, [0], site.stop)
                 after = torch.cat([across(site, attention) for attention in edited])
                 arrays["total_merge"] = (after - torch.stack(before)).cpu().numpy()
             return arrays | {"merges": np.array(len(sites))}
 
-        return Reader(finish, layer)
+        return WindowHooks(finish, layer)
 
 
 class Heads(AnalysisOfWells):

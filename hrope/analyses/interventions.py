@@ -12,7 +12,7 @@ from torch import Tensor
 
 from data_modules.heldout import Window
 from hrope.evaluation.analysis import LOG_ATTENTION, AxisAnalysis
-from hrope.evaluation.attention import FromPass, Seen, log_mean_attention
+from hrope.evaluation.attention import WindowMeasurement, WindowOutputs, log_mean_attention
 from hrope.evaluation.boundaries import Editor, choose_sites
 from hrope.evaluation.findings import Findings
 from hrope.evaluation.groups import Group, Pair
@@ -21,7 +21,7 @@ from hrope.evaluation.plots import ReportFigure, panels
 from hrope.evaluation.rows import ResultRow, gap_rows, mark_without_axis, mean_rows
 from hrope.evaluation.study import Study
 from hrope.evaluation.verdicts import Question
-from hrope.model.capture import Prefix
+from hrope.model.capture import KVCache
 from hrope.model.subject import Subject
 from hrope.positions.edits import DISPLACEMENT_AFTER, Site
 from hrope.stats.intervals import Term
@@ -47,25 +47,25 @@ def effects(change: Tensor, site: Site) -> list[float]:
     return [raw, raw - within, raw - line]
 
 
-class EditEffects(FromPass):
+class EditEffects(WindowMeasurement):
     axis: str
     boundaries: int
 
-    def needs(self, subject: Subject) -> Literal["prefix"] | None:
-        return "prefix" if subject.sees(self.axis) else None  # then no edit reaches the model, and each effect is 0
+    def needs(self, subject: Subject) -> Literal["cache"] | None:
+        return "cache" if subject.sees(self.axis) else None  # then no edit reaches the model, and each effect is 0
 
     def zeros(self, subject: Subject) -> Arrays:
         counts = {f"{kind}_count": np.array(0) for kind in DISPLACEMENT_AFTER}
         return {kind: np.zeros(len(FORMS)) for kind in DISPLACEMENT_AFTER} | counts
 
-    def read(self, subject: Subject, seen: Seen) -> Arrays:
-        arrays, editor = self.zeros(subject), Editor(subject, seen.window, self.axis, seen.prefix)
+    def read(self, subject: Subject, outputs: WindowOutputs) -> Arrays:
+        arrays, editor = self.zeros(subject), Editor(subject, outputs.window, self.axis, outputs.cache)
         for kind, displacement in DISPLACEMENT_AFTER.items():
-            for site in choose_sites(subject, seen.window, self.axis, kind, self.boundaries):
+            for site in choose_sites(subject, outputs.window, self.axis, kind, self.boundaries):
                 arrays[f"{kind}_count"] += 1
                 if subject.sees(self.axis):
                     (after,) = editor.log_attention(site.at, [displacement])
-                    arrays[kind] += effects(after[0] - seen.log_attention[site.at :], site)
+                    arrays[kind] += effects(after[0] - outputs.log_attention[site.at :], site)
         return arrays
 
 
@@ -93,8 +93,8 @@ class Passage(Measurement):
 
     def _measure(self, subject: Subject, window: Window, site: Site) -> Arrays:
         start, stop = max(site.start, site.at - _PASSAGE_TOKENS), min(site.stop, site.at + _PASSAGE_TOKENS)
-        editor = Editor(subject, window, self.axis, prefix := Prefix(), stop)
-        before = log_mean_attention(subject.attention_by_layer(editor.tokens, editor.coords[None], 0, prefix))[0]
+        editor = Editor(subject, window, self.axis, cache := KVCache(), stop)
+        before = log_mean_attention(subject.attention_by_layer(editor.tokens, editor.coords[None], 0, cache))[0]
         after = torch.cat((before[: site.at], next(editor.log_attention(site.at, [0]))[0]))
         return {
             "before": before[start:, start:].cpu().numpy(),

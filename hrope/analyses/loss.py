@@ -9,7 +9,7 @@ import numpy as np
 
 from hrope.analyses.well.flags import control_flags
 from hrope.evaluation.analysis import NATS, Analysis
-from hrope.evaluation.attention import FromPass, Seen
+from hrope.evaluation.attention import WindowMeasurement, WindowOutputs
 from hrope.evaluation.groups import Group, Pair
 from hrope.evaluation.measurement import Arrays, Measurement
 from hrope.evaluation.rows import ResultRow, caveat, gap_rows, mean_rows
@@ -21,7 +21,7 @@ from hrope.stats.intervals import Term
 LOOK_AHEAD = caveat("look_ahead", "this corpus was cut by an earlier sentence splitter, which looked a word ahead")
 
 
-class HeldOutLoss(FromPass):
+class HeldOutLoss(WindowMeasurement):
     rule: tuple[str, str] | None = None  # an axis, and the label rule to feed it in place of the model's own
     windows: int | None = None
     short_windows: bool = True  # part of the key, so that losses stored without them are not reused
@@ -41,8 +41,12 @@ class HeldOutLoss(FromPass):
     def zeros(self, subject: Subject) -> Arrays:
         return dict.fromkeys(("nats", "tokens", "bytes"), np.zeros(()))
 
-    def read(self, subject: Subject, seen: Seen) -> Arrays:
-        return {"nats": seen.losses.sum().numpy(), "tokens": np.array(len(seen.losses)), "bytes": seen.sizes[1:].sum()}
+    def read(self, subject: Subject, outputs: WindowOutputs) -> Arrays:
+        return {
+            "nats": outputs.losses.sum().numpy(),
+            "tokens": np.array(len(outputs.losses)),
+            "bytes": outputs.sizes[1:].sum(),
+        }
 
 
 class Loss(Analysis):

@@ -51,9 +51,9 @@ class RepeatSavings(PerDocument):
         """The last part's loss, plain and interpolated, without its first token: nothing announces a repeat."""
         text, losses = join_paragraphs(parts), np.full(2, np.nan)
         window = subject.window(text, name, 0, len(text))
-        if len(text) <= (subject.position_limit or len(text)):
+        if len(text) <= (subject.traits.position_limit or len(text)):
             losses[:] = subject.token_losses(window.tokens, window.coords)[1 - self.span :].mean().item()
-        if subject.training_context is None:
+        if subject.training_context is None or not subject.traits.interpolates:
             losses[1] = np.nan
         elif len(text) > subject.training_context:
             shrunk = interpolated(subject, window.coords)
@@ -88,7 +88,8 @@ class Retrieval(Analysis):
             return [Term(data["saved"][:, row, column], data["counts"][:, row, column])]
 
         for group in groups:
-            for row, quantity in enumerate(("saved", "saved_interpolated")[: 2 if group.first.training_context else 1]):
+            interpolates = group.first.training_context and group.first.traits.interpolates
+            for row, quantity in enumerate(("saved", "saved_interpolated")[: 2 if interpolates else 1]):
                 for column, stretch in enumerate(self._savings(group.first).stretches):
                     rows = mean_rows(study, [group], quantity, partial(terms, row, column), x=stretch)
                     yield from explain_missing(rows, positions=(stretch + 2 * self.span) * (row == 0))

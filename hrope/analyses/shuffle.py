@@ -15,7 +15,7 @@ from hrope.analyses.well.within import BINNINGS
 from hrope.core.seeds import derive_rng
 from hrope.core.settings import Count
 from hrope.evaluation.analysis import LOG_ATTENTION
-from hrope.evaluation.attention import FromPass
+from hrope.evaluation.attention import WindowMeasurement
 from hrope.evaluation.groups import Group, Pair
 from hrope.evaluation.measurement import Measurement
 from hrope.evaluation.rows import ResultRow, caveat, pooled_and_single
@@ -35,7 +35,7 @@ def reorder(document: TokenStream, order: Sequence[int]) -> TokenStream:
     return join_paragraphs([paragraphs[index] for index in order] + paragraphs[len(order) :])
 
 
-class _Shuffled(FromPass):
+class _Shuffled(WindowMeasurement):
     """Shuffles the text that the well was measured on, so that both see the same tokens."""
 
     permutation: int

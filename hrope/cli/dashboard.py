@@ -15,7 +15,7 @@ def main(argv: list[str]) -> int:
     arguments = parser.parse_args(argv)
 
     from hrope.core.processes import within_deadline
-    from hrope.report.panels import build_workspace
+    from hrope.report.dashboard import build_workspace
     from hrope.runs.tracking import logged_in
 
     try:

@@ -30,7 +30,7 @@ _WATCHING_CALLBACKS = {
 
 
 class MuonSettings(Settings):
-    """Muon on the blocks' matrices. Its rates are multiples of `optim.lr`, so that they follow the scale."""
+    """Muon on the blocks' matrices. Its learning rates are multiples of `optim.lr`, and so follow the scale."""
 
     rate: PositiveFloat = 1.0  # of those matrices, whose updates are scaled to the size of AdamW's
     adamw_rate: PositiveFloat = 1.0  # of the embeddings and all else, which stay with AdamW
@@ -44,7 +44,7 @@ class OptimSettings(Settings):
     model_config = ConfigDict(extra="allow", serialize_by_alias=True)
 
     target: str | None = Field(default=None, alias="_target_")  # such as torch.optim.SGD; None is fused AdamW
-    lr: PositiveFloat = 6e-4  # the peak rate
+    lr: PositiveFloat = 6e-4  # the peak learning rate
     warmup_steps: NonNegativeInt = 200  # of a linear rise to the peak, under every schedule
     schedule: Literal["cosine", "linear", "constant"] = "cosine"  # what follows the warm-up
     stable_fraction: BelowOne = 0.0  # of the steps after the warm-up, that stay at the peak before the decay

@@ -6,6 +6,7 @@ from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -13,7 +14,7 @@ from data_modules.heldout import HeldOutDocument, Window
 from data_modules.store.stream import TokenStream
 from data_modules.windows import document_windows
 from hrope.evaluation.measurement import Arrays, PerDocument
-from hrope.model.capture import Prefix
+from hrope.model.capture import KVCache
 from hrope.model.subject import Subject
 
 _FLOOR = 1e-37  # where attention has underflowed, and above the diagonal, the log stays finite
@@ -46,24 +47,24 @@ def windows_at_once(subject: Subject) -> int:
 
 
 @dataclass
-class Seen:
+class WindowOutputs:
     """What the pass gives of one window. Only what some measurement `needs` is filled in."""
 
     window: Window
     sizes: np.ndarray  # the bytes of text in each token
     log_attention: Tensor = field(init=False)  # a(i, j): [time, time]
-    prefix: Prefix | None = None
+    cache: KVCache | None = None
     losses: Tensor = field(init=False)  # of each token but the first
 
 
-class Reader(NamedTuple):
+class WindowHooks(NamedTuple):
     """Measures one window: `layer` gets each layer's attention [heads, time, time], and `finish` gives the arrays."""
 
-    finish: Callable[[Seen], Arrays]
+    finish: Callable[[WindowOutputs], Arrays]
     layer: Callable[[Tensor], None] | None = None
 
 
-class FromPass(PerDocument):
+class WindowMeasurement(PerDocument):
     """A measurement that adds up over a document's windows. Those of the same text and labels share their pass."""
 
     def text(self, subject: Subject, document: HeldOutDocument) -> TokenStream:
@@ -81,24 +82,24 @@ class FromPass(PerDocument):
         """Whether it also reads a short document, or the short end of one, which the attention analyses leave out."""
         return False
 
-    def needs(self, subject: Subject) -> Literal["attention", "prefix", "losses"] | None:
-        """ "prefix" includes the attention. With None, the model is not run for this measurement."""
+    def needs(self, subject: Subject) -> Literal["attention", "cache", "losses"] | None:
+        """ "cache" includes the attention. With None, the model is not run for this measurement."""
         return "attention"
 
     def zeros(self, subject: Subject) -> Arrays:
         """The arrays of a document without windows, in the types in which they are kept."""
         raise NotImplementedError
 
-    def read(self, subject: Subject, seen: Seen) -> Arrays:
+    def read(self, subject: Subject, outputs: WindowOutputs) -> Arrays:
         """One window's share of those arrays."""
         raise NotImplementedError
 
-    def reader(self, subject: Subject, window: Window) -> Reader:
+    def reader(self, subject: Subject, window: Window) -> WindowHooks:
         """Override this in place of `read` to see each layer."""
-        return Reader(lambda seen: self.read(subject, seen))
+        return WindowHooks(lambda outputs: self.read(subject, outputs))
 
     def shared_pass(self) -> Hashable:
-        return FromPass, self.label_rule()
+        return WindowMeasurement, self.label_rule()
 
     def measure(self, subject: Subject, document: HeldOutDocument) -> Arrays:
         return next(self.measure_with([], subject, [document]))[0]
@@ -106,7 +107,7 @@ class FromPass(PerDocument):
     def measure_with(
         self, others: Sequence[Any], subject: Subject, documents: Sequence[HeldOutDocument]
     ) -> Iterator[list[Arrays]]:
-        measurements: list[FromPass] = [self, *others]
+        measurements: list[WindowMeasurement] = [self, *others]
         read = _read_in_batches(subject, self._jobs(measurements, subject, documents))
         upcoming = next(read, None)
         for document in documents:
@@ -120,7 +121,7 @@ class FromPass(PerDocument):
             yield [{k: v.astype(z[k].dtype) for k, v in t.items()} for t, z in zip(totals, zeros, strict=True)]
 
     def _jobs(
-        self, measurements: list["FromPass"], subject: Subject, documents: Sequence[HeldOutDocument]
+        self, measurements: list["WindowMeasurement"], subject: Subject, documents: Sequence[HeldOutDocument]
     ) -> Iterator["_Job"]:
         for document in documents:
             text = self.text(subject, document)
@@ -134,46 +135,47 @@ class FromPass(PerDocument):
                 stop = min(start + subject.context, len(text))
                 window = subject.window(text, document.name, start, stop, self.label_rule())
                 readers = {each: each.reader(subject, window) for each in chosen}
-                yield _Job(document, Seen(window, text.sizes[start:stop]), readers)
+                yield _Job(document, WindowOutputs(window, text.sizes[start:stop]), readers)
 
 
 class _Job(NamedTuple):
     document: HeldOutDocument
-    seen: Seen
-    readers: dict[FromPass, Reader]
+    outputs: WindowOutputs
+    readers: dict[WindowMeasurement, WindowHooks]
 
 
 def _read_in_batches(
     subject: Subject, jobs: Iterator[_Job]
-) -> Iterator[tuple[HeldOutDocument, dict[FromPass, Arrays]]]:
+) -> Iterator[tuple[HeldOutDocument, dict[WindowMeasurement, Arrays]]]:
     while batch := list(islice(jobs, windows_at_once(subject))):
         _run_model(subject, batch)
         while batch:
-            document, seen, readers = batch.pop(0)
-            yield document, {measurement: reader.finish(seen) for measurement, reader in readers.items()}
-        del seen, readers  # before the next batch needs the memory
+            document, outputs, readers = batch.pop(0)
+            yield document, {measurement: reader.finish(outputs) for measurement, reader in readers.items()}
+        del outputs, readers  # before the next batch needs the memory
 
 
 def _run_model(subject: Subject, batch: list[_Job]) -> None:
-    """Fill in each job's `seen`. Short windows are padded at their end, which no earlier token can notice."""
+    """Fill in each job's `outputs`. Short windows are padded at their end, which no earlier token can notice."""
     needs = {measurement.needs(subject) for job in batch for measurement in job.readers}
-    windows = [job.seen.window for job in batch]
+    windows = [job.outputs.window for job in batch]
     tokens = pad_sequence([window.tokens for window in windows], batch_first=True)
-    coords = pad_sequence([window.coords for window in windows], batch_first=True)
-    lengths, prefix = [len(window.tokens) for window in windows], Prefix("prefix" in needs, "losses" in needs)
+    last = torch.arange(tokens.shape[1])  # padding repeats the last coordinates, so that no distance is negative
+    coords = torch.stack([window.coords[last.clamp(max=len(window.tokens) - 1)] for window in windows])
+    lengths, cache = [len(window.tokens) for window in windows], KVCache("cache" in needs, "losses" in needs)
 
     def layers() -> Iterator[Tensor]:
-        for attention in subject.attention_by_layer(tokens, coords, 0, prefix):
+        for attention in subject.attention_by_layer(tokens, coords, 0, cache):
             for row, (job, length) in enumerate(zip(batch, lengths, strict=True)):
                 for reader in job.readers.values():
                     if reader.layer:
                         reader.layer(attention[row, :, :length, :length])
             yield attention
 
-    if needs & {"attention", "prefix"}:
+    if needs & {"attention", "cache"}:
         for row, (job, length, a) in enumerate(zip(batch, lengths, log_mean_attention(layers()), strict=True)):
-            job.seen.log_attention, job.seen.prefix = a[:length, :length], prefix.of_window(row)
+            job.outputs.log_attention, job.outputs.cache = a[:length, :length], cache.of_window(row)
     if "losses" in needs:
-        losses = subject.token_losses(tokens, coords) if prefix.losses is None else prefix.losses
+        losses = subject.token_losses(tokens, coords) if cache.losses is None else cache.losses
         for job, length, own in zip(batch, lengths, losses.cpu(), strict=True):
-            job.seen.losses = own[: length - 1]
+            job.outputs.losses = own[: length - 1]

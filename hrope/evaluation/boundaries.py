@@ -8,7 +8,7 @@ from torch import Tensor
 from data_modules.heldout import Window
 from hrope.core.seeds import derive_rng
 from hrope.evaluation.attention import labels_of, log_mean_attention, windows_at_once
-from hrope.model.capture import Prefix
+from hrope.model.capture import KVCache
 from hrope.model.subject import Subject
 from hrope.positions.edits import Site, find_restarts, find_sites, set_displacement
 
@@ -24,13 +24,13 @@ def choose_sites(subject: Subject, window: Window, axis: str, kind: str, most: i
 class Editor:
     """Edits of one window. The tokens before an edit cannot notice it, so only the later ones are run again.
 
-    `prefix` is what the pass over the unedited window has left.
+    `cache` is what the pass over the unedited window has left.
     """
 
     def __init__(
-        self, subject: Subject, window: Window, axis: str, prefix: Prefix | None, stop: int | None = None
+        self, subject: Subject, window: Window, axis: str, cache: KVCache | None, stop: int | None = None
     ) -> None:
-        self.subject, self.axis, self._prefix = subject, axis, prefix
+        self.subject, self.axis, self._cache = subject, axis, cache
         self.tokens, self.coords = window.tokens[:stop], window.coords[:stop]
         self._restarts = find_restarts(axis, labels_of(subject, window, axis), window.true)
 
@@ -39,7 +39,7 @@ class Editor:
         column = self.subject.axes.index(self.axis)
         until = next((restart for restart in self._restarts if restart > at), None)
         coords = torch.stack([set_displacement(self.coords[:stop], column, at, d, until) for d in displacements])
-        return self.subject.attention_by_layer(self.tokens[:stop], coords, at, self._prefix)
+        return self.subject.attention_by_layer(self.tokens[:stop], coords, at, self._cache)
 
     def log_attention(self, at: int, displacements: list[int]) -> Iterator[Tensor]:
         """a(i, j) of the queries from `at`, in batches that take no more memory than those of whole windows."""

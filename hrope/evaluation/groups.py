@@ -191,8 +191,13 @@ def mismatches(model: Subject, control: Subject) -> list[str]:
     either = {axis for axis in axes if model.sees(axis) or control.sees(axis)}
     flat = "reading_order" in (d.settings.get("model.axes.token.rule") for d in (a, b))
     rules = {key.split(".")[2] for key in varying([a.settings, b.settings]) if ".rule" in key} & both
+    # Any encoding may be set against one of hrope's own that reads no structure.
+    has_encoding = ["model.encoding.class" in d.settings for d in (a, b)]
+    against_flat = has_encoding == [True, False] and not any(map(control.sees, axes - {"token"}))
 
     def by_design(key: str) -> bool:
+        if key.startswith("model.encoding") or (key.endswith(".share") and against_flat):
+            return against_flat
         if not key.startswith("model.axes."):
             return key == "model.scheme" or (key == "model.indexing" and flat)
         axis, setting = key.split(".")[2:4]

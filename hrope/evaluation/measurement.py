@@ -124,10 +124,10 @@ class Task:
         return _join(_read_or_measure(path, part) for path, part in self._parts().items())
 
 
-Piece = tuple[int, list[Task]]  # a part, and the tasks of one subject that lack it and share a pass
+MissingPart = tuple[int, list[Task]]  # a part, and the tasks of one subject that lack it and share a pass
 
 
-def missing_pieces(tasks: list[Task]) -> list[Piece]:
+def missing_parts(tasks: list[Task]) -> list[MissingPart]:
     pieces: dict[tuple[Hashable, int], list[Task]] = {}
     for task in {task.folder: task for task in tasks}.values():  # analyses share measurements
         for index in task.missing():
@@ -135,7 +135,7 @@ def missing_pieces(tasks: list[Task]) -> list[Piece]:
     return [(index, sharing) for (_, index), sharing in pieces.items()]
 
 
-def measure_piece(index: int, tasks: list[Task]) -> None:
+def measure_missing(index: int, tasks: list[Task]) -> None:
     subject, sample, sharing = tasks[0].subject, tasks[0].sample, [task.measurement for task in tasks]
     alone = len(sharing) == 1
     parts = [sharing[0].parts(subject, sample)[index]()] if alone else _measure_part(sharing, subject, sample, index)

@@ -10,8 +10,9 @@ from hrope.evaluation.groups import Group, Labels, as_written, assignment, corpu
 from hrope.runs.identity import flatten
 
 _CORPUS_KEYS = set(CorpusSettings.model_fields) - OPERATIONAL | {"name"}
-# A scale or a recipe is compared as a whole: with the settings that begin so, which are those that it gives.
+# A scale, a recipe or an encoding is compared as a whole: with the settings that begin so, which are those that it gives.
 _PRESETS = {
+    "encoding": ("model.encoding", "model.scheme", "model.axes"),
     "recipe": ("model.activation", "model.zero_init", "optim.schedule", "optim.stable", "optim.final", "optim.muon"),
     "scale": (
         *("model.layers", "model.heads", "model.width", "model.context", "model.dropout", "steps", "batch_size"),
@@ -19,7 +20,12 @@ _PRESETS = {
     ),
 }
 # Where the commands start from other values than `TrainSettings` has.
-_COMMAND_DEFAULTS = {"trainer.precision": "32-true", "recipe": "standard", "model.indexing": "global"}
+_COMMAND_DEFAULTS = {
+    "trainer.precision": "32-true",
+    "recipe": "standard",
+    "encoding": "rotary",
+    "model.indexing": "global",
+}
 _TEXT = "the text"  # a key for what was trained on and measured on, beyond the corpus's settings
 
 
@@ -42,7 +48,8 @@ def _settings_of(group: Group) -> dict[str, Any]:
     own, corpus = subject.description, subject.corpus.info
     table = own.settings | flatten({"corpus": corpus.settings.model_dump(mode="json", include=_CORPUS_KEYS)})
     table["trainer.precision"] = table.pop("precision", None)
-    presets = {"scale": own.scale, "recipe": own.recipe}
+    encoding = table.get("model.encoding.class") or table["model.scheme"]
+    presets = {"scale": own.scale, "recipe": own.recipe, "encoding": encoding}
     return table | presets | {"model.name": own.model, _TEXT: (own.training_fingerprint, corpus.fingerprint)}
 
 
@@ -58,6 +65,8 @@ def form_comparisons(
 
     def value(table: dict[str, Any]) -> str:
         shown = [key for key in ("model.name", "corpus.name", *_PRESETS) if key in keys] or keys
+        if shown == ["model.name"] and "model.encoding.source" in table:  # a user's, whose model names only its labels
+            return f"{table['model.name']}+{table['encoding']}"
         parts = (assignment(key.removeprefix("corpus."), table.get(key)) for key in shown)
         return ", ".join(parts) if len(shown) > 1 else as_written(table.get(shown[0]))
 
@@ -97,6 +106,8 @@ def _compared_keys(names: tuple[str, ...], tables: dict[Group, dict[str, Any]]) 
         if not below:
             choices = ", ".join(everything) or "their seeds at most"
             raise HropeError(f"compare={name}: the runs do not differ in that. They differ in: {choices}.")
+        if "model.encoding.class" in below and "model.name" not in below:
+            below, name = [*below, "encoding"], "encoding"
         keys += below + [key for key in everything if key.startswith(_PRESETS.get(name, ()))]
     return keys
 

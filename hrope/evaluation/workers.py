@@ -10,7 +10,7 @@ from joblib.externals.loky import ProcessPoolExecutor
 from hrope.core.devices import choose_device, cuda_devices
 from hrope.core.processes import serve
 from hrope.evaluation.groups import partition
-from hrope.evaluation.measurement import Piece, Task, measure_piece, missing_pieces
+from hrope.evaluation.measurement import MissingPart, Task, measure_missing, missing_parts
 
 log = logging.getLogger("hrope")
 
@@ -29,7 +29,7 @@ def choose_devices(device: str, workers: int | None) -> list[str]:
 
 def measure_all(tasks: list[Task], devices: list[str]) -> None:
     """Measure what is missing. Each worker takes a share of every subject, so even one run uses them all."""
-    jobs = [pieces for own in partition(tasks, lambda task: id(task.subject)) if (pieces := missing_pieces(own))]
+    jobs = [pieces for own in partition(tasks, lambda task: id(task.subject)) if (pieces := missing_parts(own))]
     if not jobs:
         return
     devices = devices[: max(1, sum(map(len, jobs)) // _PARTS_PER_WORKER)]
@@ -57,9 +57,9 @@ def _serve(parent: int, threads: int) -> None:
     torch.set_num_threads(threads)
 
 
-def _measure(pieces: list[Piece], device: str) -> None:
+def _measure(pieces: list[MissingPart], device: str) -> None:
     subject = pieces[0][1][0].subject
     subject.device = device
     for piece in pieces:
-        measure_piece(*piece)
+        measure_missing(*piece)
     subject.release()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hrope.analyses.heads import head_curves, head_products
 from hrope.evaluation.attention import log_mean_attention
-from hrope.model.capture import Prefix
+from hrope.model.capture import KVCache
 from hrope.model.scores import ScoreFactors
 from hrope.report.attention import paragraph_map
 from hrope.runs.run import Run
@@ -42,19 +42,19 @@ class PassResults:
 
 def read(run: Run, tokens: Tensor, coords: Tensor, paragraph: Tensor, with_curves: bool) -> PassResults:
     """Run the model. The maps and curves go by `paragraph`, the text's own labels, so that edits can be compared."""
-    prefix, maps, sums = Prefix(keeps_losses=True, keeps_logits=True), [], []
+    cache, maps, sums = KVCache(keeps_losses=True, keeps_logits=True), [], []
 
     def layers() -> Iterator[Tensor]:
-        for attention in run.attention_by_layer(tokens, coords[None], 0, prefix):
+        for attention in run.attention_by_layer(tokens, coords[None], 0, cache):
             maps.append(paragraph_map(attention[0], paragraph))
             if with_curves:
                 sums.append(head_products(attention[0], paragraph, run.device))
             yield attention
 
     log_attention = log_mean_attention(layers())[0]
-    assert prefix.losses is not None
-    factors = ScoreFactors.left_by(prefix, run.model)
-    return PassResults(factors, prefix.losses[0], log_attention, torch.stack(maps), _fit(sums) if sums else None)
+    assert cache.losses is not None
+    factors = ScoreFactors.left_by(cache, run.model)
+    return PassResults(factors, cache.losses[0], log_attention, torch.stack(maps), _fit(sums) if sums else None)
 
 
 def _fit(layers: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray | None:

@@ -28,7 +28,7 @@ _GRACE_SECONDS = 10  # for the other ranks of a job, once one has left them
 
 def probe(run: Any) -> dict[str, float]:
     """The well's depth, for a job's metrics. Training may not import the analyses, so it is handed this."""
-    from hrope.analyses.well import probe_well
+    from hrope.analyses.well.probe import probe_well
 
     return probe_well(run)
 

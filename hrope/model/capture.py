@@ -21,7 +21,7 @@ Continuation = Callable[[Tensor, Tensor], Iterator[Tensor]]
 
 
 @dataclass
-class Prefix:
+class KVCache:
     """The KV cache of a forward pass, with any start token first. An edit leaves that of the earlier tokens valid."""
 
     keeps_keys: bool = True
@@ -33,7 +33,7 @@ class Prefix:
     losses: Tensor | None = None  # [windows, time - 1]; None from a model that needs a pass of its own for them
     row: int = 0  # the window that `before` takes
 
-    def of_window(self, row: int) -> "Prefix":
+    def of_window(self, row: int) -> "KVCache":
         return replace(self, row=row)
 
     def before(self, layer: int, length: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -47,31 +47,31 @@ class Prefix:
 
 @torch.no_grad()
 def attention_by_layer(
-    model: Decoder, tokens: Tensor, coords: Tensor, first_query: int = 0, prefix: Prefix | None = None
+    model: Decoder, tokens: Tensor, coords: Tensor, first_query: int = 0, cache: KVCache | None = None
 ) -> Iterator[Tensor]:
     """Each layer's weights [batch, heads, queries, keys], for the queries from `first_query` on.
 
-    tokens: [time] or [batch, time]; coords: [batch, time, axes]. From query 0, an empty `prefix` is filled; from a
+    tokens: [time] or [batch, time]; coords: [batch, time, axes]. From query 0, an empty `cache` is filled; from a
     later one it supplies the earlier tokens. Every layer overwrites the same tensor. A start token has no row or
     column, so each row lacks the share of attention that goes to it.
     """
     skipped, (tokens, coords) = model.start_length, prepend_start(model.start_token, tokens, coords)
-    tokens, prefix = tokens.expand(len(coords), -1), prefix or Prefix(keeps_keys=False)
-    with_losses, queries = prefix.keeps_losses and not first_query, coords.shape[1] - skipped - first_query
-    layers = _forward(model, tokens, coords, first_query and first_query + skipped, prefix, with_losses)
+    tokens, cache = tokens.expand(len(coords), -1), cache or KVCache(keeps_keys=False)
+    with_losses, queries = cache.keeps_losses and not first_query, coords.shape[1] - skipped - first_query
+    layers = _forward(model, tokens, coords, first_query and first_query + skipped, cache, with_losses)
     for state, weights in islice(layers, 1, None):
         last = state
         yield weights[:, :, weights.shape[2] - queries :, skipped:]
     if with_losses:
-        prefix.losses = next_token_losses(model.final_norm(last[:, skipped:-1]), model.head, tokens[:, skipped:])
+        cache.losses = next_token_losses(model.final_norm(last[:, skipped:-1]), model.head, tokens[:, skipped:])
 
 
 def after_prefix(model: Decoder, prefix_tokens: Tensor, prefix_coords: Tensor) -> Continuation:
-    """Run a model on the prefix once, for any number of continuations."""
-    prefix, device = Prefix(), model.head.device
+    """Run a model on a prefix once, for any number of continuations."""
+    cache, device = KVCache(), model.head.device
     earlier = prepend_start(model.start_token, prefix_tokens[None].to(device), prefix_coords[None].to(device))
     if length := earlier[0].shape[1]:
-        for _ in _forward(model, *earlier, 0, prefix, False):
+        for _ in _forward(model, *earlier, 0, cache, False):
             pass
 
     def continuation(tokens: Tensor, coords: Tensor) -> Iterator[Tensor]:
@@ -79,7 +79,7 @@ def after_prefix(model: Decoder, prefix_tokens: Tensor, prefix_coords: Tensor) -
             torch.cat((first.expand(len(tokens), *first.shape[1:]), later.to(device)), dim=1)
             for first, later in zip(earlier, (tokens, coords), strict=True)
         ]
-        layers = _forward(model, whole[0], whole[1], length, prefix if length else Prefix(keeps_keys=False), True)
+        layers = _forward(model, whole[0], whole[1], length, cache if length else KVCache(keeps_keys=False), True)
         return (state[:, -tokens.shape[1] :] for state, _ in layers)
 
     return continuation
@@ -87,11 +87,11 @@ def after_prefix(model: Decoder, prefix_tokens: Tensor, prefix_coords: Tensor) -
 
 @torch.no_grad()
 def _forward(
-    model: Decoder, tokens: Tensor, coords: Tensor, cached: int, prefix: Prefix, needs_output: bool
+    model: Decoder, tokens: Tensor, coords: Tensor, cached: int, cache: KVCache, needs_output: bool
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield the embeddings and then each block's output, each with the attention weights of the latest block.
 
-    `prefix` has the first `cached` tokens, which are not run again if the encoding allows. With none, it is filled.
+    `cache` has the first `cached` tokens, which are not run again if the encoding allows. With none, it is filled.
     """
     first, (batch, length, _) = cached if model.allows_cache else 0, coords.shape
     weights, layers = model.head.new_zeros(batch, model.settings.heads, length - first, length), count()
@@ -101,13 +101,13 @@ def _forward(
     def observe(logits: Logits, values: Tensor) -> Tensor | None:
         layer, keys = next(layers), logits.keys
         if first:
-            keys, values = prefix.before(layer, first, keys, values)
+            keys, values = cache.before(layer, first, keys, values)
         logits, values = logits._replace(keys=keys.contiguous()), values.contiguous()
-        if not cached and prefix.keeps_keys and model.allows_cache:
-            prefix.keys.append(logits.keys)
-            prefix.values.append(values)
-        if not cached and prefix.keeps_logits:
-            prefix.logits.append(logits)
+        if not cached and cache.keeps_keys and model.allows_cache:
+            cache.keys.append(logits.keys)
+            cache.values.append(values)
+        if not cached and cache.keeps_logits:
+            cache.logits.append(logits)
         attended = []
         for start in range(0, length - first, size):
             rows, visible = slice(start, start + size), min(first + start + size, length)

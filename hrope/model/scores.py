@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from hrope.model.capture import Prefix
+from hrope.model.capture import KVCache
 from hrope.model.decoder import Decoder
 
 
@@ -31,9 +31,9 @@ class ScoreFactors:
         return cls(queries[:, :, start_length:], keys[:, :, start_length:], owners, start_keys)
 
     @classmethod
-    def left_by(cls, prefix: Prefix, model: Decoder) -> "ScoreFactors":
+    def left_by(cls, cache: KVCache, model: Decoder) -> "ScoreFactors":
         """Take the factors from a forward pass over one text that has kept its logits."""
-        layers = prefix.logits
+        layers = cache.logits
         if owners := model.channel_axes():
             queries, keys = torch.cat([each.queries for each in layers]), torch.cat([each.keys for each in layers])
             biases = [each.bias.expand(-1, queries.shape[1], -1, -1) for each in layers if each.bias is not None]

@@ -11,6 +11,7 @@ from data_modules.store import Store
 from data_modules.store.stream import TokenStream
 from data_modules.windows import document_windows
 from hrope.config import EvaluationDefaults
+from hrope.encodings.traits import Traits
 from hrope.model.capture import Continuation
 from hrope.model.text_model import TextModel
 
@@ -21,13 +22,13 @@ class Subject(TextModel, Protocol):
     seed: int
     context: int  # the length of the windows that it is measured on
     training_context: int | None  # None where that is not known
-    position_limit: int | None  # how many positions it has, if they run out
-    is_rotary: bool
-    is_additive: bool  # whether it adds a `position_table` to its embeddings
     has_corpus: bool
     corpus: Store  # the text that it is measured on, if `has_corpus`
     defaults: EvaluationDefaults
     measurements: Path  # the folder that keeps what has been measured
+
+    @property
+    def traits(self) -> Traits: ...
 
     @property
     def step(self) -> int | None: ...

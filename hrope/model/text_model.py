@@ -12,7 +12,7 @@ from data_modules.settings import Layout
 from data_modules.store.stream import TokenStream
 from hrope.config import Description
 from hrope.core.errors import HropeError
-from hrope.model.capture import Prefix
+from hrope.model.capture import KVCache
 from hrope.model.scores import ScoreFactors
 from hrope.positions.edits import edit_boundary
 
@@ -33,7 +33,7 @@ class TextModel(Protocol):
         """Whether that coordinate can change the model's output."""
 
     def attention_by_layer(
-        self, tokens: Tensor, coords: Tensor, first_query: int = 0, prefix: Prefix | None = None
+        self, tokens: Tensor, coords: Tensor, first_query: int = 0, cache: KVCache | None = None
     ) -> Iterator[Tensor]:
         """Each layer's weights [batch, heads, queries, keys], for coords [batch, time, axes] and their tokens.
 

@@ -112,6 +112,10 @@ class Labeller:
                 )
             self._rules[name] = axis.rule.load() if isinstance(axis.rule, Plugin) else RULES[axis.rule]
 
+    def density(self, axis: str) -> float:
+        """By how much that coordinate grows with each token, on average over the training text."""
+        return 1.0 if self.settings.axes[axis].rule == "reading_order" else self._densities.get(axis, 1.0)
+
     def with_rule(self, axis: str, rule: str) -> "Labeller":
         axes = self.settings.axes | {axis: self.settings.axes[axis].model_copy(update={"rule": rule})}
         return Labeller(self.settings.model_copy(update={"axes": axes}), self.lengths, self.seed)

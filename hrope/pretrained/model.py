@@ -20,8 +20,9 @@ from hrope.config import Description, EvaluationDefaults
 from hrope.core.errors import HropeError
 from hrope.core.seeds import digest
 from hrope.encodings.interface import UNROTATED
+from hrope.encodings.traits import Traits
 from hrope.model.base_models import folder_content, load, load_language_model
-from hrope.model.capture import Continuation, Prefix, next_token_losses
+from hrope.model.capture import Continuation, KVCache, next_token_losses
 from hrope.model.decoder import prepend_start
 from hrope.model.scores import ScoreFactors
 from hrope.model.subject import Subject
@@ -58,14 +59,19 @@ class Pretrained(Subject):
         self.attention_shape = self._config.num_hidden_layers, self._config.num_attention_heads
         self.start_token = start_token(self._location)
         self._start_length = int(self.start_token is not None)
-        self.position_limit: int = self._config.max_position_embeddings - self._start_length
-        self.context = min(context, self.position_limit)
-        self.is_rotary, self.is_additive = self._config.model_type != "gpt2", self._config.model_type == "gpt2"
+        self.context = min(context, self.traits.position_limit or context)
         self.has_corpus = corpus is not None
         if corpus is not None:
             self.corpus = open_store(corpus.for_evaluation(self._location), cache_dir)
             if self.corpus.encoder.tokenizer.get_vocab() != self._tokenizer.get_vocab():
                 raise HropeError(f"{self.corpus.folder} has another tokenizer than {name}. Give corpus.path= instead.")
+
+    @cached_property
+    def traits(self) -> Traits:
+        limit = self._config.max_position_embeddings - self._start_length
+        if self._config.model_type == "gpt2":
+            return Traits(is_additive=True, position_limit=limit)
+        return Traits(rotary_axes=("token",), continuous_axes=("token",), position_limit=limit)
 
     @cached_property
     def model(self) -> Any:
@@ -89,7 +95,7 @@ class Pretrained(Subject):
 
     def frequencies(self) -> dict[str, Tensor]:
         """The model's own buffer, so partial and scaled rotary encodings come out as they are applied."""
-        return {"token": self.model.base_model.rotary_emb.inv_freq} if self.is_rotary else {}
+        return {"token": self.model.base_model.rotary_emb.inv_freq} if self.traits.rotary_axes else {}
 
     def position_table(self) -> Tensor:
         return self.model.base_model.wpe.weight.detach()
@@ -133,7 +139,7 @@ class Pretrained(Subject):
         return ScoreFactors.of_text(queries, keys, self._start_length, owners)
 
     def attention_by_layer(
-        self, tokens: Tensor, coords: Tensor, first_query: int = 0, prefix: Prefix | None = None
+        self, tokens: Tensor, coords: Tensor, first_query: int = 0, cache: KVCache | None = None
     ) -> Iterator[Tensor]:
         layers, skipped = walk(self.model, *self._inputs(tokens, coords)), self._start_length
         return (weights[:, :, skipped + first_query :, skipped:] for _, weights in layers if weights is not None)

@@ -63,7 +63,7 @@ def _encoding(group: Group) -> str:
     ]
     encoding = f"is told {_listed(told)}" if told else _SCHEMES[model.scheme]
     if model.encoding:
-        encoding = f"has the encoding {model.encoding.target.rpartition('.')[2]}" + f", and {encoding}" * bool(told)
+        encoding = f"has the encoding {model.encoding.name}" + f" and {encoding}" * bool(told)
     encoding += ", in nested indices" * bool(told and model.indexing == "nested")
     return f"is grafted onto {model.graft.name}, and {encoding}" if model.graft else encoding
 

@@ -22,8 +22,8 @@ from hrope.report.findings import all_blocks, findings_table
 from hrope.report.folder import replace_files
 from hrope.report.latex import latex
 from hrope.report.opening import opening
-from hrope.report.panels import log_evaluation
 from hrope.report.sections import sections
+from hrope.report.wandb_results import log_evaluation
 from hrope.runs.manifest import installed_versions
 
 _TITLE = "How these models use position and document structure"

@@ -22,7 +22,7 @@ from hrope.core.seeds import digest
 from hrope.encodings.build import encoding_maker, shape_of
 from hrope.encodings.traits import Traits, find_traits
 from hrope.model.build import build_model
-from hrope.model.capture import Continuation, Prefix, after_prefix, attention_by_layer, next_token_losses
+from hrope.model.capture import Continuation, KVCache, after_prefix, attention_by_layer, next_token_losses
 from hrope.model.decoder import Decoder
 from hrope.model.scores import ScoreFactors
 from hrope.model.subject import Subject
@@ -85,18 +85,6 @@ class Run(Subject):
             return traits
         axes = (*traits.rotary_axes, "token")  # its base rotates by the token, with frequencies that we leave alone
         return replace(traits, rotary_axes=axes, continuous_axes=axes, interpolates=True, is_scalable=False)
-
-    @cached_property
-    def is_rotary(self) -> bool:
-        return bool(self.traits.rotary_axes)
-
-    @cached_property
-    def is_additive(self) -> bool:
-        return self.traits.is_additive
-
-    @cached_property
-    def position_limit(self) -> int | None:
-        return self.traits.position_limit
 
     def has_step(self, step: int) -> bool:
         return step in self.checkpoints
@@ -203,10 +191,10 @@ class Run(Subject):
         return generate(self, prompt, max_tokens, temperature, seed, layout)
 
     def score_factors(self, tokens: Tensor, coords: Tensor) -> ScoreFactors:
-        prefix = Prefix(keeps_logits=True)
-        for _ in self.attention_by_layer(tokens, coords[None], 0, prefix):
+        cache = KVCache(keeps_logits=True)
+        for _ in self.attention_by_layer(tokens, coords[None], 0, cache):
             pass
-        return ScoreFactors.left_by(prefix, self.model)
+        return ScoreFactors.left_by(cache, self.model)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -237,9 +225,9 @@ class Run(Subject):
         return after_prefix(self.model, prefix_tokens, prefix_coords)
 
     def attention_by_layer(
-        self, tokens: Tensor, coords: Tensor, first_query: int = 0, prefix: Prefix | None = None
+        self, tokens: Tensor, coords: Tensor, first_query: int = 0, cache: KVCache | None = None
     ) -> Iterator[Tensor]:
-        return attention_by_layer(self.model, tokens.to(self.device), coords.to(self.device), first_query, prefix)
+        return attention_by_layer(self.model, tokens.to(self.device), coords.to(self.device), first_query, cache)
 
     @torch.no_grad()
     def token_losses(self, tokens: Tensor, coords: Tensor) -> Tensor:

@@ -49,8 +49,10 @@ class Geometry(Analysis):
     perturbation: PositiveFloat = 0.1  # the deviation of each log frequency in those sets
 
     def why_not_applicable(self, subject: Subject) -> str | None:
-        if not subject.is_rotary or not any(map(subject.sees, subject.axes)):
+        if not subject.traits.rotary_axes:
             return "The model has no rotary frequencies to build the design matrix from."
+        if whole := set(subject.traits.rotary_axes) - set(subject.traits.continuous_axes):
+            return f"Its encoding takes only whole {min(whole)} coordinates, and the displacements are fractions."
         if (self.layer or 0) > subject.attention_shape[0]:
             return f"analysis.geometry.layer={self.layer}, but the model has {subject.attention_shape[0]} layers."
         return None
@@ -141,7 +143,7 @@ class Geometry(Analysis):
 def _displacements(settings: Geometry, subject: Subject) -> dict[str, Displacements]:
     prefix, phrases = settings.texts(subject)
     measurements = {}
-    for axis in filter(subject.sees, subject.axes):
+    for axis in (axis for axis in subject.axes if axis in subject.traits.rotary_axes):
         reach = settings.reach or default_reach(subject, axis, settings.prefix_tokens + settings.phrase_tokens)
         grid = tuple(np.linspace(reach / 6, reach, settings.points).round(9).tolist())
         measurements[axis] = Displacements(

@@ -83,7 +83,7 @@ class Frequencies(Measurement):
 def default_reach(subject: Subject, axis: str, used: int) -> float:
     """The largest displacement: the published 600, or what the model has met on that axis."""
     if subject.training_context is None:
-        return min(_PUBLISHED_REACH, (subject.position_limit or _PUBLISHED_REACH + used) - used)
+        return min(_PUBLISHED_REACH, (subject.traits.position_limit or _PUBLISHED_REACH + used) - used)
     documents = Sample("validation", 1, 100).documents(subject)
     windows = (window for d in documents for window in islice(subject.windows_of(d.load(), d.name), 1))
     spans = [int(np.ptp(window.true[axis].numpy())) if axis in window.true else 0 for window in windows]

@@ -1,31 +1,39 @@
 """Does attention dip some paragraphs away, at equal token distance? And deeper than in the control?"""
 
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any, Literal, Self
 
-import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from hrope.analyses.well import flags, presentation
+from hrope.analyses.well.power import with_advice
+from hrope.analyses.well.spread import spread_rows
 from hrope.analyses.well.sums import WellCells, WithinProducts
 from hrope.analyses.well.within import BINNINGS, WithinFit
 from hrope.core.errors import HropeError
 from hrope.evaluation.analysis import LOG_ATTENTION, Analysis, AxisAnalysis
 from hrope.evaluation.findings import Findings
-from hrope.evaluation.groups import Group, Pair, across, partition
-from hrope.evaluation.measurement import Measurement, Sample
+from hrope.evaluation.groups import Group, Pair
+from hrope.evaluation.groups import across as across
+from hrope.evaluation.groups import partition as partition
+from hrope.evaluation.measurement import Measurement
+from hrope.evaluation.measurement import Sample as Sample
 from hrope.evaluation.plots import ReportFigure
 from hrope.evaluation.rows import ResultRow, pooled_and_single
 from hrope.evaluation.study import Study
 from hrope.evaluation.tables import Table
 from hrope.model.subject import Subject
-from hrope.runs.run import Run
+from hrope.runs.run import Run as Run
 from hrope.stats.curves import Cells
-from hrope.stats.intervals import Estimate, Sampling, range_ratio, shortfall, value_range
+from hrope.stats.intervals import Estimate
+from hrope.stats.intervals import Sampling as Sampling
+from hrope.stats.intervals import range_ratio as range_ratio
+from hrope.stats.intervals import shortfall as shortfall
+from hrope.stats.intervals import value_range as value_range
 from hrope.stats.well import MIN_DOCUMENTS, Depth, WellRules, Wells, default_range
-from hrope.stats.within import WithinCurves
+from hrope.stats.within import WithinCurves as WithinCurves
 
 Reach = Annotated[int, Field(ge=3, le=1000)]
 _SHOWN, _MEASURED = 12, 16  # displacements, at least
@@ -97,9 +105,11 @@ class Well(AxisAnalysis):
             yield from self._sensitivity_rows(study, whole)
         for pair in pairs:
             yield from self._gap_rows(study, pair)
-        yield from self._spread_rows(study, groups, pairs)
+        yield from spread_rows(partial(self.wells, study), groups, pairs)
         for row in self.within.rows(study, groups, pairs):
-            yield from self._with_advice(row, row.quantity.removeprefix("gap")) if len(row.groups) > 1 else [row]
+            yield from (
+                with_advice(row, self.resolve, row.quantity.removeprefix("gap")) if len(row.groups) > 1 else [row]
+            )
 
     def contrast(self, study: Study, variant: ResultRow, baseline: ResultRow, arms: list[Group]) -> ResultRow:
         """U is compared on the cells and the range that all arms share. Separate ones would make a gap of their own."""
@@ -146,42 +156,10 @@ class Well(AxisAnalysis):
         wells, remarks = self.wells(study, pair.model, pair.control), flags.control_flags(pair, self.axis)
         gap, status = wells.contrast([1, -1], "u_star", self.have_wells(study, pair.model, pair.control))
         row = ResultRow(pair, "gap", gap, status=status, flags=(flags.SHARED_CELLS,) * (status == "ok") + remarks)
-        yield from self._with_advice(row)
+        yield from with_advice(row, self.resolve)
         lowest, measured = wells.contrast([1, -1], "u_min")
         row = ResultRow(pair, "gap_u_min", lowest, status=measured, flags=(flags.SHARED_CELLS, *remarks))
-        yield from [row] if status == "ok" else self._with_advice(row)
-
-    def _with_advice(self, row: ResultRow, suffix: str = "") -> list[ResultRow]:
-        """A gap; and if its interval holds zero, how many more documents and seeds it would take."""
-        if (gap := row.estimate).significant or not gap.high > gap.low:
-            return [row]
-        need = shortfall(gap, self.resolve)
-        more = {"documents": need.more_documents, "seeds": need.more_seeds if gap.n_seeds > 1 else np.nan}
-        needs = " and ".join(f"{count:,.0f} more {what}" for what, count in more.items() if count > 0)
-        what = f"about {needs}" if needs else "this much data" if need.more_documents == 0 else "no feasible study"
-        advice = (flags.ADVICE(need.limited_by, what, self.resolve),) * (gap.n_seeds > 1)
-        base = ResultRow(row.about, "", gap.blank(), self.resolve, flags=advice)
-        counts = (replace(base, quantity=f"more_{k}{suffix}", estimate=gap.blank(value=n)) for k, n in more.items())
-        return [replace(row, flags=row.flags + advice), *counts]
-
-    def _spread_rows(self, study: Study, groups: list[Group], every_pair: list[Pair]) -> Iterator[ResultRow]:
-        """The range of each model's depth over the corpora, and its ratio to the control's range."""
-        for family in partition(groups, lambda group: group.label):
-            if seeds := _common_seeds(family):
-                wells = [self.wells(study, group.at_seeds(seeds)) for group in family]
-                depth, suffix = _comparable_depth(wells, 1)
-                estimate = value_range([w.resampling for w in wells], [w.replicates(0, depth) for w in wells])
-                yield ResultRow(_across(family), "spread" + suffix, estimate)
-        for pairs in partition(every_pair, lambda pair: (pair.model.label, pair.control.label)):
-            if seeds := _common_seeds([pair.model for pair in pairs]):
-                arms = [(pair.model.at_seeds(seeds), pair.control.at_seeds(seeds)) for pair in pairs]
-                wells = [self.wells(study, *both, bootstrap=False) for both in arms]
-                depth, suffix = _comparable_depth(wells, 2)
-                tops, bottoms = ([w.replicates(condition, depth) for w in wells] for condition in range(2))
-                mismatches = next((pair.mismatches for pair in pairs if pair.mismatches), ())
-                about = Pair(_across([p.model for p in pairs]), _across([p.control for p in pairs]), mismatches)
-                ratio = range_ratio([w.resampling for w in wells], tops, bottoms)
-                yield ResultRow(about, "spread_ratio" + suffix, ratio)
+        yield from [row] if status == "ok" else with_advice(row, self.resolve)
 
     def tables(self, findings: Findings) -> Iterable[Table]:
         return presentation.tables(findings)
@@ -206,31 +184,3 @@ class AnalysisOfWells(Analysis):
 
     def why_not_applicable(self, subject: Subject) -> str | None:
         return self.well.why_not_applicable(subject)
-
-
-def _common_seeds(family: list[Group]) -> set[int]:
-    return set.intersection(*(group.seeds for group in family)) if len(family) > 1 else set()
-
-
-def _across(family: list[Group]) -> Group:
-    return across(family, " / ".join(group.corpus for group in family))
-
-
-def _comparable_depth(wells: list[Wells], conditions: int) -> tuple[Depth, str]:
-    """U* if every corpus has a well; else the lowest measured U, and the suffix that says so."""
-    everywhere = all(w.status(condition) == "ok" for w in wells for condition in range(conditions))
-    return ("u_star", "") if everywhere else ("u_min", "_u_min")
-
-
-def probe_well(run: Run) -> dict[str, float]:
-    """The depths on a few validation documents, with loose thresholds: for a dashboard, not a paper."""
-    well, documents = Well(min_documents=2), Sample("validation", 2, run.settings.probe_documents).documents(run)
-    cells, products = well.cells(run), WithinProducts(axis=well.axis)
-    measured = [sums | within for sums, within in cells.measure_with([products], run, documents)]
-    arrays = {key: np.stack([each[key] for each in measured]) for key in measured[0]}
-    sampling = Sampling(np.arange(len(measured)), draws=0)
-    rules = WellRules(min_pairs=20, min_documents=2, fit_range=default_range(run.top_frequency("paragraph")))
-    depths = {"u_min": Wells([[[Cells(arrays["sums"], arrays["counts"])]]], rules, sampling).contrast([1], "u_min")[0]}
-    for binning in BINNINGS:
-        depths[f"depth_{binning}"] = WithinCurves([[[well.within.products(arrays, binning)]]], 2, sampling).depth()
-    return {f"well_{name}": depth.value for name, depth in depths.items() if not math.isnan(depth.value)}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hrope.core.devices import widest_float
-from hrope.evaluation.attention import FromPass, Seen, labels_of
+from hrope.evaluation.attention import WindowMeasurement, WindowOutputs, labels_of
 from hrope.evaluation.measurement import Arrays
 from hrope.model.subject import Subject
 from hrope.stats.within import REACH, SIZE, AttentionSums, run_starts, window_products
@@ -54,7 +54,7 @@ class PairCells:
         return torch.bincount(self._cells, minlength=self.shape[0] * self.shape[1]).cpu().numpy().reshape(self.shape)
 
 
-class WellCells(FromPass):
+class WellCells(WindowMeasurement):
     """The summed log attention and the number of pairs in each cell: one token distance at one displacement."""
 
     axis: str
@@ -64,10 +64,10 @@ class WellCells(FromPass):
         shape = subject.context, self.displacements + 2
         return {"sums": np.zeros(shape, np.float32), "counts": np.zeros(shape, np.int32)}
 
-    def read(self, subject: Subject, seen: Seen) -> Arrays:
-        labels = labels_of(subject, seen.window, self.axis)
+    def read(self, subject: Subject, outputs: WindowOutputs) -> Arrays:
+        labels = labels_of(subject, outputs.window, self.axis)
         cells = PairCells(labels, subject.context, self.displacements, subject.device)
-        sums = cells.add_up(cells.pairs_of(seen.log_attention[None]))
+        sums = cells.add_up(cells.pairs_of(outputs.log_attention[None]))
         return {"sums": sums.cpu().numpy()[0], "counts": cells.counts()}
 
 
@@ -87,7 +87,7 @@ def within_products(log_attention: Tensor, labellings: Sequence[np.ndarray]) -> 
     return products.reshape(2, len(labellings), *heads, SIZE, SIZE), pairs
 
 
-class WithinProducts(FromPass):
+class WithinProducts(WindowMeasurement):
     """The within-query fit's sums, by [with, without] a window's first token and by [the model's own, true] labels."""
 
     axis: str
@@ -95,9 +95,9 @@ class WithinProducts(FromPass):
     def zeros(self, subject: Subject) -> Arrays:
         return {"products": np.zeros((2, 2, SIZE, SIZE)), "pairs": np.zeros((2, 2, REACH))}
 
-    def read(self, subject: Subject, seen: Seen) -> Arrays:
-        window, own = seen.window, labels_of(subject, seen.window, self.axis).numpy()
+    def read(self, subject: Subject, outputs: WindowOutputs) -> Arrays:
+        window, own = outputs.window, labels_of(subject, outputs.window, self.axis).numpy()
         true = window.true[self.axis].numpy() if self.axis in window.true else 0 * own
-        log_attention = seen.log_attention.to(summing_device(subject.device))
+        log_attention = outputs.log_attention.to(summing_device(subject.device))
         products, pairs = within_products(log_attention, [own] if np.array_equal(own, true) else [own, true])
         return {"products": products, "pairs": pairs}  # one labelling stands for both

@@ -141,7 +141,7 @@ class LeakSearch:
         try:
             sizes = _significant(probe, trial, floor) if self.outputs - known else {}
         except Crash as crash:
-            if trial.weights == "initial" and not trial.autocast:  # it need not run with made-up weights, nor in bf16
+            if trial.weights == "initial" and not trial.autocast:  # it need not run with random weights, nor in bf16
                 self.crash = self.crash or crash
             return
         for output, size in sizes.items():

@@ -1,4 +1,4 @@
-"""wandb: the results of an evaluation, and a ready dashboard."""
+"""Send an evaluation's results to wandb."""
 
 from pathlib import Path
 from typing import Any
@@ -6,13 +6,6 @@ from typing import Any
 from hrope.evaluation.engine import Results
 from hrope.runs.run import Run
 from hrope.runs.tracking import Tracker, wandb_description
-
-SECTIONS = {
-    "Loss": ("train_loss", "val_loss", "val_perplexity", "val_bits_per_byte"),
-    "Well": ("well_depth_within", "well_depth_true", "well_u_min"),
-    "Optimiser": ("learning_rate", "grad_norm"),
-    "Speed": ("tokens_per_second", "mfu"),
-}
 
 
 def log_evaluation(results: Results, out: Path, figures: dict[str, Path]) -> None:
@@ -42,29 +35,3 @@ def _headline_results(results: Results, run: Run) -> dict[str, Any]:
     rows = table[(table["run"] == run.name) & table["value"].notna() & table["x"].isna() & table["layer"].isna()]
     rows = rows.drop_duplicates(["analysis", "quantity"], keep=False)  # geometry has some for each axis
     return {"step": run.step} | {f"{row.analysis}/{row.quantity}": row.value for row in rows.itertuples()}
-
-
-def build_workspace(entity: str, project: str) -> Any:
-    """Training curves with one band over the seeds of each group, then the evaluations' tables and figures."""
-    import wandb_workspaces.reports.v2 as reports
-    import wandb_workspaces.workspaces as workspaces
-
-    def band(metric: str) -> Any:
-        return reports.LinePlot(title=metric, x="step", y=[metric], groupby_aggfunc="mean", groupby_rangefunc="minmax")
-
-    sections = [
-        workspaces.Section(name=name, panels=[band(m) for m in metrics], is_open=True)
-        for name, metrics in SECTIONS.items()
-    ]
-    evaluation = [
-        *(reports.MediaBrowser(media_keys=[f"figures/{name}"]) for name in ("well", "dose", "effects")),
-        reports.WeavePanelSummaryTable(table_name="results"),
-    ]
-    return workspaces.Workspace(
-        entity=entity,
-        project=project,
-        name="hrope",
-        sections=[*sections, workspaces.Section(name="Evaluation", panels=evaluation, is_open=True)],
-        settings=workspaces.WorkspaceSettings(x_axis="step"),
-        runset_settings=workspaces.RunsetSettings(groupby=[workspaces.Metric("Group")]),
-    )

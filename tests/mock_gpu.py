@@ -1,4 +1,4 @@
-"""A stand-in for a CUDA or Apple GPU.
+"""A mock for a CUDA or Apple GPU.
 
 Every tensor really stays on the CPU, so the numbers are real. But one that was "moved" reports the GPU as its
 device and is held to that device's rules. This checks no kernel and no compilation, and says nothing of speed.
@@ -83,7 +83,7 @@ def _no_triton(*_, **__):
 
 
 @contextmanager
-def stand_in(kind, name="NVIDIA H100 80GB HBM3", capability=(9, 0), memory=80e9):
+def mock_gpu(kind, name="NVIDIA H100 80GB HBM3", capability=(9, 0), memory=80e9):
     """Make torch and Lightning find a "cuda" or "mps" device. It has no compiler, and its autocast is the CPU's."""
     answers = {
         "cuda": {

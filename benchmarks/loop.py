@@ -14,6 +14,7 @@ import pytorch_lightning as pl
 from benchmarks.harness import Finding, settings_for
 from benchmarks.step import steps
 from hrope.training.fit import Training
+from hrope.training.hardware import choose_hardware
 from hrope.training.plan import plan_job
 
 _ROUNDS = 7
@@ -36,7 +37,7 @@ def _speeds(scratch: Path, model: str) -> np.ndarray:
     overrides = f"model={model}", f"steps={(1 + _ROUNDS) * length + 1}", "validation_windows=1", "logger.mode=offline"
     settings = settings_for(scratch, "scale=laptop", *overrides)
     alternate = _Alternate(steps(True, settings, settings.corpus.vocab_size, settings.batch_size, 1, "cpu"))
-    training = Training(plan_job(settings), probe=None)
+    training = Training(plan_job(settings), choose_hardware(settings), probe=None)
     training.trainer.callbacks.insert(0, alternate)  # type: ignore[attr-defined]
     training.run()
     bare, real = np.diff(alternate.clock[:-1]).reshape(-1, length, 2).sum(axis=1)[1:].T

@@ -90,4 +90,4 @@ def with_declared_axes(settings: ModelSettings) -> ModelSettings:
         axis: AxisSettings(share=axis in declared, rule=rule if axis in (*declared, "token") else "none")
         for axis, rule in rules.items()
     }
-    return ModelSettings(**dict(settings) | {"axes": axes})
+    return ModelSettings.model_validate(dict(settings) | {"axes": axes})

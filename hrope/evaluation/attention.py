@@ -83,7 +83,7 @@ class WindowMeasurement(PerDocument):
         return False
 
     def needs(self, subject: Subject) -> Literal["attention", "cache", "losses"] | None:
-        """ "cache" includes the attention. With None, the model is not run for this measurement."""
+        """What the pass must give it. A KV cache comes with the attention. With None, the model is not run."""
         return "attention"
 
     def zeros(self, subject: Subject) -> Arrays:

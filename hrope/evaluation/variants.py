@@ -10,7 +10,7 @@ from hrope.evaluation.groups import Group, Labels, as_written, assignment, corpu
 from hrope.runs.identity import flatten
 
 _CORPUS_KEYS = set(CorpusSettings.model_fields) - OPERATIONAL | {"name"}
-# A scale, a recipe or an encoding is compared as a whole: with the settings that begin so, which are those that it gives.
+# A scale, a recipe or an encoding is compared as a whole: with the settings that it gives, which begin so.
 _PRESETS = {
     "encoding": ("model.encoding", "model.scheme", "model.axes"),
     "recipe": ("model.activation", "model.zero_init", "optim.schedule", "optim.stable", "optim.final", "optim.muon"),

@@ -95,10 +95,8 @@ class Recorder(Checkpoint):
         self._out_of_time = False  # whether trainer.max_time has passed, which only interrupts the run
         self._row: MetricsRow = {}
         self._validated: Weights | None = None  # from a validation until the end of its step
-        named = (
-            job.settings.optim.target,
-            job.settings.model.outside_encoding and job.settings.model.outside_encoding.name,
-        )
+        optimizer, encoding = job.settings.optim.target, job.settings.model.outside_encoding
+        named = [optimizer, encoding.name if encoding else None]
         # The outside code that could change the model, as an error message names it.
         self._suspects = " or ".join([*map(in_short, job.settings.active_callbacks), *filter(None, named)])
         self._host_group: Any = None

@@ -98,6 +98,11 @@ def as_on_a_mac():
     hrope.launch.processes.sys = SimpleNamespace(platform="darwin", stdout=sys.stdout)
 
 
+def test_the_quick_scale_can_be_swept_beside_another(cli, tiny):
+    cli("train", "-m", *tiny[1:], "steps=1", "model.context=32", "scale=quick,tiny").succeeded()
+    assert sorted(m["config"]["recipe_name"] for m in manifests(cli)) == ["fast", "standard"]
+
+
 def test_two_jobs_under_ddp_give_exactly_two_runs(cli, tiny):
     output = cli("train", "-m", *tiny, "seed=0,1", "trainer.devices=2", "trainer.accelerator=cpu").succeeded()
     assert output.count("Training runs/") == 2 and [m["status"] for m in manifests(cli)] == ["finished"] * 2

@@ -11,6 +11,7 @@ from data_modules.heldout import Window
 from hrope.analyses.well import AnalysisOfWells
 from hrope.analyses.well.flags import TOO_FEW_DOCUMENTS
 from hrope.analyses.well.sums import summing_device, within_products
+from hrope.evaluation.analysis import LOG_ATTENTION
 from hrope.evaluation.attention import WindowHooks, WindowMeasurement, WindowOutputs, floored_log, labels_of
 from hrope.evaluation.boundaries import Editor, choose_sites
 from hrope.evaluation.findings import Findings
@@ -87,6 +88,7 @@ class HeadProducts(WindowMeasurement):
 
 class Heads(AnalysisOfWells):
     name = "heads"
+    title, units = "Which layers and heads carry the effects?", {"": LOG_ATTENTION}
 
     def measurements(self, subject: Subject) -> list[Measurement]:
         return [HeadProducts(axis=self.axis, drop_first_token=self.well.first_token == "drop")]
@@ -135,4 +137,4 @@ class Heads(AnalysisOfWells):
                     ax.locator_params(nbins="auto", integer=True, min_n_ticks=1)
                 figure.colorbar(image, ax=axes, label=name, aspect=25)
                 caption = f"The {name} of each head, at each model's first seed. It is exploratory."
-                yield ReportFigure(f"heads_{quantity}", caption, figure, in_appendix=True)
+                yield ReportFigure(f"heads_{quantity}", caption, figure)

@@ -42,6 +42,7 @@ def run(jobs: list[tuple[str, TrainSettings]], overrides: list[str], launcher: D
     argv = ["--multirun", *overrides, f"hydra.sweep.dir={quoted(str(folder))}"]
     jobs_at_once = min(effective_n_jobs(launcher.n_jobs), len(jobs)) if kind == "joblib" else 1
     if kind == "joblib":
+        argv += ["hydra/launcher=joblib"]  # it may be the choice of just the first of several scales
         argv += [f"hydra.launcher.n_jobs={jobs_at_once}", "hydra.launcher.batch_size=1"]
     sweep = Sweep(folder, [name for name, _ in jobs], kind, jobs_at_once, os.getpid())
 

@@ -46,7 +46,6 @@ class ReportFigure:
     name: str
     caption: str
     figure: Figure
-    in_appendix: bool = False
 
 
 class Palette:

@@ -54,6 +54,8 @@ class Sweep:
             signal.signal(signal.SIGINT, self.stop)
         if self.outcome(number) is None and not self.is_stopping():
             log.info("Job %d of %d: %s", number + 1, len(self.names), self.names[number])
+            if self.jobs_at_once > 1:  # their progress bars would overwrite each other
+                settings = settings.model_copy(update={"trainer": settings.trainer | {"enable_progress_bar": False}})
             with self.own_devices(TrainerOptions.of(settings).device_count) as environment:
                 outcome, received = launch(settings, environment, self.jobs_at_once, self.is_stopping)
             if outcome.status == "failed":

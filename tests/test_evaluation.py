@@ -51,7 +51,7 @@ def test_a_shared_pass_over_padded_batches_gives_what_each_analysis_gives_alone(
     np.testing.assert_allclose(shared["value"], alone["value"], atol=1e-4)
     batches = [coords for coords, first_query in passes if len(coords) > 1 and not first_query]
     assert len(batches) == (2 if model == "random_axial" else 1)  # the second is fed the true labels
-    assert len(batches[0]) > 4 and not batches[0][:, -1].any(dim=1).all()  # some window was padded
+    assert len(batches[0]) > 4 and (batches[0][:, -1] == batches[0][:, -2]).all(dim=1).any()  # some window was padded
 
 
 def test_every_layer_is_written_to_the_same_tensor(trained):

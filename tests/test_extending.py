@@ -181,8 +181,6 @@ def test_the_installed_wheel_studies_a_fourth_axis_in_an_empty_folder(tmp_path):
     )
     run(tmp_path / "env/bin/hrope-evaluate", *options, **place)
     gaps = pd.read_csv(work / "reports/latest/results.csv").query("control == 'random_sections'").set_index("quantity")
-    assert (
-        gaps.loc["gap_u_min", ["axis", "status"]].tolist() == ["section", "ok"]
-        and "not matched" not in gaps.loc["gap", "note"]
-    )
+    assert gaps.loc["gap_u_min", ["axis", "status"]].tolist() == ["section", "ok"]
+    assert "not comparable" not in set(gaps["verdict"])
     assert len(json.loads(next(work.glob("runs/sections*/run.json")).read_text())["config"]["model"]["axes"]) == 4

@@ -30,9 +30,9 @@ def test_the_parts_of_a_score_sum_to_the_logit_that_training_uses(sharp, monkeyp
     run, logits = hrope.load_run(sharp(f"model={model}")), []
     (tokens, coords), attend = run.encode(TEXT), torch.nn.functional.scaled_dot_product_attention
 
-    def watch(queries, keys, values, mask=0, **options):
-        logits.append((queries @ keys.mT / queries.shape[-1] ** 0.5 + mask).detach().tril())
-        return attend(queries, keys, values, **options or {"attn_mask": mask})
+    def watch(queries, keys, values, mask=None, **options):
+        logits.append((queries @ keys.mT / queries.shape[-1] ** 0.5 + (0 if mask is None else mask)).detach().tril())
+        return attend(queries, keys, values, mask, **options)
 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watch)
     run.model(tokens[None], coords[None])

@@ -94,7 +94,7 @@ def test_another_optimiser_is_refused_beside_muon():
 def test_without_a_number_of_steps_the_clock_decides_when_to_save(tiny, tmp_path, monkeypatch, seconds, saves):
     steps, publish = [], recorder.RunFiles.publish
     monkeypatch.setattr(recorder, "_SECONDS_BETWEEN_SAVES", seconds)
-    monkeypatch.setattr(recorder.RunFiles, "publish", lambda self, *a: steps.append(a[0]) or publish(self, *a))
+    monkeypatch.setattr(recorder.RunFiles, "publish", lambda self, *a: steps.append(a[0].step) or publish(self, *a))
     options = "steps=6", "log_every=2", "validate_every=2", "checkpoint_every=null", f"run_root={tmp_path}"
     folder = Path(train(settings_of(*tiny, *options)).detail)
     assert steps == saves and manifest(folder)["status"] == "finished"

@@ -196,7 +196,7 @@ def mismatches(model: Subject, control: Subject) -> list[str]:
     against_flat = has_encoding == [True, False] and not any(map(control.sees, axes - {"token"}))
 
     def by_design(key: str) -> bool:
-        if key.startswith("model.encoding") or (key.endswith(".share") and against_flat):
+        if key.startswith("model.encoding") or (key.startswith("model.axes.") and against_flat):
             return against_flat
         if not key.startswith("model.axes."):
             return key == "model.scheme" or (key == "model.indexing" and flat)

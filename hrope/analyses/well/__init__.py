@@ -16,24 +16,15 @@ from hrope.core.errors import HropeError
 from hrope.evaluation.analysis import LOG_ATTENTION, Analysis, AxisAnalysis
 from hrope.evaluation.findings import Findings
 from hrope.evaluation.groups import Group, Pair
-from hrope.evaluation.groups import across as across
-from hrope.evaluation.groups import partition as partition
 from hrope.evaluation.measurement import Measurement
-from hrope.evaluation.measurement import Sample as Sample
 from hrope.evaluation.plots import ReportFigure
 from hrope.evaluation.rows import ResultRow, pooled_and_single
 from hrope.evaluation.study import Study
 from hrope.evaluation.tables import Table
 from hrope.model.subject import Subject
-from hrope.runs.run import Run as Run
 from hrope.stats.curves import Cells
 from hrope.stats.intervals import Estimate
-from hrope.stats.intervals import Sampling as Sampling
-from hrope.stats.intervals import range_ratio as range_ratio
-from hrope.stats.intervals import shortfall as shortfall
-from hrope.stats.intervals import value_range as value_range
 from hrope.stats.well import MIN_DOCUMENTS, Depth, WellRules, Wells, default_range
-from hrope.stats.within import WithinCurves as WithinCurves
 
 Reach = Annotated[int, Field(ge=3, le=1000)]
 _SHOWN, _MEASURED = 12, 16  # displacements, at least

@@ -17,7 +17,7 @@ from hrope.evaluation.boundaries import choose_sites
 from hrope.evaluation.measurement import PerDocument, Sample
 from hrope.model.capture import attention_by_layer
 from hrope.model.transformer import Transformer
-from hrope.runs.run import load_run
+from hrope.runs.discovery import load_run
 from hrope.training.job import train
 
 

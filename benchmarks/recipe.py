@@ -60,7 +60,8 @@ class Contender:
 
     @torch.no_grad()
     def validation_loss(self) -> float:
-        return float(sum(map(self._summed_loss, self.data.val_dataloader()))) / self.data.validation_targets
+        batches = list(self.data.val_dataloader())
+        return float(sum(map(self._summed_loss, batches)) / sum((batch.targets >= 0).sum() for batch in batches))
 
 
 def _time_to(what: str, ours: Contender, target: float, seconds: float, high: float = float("inf")) -> Finding:

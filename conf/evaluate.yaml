@@ -1,7 +1,7 @@
 defaults:
   - _self_
   - common
-  - analysis: [loss, well, interventions, dose, shuffle, substitution, corpus_stats, heads]
+  - analysis: [loss, well, interventions, dose, shuffle, substitution, corpus_stats, heads, task]
   - corpus: null  # each run's own
   - logger: wandb
 

@@ -15,11 +15,9 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from data_modules.store import Store
 from data_modules.store.stream import TokenStream
-from data_modules.windows import Feed, check_trainable, training_start, validation_starts
+from data_modules.windows import IGNORED, Feed, check_trainable, training_start, validation_starts
 from hrope.core.errors import HropeError
 from hrope.core.processes import STOP_SIGNALS
-
-IGNORED = -100
 
 
 class Batch(NamedTuple):
@@ -87,16 +85,16 @@ class ValidationBatches(Dataset[Batch]):
     Every rank must take the same number of batches, so a short share ends in one without targets.
     """
 
-    def __init__(self, stream: TokenStream, feed: Feed, plan: BatchPlan, starts: list[int]) -> None:
-        self.stream, self.feed, self.plan, self.starts = stream, feed, plan, starts
+    def __init__(self, make: Callable[[list[int]], Any], plan: BatchPlan, items: list[int]) -> None:
+        self.make, self.plan, self.items = make, plan, items
 
     def __len__(self) -> int:
-        return math.ceil(len(self.starts) / (self.plan.world_size * self.plan.micro_batch_size))
+        return math.ceil(len(self.items) / (self.plan.world_size * self.plan.micro_batch_size))
 
     def __getitem__(self, index: int) -> Batch:
         plan, size = self.plan, self.plan.micro_batch_size
-        mine = self.starts[plan.rank :: plan.world_size][index * size : (index + 1) * size]
-        batch = _batch(self.stream, self.feed, plan.context, [(start, ("validation", start)) for start in mine or [0]])
+        mine = self.items[plan.rank :: plan.world_size][index * size : (index + 1) * size]
+        batch = self.make(mine or [0])
         return batch if mine else batch._replace(targets=torch.full_like(batch.targets, IGNORED))
 
 
@@ -147,11 +145,23 @@ class CorpusDataModule(pl.LightningDataModule):
     torch.Size([4, 256, 3])
     """
 
+    repeated_share = 0.0  # of the test examples, those that are also trained on. A store leaves such documents out
+
     def __init__(self, store: Store, feed: Feed, plan: BatchPlan, validation_windows: int | None) -> None:
         super().__init__()
         self.store, self.feed, self.plan, self._given_plan = store, feed, plan, plan
-        self.training = MicroBatches(store, feed, plan)
-        self._starts = validation_starts(len(self._validation), plan.context, validation_windows)
+        self.training, self._validated = self._training_batches(), self._validation_items(validation_windows)
+
+    def _training_batches(self) -> Any:
+        return MicroBatches(self.store, self.feed, self.plan)
+
+    def _validation_items(self, most: int | None) -> list[int]:
+        """The starts of the validation windows."""
+        return validation_starts(len(self._validation), self.plan.context, most)
+
+    def _validation_batch(self, items: list[int]) -> Any:
+        windows = [(start, ("validation", start)) for start in items]
+        return _batch(self._validation, self.feed, self.plan.context, windows)
 
     def setup(self, stage: str) -> None:
         """Fit the plan to the Trainer. One that does not accumulate gets the plan's accumulation."""
@@ -185,20 +195,14 @@ class CorpusDataModule(pl.LightningDataModule):
         )
 
     def val_dataloader(self) -> DataLoader[Batch]:
-        batches = ValidationBatches(self._validation, self.feed, self.plan, self._starts)
+        batches = ValidationBatches(self._validation_batch, self.plan, self._validated)
         return DataLoader(batches, batch_size=None, sampler=_InOrder(len(batches)))
 
     @property
     def _validation(self) -> TokenStream:
         return self.store.split("validation").stream
 
-    @property
-    def validation_targets(self) -> int:
-        """How many tokens a whole validation predicts, over all ranks."""
-        return sum(min(self.plan.context, len(self._validation) - 1 - start) for start in self._starts)
-
-    @property
-    def validation_bytes(self) -> int:
-        """The bytes of text in those tokens."""
-        sizes = self._validation.sizes
-        return sum(int(sizes[start + 1 : start + 1 + self.plan.context].sum()) for start in self._starts)
+    def bytes_of_validation(self, targets: int) -> int | None:
+        """The bytes of text in a validation's targets, over all ranks. None if it was cut short of the whole."""
+        sizes = [self._validation.sizes[start + 1 : start + 1 + self.plan.context] for start in self._validated]
+        return sum(int(own.sum()) for own in sizes) if targets == sum(map(len, sizes)) else None

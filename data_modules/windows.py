@@ -10,6 +10,7 @@ from hrope.core.errors import HropeError
 from hrope.core.seeds import derive_rng
 
 SHORTEST_TAIL = 64
+IGNORED = -100  # a target that does not count in the loss
 
 # (stream, start, stop, what the window's random labels derive from) -> coordinates [time, axes]
 Feed = Callable[[TokenStream, int, int, tuple[int | str, ...]], np.ndarray]

@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from hrope.positions.rotary import HierarchicalRotary
     from hrope.pretrained.model import load_pretrained
     from hrope.report.attention import plot_attention
-    from hrope.runs.run import Run, load_run
+    from hrope.runs.discovery import load_run
+    from hrope.runs.run import Run
     from hrope.training.module import LanguageModel
 
 __all__ = [
@@ -49,7 +50,7 @@ _HOMES = {
     "check_encoding": "hrope.encodings.audit",
     "figures": "hrope.api",
     "load_pretrained": "hrope.pretrained.model",
-    "load_run": "hrope.runs.run",
+    "load_run": "hrope.runs.discovery",
     "plot_attention": "hrope.report.attention",
 }
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from hrope.training.module import LanguageModel
 
 Runs = str | Path | Sequence[str | Path] | None
-Analyses = str | Sequence[str] | Mapping[str, Mapping[str, Any]]
+Analyses = str | Sequence[str] | Mapping[str, Mapping[str, Any]] | None
 
 
 # The keys of `train.py` that describe its Trainer and its run folder.
@@ -53,11 +53,12 @@ def build(*overrides: str) -> "tuple[LanguageModel, CorpusDataModule]":
     return build_parts(plan_job(settings), settings.micro_batch_size or settings.batch_size, world_size=1)
 
 
-def analyze(runs: Runs, analysis: Analyses = "well", **settings: Any) -> pd.DataFrame:
+def analyze(runs: Runs, analysis: Analyses = None, **settings: Any) -> pd.DataFrame:
     """The results table of `evaluate.py`, for the runs below one folder or several.
 
-    `analysis` is a name, several, or a dict from names to their settings. Further keywords are
-    those of `evaluate.py` (`split="validation"`) or of the chosen analyses (`min_pairs=500`).
+    `analysis` is a name, several, or a dict from names to their settings. By default it is "well", or "task" for
+    runs on a task. Further keywords are those of `evaluate.py` (`split="validation"`) or of the chosen analyses
+    (`min_pairs=500`).
 
     >>> hrope.analyze(folder, "loss", max_documents=8)["quantity"].unique().tolist()
     ['loss', 'perplexity', 'bits_per_byte']
@@ -65,7 +66,7 @@ def analyze(runs: Runs, analysis: Analyses = "well", **settings: Any) -> pd.Data
     return _evaluate(runs, analysis, settings).table
 
 
-def figures(runs: Runs, analysis: Analyses = "well", **settings: Any) -> dict[str, Figure]:
+def figures(runs: Runs, analysis: Analyses = None, **settings: Any) -> dict[str, Figure]:
     """The report's figures by name, for the same arguments as `analyze`.
 
     >>> hrope.figures(folder, "loss", max_documents=8)["training"].savefig("training.pdf")
@@ -74,7 +75,7 @@ def figures(runs: Runs, analysis: Analyses = "well", **settings: Any) -> dict[st
 
 
 def _evaluate(runs: Runs, analysis: Analyses, settings: dict[str, Any]) -> Results:
-    names = [analysis] if isinstance(analysis, str) else list(analysis)
+    names = ["well", "task"] if analysis is None else [analysis] if isinstance(analysis, str) else list(analysis)
     chosen = {name: dict(analysis[name]) if isinstance(analysis, Mapping) else {} for name in names}
     general = {key: str(value) if isinstance(value, Path) else value for key, value in settings.items()}
     for name in chosen.keys() & NAMES:
@@ -88,7 +89,7 @@ def _evaluate(runs: Runs, analysis: Analyses, settings: dict[str, Any]) -> Resul
                 general.pop(key, None)
     places = runs if runs is None else [str(runs)] if isinstance(runs, str | Path) else list(map(str, runs))
     parsed = parse_settings(EvaluateSettings, general | {"runs": places, "analysis": chosen})
-    results = evaluate(parsed, choose_analyses(parsed.analysis))
+    results = evaluate(parsed, choose_analyses(parsed.analysis), by_default=analysis is None)
     for warning in results.warnings:
         logging.getLogger("hrope").warning("%s", warning)
     return results

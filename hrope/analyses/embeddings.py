@@ -47,7 +47,7 @@ def describe_table(table: np.ndarray) -> dict[Key, float]:
 
 
 class Embeddings(Analysis):
-    name = "embeddings"
+    name, reads = "embeddings", ("text", "a task")
     title = "What does the table of positions look like?"
     titles = {
         "variance_in_two_components": "share of the variance in two principal components",

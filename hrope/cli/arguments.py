@@ -68,12 +68,19 @@ def parse_arguments(argv: list[str]) -> Arguments:
     if flags and not informing:
         raise HropeError(f"Cannot read '{flags[0]}'. Settings are written key=value, without dashes. See --help.")
     overrides = [_prepare(word, multirun) for word in rest if word not in flags]
+    overrides += task_scale(overrides)
     if known.config_dir is not None:
         folder = Path(known.config_dir).expanduser().resolve()
         if not folder.is_dir():
             raise HropeError(f"--config-dir {known.config_dir} is no folder.")
         overrides.append(f"hydra.searchpath=[{quoted(f'file://{folder}')}]")
     return Arguments(overrides, multirun, flags)
+
+
+def task_scale(overrides: list[str]) -> list[str]:
+    """The override that gives a task its own scale, unless another is named."""
+    given = dict(override.lstrip("+").partition("=")[::2] for override in overrides)
+    return ["scale=task"] * (given.get("task", "null") != "null" and "scale" not in given)
 
 
 def quoted(text: str) -> str:

@@ -71,6 +71,8 @@ def plain(config: DictConfig) -> dict[str, Any]:
         if data["corpus"]["source"] not in ("text", "segmented"):
             raise HropeError(f"corpora= reads your own files. Give corpus=text, not corpus={data['corpus']['name']}.")
         data["corpus"] |= _one_of_the_corpora(entry)
+    if isinstance(data.get("task"), str):
+        data["corpus"] = {"name": data["task"].rpartition(".")[2]}
     return dict(unescaped(data))
 
 
@@ -118,10 +120,12 @@ def combinations(axes: Mapping[str, list[str]]) -> list[list[str]]:
 
 
 def refuse_idle_settings(arguments: Arguments, data: Mapping[str, Any] | DictConfig) -> None:
-    """A prepared store and a pretrained model have settings of their own, so the user's would be ignored."""
+    """A prepared store, a task and a pretrained model have settings of their own, so the user's would be ignored."""
     has_store, has_base = (data.get("corpus") or {}).get("store") is not None, data.get("graft") is not None
     has_encoding = data.get("encoding") or (data.get("model") or {}).get("encoding")
     for key in arguments.keys():  # noqa: SIM118
+        if data.get("task") and re.fullmatch(r"corpus(\..*)?|corpora|graft|model\.context", key):
+            raise HropeError(f"{key} has no effect with task=, whose examples replace the corpus and set the context.")
         if has_store and key.startswith("corpus.") and key != "corpus.store":
             raise HropeError(f"{key} has no effect on a prepared store. Give it to hrope-prepare instead.")
         if has_base and re.fullmatch(_GIVEN_BY_A_BASE, key):

@@ -31,7 +31,7 @@ def main(argv: list[str]) -> int:
 
     out = Path(settings.out).expanduser()
     check_writable(out)
-    results = evaluate(settings, choose_analyses(settings.analysis))
+    results = evaluate(settings, choose_analyses(settings.analysis), by_default="analysis" not in arguments.keys())  # noqa: SIM118
     report = write_report(results, out)
     print_report(results)
     for warning in results.warnings:

@@ -94,6 +94,7 @@ class LoggerSettings(Settings):
 class TrainSettings(Settings):
     model: ModelSettings = ModelSettings()
     corpus: CorpusSettings = CorpusSettings()
+    task: str | None = None  # a built-in task, or a function's dotted name, in place of the corpus
     optim: OptimSettings = OptimSettings()
     seed: Seed = 0  # of the initial weights, the batches, the dropout and any random labels
     steps: Annotated[PositiveInt, Field(le=10**9)] = 5000  # updates of the weights
@@ -149,11 +150,12 @@ class TrainSettings(Settings):
 
     @property
     def outside_code(self) -> list[Plugin]:
-        """The encoding, label rules, optimiser and callbacks whose source is part of the identity.
+        """The encoding, label rules, task, optimiser and callbacks whose source is part of the identity.
 
         That leaves out torch's and Lightning's own, so that a run is still found after an upgrade.
         """
-        named = plugins_in([self.optim.model_dump(), self.active_callbacks])
+        task = {"_target_": self.task} if self.task and "." in self.task else None
+        named = plugins_in([task, self.optim.model_dump(), self.active_callbacks])
         return [*self.model.plugins, *(p for p in named if not p.target.startswith(("torch.", "pytorch_lightning.")))]
 
     @field_validator("trainer")

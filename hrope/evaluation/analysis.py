@@ -36,10 +36,21 @@ class Analysis(Settings):
     table: ClassVar[tuple[str, ...]] = ()  # the columns of its table; by default every single number has a line
     terms: ClassVar[dict[str, str]] = {}  # the words of its verdicts and figures that a newcomer needs explained
     changes_with_training: ClassVar[bool] = True
+    reads: ClassVar[tuple[str, ...]] = ("text",)  # what the models that it measures were trained on: text, or a task
+    x_title: ClassVar[str] = ""  # such as "at size {:g}", if each x is a result of its own and no point of a curve
 
     def with_shared_settings(self, others: Iterable["Analysis"]) -> Self:
         """This analysis, having taken from the other chosen ones any settings that it shares with them."""
         return self
+
+    def suits(self, subject: Subject) -> bool:
+        return ("a task" if subject.task else "text") in self.reads
+
+    def obstacle(self, subject: Subject) -> str | None:
+        if not self.suits(subject):
+            other = "analysis=task" if subject.task else "another analysis, such as loss"
+            return f"This analysis is for models that were trained on {self.reads[0]}. Choose {other}."
+        return self.why_not_applicable(subject)
 
     def why_not_applicable(self, subject: Subject) -> str | None:
         """The reason that this analysis cannot be made of a model, or None. Most analyses need text."""
@@ -76,7 +87,8 @@ class Analysis(Settings):
         """The first row less the second. `arms` are the groups of both in turn, at the seeds that all have."""
         seeds = arms[0].seeds
         columns = ([s.seed in seeds for s in row.groups[0].subjects] for row in (variant, baseline))
-        return ResultRow(arms[0], variant.quantity, difference(variant.estimate, baseline.estimate, *columns))
+        estimate = difference(variant.estimate, baseline.estimate, *columns)
+        return ResultRow(arms[0], variant.quantity, estimate, variant.x)
 
     def figures(self, findings: Findings) -> Iterable[ReportFigure]:
         return ()

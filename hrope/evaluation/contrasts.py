@@ -14,11 +14,13 @@ OTHER_TEXT = caveat("other_text", "the variants are measured on different texts 
 
 def contrast_rows(study: Study, analysis: Analysis, rows: list[ResultRow]) -> Iterator[ResultRow]:
     """A `<quantity>_contrast` for each of an analysis's pooled `rows` that a baseline has too."""
-    by_group: dict[tuple[str, str], dict[tuple[str, ...], ResultRow]] = {}
+    by_group: dict[tuple[str, str], dict[tuple[object, ...], ResultRow]] = {}
     for row in rows:
-        if not row.single and row.x is None and row.status != "not_applicable" and analysis.compares(row.quantity):
+        stands_alone = row.x is None or analysis.x_title
+        if not row.single and stands_alone and row.status != "not_applicable" and analysis.compares(row.quantity):
             model, *control = row.groups
-            by_group.setdefault(model.key, {})[row.quantity, *(c.first.description.model for c in control)] = row
+            names = (other.first.description.model for other in control)
+            by_group.setdefault(model.key, {})[row.quantity, row.x, *names] = row
     for comparison in study.comparisons:
         variant, baseline = by_group.get(comparison.variant, {}), by_group.get(comparison.baseline, {})
         for key in variant:

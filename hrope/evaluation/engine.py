@@ -58,13 +58,16 @@ class Results:
         return [*(f"Left out {folder}: {why}" for folder, why in self.left_out.items()), *self.notices]
 
 
-def evaluate(settings: EvaluateSettings, analyses: Mapping[str, Analysis]) -> Results:
+def evaluate(settings: EvaluateSettings, analyses: Mapping[str, Analysis], by_default: bool = False) -> Results:
+    """`by_default`: the user has named no analyses, so those that suit none of the models are left out."""
     devices = choose_devices(settings.device, settings.workers)
     places, text = settings.run_folders, (settings.pretrained_context, settings.corpus, settings.cache_dir)
     runs, left_out = find_runs(places, settings.main_checkpoint, settings.allow_code) if places else ([], {})
     for run in runs:
         _move_to_corpus(run, settings)
     study = Study([*runs, *([Pretrained(settings.pretrained, *text)] if settings.pretrained else [])], settings)
+    if by_default:
+        analyses = {name: each for name, each in analyses.items() if any(each.suits(g.first) for g in study.groups)}
     study.notices += share_documents(study.groups, settings.split)
     over_steps = {name: analysis for name, analysis in analyses.items() if analysis.changes_with_training}
     earlier = list(_at_other_checkpoints(study, runs))
@@ -91,7 +94,7 @@ def evaluate(settings: EvaluateSettings, analyses: Mapping[str, Analysis]) -> Re
 
 
 def _applicable(groups: list[Group], analysis: Analysis) -> list[Group]:
-    return [group for group in groups if analysis.why_not_applicable(group.first) is None]
+    return [group for group in groups if analysis.obstacle(group.first) is None]
 
 
 def _tasks(study: Study, analyses: Mapping[str, Analysis]) -> Iterator[Task]:
@@ -107,14 +110,16 @@ def _records(study: Study, analyses: Mapping[str, Analysis]) -> Iterator[dict[st
         skipped = [
             ResultRow(group, "", Estimate(), status="not_applicable", flags=(NOT_APPLICABLE(why),))
             for group in study.groups
-            if (why := analysis.why_not_applicable(group.first))
+            if (why := analysis.obstacle(group.first))
         ]
         for row in (*rows, *contrast_rows(study, analysis, rows), *skipped):
             axis = getattr(analysis, "axis", "") if row.axis is None else row.axis
             unit, plain = analysis.unit_of(row.quantity), row.quantity.removesuffix("_gap")
+            at = analysis.x_title.format(row.x) if row.x is not None else ""
             yield row.record(study) | {
                 **{"analysis": name, "split": study.settings.split, "axis": axis, "unit": unit},
-                **{"title": analysis.title_of(row.quantity), "is_titled": plain in analysis.titles},
+                **{"title": f"{analysis.title_of(row.quantity)} {at}".strip(), "is_titled": plain in analysis.titles},
+                **{"at": at, "stands_alone": row.x is None or bool(at)},
                 "signed": len(row.groups) > 1 or unit == LOG_ATTENTION or "_minus_" in row.quantity,
             }
 
@@ -161,6 +166,8 @@ def _at_other_checkpoints(study: Study, runs: list[Run]) -> Iterator[Study]:
 def _move_to_corpus(run: Run, settings: EvaluateSettings) -> None:
     """Measure a run on the corpus that is asked for, if any, under its own tokenizer and without its training text."""
     store = run.corpus
+    if settings.corpus is not None and run.task:
+        raise HropeError(f"corpus= is for runs on text, and {run.name} was trained on a task. Leave it out of runs=.")
     if settings.corpus is not None:
         tokenizer = run.training_corpus.folder / TOKENIZER_FILE
         store = open_store(settings.corpus.for_evaluation(str(tokenizer)), settings.cache_dir)

@@ -60,7 +60,8 @@ class Palette:
         others = sorted(families.keys() - _COLOURS.keys())
         for name, variants in families.items():
             colour = _COLOURS.get(name) or _SPARE_COLOURS[others.index(name) % len(_SPARE_COLOURS)]
-            for index, label in enumerate(variants):
+            # Once the spare colours are used up, they come again with another line.
+            for index, label in enumerate(variants, others.index(name) // len(_SPARE_COLOURS) if name in others else 0):
                 line, marker = _VARIANTS[index % len(_VARIANTS)]
                 self._styles[label] = {"color": colour, "linestyle": line, "marker": marker}
 
@@ -160,9 +161,9 @@ def quantity_figure(
 
 def forest(results: Sequence[tuple[str, Any]], palette: Palette) -> Figure:
     """A point and an interval for each labelled line of the results, in a panel for each quantity."""
-    effects: dict[tuple[str, str], list[tuple[str, Any]]] = {}
+    effects: dict[tuple[str, ...], list[tuple[str, Any]]] = {}
     for label, row in results:
-        effects.setdefault((row.analysis, row.quantity), []).append((label, row))
+        effects.setdefault((row.analysis, row.quantity, row.at), []).append((label, row))
     labels = {title: [wrap(label, 48) for label, _ in rows] for title, rows in effects.items()}
     heights = [0.3 + len(texts) * (0.08 + 0.15 * max(t.count("\n") + 1 for t in texts)) for texts in labels.values()]
     figure = Figure((7.5, sum(heights) + 0.55 * len(heights) + 0.3), layout="constrained")

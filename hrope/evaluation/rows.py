@@ -103,7 +103,7 @@ class ResultRow:
             "is_matched": NOT_MATCHED not in flags,
             # A verdict on a pretrained model is about that very model, so it needs no other seed.
             "needs_seeds": seeds == 1 and bool(group.first.description.trained_on),
-            "flags": flags,
+            **{"flags": flags, "is_task": bool(group.first.task)},
             "interval_caveat": (partial + optimistic).strip() if has_interval else "",
             "corpus_name": group.first.corpus.info.settings.name if group.first.has_corpus else "",
             "model_name": group.first.description.model,

@@ -10,7 +10,7 @@ import pandas as pd
 TableLine = Any  # one line of the results, as pandas' `itertuples` gives it: see `ResultRow.record`
 Cell = str | TableLine | None  # a text, a result, or nothing
 
-_NAMES = ("corpus", "model", "control", "of", "quantity", "axis", "layer", "step", "unit")
+_NAMES = ("corpus", "task", "model", "control", "of", "quantity", "axis", "layer", "step", "unit")
 
 
 @dataclass(frozen=True)
@@ -61,10 +61,11 @@ def tabulate(
         header = [h + f" ({max(u, default='')})" * any(u) for h, u in zip(header, unit_of, strict=True)]
     columns = [(heading, list(map(text, column))) for heading, column in zip(header, cells, strict=True)]
     place = 1 + max(index for index, own in enumerate(unit_of) if own)
-    columns[place:place] = [("documents", sizes("n_documents")), ("seeds", sizes("n_seeds"))]
+    sampled = "examples" if all(getattr(row, "is_task", False) for row in results) else "documents"
+    columns[place:place] = [(sampled, sizes("n_documents")), ("seeds", sizes("n_seeds"))]
     columns = [(heading, texts) for heading, texts in columns if any(texts)]
     for heading, texts in list(columns):
-        if heading in (*_NAMES, "documents", "seeds") and len(set(texts)) == 1 and " / " not in texts[0]:
+        if heading in (*_NAMES, sampled, "seeds") and len(set(texts)) == 1 and " / " not in texts[0]:
             shared.append(f"{heading.capitalize()}: {texts[0]}.")
             columns.remove((heading, texts))
 
@@ -87,7 +88,8 @@ def listing(name: str, title: str, rows: Iterable[TableLine]) -> Table:
 
 def _remarks(row: TableLine, brief: bool) -> list[str]:
     flags = [str(flag) for flag in row.flags if flag.is_caveat or not brief]
-    return [*flags, *[f"the interval covers {row.interval}"] * bool(row.interval_caveat)]
+    covered = row.interval.replace("documents", "examples") if row.is_task else row.interval
+    return [*flags, *[f"the interval covers {covered}"] * bool(row.interval_caveat)]
 
 
 def sentence(words: str) -> str:

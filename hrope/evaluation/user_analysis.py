@@ -42,6 +42,8 @@ class WindowValues(PerDocument):
 class UserAnalysis(Analysis):
     """Averages each number that the function returns over the windows that have it, and judges it and its gaps."""
 
+    reads = ("text", "a task")
+
     plugin: Plugin  # the function, and its keyword arguments
 
     def measurements(self, subject: Subject) -> list[Measurement]:

@@ -34,15 +34,17 @@ class Question:
     asks_for_well: bool = False  # then a missing well is itself the answer, and the fallback is only shown
     more: str = MORE_TEXT  # the settings that give more data
     main: bool = True  # whether it belongs among the report's first findings
+    at: tuple[float, ...] = ()  # the values of x that it is about; by default, any
 
     def shown(self, rows: Iterable[TableLine]) -> list[TableLine]:
         """Those of an analysis's rows that stand under this question, in order."""
-        rows = [row for row in rows if not row.run and np.isnan(row.x) and row.status != "not_applicable"]
+        rows = [row for row in rows if not row.run and row.stands_alone and row.status != "not_applicable"]
+        rows = [row for row in rows if not self.at or row.x in self.at]
         fallbacks = {_subject(row): [row] for row in rows if row.quantity == self.fallback and not np.isnan(row.value)}
         shown = [row for row in rows if row.quantity == self.beside]
         for row in (row for row in rows if re.fullmatch(self.quantities, row.quantity)):
             shown += [row, *(fallbacks.get(_subject(row), ()) if np.isnan(row.value) else ())]
-        return shown
+        return sorted(shown, key=lambda row: row.x if row.at else 0)
 
     def answers(self, rows: Iterable[TableLine]) -> list[TableLine]:
         """The rows that get a verdict."""

@@ -33,6 +33,7 @@ class PassResults:
     log_attention: Tensor  # a(i, j)
     maps: Tensor  # [layers, heads, paragraphs, paragraphs]
     curves: np.ndarray | None  # [layers, heads, displacements]: the within-query curve, as far as the text decides it
+    is_right: Tensor | None  # on a task: for each token but the first, whether it was the model's likeliest
 
     def row(self, query: int, head: Head) -> tuple[Tensor, dict[str, Tensor]]:
         """Return one query's attention to the tokens up to itself, and each axis's part of its attention logits."""
@@ -54,7 +55,13 @@ def read(run: Run, tokens: Tensor, coords: Tensor, paragraph: Tensor, with_curve
     log_attention = log_mean_attention(layers())[0]
     assert cache.losses is not None
     factors = ScoreFactors.left_by(cache, run.model)
-    return PassResults(factors, cache.losses[0], log_attention, torch.stack(maps), _fit(sums) if sums else None)
+    is_right = None
+    if run.task:
+        with torch.no_grad():
+            logits = run.model(tokens[None].to(run.device), coords[None].to(run.device))
+        is_right = logits[0, :-1].argmax(dim=-1).cpu() == tokens[1:]
+    curves = _fit(sums) if sums else None
+    return PassResults(factors, cache.losses[0], log_attention, torch.stack(maps), curves, is_right)
 
 
 def _fit(layers: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray | None:

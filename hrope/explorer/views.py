@@ -10,8 +10,8 @@ from pydantic import Field, NonNegativeInt
 from torch import Tensor
 
 from data_modules.settings import Layout
-from data_modules.store.decoding import token_texts
 from data_modules.store.stream import TokenStream
+from data_modules.tasks.examples import SIZES
 from hrope.core.errors import HropeError
 from hrope.core.settings import Settings
 from hrope.evaluation.attention import floored_log
@@ -21,8 +21,10 @@ from hrope.explorer.reading import Head, PassResults, of_head, read
 from hrope.positions.edits import Site, edit_boundary
 from hrope.report.attention import check_head
 from hrope.runs.run import Run
+from hrope.runs.task_run import TaskRun
 
 _AXIS = "paragraph"
+_EXAMPLES = [(size, index) for size in SIZES for index in range(30)]  # those of a task that are offered
 
 
 class Source(Settings):
@@ -45,7 +47,8 @@ class Query(Settings):
 @dataclass(frozen=True)
 class Text:
     stream: TokenStream
-    is_cut: bool
+    is_cut: bool = False
+    answers: tuple[int, ...] = ()  # in a task's example, the positions of the scored tokens
 
     def paragraphs(self, edits: tuple[int, ...] = ()) -> Tensor:
         labels = torch.from_numpy(self.stream.coordinates(0, len(self.stream), "global")[_AXIS])[:, None]
@@ -89,6 +92,8 @@ class Explorer:
 
     def documents(self, query: Query) -> dict[str, Any]:
         run = self._run(query.source.run)
+        if run.task:
+            return {"documents": [f"size {size}, example {index}" for size, index in _EXAMPLES], "layout": "lines"}
         origins = run.corpus.split("test").origins if run.corpus.has("test") else []
         return {"documents": [origin["id"] for origin in origins], "layout": run.corpus.info.layout}
 
@@ -102,6 +107,7 @@ class Explorer:
                 {
                     "run": number,
                     "losses": _numbers(now.losses),
+                    "isRight": [] if now.is_right is None else [bool(now.is_right[at - 1]) for at in text.answers],
                     "map": _numbers(shown),
                     "grid": None if before.curves is None else _numbers(before.curves.mean(axis=-1)),
                     "gridReach": 0 if before.curves is None else before.curves.shape[-1],
@@ -112,7 +118,8 @@ class Explorer:
                 }
             )
         return {
-            "tokens": token_texts(self._run(query.source.run).tokenizer, text.stream.tokens.tolist()),
+            "tokens": self._run(query.source.run).token_texts(text.stream.tokens.tolist()),
+            "answers": text.answers,
             "sentences": text.stream.sentence_starts.tolist(),
             "paragraphs": text.stream.paragraph_starts.tolist(),
             "labels": labels.tolist(),
@@ -157,7 +164,12 @@ class Explorer:
 
     def _load_text(self, source: Source) -> Text:
         run = self._run(source.run)
-        if source.text is None:
+        longest = run.corpus.longest(SIZES[-1]) if isinstance(run, TaskRun) else run.context
+        if source.text is None and isinstance(run, TaskRun):
+            size, index = _EXAMPLES[source.document % len(_EXAMPLES)]
+            example = run.corpus.example(f"test/{index}", size)
+            text = Text(example.stream, answers=tuple(example.answers.tolist()))
+        elif source.text is None:
             if not run.corpus.has("test") or source.document >= len(run.corpus.split("test")):
                 raise HropeError("This run has no such held-out document. Paste a text instead.")
             split = run.corpus.split("test")
@@ -166,16 +178,11 @@ class Explorer:
         elif not source.text.strip():
             raise HropeError("The text is empty. Paste a few paragraphs, with a blank line between them.")
         else:
-            text = Text(run.read(source.text, source.layout), False)
-        if not 2 <= len(text.stream) <= run.context:
-            raise HropeError(
-                f"This model reads 2 to {run.context:,} tokens, and the text has {len(text.stream):,}. "
-                + (
-                    "Add some words."
-                    if len(text.stream) < 2
-                    else f"Keep about {run.context / len(text.stream):.0%} of it."
-                )
-            )
+            text = Text(run.read(source.text, source.layout))
+        longest = min(longest, run.traits.position_limit or longest)
+        if not 2 <= (length := len(text.stream)) <= longest:
+            advice = "Add some words." if length < 2 else f"Keep about {longest / length:.0%} of it."
+            raise HropeError(f"This model reads 2 to {longest:,} tokens, and the text has {length:,}. {advice}")
         return text
 
     def _read(self, number: int, source: Source, edits: tuple[int, ...]) -> PassResults:

@@ -4,10 +4,12 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+from data_modules.tasks.example import VOCAB_SIZE
 from hrope.config import TrainSettings
 from hrope.core.console import print_table
 from hrope.model.base_models import with_base
 from hrope.model.cost import flops_per_token, parameter_count, training_bytes
+from hrope.training.plan import with_task
 
 _GPT2_VOCAB = 50_257
 
@@ -28,7 +30,7 @@ def show(jobs: list[tuple[str, TrainSettings]]) -> int:
     measured = cache(matmul_flops)
     rows: list[tuple[Any, ...]] = []
     for name, asked in jobs:
-        settings = with_base(asked, pin=False)
+        settings = with_task(asked)[0] if asked.task else with_base(asked, pin=False)
         hardware, vocab = choose_hardware(settings), _vocab_size(settings)
         flops = settings.tokens * flops_per_token(settings.model, vocab)
         # Best, last and each snapshot hold the weights once; the resume checkpoint three times.
@@ -73,6 +75,8 @@ def _vocab_size(settings: TrainSettings) -> int:
     from data_modules.build.tokenizer import load_named
 
     corpus, graft = settings.corpus, settings.model.graft
+    if settings.task:
+        return VOCAB_SIZE
     if graft and graft.shape:
         return graft.shape.vocab_size
     if corpus.store is not None:

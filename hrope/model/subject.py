@@ -22,6 +22,7 @@ class Subject(TextModel, Protocol):
     seed: int
     context: int  # the length of the windows that it is measured on
     training_context: int | None  # None where that is not known
+    task: str | None = None  # the one that it was trained on; its `corpus` then holds examples
     has_corpus: bool
     corpus: Store  # the text that it is measured on, if `has_corpus`
     defaults: EvaluationDefaults

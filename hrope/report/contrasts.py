@@ -19,7 +19,7 @@ def setting(results: Results) -> str:
 
 
 def numbers(results: Results) -> pd.DataFrame:
-    keys = "variant baseline baseline_value value ci_low ci_high n_seeds verdict note n_documents p_value p_holm unit"
+    keys = "variant baseline baseline_value value ci_low ci_high n_seeds verdict note n_documents p_value p_holm unit x"
     table = pd.DataFrame(
         {"corpus": row.comparison.corpus, "quantity": row.quantity, "model": name}
         | {key: getattr(row, key) for key in keys.split()}

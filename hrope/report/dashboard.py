@@ -4,6 +4,7 @@ from typing import Any
 
 SECTIONS = {
     "Loss": ("train_loss", "val_loss", "val_perplexity", "val_bits_per_byte"),
+    "Task": ("val_accuracy", "val_exact_match"),
     "Well": ("well_depth_within", "well_depth_true", "well_u_min"),
     "Optimiser": ("learning_rate", "grad_norm"),
     "Speed": ("tokens_per_second", "mfu"),

@@ -30,7 +30,7 @@ def subject(results: Results, row: TableLine) -> str:
     controls = len({pair.control.first.description.model for pair in study.pairs})
     if c:
         corpus, model = c.corpus, f"{c.model} less {c.control}" if row.is_gap and controls > 1 else c.model
-        model = f"{model}, {c.value} against {c.baseline_value}"
+        model = f"{model}, " * (model != c.baseline_value) + f"{c.value} against {c.baseline_value}"
     elif not row.model:
         return " less ".join(filter(None, (row.corpus, row.control)))
     else:
@@ -47,7 +47,7 @@ def findings_table(results: Results, shown: list[Block], name: str = "findings",
         aside = ", ".join(filter(None, (min(units) * (len(units) == 1), axis)))
         lines.append(question + f" ({aside})" * bool(aside))
         for row in rows:
-            label = ": ".join(filter(None, (subject(results, row), row.title * (not row.comparison))))
+            label = ": ".join(filter(None, (subject(results, row), row.at if row.comparison else row.title)))
             label += "" if math.isnan(row.baseline_value) else f" ({number(row.baseline_value, signed=False)})"
             label += f" ({row.unit})" * (len(units) > 1 and bool(row.unit))
             answers = row.question == question

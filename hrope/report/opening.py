@@ -48,7 +48,8 @@ def opening(results: Results) -> Opening:
 
 def _corpus(group: Group) -> str:
     planted = group.first.corpus.info.settings.source == "planted"
-    return group.corpus + " (synthetic, with a topic in each paragraph)" * planted
+    name = f"the task {group.corpus}" if group.first.task else group.corpus
+    return name + " (synthetic, with a topic in each paragraph)" * planted
 
 
 def _encoding(group: Group) -> str:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from hrope.evaluation.engine import Results
 from hrope.evaluation.groups import partition
-from hrope.evaluation.tables import Table, listing, sentence
+from hrope.evaluation.tables import Table, TableLine, listing, sentence
 from hrope.report import contrasts, published, steps
 from hrope.report.findings import all_blocks, blocks, findings_table
 
@@ -22,7 +22,7 @@ def sections(results: Results) -> list[Section]:
         title = analysis.title or own.name
         verdicts = findings_table(results, list(blocks(own, title)), f"{own.name}_findings", brief=False)
         found.append(Section(f"of {own.name}", title, [verdicts, *analysis.tables(own)]))
-    gaps = results.rows.query("model != '' and control != '' and baseline == '' and is_titled and x.isna()")
+    gaps = results.rows.query("model != '' and control != '' and baseline == '' and is_titled and stands_alone")
     found += [
         Section(
             "effects",
@@ -36,13 +36,17 @@ def sections(results: Results) -> list[Section]:
     return [section._replace(tables=[table for table in section.tables if table.rows]) for section in found]
 
 
+def _reason(row: TableLine) -> str:
+    return next(str(flag) for flag in reversed(row.flags) if not flag.is_caveat)
+
+
 def not_applicable(results: Results) -> Table:
     skipped = results.rows.query("status == 'not_applicable' and run == ''").itertuples()
     rows: list[list[str] | str] = [
         [
             ", ".join(dict.fromkeys(" less ".join(filter(None, (row.model, row.control))) for row in same)),
-            sentence(str(same[0].flags[-1])),
+            sentence(_reason(same[0])),
         ]
-        for same in partition(skipped, lambda row: str(row.flags[-1]))
+        for same in partition(skipped, _reason)
     ]
     return Table("not_applicable", "Not applicable", ["model", "why"], rows)

@@ -11,7 +11,7 @@ from hrope.report.findings import subject
 
 
 def _over_steps(results: Results) -> pd.DataFrame:
-    rows = results.every_step.query("run == '' and status == 'ok' and x.isna()").dropna(subset="step")
+    rows = results.every_step.query("run == '' and status == 'ok' and stands_alone").dropna(subset="step")
     parts = [
         rows[(rows["analysis"] == findings.name) & (rows["quantity"] == quantity + ending)].sort_values("step")
         for analysis, findings in results.findings

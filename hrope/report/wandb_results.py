@@ -30,8 +30,9 @@ def log_evaluation(results: Results, out: Path, figures: dict[str, Path]) -> Non
 
 
 def _headline_results(results: Results, run: Run) -> dict[str, Any]:
-    """A run's own results that are one number each, under names such as well/u_star."""
+    """A run's own results that are one number each, under names such as well/u_star or task/accuracy/2."""
     table = results.rows
-    rows = table[(table["run"] == run.name) & table["value"].notna() & table["x"].isna() & table["layer"].isna()]
-    rows = rows.drop_duplicates(["analysis", "quantity"], keep=False)  # geometry has some for each axis
-    return {"step": run.step} | {f"{row.analysis}/{row.quantity}": row.value for row in rows.itertuples()}
+    rows = table[(table["run"] == run.name) & table["value"].notna() & table["stands_alone"] & table["layer"].isna()]
+    rows = rows.drop_duplicates(["analysis", "quantity", "x"], keep=False)  # geometry has some for each axis
+    named = {f"{r.analysis}/{r.quantity}" + f"/{r.x:g}" * bool(r.at): r.value for r in rows.itertuples()}
+    return {"step": run.step} | named

@@ -1,5 +1,6 @@
-"""Find the runs below some folders, and say why any is left out."""
+"""Open one run; or find the runs below some folders, and say why any is left out."""
 
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -10,6 +11,28 @@ from hrope.core.walk import expand, walk
 from hrope.runs.integrity import check_weights
 from hrope.runs.manifest import CORPUS_FOLDER, MANIFEST_FILE, METRICS_FILE, read_manifest
 from hrope.runs.run import Run
+from hrope.runs.task_run import TaskRun
+
+
+def load_run(path: str | Path, checkpoint: str | int = "last", device: str = "cpu", allow_code: bool = False) -> Run:
+    """Open a run folder, in eval mode. `checkpoint` is "last", "best" or a step.
+
+    A run that was trained with an encoding or a label rule from outside hrope imports it only with `allow_code`.
+
+    >>> hrope.load_run(folder, checkpoint="best").settings.model.name
+    'hierarchical'
+    """
+    if re.fullmatch(r"[\w.-]+/[\w.-]+", str(path)) and not Path(path).parent.exists():
+        raise HropeError(f"There is no folder {path}. For a model of the Hub, use hrope.load_pretrained.")
+    run = _open(Path(path).expanduser(), checkpoint, device, allow_code)
+    run.model  # noqa: B018 (a damaged run should fail here, not at its first use)
+    return run
+
+
+def _open(folder: Path, checkpoint: str | int, device: str, allow_code: bool) -> Run:
+    run = (TaskRun if read_manifest(folder).config.task else Run)(folder, checkpoint, device, allow_code)
+    run.corpus.checked(SPLITS[1:])
+    return run
 
 
 def find_runs(places: Sequence[str], checkpoint: str | int, allow_code: bool) -> tuple[list[Run], dict[str, str]]:
@@ -55,9 +78,9 @@ def _open_finished(folder: Path, checkpoint: str | int, allow_code: bool) -> Run
             f"Unfinished: {manifest.status} at step {manifest.step} of {manifest.config.steps}. "
             + (manifest.error or "Its training command continues it.")
         )
-    run = Run(folder, checkpoint, allow_code=allow_code)
+    run = _open(folder, checkpoint, "cpu", allow_code)
     # Each of these raises if its files are damaged or its code is not allowed.
-    store = run.corpus.checked(SPLITS[1:])
+    store = run.corpus
     _ = run.step, run.labeller, [store.split(name).origins for name in SPLITS[1:] if store.has(name)]
     if run.weights_path:
         check_weights(run.weights_path)

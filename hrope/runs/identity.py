@@ -140,6 +140,8 @@ def describe(manifest: Manifest) -> Description:
     config = manifest.config
     chosen = config.model_dump(mode="json", include=RESULT_SETTINGS - {"seed"}, exclude={"model": {"controls", "name"}})
     chosen |= {"precision": manifest.precision, "init_from": manifest.initial_weights}
+    if config.task:  # its context follows from its examples
+        del chosen["model"]["context"]
     if graft := config.model.graft:
         chosen["model"]["graft"] = graft.model_dump(exclude={"source", "shape"}) | {"name": graft.name}
     if encoding := config.model.encoding:

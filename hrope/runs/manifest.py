@@ -40,6 +40,7 @@ class Manifest(Inputs):
     parameters: int
     precision: str
     device: str
+    repeated_share: float = 0.0  # of a task's test examples of size 1, those that training draws too
     best_step: int | None = None
     best_validation_loss: float | None = None
     last_validation_loss: float | None = None

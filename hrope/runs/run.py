@@ -1,7 +1,6 @@
 """A trained model, with everything that is needed to use it and to measure it."""
 
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -11,8 +10,9 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from data_modules.heldout import Window, cut_window
-from data_modules.settings import SPLITS, Layout
+from data_modules.settings import Layout
 from data_modules.store import Store
+from data_modules.store.decoding import token_texts
 from data_modules.store.encoder import TOKENIZER_FILE
 from data_modules.store.stream import TokenStream
 from hrope.core.errors import HropeError
@@ -50,12 +50,8 @@ class Run(Subject):
         self.folder, self.checkpoint, self.device, self.allow_code = folder, checkpoint, device, allow_code
         self.manifest = read_manifest(folder)
         self.settings = self.manifest.config
-        self.corpus = self.training_corpus = Store(folder / CORPUS_FOLDER)
-        if self.corpus.info.fingerprint != self.manifest.corpus_fingerprint:
-            raise HropeError(
-                f"{self.corpus.folder} is damaged, or is not the corpus that this run was trained on. The run's "
-                "training command restores it."
-            )
+        self.task = self.settings.task
+        self.corpus = self.training_corpus = self._open_corpus()
         self._unchecked: int | None = None  # how many documents `use_corpus` could not compare with the training text
         self.description = describe(self.manifest)
         self.attention_shape = self.settings.model.layers, self.settings.model.heads
@@ -65,6 +61,15 @@ class Run(Subject):
         self.measurements = folder / "measurements"
         self.checkpoints = Checkpoints(folder, starts_from_seed=self.settings.init_from is None)
         self.has_corpus, self.training_context = True, self.context
+
+    def _open_corpus(self) -> Store:
+        store = Store(self.folder / CORPUS_FOLDER)
+        if store.info.fingerprint != self.manifest.corpus_fingerprint:
+            raise HropeError(
+                f"{store.folder} is damaged, or is not the corpus that this run was trained on. The run's "
+                "training command restores it."
+            )
+        return store
 
     def _check_code(self, plugin: Plugin | None) -> None:
         """Refuse outside code that has not been allowed, before it is imported, or that has changed since training."""
@@ -95,7 +100,7 @@ class Run(Subject):
 
     def at(self, checkpoint: str | int) -> "Run":
         """This run, on the same corpus, at another checkpoint."""
-        other = Run(self.folder, checkpoint, self.device, self.allow_code)
+        other = type(self)(self.folder, checkpoint, self.device, self.allow_code)
         other.corpus, other._unchecked = self.corpus, self._unchecked
         return other
 
@@ -200,6 +205,10 @@ class Run(Subject):
     def tokenizer(self) -> Tokenizer:
         return self.training_corpus.encoder.tokenizer
 
+    def token_texts(self, tokens: Sequence[int]) -> list[str]:
+        """The text that each token adds."""
+        return token_texts(self.tokenizer, tokens)
+
     def window(
         self, document: TokenStream, name: str, start: int, stop: int, rule: tuple[str, str] | None = None
     ) -> Window:
@@ -235,19 +244,3 @@ class Run(Subject):
         batch = torch.atleast_2d(tokens)
         hidden = self.model.hidden(batch[:, :-1], coords.expand(*batch.shape, -1)[:, :-1])
         return next_token_losses(hidden, self.model.head, tokens)
-
-
-def load_run(path: str | Path, checkpoint: str | int = "last", device: str = "cpu", allow_code: bool = False) -> Run:
-    """Open a run folder, in eval mode. `checkpoint` is "last", "best" or a step.
-
-    A run that was trained with an encoding or a label rule from outside hrope imports it only with `allow_code`.
-
-    >>> hrope.load_run(folder, checkpoint="best").settings.model.name
-    'hierarchical'
-    """
-    if re.fullmatch(r"[\w.-]+/[\w.-]+", str(path)) and not Path(path).parent.exists():
-        raise HropeError(f"There is no folder {path}. For a model of the Hub, use hrope.load_pretrained.")
-    run = Run(Path(path).expanduser(), checkpoint, device, allow_code)
-    run.corpus.checked(SPLITS[1:])
-    run.model  # noqa: B018 (a damaged run should fail here, not at its first use)
-    return run

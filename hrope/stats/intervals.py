@@ -141,6 +141,17 @@ def estimate_sum(parts: list[tuple[Resampling, np.ndarray]]) -> Estimate:
     )
 
 
+def as_share(estimate: Estimate, is_difference: bool) -> Estimate:
+    """Cut the interval of a share, or of a difference of two, to the values that it can have.
+
+    Where every unit is right, or every one wrong, their spread is zero. The binomial bound then gives the open end.
+    """
+    e, bound = estimate, ((1 - LEVEL) / 2) ** (1 / max(1, estimate.n_units))
+    if e.value in (0, 1) and not is_difference:
+        e = replace(e, low=bound * e.value, high=1 - bound * (1 - e.value))
+    return replace(e, low=float(np.maximum(e.low, -is_difference)), high=float(np.minimum(e.high, 1)))
+
+
 def across_seeds(values: list[float]) -> Estimate:
     """The mean of a number that depends on the seed alone, with Student's interval."""
     mean, seeds = float(np.mean(values)), len(values)

@@ -1,6 +1,7 @@
 """One training job from top to bottom: the module and data, the callbacks and loggers, the Trainer, the fit."""
 
 import logging
+import math
 import re
 import warnings
 from collections.abc import Callable, Iterator
@@ -17,7 +18,7 @@ from hrope.core.errors import HropeError
 from hrope.core.plugins import instantiate
 from hrope.core.processes import StopRequest
 from hrope.model.cost import flops_per_token
-from hrope.runs.manifest import CORPUS_FOLDER, METRICS_FILE, RESUME_FILE, Manifest, installed_versions, source_commit
+from hrope.runs.manifest import METRICS_FILE, RESUME_FILE, Manifest, installed_versions, source_commit
 from hrope.runs.run import Run
 from hrope.runs.tracking import Tracker, wandb_description
 from hrope.training.checkpoint import AtomicCheckpointIO, MetricsRow, read_checkpoint
@@ -72,7 +73,8 @@ class Training:
             check_tensorboard()
         metrics = MetricsFile(job.folder / METRICS_FILE if hardware.rank == 0 else None, rows)
         self.recorder = Recorder(job, self.module, metrics, step)
-        probes = [Probe(job.folder, probe, self.recorder.add_to_row)] if probe and job.settings.probe_documents else []
+        is_probed = job.settings.probe_documents and not job.settings.task
+        probes = [Probe(job.folder, probe, self.recorder.add_to_row)] if probe and is_probed else []
         with _quiet_lightning():
             self.trainer = self._build_trainer([*probes, self.recorder], state)
         # Lightning's SIGTERM handler leaves without saving, and under DDP starts a broadcast that no other rank joins.
@@ -151,7 +153,7 @@ class Training:
                 "This run began in %s and now continues in %s, the default on this device.",
                 *(earlier.precision, self.hardware.precision),
             )
-        job.store.copy_held_out(job.folder / CORPUS_FOLDER)
+        job.copy_held_out()
         manifest = Manifest(
             **job.inputs.model_dump(),
             identity=job.identity,
@@ -161,6 +163,7 @@ class Training:
             parameters=sum(weight.numel() for weight in self.module.parameters() if weight.requires_grad),
             precision=self.hardware.precision,
             device=self.hardware.name,
+            repeated_share=self.data.repeated_share,
             versions=installed_versions(),
             commit=source_commit(),
             wandb_id=earlier.wandb_id if earlier else None,
@@ -179,7 +182,8 @@ class Training:
         per_token, peak = flops_per_token(settings.model, job.store.info.vocab_size), peak_flops(hardware)
         tokens_per_step = settings.batch_size * settings.model.context
         hours = estimated_hours(per_token * tokens_per_step * (settings.steps - first_step), peak, hardware.accelerator)
-        warn_of_budget(settings.tokens, job.store.info.splits["train"].tokens, hours, hardware.accelerator)
+        available = math.inf if settings.task else job.store.info.splits["train"].tokens
+        warn_of_budget(settings.tokens, available, hours, hardware.accelerator)
         own_bar = hardware.options.enable_progress_bar and self.trainer.progress_bar_callback is None
         display = ProgressDisplay(first_step, settings.steps, tokens_per_step, own_bar)
         return Outputs(files, display, peak / per_token)

@@ -14,7 +14,7 @@ from hrope.config import LoggerSettings, TrainSettings
 from hrope.core.errors import HropeError
 from hrope.core.files import PARTIAL_SUFFIX, write_error
 from hrope.runs.identity import weights_file
-from hrope.runs.manifest import CORPUS_FOLDER, RESUME_FILE, read_manifest
+from hrope.runs.manifest import RESUME_FILE, read_manifest
 from hrope.runs.tracking import Tracker, under_agent, wandb_description
 from hrope.training.options import TrainerOptions
 from hrope.training.plan import Job, Outcome, plan_job
@@ -77,7 +77,7 @@ def _try_out(settings: TrainSettings, probe: "Callable[[Run], dict[str, float]] 
 
 def _skipped(job: Job) -> Outcome:
     log.info("Already finished: %s (tag=<name> starts a separate run)", job.folder)
-    job.store.copy_held_out(job.folder / CORPUS_FOLDER)  # in case it has been damaged
+    job.copy_held_out()  # in case it has been damaged
     missing = [step for step in job.settings.snapshots if not weights_file(job.folder, step).exists()]
     if missing:
         log.warning("That run kept no snapshot of the steps %s. Train again with tag=<name> to get them.", missing)

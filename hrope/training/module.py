@@ -11,6 +11,7 @@ from pytorch_lightning.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 
 from data_modules.datamodule import Batch, BatchPlan, CorpusDataModule
+from data_modules.tasks.batches import TaskBatch
 from hrope.config import ModelSettings, OptimSettings
 from hrope.core.devices import widest_float
 from hrope.core.errors import HropeError
@@ -29,7 +30,8 @@ class LanguageModel(pl.LightningModule):
     """Trains a `Transformer`, or a graft, on the batches of a `CorpusDataModule`. `hrope.build` makes both.
 
     It logs `train_loss` and `grad_norm` at each step, and `val_loss`, `val_perplexity` and `val_bits_per_byte`
-    at each validation. `load_from_checkpoint` passes the first three arguments as plain dicts.
+    at each validation; on a task, `val_accuracy` and `val_exact_match` in place of the last. `load_from_checkpoint`
+    passes the first three arguments as plain dicts.
 
     Args:
         model: the transformer, which stays at hand as `self.model`.
@@ -112,7 +114,8 @@ class LanguageModel(pl.LightningModule):
         if self.model.settings.dropout or self.model.settings.encoding:  # an encoding may draw random numbers too
             rank = self.global_rank or self.plan.rank
             torch.manual_seed(derive_seed(self.plan.seed, "dropout", self.global_step, micro_step, rank))
-        return self.model.loss(*batch) / batch.targets.numel()
+        targets = batch.mean_answers if isinstance(batch, TaskBatch) else batch.targets.numel()
+        return self.model.loss(*batch[:3]) / targets
 
     def _first_loss(self, batch: Batch, micro_step: int) -> Tensor:
         """Settles how to compute. Only a real step shows whether a machine can compile: it may lack Triton."""
@@ -158,18 +161,25 @@ class LanguageModel(pl.LightningModule):
         self.totals[3] += norm.isfinite()
 
     def on_validation_epoch_start(self) -> None:
-        self._validation_sums = self.no_sums()
+        self._validation_sums, self._right, self._solved = self.no_sums(), self.no_sums(), self.no_sums()
 
-    def validation_step(self, batch: Batch, batch_index: int) -> None:
-        self._validation_sums[0] += self.model.loss(*batch)
-        self._validation_sums[1] += (batch.targets >= 0).sum()
+    def validation_step(self, batch: Batch | TaskBatch, batch_index: int) -> None:
+        counted = batch.targets >= 0
+        self._validation_sums += torch.stack([self.model.loss(*batch[:3]).to(self._right), counted.sum()])
+        if isinstance(batch, TaskBatch):
+            right, answers = (self(batch.tokens, batch.coords).argmax(dim=-1) == batch.targets).sum(1), counted.sum(1)
+            self._right += torch.stack([right.sum(), answers.sum()])
+            self._solved += torch.stack([((right == answers) & (answers > 0)).sum(), (answers > 0).sum()])
 
     def on_validation_epoch_end(self) -> None:
         total, count = self.over_ranks(self._validation_sums)
         values = {"val_loss": total / count, "val_perplexity": math.exp(min(total / count, 700))}
         data = getattr(self.trainer, "datamodule", None)
-        if isinstance(data, CorpusDataModule) and count == data.validation_targets:  # else the bytes are unknown
-            values["val_bits_per_byte"] = total / math.log(2) / max(1, data.validation_bytes)
+        if isinstance(data, CorpusDataModule) and (size := data.bytes_of_validation(count)):
+            values["val_bits_per_byte"] = total / math.log(2) / size
+        for name, sums in (("val_accuracy", self._right), ("val_exact_match", self._solved)):
+            right, asked = self.over_ranks(sums)
+            values |= {name: right / asked} if asked else {}
         for axis, frequencies in self.model.encoding().frequencies().items():
             if axis in self.model.settings.axes and self.model.settings.axes[axis].learnable:
                 values |= {f"frequency/{axis}/{k}": value for k, value in enumerate(frequencies.tolist())}
@@ -178,13 +188,13 @@ class LanguageModel(pl.LightningModule):
             self._log(name, torch.tensor(value), on_bar=name == "val_loss")
 
     def no_sums(self) -> Tensor:
-        """Zeros for the summed loss and the number of targets of a validation."""
+        """Zeros for a sum over a validation, such as its loss, and for the number of its terms."""
         return torch.zeros(2, dtype=widest_float(self.device), device=self.device)
 
     def over_ranks(self, sums: Tensor) -> tuple[float, int]:
-        """The summed loss and the number of targets, added up over all ranks."""
-        loss, count = self.trainer.strategy.reduce(sums, reduce_op="sum").tolist()
-        return loss, round(count)
+        """A sum and the number of its terms, added up over all ranks."""
+        total, count = self.trainer.strategy.reduce(sums, reduce_op="sum").tolist()
+        return total, round(count)
 
     def _log(self, name: str, value: Tensor, on_bar: bool = False) -> None:
         to_loggers = None if self.reports_itself else False  # None: if the Trainer has any

@@ -5,6 +5,8 @@ from torch import Tensor
 
 from data_modules.datamodule import BatchPlan, CorpusDataModule
 from data_modules.store.encoder import TOKENIZER_FILE
+from data_modules.tasks.batches import TaskDataModule
+from data_modules.tasks.examples import TaskExamples
 from data_modules.windows import validation_starts
 from hrope.core.errors import HropeError
 from hrope.core.files import file_digest
@@ -57,14 +59,18 @@ def build_parts(
         recompute=settings.activation_checkpointing,
         totals=totals,
     )
-    return module, CorpusDataModule(job.store, labeller, plan, windows)
+    return module, (TaskDataModule if settings.task else CorpusDataModule)(job.store, labeller, plan, windows)
 
 
 def _widest_span(job: Job, axis: str) -> int:
     """Of the true coordinate in a training window, whatever the rule, so that controls get the same base."""
-    model, stream = job.settings.model, job.store.split("train").stream
+    model = job.settings.model
     if model.axes[axis].rule == "reading_order" or axis not in (*job.store.info.lengths, "token"):
         return model.context
+    if isinstance(job.store, TaskExamples):
+        streams = (example.stream for example in job.store.examples["train"][1])
+        return int(max(np.ptp(each.coordinates(0, len(each), model.indexing)[axis]) for each in streams))
+    stream = job.store.split("train").stream
     starts = validation_starts(len(stream), model.context, _WINDOWS_FOR_SPAN)
     spans = (stream.coordinates(s, min(s + model.context, len(stream)), model.indexing)[axis] for s in starts)
     return int(max(map(np.ptp, spans)))
@@ -72,7 +78,7 @@ def _widest_span(job: Job, axis: str) -> int:
 
 def _start_from(init_from: str, model: Decoder, job: Job) -> None:
     path = initial_weights_file(init_from)
-    for folder in path.parents[:2]:
+    for folder in () if job.settings.task else path.parents[:2]:
         theirs = folder / CORPUS_FOLDER / TOKENIZER_FILE
         if theirs.is_file() and file_digest(theirs) != file_digest(job.store.folder / TOKENIZER_FILE):
             raise HropeError(

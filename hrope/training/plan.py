@@ -8,6 +8,7 @@ from typing import Literal
 from data_modules.build.cache import open_store
 from data_modules.build.tokenizer import load_named
 from data_modules.store import Store
+from data_modules.tasks.examples import TaskExamples, draw_examples
 from data_modules.windows import check_trainable
 from hrope.config import TrainSettings
 from hrope.core.errors import HropeError
@@ -15,7 +16,7 @@ from hrope.model.base_models import with_base
 from hrope.positions.labels import with_sentence_rule
 from hrope.runs.identity import identity, inputs_of, run_folder, weights_file
 from hrope.runs.integrity import check_weights
-from hrope.runs.manifest import MANIFEST_FILE, Inputs, Manifest, read_manifest
+from hrope.runs.manifest import CORPUS_FOLDER, MANIFEST_FILE, Inputs, Manifest, read_manifest
 from hrope.training.earlier import mention_earlier_runs
 
 log = logging.getLogger("hrope")
@@ -45,6 +46,10 @@ class Job:
             raise HropeError(f"{self.folder} holds a run with other settings. Move it away, or use tag=<name>.")
         return manifest
 
+    def copy_held_out(self) -> None:
+        """Give the run's folder all that an evaluation needs of the corpus or the task."""
+        self.store.copy_held_out(self.folder if self.settings.task else self.folder / CORPUS_FOLDER)
+
     def is_finished(self) -> bool:
         manifest = self.earlier_manifest()
         if manifest is None or manifest.status != "finished":
@@ -63,6 +68,17 @@ def plan_job(settings: TrainSettings) -> Job:
         from hrope.encodings.build import with_declared_axes  # here, since it needs torch
 
         settings = settings.model_copy(update={"model": with_declared_axes(settings.model)})
+    settings, store = with_task(settings) if settings.task else _with_corpus(settings)
+    settings = settings.model_copy(update={"model": with_sentence_rule(settings.model, store.info.lengths)})
+    inputs = inputs_of(settings, store.info.fingerprint)
+    key = _identity_by_precision(settings, inputs)
+    job = Job(settings, store, inputs, key, run_folder(settings, key))
+    if not job.folder.exists() and not settings.task:
+        mention_earlier_runs(settings, inputs, job.folder.parent)
+    return job
+
+
+def _with_corpus(settings: TrainSettings) -> tuple[TrainSettings, Store]:
     store = open_store(settings.corpus, settings.cache_dir)
     if settings.model.graft:
         _check_tokens_fit(store, settings)
@@ -73,13 +89,15 @@ def plan_job(settings: TrainSettings) -> Job:
         log.warning("%s", warning)
     check_trainable(len(store.split("train").stream), settings.model.context)
     store.split("validation")
-    settings = settings.model_copy(update={"model": with_sentence_rule(settings.model, store.info.lengths)})
-    inputs = inputs_of(settings, store.info.fingerprint)
-    key = _identity_by_precision(settings, inputs)
-    job = Job(settings, store, inputs, key, run_folder(settings, key))
-    if not job.folder.exists():
-        mention_earlier_runs(settings, inputs, job.folder.parent)
-    return job
+    return settings, store
+
+
+def with_task(settings: TrainSettings) -> tuple[TrainSettings, TaskExamples]:
+    """Draw the task's fixed examples. The longest of size 1 gives the context."""
+    assert settings.task
+    examples = draw_examples(settings.task)
+    model = settings.model.model_copy(update={"context": examples.longest(1)})
+    return settings.model_copy(update={"model": model, "corpus": examples.info.settings}), examples
 
 
 def _identity_by_precision(settings: TrainSettings, inputs: Inputs) -> str:

@@ -47,13 +47,15 @@ class ProgressDisplay:
         parts = [f"loss {row['train_loss']:.3f}", f"{speed:,.0f} tokens/s", f"{left} left"]
         if "val_loss" in self._latest:
             parts.insert(1, f"val {self._latest['val_loss']:.3f}")
+        if "val_accuracy" in self._latest:
+            parts.insert(2, f"accuracy {self._latest['val_accuracy']:.3f}")
         self._bar.update(self._task, description="  ".join(parts))
         if self._bar.disable and (time.monotonic() >= self._next_line or step == self._steps):
             self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
             log.info("step %d/%d  %s", step, self._steps, "  ".join(parts))
 
 
-def warn_of_budget(budget: int, training_tokens: int, hours: float, accelerator: str) -> None:
+def warn_of_budget(budget: int, training_tokens: float, hours: float, accelerator: str) -> None:
     if accelerator == "cpu" and hours >= 1:
         log.warning(
             "This run will take about %s hours on this CPU. scale=laptop takes minutes; this scale is "

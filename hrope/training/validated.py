@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from data_modules.datamodule import Batch
 from hrope.core.errors import HropeError
 from hrope.model.build import build_model
 from hrope.runs.weights import CHANGED_MODEL_ADVICE, sample_output
@@ -51,7 +50,7 @@ def check_reproducible(module: LanguageModel, weights: Weights, suspects: str) -
     sums = module.no_sums()
     for batch in islice(trainer.datamodule.val_dataloader(), int(trainer.num_val_batches[0])):  # type: ignore[attr-defined]
         with torch.no_grad(), trainer.precision_plugin.forward_context():
-            sums[0] += model.loss(*Batch(*(tensor.to(module.device) for tensor in batch)))
+            sums[0] += model.loss(*(tensor.to(module.device) for tensor in batch[:3]))
         sums[1] += (batch.targets >= 0).sum()
     total, count = module.over_ranks(sums)
     recorded = module.last_validation["val_loss"]

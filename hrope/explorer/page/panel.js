@@ -62,6 +62,12 @@ export class Panel {
     } else if (isEdited) {
       news = "This model has no paragraph coordinate, so no edit reaches it.";
     }
+    const { answers } = this.view, { isRight } = this.model;
+    if (answers.length) {
+      answers.forEach((at, index) => this.tokens[at].classList.add(isRight[index] ? "right" : "wrong"));
+      news = `${isRight.filter(Boolean).length} of ${answers.length} answer tokens are right. ` +
+        `They are bold, and wrong ones are struck through.${isEdited ? ` ${news}` : ""}`;
+    }
     this.find(".effect").textContent = news;
     const whose = head ? `layer ${head[0]}, head ${head[1]}` : "all heads";
     this.find(".legend").textContent =

@@ -1,0 +1,2 @@
+# @package analysis.task
+{}

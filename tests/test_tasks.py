@@ -175,7 +175,7 @@ def test_a_users_task_gets_verdicts_from_the_commands_without_its_code(cli, tmp_
     Path(source).write_text(Path(source).read_text() + "# an edit\n")
     assert "1 finished" in cli(*command, "model=rope_2d", "run_root=runs").succeeded()
     Path(source).unlink()
-    output = cli("evaluate", "logger=none", "workers=1", "max_documents=50", "compare=model").succeeded()
+    output = cli("evaluate", "logger=none", "workers=2", "max_documents=50", "compare=model").succeeded()
     assert "the task reverse" in output and "Examples: 50" in output and "would count twice" in output
     assert "Not applicable to learned. The encoding has no positions for the examples of size 2." in output
     table = pd.read_csv(tmp_path / "reports/latest/results.csv")

@@ -112,7 +112,10 @@ class TaskExamples(Store):
         return Example(tokens, np.cumsum([0, *map(len, paragraphs[:-1])]), np.zeros(0, np.int64))
 
 
-_opened = cache(TaskExamples)  # the runs on a task share one copy in memory
+@cache
+def _opened(task: str, data: bytes) -> TaskExamples:
+    """The runs on a task share one copy in memory."""
+    return TaskExamples(task, data)
 
 
 def _fingerprint(data: bytes) -> str:

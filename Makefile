@@ -7,7 +7,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 install: .venv/.installed
 
 demo: .venv/.installed
-	$(BIN)/python train.py +sweep=demo run_root=demo/runs logger=none hydra/launcher=joblib hydra.launcher.n_jobs=2
+	$(BIN)/python train.py +sweep=demo run_root=demo/runs logger=none
 	$(BIN)/python evaluate.py runs=demo/runs 'analysis=[loss,well]' out=demo/report logger=none
 	$(BIN)/python train.py +sweep=demo_task run_root=demo/task_runs logger=none
 	$(BIN)/python evaluate.py runs=demo/task_runs out=demo/task_report logger=none

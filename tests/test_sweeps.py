@@ -1,6 +1,7 @@
 import json
 import multiprocessing
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -8,10 +9,23 @@ from types import SimpleNamespace
 
 import pytest
 
-from helpers import settings_of, wait_for
+from helpers import manifest, settings_of, wait_for
 
 ENDLESS = ["seed=0,1,2", "steps=100000", "checkpoint_every=1000"]
 JOBLIB = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]
+BASIC = ["hydra/launcher=basic"]
+
+
+def with_two_cores():
+    import hrope.launch.side_by_side
+
+    hrope.launch.side_by_side.cpu_count = lambda: 2
+
+
+def with_one_core():
+    import hrope.launch.side_by_side
+
+    hrope.launch.side_by_side.cpu_count = lambda: 1
 
 
 def manifests(cli):
@@ -26,11 +40,48 @@ def test_a_failing_job_stops_no_other_and_the_table_tells(cli, tiny):
     cli("train", *tiny, "seed=1").succeeded()
     output = cli("train", "-m", *tiny, "optim.lr=1e30,0.005", "seed=0,1").failed()
     assert "1 finished, 1 skipped, 2 failed" in output and "no longer finite" in output.partition("Sweep")[2]
-    assert sorted(manifest["status"] for manifest in manifests(cli)) == ["failed", "failed", "finished", "finished"]
+    assert sorted(m["status"] for m in manifests(cli)) == ["failed", "failed", "finished", "finished"]
+
+
+def test_the_table_has_each_result_and_a_run_that_is_listed_twice_is_trained_once(cli, tiny, trained):
+    output = cli("train", "-m", *tiny, "seed=0,1", "log_every=1,2", before=with_two_cores).succeeded()
+    assert "4 job(s), 2 at a time" in output and "2 finished, 2 skipped" in output
+    for seed in (0, 1):
+        loss = manifest(trained(f"seed={seed}"))["last_validation_loss"]
+        assert len(re.findall(rf"seed={seed} log_every=\d +\w+ +loss {loss:.3f} ", output)) == 2
+
+
+def test_on_a_terminal_each_running_job_has_a_bar(cli, tiny):
+    output = cli("train", "-m", *tiny, "seed=0,1", "steps=30", FORCE_COLOR="1", TERM="xterm", COLUMNS="200").succeeded()
+    plain = re.sub(r"\x1b\[[\d;?]*\w", "", output)
+    assert re.search(r"seed=1 [━╸╺ ]+ +\d+/30 +loss", plain) and "step 1/30" not in plain and "2 finished" in plain
+
+
+@pytest.mark.parametrize(
+    ("overrides", "threads", "gigabytes", "gpus", "room"),
+    [
+        ([], "", 64, 0, 16),
+        ([], "4", 64, 0, 4),
+        ([], "", 8, 0, 5),
+        (["scale=1b"], "", 64, 0, 1),
+        (["trainer.devices=2"], "", 64, 0, 8),
+        (["trainer.devices=2"], "", 64, 8, 4),
+        (["trainer.devices=[1]"], "", 64, 8, 1),
+    ],
+)
+def test_a_sweep_fills_the_cores_or_the_gpus_within_the_memory(overrides, threads, gigabytes, gpus, room, monkeypatch):
+    from hrope.launch import side_by_side
+
+    monkeypatch.setenv("OMP_NUM_THREADS", threads)
+    monkeypatch.setattr(side_by_side, "cpu_count", lambda: 16)
+    monkeypatch.setattr(os, "sysconf", {"SC_PAGE_SIZE": 1000, "SC_PHYS_PAGES": gigabytes * 10**6}.get)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: gpus)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: gpus > 0)
+    assert side_by_side.room_for(settings_of(*["scale=tiny"] * ("scale=1b" not in overrides), *overrides)) == room
 
 
 def test_a_job_that_is_killed_fails_alone(cli, tiny):
-    sweep = cli("train", "-m", *tiny, "steps=100000,4")
+    sweep = cli("train", "-m", *tiny, "steps=100000,4", before=with_one_core)
     wait_for(lambda: training(cli))
     os.kill(next(pid for pid, parent in sweep.living().items() if parent == sweep.pid), signal.SIGKILL)
     assert "1 finished, 0 skipped, 1 failed" in sweep.failed() and "killed by SIGKILL" in sweep.output
@@ -39,16 +90,18 @@ def test_a_job_that_is_killed_fails_alone(cli, tiny):
 @pytest.mark.parametrize(
     ("launcher", "number"),
     [
+        (BASIC, signal.SIGTERM),
         ([], signal.SIGTERM),
         ([], signal.SIGINT),
         ([], signal.SIGKILL),
         (JOBLIB, signal.SIGINT),
         (JOBLIB, signal.SIGKILL),
     ],
-    ids=["TERM", "Ctrl-C", "KILL", "joblib Ctrl-C", "joblib KILL"],
+    ids=["basic TERM", "TERM", "Ctrl-C", "KILL", "joblib Ctrl-C", "joblib KILL"],
 )
 def test_stopping_a_sweep_saves_its_jobs_and_leaves_no_process(cli, tiny, launcher, number):
-    sweep, at_once = cli("train", "-m", *tiny, *ENDLESS, *launcher), 2 if launcher else 1
+    sweep = cli("train", "-m", *tiny, *ENDLESS, *launcher, before=with_two_cores)
+    at_once = 1 if launcher == BASIC else 2
     wait_for(lambda: training(cli) == at_once)
     (os.killpg if number == signal.SIGINT else os.kill)(sweep.pid, number)  # a terminal signals the whole group
     wait_for(lambda: not sweep.living(), 30)
@@ -63,7 +116,7 @@ def test_a_killed_joblib_worker_costs_no_job(cli, tiny):
     family = sweep.living()
     os.kill(next(parent for parent in family.values() if family.get(parent) == sweep.pid), signal.SIGKILL)
     assert "0 failed" in sweep.succeeded() and "A worker was killed" in sweep.output
-    assert [manifest["status"] for manifest in manifests(cli)] == ["finished"] * 2
+    assert [m["status"] for m in manifests(cli)] == ["finished"] * 2
 
 
 def test_jobs_side_by_side_get_their_own_gpus(tmp_path, monkeypatch):
@@ -98,9 +151,8 @@ def as_on_a_mac():
     hrope.launch.processes.sys = SimpleNamespace(platform="darwin", stdout=sys.stdout)
 
 
-def test_the_quick_scale_can_be_swept_beside_another(cli, tiny):
-    cli("train", "-m", *tiny[1:], "steps=1", "model.context=32", "scale=quick,tiny").succeeded()
-    assert sorted(m["config"]["recipe_name"] for m in manifests(cli)) == ["fast", "standard"]
+def test_the_quick_scale_brings_its_recipe():
+    assert [settings_of(f"scale={scale}").recipe_name for scale in ("quick", "tiny")] == ["fast", "standard"]
 
 
 def test_two_jobs_under_ddp_give_exactly_two_runs(cli, tiny):

@@ -170,7 +170,7 @@ def test_an_interval_stays_within_what_a_share_can_be_and_never_claims_certainty
 
 def test_a_users_task_gets_verdicts_from_the_commands_without_its_code(cli, tmp_path):
     source = shutil.copy(ROOT / "examples/extension/my_tasks.py", tmp_path)
-    command = "train", "-m", "task=my_tasks.reverse", *SMALL[1:], "hydra/launcher=basic"
+    command = "train", "-m", "task=my_tasks.reverse", *SMALL[1:]
     cli(*command, "model=rope_2d,random_rope_2d,learned", "seed=0,1").succeeded()
     Path(source).write_text(Path(source).read_text() + "# an edit\n")
     assert "1 finished" in cli(*command, "model=rope_2d", "run_root=runs").succeeded()

@@ -1,15 +1,14 @@
 # @package _global_
-# The quick start: a small model, the fast recipe, and in a sweep a job on each core. Two minutes on a core.
+# The quick start: a small model with the fast recipe. Two minutes on a core.
 defaults:
   - override /recipe: fast
-  - override /hydra/launcher: joblib
 scale_name: quick
 model: {layers: 2, heads: 2, width: 64, context: 512, dropout: 0.0}
-corpus: {tokenizer: bpe, vocab_size: 2048, max_tokens: 10_000_000}
-steps: 800
+corpus: {tokenizer: bpe, vocab_size: 4096, max_tokens: 10_000_000}
+steps: 1000
 batch_size: 4
 optim: {lr: 3.0e-3, warmup_steps: 50}
-validate_every: 400
+validate_every: 500
 validation_windows: 32
 checkpoint_every: 200
 evaluation: {min_pairs: 200, max_windows: 3, max_documents: 120}

@@ -1,9 +1,8 @@
 # @package _global_
-# The default with task=. A run takes under a minute of one core, and a sweep has a job on each core.
+# The default with task=. A run takes under a minute of one core.
 # Under the standard recipe, RoPE would not learn three of the tasks in that time.
 defaults:
   - override /recipe: fast
-  - override /hydra/launcher: joblib
 scale_name: task
 model: {layers: 2, heads: 2, width: 64, context: 64, dropout: 0.0}  # a task sets the context to its longest example
 steps: 600

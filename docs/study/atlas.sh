@@ -19,7 +19,7 @@ done
 train() {
   hrope-train +sweep=atlas model.width=64 model.indexing=nested model.axes.token.rule=reading_order \
     'snapshots=[100,200,400,600,800]' probe_documents=0 logger=none \
-    hydra/launcher=joblib hydra.launcher.n_jobs=2 "$@"
+    "$@"
 }
 train run_root=runs/atlas corpora=stores "$@"
 nested=(run_root=runs/bases corpora=stores/python_stdlib model.axes.token.rule=real)

@@ -1,6 +1,7 @@
-"""Hand a sweep's jobs to Hydra's launcher, which runs them in turn, side by side or on a cluster."""
+"""Hand a sweep's jobs to our own launcher, or to the one of Hydra's that the user names."""
 
 import os
+import re
 import signal
 import subprocess
 import tempfile
@@ -30,6 +31,12 @@ _ATTEMPTS = 3  # joblib gives up on all jobs when one of its workers is killed
 
 
 def run(jobs: list[tuple[str, TrainSettings]], overrides: list[str], launcher: DictConfig) -> int:
+    is_named = any(re.match(r"\+*hydra[/.](launcher|sweeper)\b(?!\.params)", override) for override in overrides)
+    if launcher._target_.endswith(".BasicLauncher") and not is_named:
+        os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # counts the GPUs without starting their driver
+        from hrope.launch import side_by_side
+
+        return side_by_side.run(jobs)
     kind = next((name for name in ("joblib", "submitit") if name in launcher._target_), "basic")
     if kind == "submitit":
         _prepare_for_cluster([settings for _, settings in jobs], launcher)
@@ -42,7 +49,6 @@ def run(jobs: list[tuple[str, TrainSettings]], overrides: list[str], launcher: D
     argv = ["--multirun", *overrides, f"hydra.sweep.dir={quoted(str(folder))}"]
     jobs_at_once = min(effective_n_jobs(launcher.n_jobs), len(jobs)) if kind == "joblib" else 1
     if kind == "joblib":
-        argv += ["hydra/launcher=joblib"]  # it may be the choice of just the first of several scales
         argv += [f"hydra.launcher.n_jobs={jobs_at_once}", "hydra.launcher.batch_size=1"]
     sweep = Sweep(folder, [name for name, _ in jobs], kind, jobs_at_once, os.getpid())
 

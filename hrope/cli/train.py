@@ -1,7 +1,6 @@
 """train.py and hrope-train."""
 
 from dataclasses import replace
-from typing import Any
 
 from hrope.cli.arguments import Arguments, command, parse_arguments, task_scale, unescaped
 from hrope.cli.compose import combinations, compose, inform, refuse_idle_settings, sweep_axes, train_settings
@@ -12,11 +11,6 @@ from hrope.core.errors import HropeError
 def main(argv: list[str]) -> int:
     arguments = parse_arguments(argv)
     return inform("train", arguments) if arguments.flags else _train(arguments)
-
-
-def _hydra_settings(axes: dict[str, list[str]]) -> Any:
-    """Hydra configures a sweep by its first job."""
-    return compose("train", [values[0] for values in axes.values()]).hydra
 
 
 def _train(arguments: Arguments) -> int:
@@ -30,10 +24,10 @@ def _train(arguments: Arguments) -> int:
     axes = sweep_axes(arguments.overrides)
     if not arguments.multirun and (lists := [key for key, values in axes.items() if len(values) > 1]):
         raise HropeError(f"{lists[0]} has several values. Add -m to train them all.")
+    hydra_settings = compose("train", [values[0] for values in axes.values()]).hydra
     if arguments.multirun:
-        study = [f"{key}={value}" for key, value in (_hydra_settings(axes).sweeper.get("params") or {}).items()]
+        study = [f"{key}={value}" for key, value in (hydra_settings.sweeper.get("params") or {}).items()]
         arguments = replace(arguments, overrides=arguments.overrides + task_scale(study + arguments.overrides))
-        launcher = _hydra_settings(sweep_axes(arguments.overrides)).launcher
         axes = sweep_axes(study + arguments.overrides)
 
     # Every job's settings are checked before any job starts.
@@ -43,13 +37,12 @@ def _train(arguments: Arguments) -> int:
         refuse_idle_settings(arguments, config)
         settings = train_settings(config, overrides)
         TrainerOptions.of(settings).check_names()
-        if settings.task:
-            with_task(settings)
+        settings = with_task(settings)[0] if settings.task else settings
         varying = [o for o, values in zip(overrides, axes.values(), strict=True) if len(values) > 1]
         jobs.append((unescaped(" ".join(varying)) or settings.model.name, settings))
 
     if any(settings.dry_run for _, settings in jobs):
         return dry_run.show(jobs)
     if arguments.multirun:
-        return sweep.run(jobs, arguments.overrides, launcher)
+        return sweep.run(jobs, arguments.overrides, hydra_settings.launcher)
     return processes.run_alone(jobs[0][1])

@@ -30,6 +30,12 @@ def within_deadline(call: Callable[[], T], seconds: float = 10) -> T:
     return outcome.result()
 
 
+def asked_threads() -> int | None:
+    """The threads for each process, if the user has set them."""
+    text = os.environ.get("OMP_NUM_THREADS", "")
+    return int(text) or None if text.isdigit() else None
+
+
 def when_orphaned(parent: int, react: Callable[[], object]) -> None:
     """Call `react` in a thread once `parent` has died, however it died."""
 

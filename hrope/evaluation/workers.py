@@ -8,7 +8,7 @@ from joblib import cpu_count
 from joblib.externals.loky import ProcessPoolExecutor
 
 from hrope.core.devices import choose_device, cuda_devices
-from hrope.core.processes import serve
+from hrope.core.processes import asked_threads, serve
 from hrope.evaluation.groups import partition
 from hrope.evaluation.measurement import MissingPart, Task, measure_missing, missing_parts
 
@@ -34,7 +34,7 @@ def measure_all(tasks: list[Task], devices: list[str]) -> None:
         return
     devices = devices[: max(1, sum(map(len, jobs)) // _PARTS_PER_WORKER)]
     log.info("Measuring %d model(s) on %s", len(jobs), ", ".join(devices))
-    setup = os.getpid(), max(1, cpu_count() // len(devices))
+    setup = os.getpid(), asked_threads() or max(1, cpu_count() // len(devices))
     workers = [ProcessPoolExecutor(1, initializer=_serve, initargs=setup) for _ in devices] if len(devices) > 1 else []
     try:
         shares = [

@@ -9,7 +9,6 @@ from hrope.config import TrainSettings
 from hrope.core.console import print_table
 from hrope.model.base_models import with_base
 from hrope.model.cost import flops_per_token, parameter_count, training_bytes
-from hrope.training.plan import with_task
 
 _GPT2_VOCAB = 50_257
 
@@ -30,8 +29,8 @@ def show(jobs: list[tuple[str, TrainSettings]]) -> int:
     measured = cache(matmul_flops)
     rows: list[tuple[Any, ...]] = []
     for name, asked in jobs:
-        settings = with_task(asked)[0] if asked.task else with_base(asked, pin=False)
-        hardware, vocab = choose_hardware(settings), _vocab_size(settings)
+        settings = with_base(asked, pin=False)
+        hardware, vocab = choose_hardware(settings), vocab_size(settings)
         flops = settings.tokens * flops_per_token(settings.model, vocab)
         # Best, last and each snapshot hold the weights once; the resume checkpoint three times.
         disk = 4 * parameter_count(settings.model, vocab) * (5 + len(settings.snapshots))
@@ -70,7 +69,8 @@ def show(jobs: list[tuple[str, TrainSettings]]) -> int:
     return 0
 
 
-def _vocab_size(settings: TrainSettings) -> int:
+def vocab_size(settings: TrainSettings) -> int:
+    """That of a job, found without preparing its corpus."""
     from data_modules.build.cache import open_store
     from data_modules.build.tokenizer import load_named
 
@@ -83,4 +83,4 @@ def _vocab_size(settings: TrainSettings) -> int:
         return open_store(corpus).info.vocab_size
     return {"bpe": corpus.vocab_size, "gpt2": _GPT2_VOCAB}.get(corpus.tokenizer) or load_named(
         corpus.tokenizer
-    ).get_vocab_size()
+    ).getvocab_size()

@@ -1,5 +1,6 @@
 """Run a job in processes of its own, one for each device: start them, pass signals on, and wait for them all."""
 
+import logging
 import multiprocessing
 import os
 import signal
@@ -11,19 +12,28 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 from joblib import cpu_count
 
 from hrope.config import TrainSettings
 from hrope.core.console import show_messages
 from hrope.core.errors import HropeError
-from hrope.core.processes import STOP_SIGNALS, StopRequest, when_orphaned
+from hrope.core.processes import STOP_SIGNALS, StopRequest, asked_threads, when_orphaned
 from hrope.training.job import train
 from hrope.training.options import TrainerOptions
 from hrope.training.plan import Outcome
 
 _GRACE_SECONDS = 10  # for the other ranks of a job, once one has left them
+POLL_SECONDS = 0.05
+
+
+class Message(NamedTuple):
+    """A job's log record, for the process that started it to show."""
+
+    level: int
+    text: str
+    steps: tuple[int, int] | None  # in a report of progress, the steps that are done and all steps
 
 
 def probe(run: Any) -> dict[str, float]:
@@ -55,34 +65,87 @@ def launch(
     told_to_stop: Callable[[], bool] = lambda: False,
 ) -> tuple[Outcome, int]:
     """Train in child processes. Gives the outcome, and the signal that this process received meanwhile, or 0."""
-    context, options = multiprocessing.get_context(_start_method()), TrainerOptions.of(settings)
-    ranks = _ranks_to_start(options)
-    threads = max(1, cpu_count() // (jobs_at_once * max(1, ranks)))
-    if jobs_at_once == 1 and os.environ.get("OMP_NUM_THREADS", "").isdigit():
-        threads = int(os.environ["OMP_NUM_THREADS"])
-    environments = [dict(environment or {})]
-    if ranks:
-        meeting = {
-            "MASTER_ADDR": os.environ.get("MASTER_ADDR", "127.0.0.1"),
-            "MASTER_PORT": os.environ.get("MASTER_PORT") or str(free_port()),
-            "WORLD_SIZE": str(options.processes),
-        }
-        environments = [environments[0] | meeting | {"LOCAL_RANK": str(rank)} for rank in range(ranks)]
-    children: dict[Any, Connection] = {}
     with StopRequest() as stop:
+        processes = JobProcesses(settings, environment or {}, jobs_at_once)
+        while not (outcome := processes.poll(stopping=bool(stop.signal) or told_to_stop())):
+            time.sleep(POLL_SECONDS)
+    stopped = outcome.status == "interrupted" and stop.signal
+    return replace(outcome, exit_code=128 + stop.signal) if stopped else outcome, stop.signal
+
+
+class JobProcesses:
+    """Starts a job's ranks. With `forwards`, they send their messages here instead of printing them."""
+
+    def __init__(
+        self, settings: TrainSettings, environment: Mapping[str, str], jobs_at_once: int, forwards: bool = False
+    ) -> None:
+        context, options = multiprocessing.get_context(_start_method()), TrainerOptions.of(settings)
+        ranks, environments = _ranks_to_start(options), [dict(environment)]
+        threads = asked_threads() or max(1, cpu_count() // (jobs_at_once * max(1, ranks)))
+        if forwards or jobs_at_once > 1:  # their progress bars would overwrite each other
+            settings = settings.model_copy(update={"trainer": settings.trainer | {"enable_progress_bar": False}})
+        if ranks:
+            meeting = {
+                "MASTER_ADDR": os.environ.get("MASTER_ADDR", "127.0.0.1"),
+                "MASTER_PORT": os.environ.get("MASTER_PORT") or str(free_port()),
+                "WORLD_SIZE": str(options.processes),
+            }
+            environments = [environments[0] | meeting | {"LOCAL_RANK": str(rank)} for rank in range(ranks)]
+        self._children: dict[Any, Connection] = {}
         for variables in environments:
             receiver, sender = context.Pipe(duplex=False)
-            child = context.Process(target=_serve, args=(settings, variables, threads, os.getpid(), sender))  # type: ignore[attr-defined]
+            child = context.Process(target=_serve, args=(settings, variables, threads, os.getpid(), sender, forwards))  # type: ignore[attr-defined]
             signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # until the child has dropped our handlers
             child.start()
             signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-            children[child] = receiver
-        outcomes = _wait(children, lambda: bool(stop.signal) or told_to_stop())
-    of_rank_zero = outcomes[next(iter(children))]
-    failed = [outcome for outcome in outcomes.values() if outcome.status == "failed"]
-    worst = failed[0] if failed and of_rank_zero.status != "skipped" else of_rank_zero
-    stopped = worst.status == "interrupted" and stop.signal
-    return replace(worst, exit_code=128 + stop.signal) if stopped else worst, stop.signal
+            sender.close()
+            self._children[child] = receiver
+        self._messages: list[Message] = []
+        self._sent: dict[Any, Outcome] = {}
+        self._ended: dict[Any, Outcome] = {}  # in the order in which they ended
+        self._asked, self._deadline = False, float("inf")
+
+    def take_messages(self) -> list[Message]:
+        messages, self._messages = self._messages, []
+        return messages
+
+    def poll(self, stopping: bool) -> Outcome | None:
+        """Return the job's outcome once all its ranks have ended. `stopping` asks them to save and stop."""
+        rank_zero, alive = next(iter(self._children)), [child for child in self._children if child not in self._ended]
+        for child in alive if stopping and not self._asked else ():
+            child.terminate()
+        self._asked |= stopping
+        for child in alive:
+            if time.monotonic() > self._deadline:  # it waits for a partner that is gone
+                child.kill()
+            code = child.exitcode  # first, so that all that it sent before its end is read
+            self._receive(child)
+            if code is not None:
+                self._ended[child] = outcome = self._sent.get(child) or _silent_outcome(code, self._asked)
+                if outcome.status == "failed" or code < 0 or (child is rank_zero and outcome.status == "skipped"):
+                    self._deadline = min(self._deadline, time.monotonic() + _GRACE_SECONDS)
+        if len(self._ended) < len(self._children):
+            return None
+        failed = [outcome for outcome in self._ended.values() if outcome.status == "failed"]
+        return failed[0] if failed and self._ended[rank_zero].status != "skipped" else self._ended[rank_zero]
+
+    def _receive(self, child: Any) -> None:
+        with suppress(EOFError, OSError):
+            while self._children[child].poll():
+                if isinstance(received := self._children[child].recv(), Outcome):
+                    self._sent[child] = received
+                else:
+                    self._messages.append(received)
+
+
+def own_gpus(slot: int, count: int) -> dict[str, str]:
+    """The environment that gives each of the jobs that run side by side `count` GPUs of its own."""
+    import torch
+
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(torch.cuda.device_count()))))
+    gpus = list(filter(None, visible.split(",")))
+    mine = [gpus[(slot * count + index) % len(gpus)] for index in range(min(count, len(gpus)))]
+    return {"CUDA_VISIBLE_DEVICES": ",".join(mine)} if mine else {}
 
 
 def free_port() -> int:
@@ -103,7 +166,19 @@ def _start_method() -> str:
     return "fork"
 
 
-def _serve(settings: TrainSettings, environment: dict[str, str], threads: int, parent: int, sender: Connection) -> None:
+class _Forward(logging.Handler):
+    def __init__(self, sender: Connection) -> None:
+        super().__init__()
+        self.sender = sender
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):  # the sweep has been killed, and this job must still save
+            self.sender.send(Message(record.levelno, record.getMessage(), getattr(record, "steps", None)))
+
+
+def _serve(
+    settings: TrainSettings, environment: dict[str, str], threads: int, parent: int, sender: Connection, forwards: bool
+) -> None:
     """The life of a child: train, send the outcome, and end at once, whatever threads a library has left behind."""
     outcome = Outcome("failed", "the job ended unexpectedly", 1)
     try:
@@ -111,7 +186,12 @@ def _serve(settings: TrainSettings, environment: dict[str, str], threads: int, p
             signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         os.environ.update(environment)
-        show_messages()
+        log = show_messages()
+        if forwards:
+            # A fork inherits the streams through which the sweep prints above its bars.
+            sys.stdout, sys.stderr = (getattr(each, "rich_proxied_file", each) for each in (sys.stdout, sys.stderr))
+            log.handlers = [_Forward(sender)]
+            log.setLevel(logging.DEBUG)
         when_orphaned(parent, lambda: os.kill(os.getpid(), signal.SIGTERM))
         import torch
 
@@ -124,37 +204,14 @@ def _serve(settings: TrainSettings, environment: dict[str, str], threads: int, p
         outcome = Outcome("failed", f"{type(error).__name__}: {error}", 1)
     finally:
         try:
-            sender.send(replace(outcome, detail=outcome.detail[:2000]))  # no more than a pipe holds unread
+            sender.send(replace(outcome, detail=outcome.detail[:2000]))
             sys.stdout.flush()
         finally:
             os._exit(outcome.exit_code)
 
 
-def _wait(children: dict[Any, Connection], stopping: Callable[[], bool]) -> dict[Any, Outcome]:
-    """Each child's outcome, in the order in which they ended."""
-    outcomes: dict[Any, Outcome] = {}
-    asked, deadline = False, float("inf")
-    while alive := [child for child in children if child not in outcomes]:
-        if stopping() and not asked:
-            asked = True
-            for child in alive:
-                child.terminate()
-        for child in alive:
-            if time.monotonic() > deadline:  # it waits for a partner that is gone
-                child.kill()
-            if child.exitcode is not None:
-                outcomes[child] = _outcome(children[child], child.exitcode, asked or stopping())
-                status, is_rank_zero = outcomes[child].status, child is next(iter(children))
-                if status == "failed" or child.exitcode < 0 or (is_rank_zero and status == "skipped"):
-                    deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
-        time.sleep(0.05)
-    return outcomes
-
-
-def _outcome(receiver: Connection, code: int, stopping: bool) -> Outcome:
-    with receiver, suppress(EOFError):
-        if receiver.poll():
-            return receiver.recv()
+def _silent_outcome(code: int, stopping: bool) -> Outcome:
+    """That of a process that ended without sending one."""
     if stopping:
         return Outcome("interrupted", "before training began", 128 + signal.SIGTERM)
     cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with the code {code}"

@@ -1,4 +1,4 @@
-"""The state of a sweep: each job trains in processes of its own and leaves its outcome, and a table ends it."""
+"""A sweep under one of Hydra's launchers, where each job leaves its outcome in a file; and the table that ends any."""
 
 import logging
 import os
@@ -6,7 +6,7 @@ import shutil
 import signal
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from json import loads
 from pathlib import Path
@@ -15,8 +15,10 @@ from filelock import FileLock, Timeout
 
 from hrope.config import TrainSettings
 from hrope.core.console import print_table, show_messages
+from hrope.core.errors import HropeError
 from hrope.core.files import write_json
-from hrope.launch.processes import launch
+from hrope.launch.processes import launch, own_gpus
+from hrope.runs.manifest import read_manifest
 from hrope.training.options import TrainerOptions
 from hrope.training.plan import Outcome
 
@@ -54,8 +56,6 @@ class Sweep:
             signal.signal(signal.SIGINT, self.stop)
         if self.outcome(number) is None and not self.is_stopping():
             log.info("Job %d of %d: %s", number + 1, len(self.names), self.names[number])
-            if self.jobs_at_once > 1:  # their progress bars would overwrite each other
-                settings = settings.model_copy(update={"trainer": settings.trainer | {"enable_progress_bar": False}})
             with self.own_devices(TrainerOptions.of(settings).device_count) as environment:
                 outcome, received = launch(settings, environment, self.jobs_at_once, self.is_stopping)
             if outcome.status == "failed":
@@ -76,18 +76,9 @@ class Sweep:
         if self.jobs_at_once == 1:
             yield {}
             return
-        import torch
-
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        gpus = (
-            list(filter(None, visible.split(",")))
-            if visible is not None
-            else list(map(str, range(torch.cuda.device_count())))
-        )
         slot, lock = self._free_slot()
         try:
-            mine = [gpus[(slot * count + i) % len(gpus)] for i in range(min(count, len(gpus)))]
-            yield {"CUDA_VISIBLE_DEVICES": ",".join(mine)} if mine else {}
+            yield own_gpus(slot, count)
         finally:
             lock.release()
 
@@ -102,6 +93,26 @@ class Sweep:
                 slot += 1
 
 
+def print_outcomes(names: list[str], outcomes: list[Outcome], stop_signal: int) -> int:
+    """Print the closing table, and give the exit code."""
+    rows = ((name, each.status, _result(each), each.detail) for name, each in zip(names, outcomes, strict=True))
+    print_table("Sweep", ["job", "status", "validation", "detail"], rows)
+    counts = Counter({"finished": 0, "skipped": 0, "failed": 0})
+    counts.update(outcome.status for outcome in outcomes)
+    print(", ".join(f"{count} {status}" for status, count in counts.items()))
+    return 0 if counts["finished"] + counts["skipped"] == len(outcomes) else 128 + stop_signal if stop_signal else 1
+
+
+def _result(outcome: Outcome) -> str:
+    """The last validation of a run that is over. Its detail is then its folder, unless that was not kept."""
+    with suppress(HropeError):
+        if outcome.status in ("finished", "skipped"):
+            manifest = read_manifest(Path(outcome.detail))
+            found = {"loss": manifest.last_validation_loss, "accuracy": manifest.last_validation_accuracy}
+            return ", ".join(f"{name} {value:.3f}" for name, value in found.items() if value is not None)
+    return ""
+
+
 def summarise(sweep: Sweep) -> int:
     """Print the table of outcomes, and give the exit code."""
     stop = sweep.folder / "stop"
@@ -112,16 +123,7 @@ def summarise(sweep: Sweep) -> int:
     )
     missing = unknown if sweep.launcher == "submitit" else Outcome("not started")
     outcomes = [sweep.outcome(number) or missing for number in range(len(sweep.names))]
-    print_table(
-        "Sweep",
-        ["job", "status", "detail"],
-        ((n, o.status, o.detail) for n, o in zip(sweep.names, outcomes, strict=True)),
-    )
-    counts = Counter({"finished": 0, "skipped": 0, "failed": 0})
-    counts.update(outcome.status for outcome in outcomes)
-    print(", ".join(f"{count} {status}" for status, count in counts.items()))
-    complete = counts["finished"] + counts["skipped"] == len(outcomes)
-    code = 0 if complete else 128 + int(stop.read_text()) if stop.exists() else 1
+    code = print_outcomes(sweep.names, outcomes, int(stop.read_text()) if stop.exists() else 0)
     if sweep.launcher != "submitit":  # which keeps its jobs' logs there
         shutil.rmtree(sweep.folder, ignore_errors=True)
     return code

@@ -44,6 +44,7 @@ class Manifest(Inputs):
     best_step: int | None = None
     best_validation_loss: float | None = None
     last_validation_loss: float | None = None
+    last_validation_accuracy: float | None = None  # on a task
     versions: dict[str, str] = {}
     commit: str | None = None
     wandb_id: str | None = None  # of the online wandb run that a resumed job continues

@@ -101,7 +101,11 @@ def micro_batch_size(settings: TrainSettings, hardware: Hardware) -> int:
     share = settings.batch_size // hardware.world_size
     if settings.micro_batch_size or hardware.options.accumulate_grad_batches:
         return settings.micro_batch_size or share // (hardware.options.accumulate_grad_batches or 1)
-    tokens = (_GPU_TOKENS if hardware.accelerator == "cuda" else _CPU_TOKENS) * 512 // max(512, settings.model.width)
+    return largest_micro_batch(settings, share, hardware.accelerator)
+
+
+def largest_micro_batch(settings: TrainSettings, share: int, accelerator: str) -> int:
+    tokens = (_GPU_TOKENS if accelerator == "cuda" else _CPU_TOKENS) * 512 // max(512, settings.model.width)
     return max(n for n in range(1, share + 1) if share % n == 0 and (n == 1 or n * settings.model.context <= tokens))
 
 

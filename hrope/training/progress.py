@@ -50,9 +50,11 @@ class ProgressDisplay:
         if "val_accuracy" in self._latest:
             parts.insert(2, f"accuracy {self._latest['val_accuracy']:.3f}")
         self._bar.update(self._task, description="  ".join(parts))
-        if self._bar.disable and (time.monotonic() >= self._next_line or step == self._steps):
+        is_due = self._bar.disable and (time.monotonic() >= self._next_line or step == self._steps)
+        if is_due:
             self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
-            log.info("step %d/%d  %s", step, self._steps, "  ".join(parts))
+        level, line = logging.INFO if is_due else logging.DEBUG, f"step {step}/{self._steps}  {'  '.join(parts)}"
+        log.log(level, "%s", line, extra={"steps": (step, self._steps)})  # a sweep draws its bars from these
 
 
 def warn_of_budget(budget: int, training_tokens: float, hours: float, accelerator: str) -> None:

@@ -61,6 +61,7 @@ class RunFiles:
             best = min(validations, key=lambda row: row["val_loss"])
             manifest.best_step, manifest.best_validation_loss = int(best["step"]), best["val_loss"]
             manifest.last_validation_loss = validations[-1]["val_loss"]
+            manifest.last_validation_accuracy = validations[-1].get("val_accuracy")
         if finished:
             manifest.status = "finished"
         manifest.write(self.folder)

@@ -64,6 +64,15 @@ def test_estimates_on_partly_the_same_documents_and_seeds_are_paired_there():
     )
 
 
+def test_labels_rename_models_and_corpora_without_a_comparison(trained):
+    table = analyze(
+        [trained(), trained("model=random_axial")], "loss", labels={"random_axial": "Ctrl", "text": "Prose"}
+    )
+    assert table.query("quantity == 'loss_gap'")[["corpus", "model", "control"]].to_numpy().tolist() == [
+        ["Prose", "hierarchical", "Ctrl"]
+    ]
+
+
 def test_one_command_gives_the_ablations_table_figure_and_verdicts(cli, indexings, tmp_path):
     runs = f"runs=[{','.join(map(str, indexings))}]"
     options = "analysis=[loss,well]", "analysis.well.min_documents=3", "logger=none", "out=out"

@@ -63,6 +63,15 @@ def test_old_checkpoints_load_and_vouch_for_old_weights(old):
     torch.testing.assert_close(weights(folder), original, atol=0, rtol=0)
 
 
+def test_a_stored_run_on_a_task_gives_the_accuracy_that_it_gave(tmp_path):
+    old = shutil.copytree(ROOT / "tests/formats/3", tmp_path / "old")
+    expected = json.loads((old / "expected.json").read_text())["task_accuracy"]
+    for _ in ("as stored", "measured again"):
+        table = hrope.analyze(old / "task").query("quantity == 'accuracy' and run == ''")
+        assert table["value"].tolist() == pytest.approx(expected, abs=0.005)
+        shutil.rmtree(next(old.glob("task/*/measurements")))
+
+
 def test_a_released_model_with_a_flat_control_gains_partial_rope(tmp_path):
     (file,) = (ROOT / "tests/formats/1/finished").glob("*/run.json")
     (tmp_path / "run.json").write_text(file.read_text().replace('"controls": []', '"controls": ["rope"]'))

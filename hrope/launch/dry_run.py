@@ -83,4 +83,4 @@ def vocab_size(settings: TrainSettings) -> int:
         return open_store(corpus).info.vocab_size
     return {"bpe": corpus.vocab_size, "gpt2": _GPT2_VOCAB}.get(corpus.tokenizer) or load_named(
         corpus.tokenizer
-    ).getvocab_size()
+    ).get_vocab_size()

@@ -14,6 +14,7 @@ BENCHMARKS = {
     "encodings": "benchmarks.encodings",
     "recipe": "benchmarks.recipe",
     "loop": "benchmarks.loop",
+    "sweep": "benchmarks.sweep",
     "attention": "benchmarks.attention",
     "analyses": "benchmarks.analyses",
     "study": "benchmarks.study",

@@ -1,4 +1,4 @@
-"""Made-up corpora, and a quick way to run the real commands in processes of their own."""
+"""Synthetic corpora, and a quick way to run the real commands in processes of their own."""
 
 import contextlib
 import importlib

@@ -79,7 +79,7 @@ def check_against_the_cpu(kind, tiny, sharp, tmp_path):
     assert metrics(folder)["well_u_min"].count() == metrics(folder)["well_depth_within"].count() == 2
     np.testing.assert_allclose(metrics(folder)[LEARNED], metrics(reference)[LEARNED], atol=0.02 if half else 1e-4)
     torch.testing.assert_close(weights(folder), weights(reference), atol=0.03 if half else 1e-3, rtol=0)
-    assert set(table.dropna(subset="value")["analysis"]) == set(NAMES)
+    assert set(table.dropna(subset="value")["analysis"]) == set(NAMES) - {"task"}  # see test_tasks.py
     assert gpu_check.largest_difference(table, analyses_on("cpu", folders, tmp_path / "cpu analyses")) < 1e-3
 
 

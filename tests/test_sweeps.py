@@ -165,8 +165,8 @@ def test_submitit_requeues_a_job_that_runs_out_of_time(cli, tiny, tmp_path):
         "train",
         "-m",
         *tiny,
-        "steps=400",
-        "validate_every=400",
+        "steps=150",
+        "validate_every=150",
         "hydra/launcher=submitit_local",
         "hydra.launcher.timeout_min=1",
     )

@@ -134,12 +134,12 @@ def draw_examples(task: str) -> TaskExamples:
 
 @cache
 def _draw_examples(task: str, function: TaskFunction) -> TaskExamples:
-    def drawn(split: str, size: int, count: int) -> bytes:
+    def drawn(split: str, size: int) -> bytes:
         rng = derive_rng(0, "fixed examples", split, size)
-        return b"".join(draw(task, function, rng, size).as_bytes() for _ in range(count))
+        return b"".join(draw(task, function, rng, size).as_bytes() for _ in range(COUNT))
 
-    data = b"".join(drawn(split, size, COUNT) for split in SPLITS for size in SIZES)
-    if not data.startswith(drawn(SPLITS[0], SIZES[0], COUNT)):
+    data = b"".join(drawn(split, size) for split in SPLITS for size in SIZES)
+    if not data.startswith(drawn(SPLITS[0], SIZES[0])):
         raise HropeError(
             f"task={task} gave other examples from the same generator, so no two runs would see the same ones. "
             "Draw every random number from the function's first argument, and keep no state between calls."

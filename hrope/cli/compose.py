@@ -71,8 +71,6 @@ def plain(config: DictConfig) -> dict[str, Any]:
         if data["corpus"]["source"] not in ("text", "segmented"):
             raise HropeError(f"corpora= reads your own files. Give corpus=text, not corpus={data['corpus']['name']}.")
         data["corpus"] |= _one_of_the_corpora(entry)
-    if isinstance(data.get("task"), str):
-        data["corpus"] = {"name": data["task"].rpartition(".")[2]}
     return dict(unescaped(data))
 
 

@@ -33,7 +33,6 @@ _ATTEMPTS = 3  # joblib gives up on all jobs when one of its workers is killed
 def run(jobs: list[tuple[str, TrainSettings]], overrides: list[str], launcher: DictConfig) -> int:
     is_named = any(re.match(r"\+*hydra[/.](launcher|sweeper)\b(?!\.params)", override) for override in overrides)
     if launcher._target_.endswith(".BasicLauncher") and not is_named:
-        os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # counts the GPUs without starting their driver
         from hrope.launch import side_by_side
 
         return side_by_side.run(jobs)

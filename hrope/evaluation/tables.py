@@ -34,7 +34,8 @@ def tabulate(
     Without `units`, the lines name their units themselves.
     """
     body = [line for line in lines if not isinstance(line, str)]
-    if not (results := [cell for line in body for cell in line if isinstance(cell, tuple)]):
+    results: list[TableLine] = [cell for line in body for cell in line if isinstance(cell, tuple)]
+    if not results:
         return Table(name, title, header, [])
     remarks = {id(row): _remarks(row, brief) for row in results}
     distinct = list(dict.fromkeys(remark for own in remarks.values() for remark in own))
@@ -61,7 +62,7 @@ def tabulate(
         header = [h + f" ({max(u, default='')})" * any(u) for h, u in zip(header, unit_of, strict=True)]
     columns = [(heading, list(map(text, column))) for heading, column in zip(header, cells, strict=True)]
     place = 1 + max(index for index, own in enumerate(unit_of) if own)
-    sampled = "examples" if all(getattr(row, "is_task", False) for row in results) else "documents"
+    sampled = "examples" if all(row.is_task for row in results) else "documents"
     columns[place:place] = [(sampled, sizes("n_documents")), ("seeds", sizes("n_seeds"))]
     columns = [(heading, texts) for heading, texts in columns if any(texts)]
     for heading, texts in list(columns):

@@ -153,9 +153,14 @@ def free_port() -> int:
         return int(server.getsockname()[1])
 
 
+def look_for_gpus_without_cuda() -> None:
+    """Make torch ask NVML which GPUs there are, so that a process that only starts jobs does not initialise CUDA."""
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+
+
 def _start_method() -> str:
     """Lightning takes seconds to import, so jobs fork from this process's import. A GPU driver forbids that."""
-    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    look_for_gpus_without_cuda()
     import torch
 
     if sys.platform != "linux" or torch.cuda.device_count():

@@ -17,7 +17,7 @@ from hrope.core.devices import choose_device
 from hrope.core.errors import HropeError
 from hrope.core.processes import StopRequest, asked_threads
 from hrope.launch.dry_run import vocab_size
-from hrope.launch.processes import POLL_SECONDS, JobProcesses, Message, own_gpus
+from hrope.launch.processes import POLL_SECONDS, JobProcesses, Message, look_for_gpus_without_cuda, own_gpus
 from hrope.launch.sweep import print_outcomes
 from hrope.model.base_models import with_base
 from hrope.model.cost import training_bytes
@@ -58,6 +58,7 @@ def _run_key(settings: TrainSettings) -> str:
 
 
 def run(jobs: list[tuple[str, TrainSettings]]) -> int:
+    look_for_gpus_without_cuda()
     torch.set_num_threads(1)  # a forked job would hang in a thread pool that this process had started
     at_once = min(len(jobs), *(room_for(settings) for _, settings in jobs))
     log.info("Training %d job(s), %d at a time", len(jobs), at_once)

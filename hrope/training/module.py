@@ -165,7 +165,7 @@ class LanguageModel(pl.LightningModule):
 
     def validation_step(self, batch: Batch | TaskBatch, batch_index: int) -> None:
         counted = batch.targets >= 0
-        self._validation_sums += torch.stack([self.model.loss(*batch[:3]).to(self._right), counted.sum()])
+        self._validation_sums += torch.stack([self.model.loss(*batch[:3]).to(self._validation_sums), counted.sum()])
         if isinstance(batch, TaskBatch):
             right, answers = (self(batch.tokens, batch.coords).argmax(dim=-1) == batch.targets).sum(1), counted.sum(1)
             self._right += torch.stack([right.sum(), answers.sum()])

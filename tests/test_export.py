@@ -1,0 +1,297 @@
+"""hrope-export, judged by the real transformers and lm-evaluation-harness against the run that was exported."""
+
+import json
+import random
+import shutil
+import sys
+from pathlib import Path
+from typing import get_args
+
+import numpy as np
+import pytest
+import torch
+from test_causality import encoder_of, random_texts, table
+from transformers import AutoModelForCausalLM, AutoTokenizer, dynamic_module_utils
+
+import hrope
+from data_modules.build.tokenizer import train_bpe
+from data_modules.settings import Layout
+from data_modules.store.decoding import token_texts
+from helpers import ROOT, as_text, made_up_documents, manifest, write_lines
+from hrope.cli.export import main
+from hrope.core.errors import HropeError
+from hrope.export.folder import export
+from hrope.export.structure import find_structure
+from tiny_models import llama2_tokenizer, save_model
+
+TEXT = "Bane tiso kura. Melba neti!\n\nSoku rane.\n\nTiba kumel raso. Neba"
+SHORT = "Kura bane.\n\nTiso"
+OWN_CODE = """
+import numpy as np
+import torch
+from hrope.encodings import Rope
+
+class Tilted(Rope):
+    axes = ("paragraph", "token")
+
+    def __init__(self, shape, scale=1.0):
+        super().__init__(shape)
+        self.gain = torch.nn.Parameter(torch.ones(()))
+        self.register_buffer("slopes", scale * torch.rand(shape.heads, 1, 1), persistent=False)
+        self.offset = torch.rand(())
+
+    def logits(self, q, k, x, coords):
+        back = (coords["paragraph"][:, :, None] - coords["paragraph"][:, None, :])[:, None]
+        return super().logits(q, k, x, coords) + self.gain * self.slopes * (back + self.offset).cos()
+
+def halved(request):
+    return request.true["sentence"] // 2
+
+def from_the_end(request):
+    return request.true["paragraph"][-1] - request.true["paragraph"]
+"""
+
+
+@pytest.fixture(scope="module", autouse=True)
+def offline(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+        patch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+        patch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path_factory.mktemp("modules")))
+        yield
+
+
+def load(folder, **options):
+    return AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True, **options)
+
+
+def exported(run, folder):
+    export(run, folder)
+    return load(folder), AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
+
+
+def sharpened(folder, **options):
+    """A run whose weights are so large that a wrong coordinate shows, and whose greedy text has boundaries."""
+    run, generator = hrope.load_run(folder, **options), torch.Generator().manual_seed(0)
+    for weight in run.model.parameters():
+        weight.data += 0.2 * torch.randn(weight.shape, generator=generator) * weight.requires_grad
+    return run
+
+
+@pytest.fixture(scope="module")
+def pair(trained, tmp_path_factory):
+    run, folder = sharpened(trained()), tmp_path_factory.mktemp("export") / "model"
+    return run, *exported(run, folder)
+
+
+def close(found, expected):
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+@torch.no_grad()
+def assert_same(run, model, tokenizer):
+    """Logits, attention and loss are the run's under either padding, and so is the greedy text."""
+    for side in ("right", "left"):
+        batch = tokenizer([TEXT, SHORT], padding=True, padding_side=side, return_tensors="pt")
+        output, losses = model(**batch, labels=batch.input_ids, output_attentions=True), []
+        for row, text in enumerate((TEXT, SHORT)):
+            (tokens, coords), real = run.encode(text), batch.attention_mask[row].bool()
+            assert batch.input_ids[row, real].equal(tokens)
+            close(output.logits[row, real], run.model(tokens[None], coords[None])[0])
+            close(torch.stack(output.attentions)[:, row, :, real][..., real], run.attention(tokens, coords))
+            assert not output.logits[row, ~real].any() and not output.attentions[0][row, :, :, ~real].any()
+            losses.append(run.token_losses(tokens, coords))
+        close(output.loss, torch.cat(losses).mean())
+    written = model.generate(**batch, max_new_tokens=6, do_sample=False)[:, batch.input_ids.shape[1] :]
+    for text, tokens in zip((TEXT, SHORT), written.tolist(), strict=True):
+        tokens = tokenizer.encode(text) + [token for token in tokens if token != tokenizer.eos_token_id]
+        assert "".join(run.token_texts(tokens)) == run.generate(text, 6, temperature=0)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["model=random_axial", "model.axes.paragraph.rule=resampled", "model.indexing=nested"],
+        ["model=learned"],
+        ["model=random_bipe"],
+        ["model=cope"],
+    ],
+    ids=lambda overrides: overrides[0],
+)
+def test_an_export_computes_what_its_run_does(overrides, trained, tmp_path):
+    run = sharpened(trained(*overrides))
+    assert_same(run, *exported(run, tmp_path / "model"))
+
+
+@torch.no_grad()
+def test_given_coords_hidden_states_and_a_saved_copy(pair, tmp_path):
+    run, model, tokenizer = pair
+    tokens, coords = run.encode(TEXT)
+    merged = run.merge(coords, int(coords[:, 0].argmax()))
+    output = model(tokens[None], coords=merged, output_hidden_states=True)
+    close(output.logits, run.model(tokens[None], merged[None]))
+    assert (output.logits - model(tokens[None]).logits).abs().max() > 0.01
+    close(output.hidden_states[1], list(run.model.residual_stream(tokens[None], merged[None]))[1])
+    for wrong, message in ({"coords": coords[1:]}, "paragraph, sentence, token"), ({"position_ids": tokens}, "no pos"):
+        with pytest.raises(HropeError, match=message):
+            model(tokens[None], **wrong)
+    model.save_pretrained(tmp_path / "copy")
+    assert_same(run, load(tmp_path / "copy"), tokenizer)
+    half = load(tmp_path / "copy", dtype=torch.bfloat16)(tokens[None]).logits
+    assert half.dtype == torch.bfloat16 and (half - model(tokens[None]).logits).abs().mean() < 0.1
+
+
+def test_greedy_text_from_nothing_and_beyond_the_context(tmp_path):
+    run = sharpened(next(ROOT.glob("tests/formats/3/finished/*")))
+    model, tokenizer = exported(run, tmp_path / "model")
+    assert tokenizer.decode(model.generate(max_new_tokens=9)[0, 1:]) == run.generate("", 9, temperature=0)
+    prompt = as_text(made_up_documents(1)[0][:4])
+    tokens = tokenizer(prompt, return_tensors="pt").input_ids
+    assert tokens.shape[1] > run.context
+    assert tokenizer.decode(model.generate(tokens, max_new_tokens=9)[0]) == run.generate(prompt, 9, temperature=0)
+
+
+def test_packed_documents_get_the_coordinates_of_training(pair):
+    run, model, _ = pair
+    stream = run.corpus.split("validation").stream
+    stop = int(stream.document_starts[2]) + 50
+    assert np.array_equal(model.coordinates.of_each_token(stream.tokens[:stop]), run.labeller(stream, 0, stop, ()))
+
+
+@torch.no_grad()
+def test_no_logit_depends_on_a_later_token(pair):
+    _, model, tokenizer = pair
+    # An ideographic space takes three tokens, and only the last shows that no paragraph has begun.
+    tokens = tokenizer(f"Bane.\n\n\u3000Tiso. “Ku.”\n\n{tokenizer.eos_token}Ra. Ne", return_tensors="pt").input_ids
+    whole = model(tokens).logits
+    for stop in range(1, tokens.shape[1]):
+        close(model(tokens[:, :stop]).logits, whole[:, :stop])
+
+
+@pytest.mark.parametrize("layout", get_args(Layout))
+def test_boundaries_are_those_that_each_prefix_shows(layout):
+    tokenizer, rng = train_bpe(random_texts(60), 300), random.Random(0)
+    for rules in (3, 2):
+        encoder = encoder_of(tokenizer, rules)
+        tokens = tokenizer.encode("\n\n".join(rng.sample(random_texts(60), 3)) + "\nA\n```\nb\n```\n\nC. D").ids
+        paragraphs, sentences = [0], [0]
+        for at in range(1, len(tokens)):  # the quadratic way
+            seen = encoder.structure_of(tokens[: at + 1], "".join(token_texts(tokenizer, tokens[: at + 1])), layout)
+            paragraphs += [at] * int(seen.paragraph_starts[-1] > paragraphs[-1])
+            sentences += [at] * int(paragraphs[-1] == at or seen.sentence_starts[-1] > sentences[-1])
+        found = find_structure(encoder, layout, [], np.array(tokens), end_of_text=0)
+        assert (found.paragraph_starts.tolist(), found.sentence_starts.tolist()) == (paragraphs, sentences)
+
+
+def test_sections_are_counted_and_a_longer_text_is_not_reread(monkeypatch):
+    text = "# A\n\n## B\n\nOne. Two.\n\nC\n---\n\nThree.\n\n- a\n- b\n\n# D\n\nFour.\n\n"
+    encoder, read, work = encoder_of(train_bpe([text] * 3, 270)), [], []
+    segment = encoder.structure_of
+    monkeypatch.setattr(encoder, "structure_of", lambda ids, *rest: read.append(len(ids)) or segment(ids, *rest))
+    for numbers in (range(10, 12), range(20, 28)):
+        whole = encoder.encode_text("".join(text.replace("\n\n", f"\n\nN{n}.\n\n", 1) for n in numbers), "markdown")
+        assert np.array_equal(table(find_structure(encoder, "markdown", ["section"], whole.tokens, 0)), table(whole))
+        work.append(max(read))
+    assert whole.labels["section"][-1] > 8 and work[1] < 1.5 * work[0] < len(whole) / 4
+
+
+def test_a_graft_needs_neither_its_base_nor_its_path(trained, tmp_path):
+    base = save_model(tmp_path / "private/base", "llama", llama2_tokenizer(), eos_token_id=2, tie_word_embeddings=True)
+    run = sharpened(trained(f"graft={base}", "corpus.max_tokens=2000"))
+    export(run, tmp_path / "model")
+    shutil.rmtree(base)
+    assert run.model.start_token is not None and len(run.model.head) > run.model.vocab_size
+    load(tmp_path / "model").save_pretrained(tmp_path / "copy")
+    assert_same(run, load(tmp_path / "copy"), AutoTokenizer.from_pretrained(tmp_path / "model", trust_remote_code=True))
+    assert not any(str(tmp_path).encode() in file.read_bytes() for file in tmp_path.glob("[mc]*/*"))
+
+
+def test_a_users_code_needs_consent_and_travels_with_the_model(trained, tmp_path, monkeypatch):
+    (source := tmp_path / "export_ideas.py").write_text(OWN_CODE)
+    monkeypatch.syspath_prepend(tmp_path)
+    rule = "model.axes.{}.rule={{_target_:export_ideas.{}}}".format
+    folder = trained("encoding=export_ideas.Tilted", "+model.encoding.scale=3", rule("paragraph", "halved"))
+    with pytest.raises(HropeError, match="allow_code=true"):
+        main.__wrapped__([str(folder), str(tmp_path / "model")])
+    main.__wrapped__([str(folder), str(tmp_path / "model"), "allow_code=true"])
+    run = hrope.load_run(folder, allow_code=True)
+    peeking, _ = exported(hrope.load_run(trained(rule("paragraph", "from_the_end")), allow_code=True), tmp_path / "p")
+    with pytest.raises(HropeError, match="looks ahead"):
+        peeking(run.encode(TEXT)[0][None])
+    source.unlink()
+    del sys.modules["export_ideas"]
+    load(tmp_path / "model").save_pretrained(tmp_path / "copy")
+    assert_same(run, load(tmp_path / "copy"), AutoTokenizer.from_pretrained(tmp_path / "model", trust_remote_code=True))
+
+
+def test_the_folder_holds_no_text_or_path_and_the_card_has_the_loss(pair, prose, tmp_path):
+    run, model, _ = pair
+    content = b"".join(file.read_bytes() for file in Path(model.name_or_path).iterdir())
+    assert not any(str(path).encode() in content for path in (prose.parent, run.folder.parent, prose.name))
+    card = Path(model.name_or_path, "README.md").read_text()
+    assert f"{manifest(run.folder)['last_validation_loss']:.4f} nats" in card and "optim.lr: 0.005" in card
+
+    old = hrope.load_run(next(ROOT.glob("tests/formats/2/finished/*")))
+    words = json.loads((old.folder / "corpus/punkt.json").read_text())["orthography"].keys()
+    words -= {token.lstrip("Ġ") for token in old.tokenizer.get_vocab()}
+    assert_same(old, *exported(old, tmp_path / "old"))
+    content = "".join(file.read_text() for file in (tmp_path / "old").glob("*.json"))
+    assert len(words) > 50 and not [word for word in words if len(word) > 5 and word in content]
+
+
+def test_only_an_unchanged_export_is_replaced_and_a_failure_leaves_it(pair, tmp_path, monkeypatch):
+    run, out = pair[0], tmp_path / "model"
+    out.mkdir()
+    export(run, out)
+    export(run.at(0), out)
+    before = {file.name: file.read_bytes() for file in out.iterdir()}
+    assert b"0 of 4 steps" in before["README.md"]
+    with monkeypatch.context() as patch, pytest.raises(HropeError, match="disk space"):
+        patch.setattr("os.fsync", lambda _: (_ for _ in ()).throw(OSError(28, "No space left on device")))
+        export(run, out)
+    assert {file.name: file.read_bytes() for file in out.iterdir()} == before and list(tmp_path.iterdir()) == [out]
+    for name in ("notes.txt", "README.md"):
+        (out / name).write_text("mine")
+        with pytest.raises(HropeError, match=name):
+            export(run, out)
+        assert (out / name).read_text() == "mine"
+
+
+def test_what_cannot_be_exported_or_derived_says_why(trained, tmp_path, monkeypatch):
+    with pytest.raises(HropeError, match="task=count"):
+        main.__wrapped__([str(next(ROOT.glob("tests/formats/3/task/*"))), str(tmp_path / "task")])
+    run = hrope.load_run(trained("corpus.separators=drop", "corpus.max_tokens=2000"))
+    (model, _), (tokens, coords) = exported(run, tmp_path / "dropped"), run.encode(TEXT)
+    close(model(tokens[None], coords=coords).logits, run.model(tokens[None], coords[None]))
+    with pytest.raises(HropeError, match="separators=drop"):
+        model(tokens[None])
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(HropeError, match="`pretrained` extra"):
+        main.__wrapped__([str(run.folder), str(tmp_path / "none")])
+
+
+def test_the_evaluation_harness_gets_our_log_likelihoods(pair, tmp_path):
+    import lm_eval
+    from lm_eval.tasks import TaskManager
+
+    run, model, _ = pair
+    rows = [{"text": text, "endings": [" kura.\n\nBane", " tiso. Ne"], "label": 0} for text in (TEXT, SHORT)]
+    data = {"data_files": {"test": str(write_lines(tmp_path / "rows.jsonl", rows))}, "cache_dir": str(tmp_path)}
+    task = {"task": "endings", "dataset_path": "json", "dataset_kwargs": data, "test_split": "test"}
+    task |= {"output_type": "multiple_choice", "doc_to_text": "text", "doc_to_choice": "endings"}
+    task |= {"doc_to_target": "label", "target_delimiter": "", "metric_list": [{"metric": "acc"}]}
+    results = lm_eval.simple_evaluate(
+        "hf",
+        {"pretrained": model.name_or_path, "trust_remote_code": True},
+        tasks=[task],
+        task_manager=TaskManager(include_defaults=False),
+        batch_size=4,
+        device="cpu",
+        bootstrap_iters=0,
+    )
+    samples = results["samples"]["endings"]
+    assert len(samples) == 2
+    for sample in samples:
+        for (text, ending), (found, _) in zip(sample["arguments"], sample["filtered_resps"], strict=True):
+            losses = run.token_losses(*run.encode(text + ending))[len(run.encode(text)[0]) - 1 :]
+            assert found == pytest.approx(-losses.sum().item(), abs=1e-3)

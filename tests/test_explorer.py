@@ -8,6 +8,7 @@ import shutil
 import signal
 import socket
 from urllib.parse import urlsplit
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -34,7 +35,7 @@ def url(cli, runs, tmp_path):
     command = cli("explore", tmp_path, "port=0")
     yield printed_url(command)
     os.kill(command.pid, signal.SIGINT)
-    assert "Left out" in command.succeeded()
+    assert "Left out" in command.succeeded() and "Traceback" not in command.output
 
 
 def printed_url(command):
@@ -81,11 +82,39 @@ def test_the_pages_numbers_equal_those_of_the_python_calls(runs, monkeypatch, he
         member = torch.nn.functional.one_hot(coords[:, 0]).float()
         close(shown["map"], member.T @ chosen(after) @ member / member.sum(dim=0)[:, None])
         close(shown["mapChange"], member.T @ chosen(after - before) @ member / member.sum(dim=0)[:, None])
-        change = (after.mean(dim=(0, 1)) / before.mean(dim=(0, 1))).log()
+        change = (chosen(after) / chosen(before)).log()
         close(shown["effect"], change[at : int((coords[:, 0] < 2).sum()), 3:at].mean())
         assert abs(shown["effect"]) > 1e-4
     flat = explorer.view(query.model_copy(update={"control": 2}))["models"][1]
     assert flat["effect"] is None and len(flat["map"]) == 3
+
+
+@pytest.mark.parametrize(
+    ("text", "paragraphs"),
+    [
+        ("def bane(tiso):\n    if tiso:\n        return 1\n    return 2\n\ndef nene():\n    return bane(3)", 2),
+        ("int bane(int x) {\n  // so\n  return x;\n}\n\nint ra() {\n  return 1;\n}", 2),
+        ("Bane tiso nene\nbaba ra melso\ntiba rane.", 1),
+        ("Bane tiso nene\nbaba ra.\n\nMelso tiba\nrane so.", 2),
+        ("Bane tiso. Nene.\nBaba ra.\nMelso tiba.", 3),
+    ],
+)
+def test_a_pasted_text_is_read_in_its_own_layout(trained, text, paragraphs):
+    view = Explorer([hrope.load_run(trained())], {}).view(Query(source={"run": 0, "text": text}))
+    assert len(view["paragraphs"]) == paragraphs
+    assert "return" not in text or "".join(view["tokens"]) == text
+
+
+def test_the_rounding_error_covers_that_of_a_model_with_large_logits(runs):
+    run, query = runs[0], Query(source={"run": 0}, edits=(3,))
+    assert Explorer([run], {}).view(query)["models"][0]["rounding"] < 1e-5
+    run.model.final_norm.weight.data *= 1000
+    (shown,) = Explorer([run], {}).view(query)["models"]
+    window = run.window(text := run.corpus.split("test").document(0, run.context), "test/0", 0, len(text))
+    run.model.double()
+    old, new = (run.token_losses(window.tokens, coords) for coords in (window.coords, run.split(window.coords, 3)))
+    error = (torch.tensor(shown["lossChange"]) - (new - old)).square().mean().sqrt()
+    assert error > 1e-4 and 0.3 < shown["rounding"] / error < 3
 
 
 def test_what_the_server_refuses(url, cli, runs):
@@ -104,6 +133,9 @@ def test_what_the_server_refuses(url, cli, runs):
     ):
         assert ask(url, "/api/runs", **headers)[0] == ask(url, "/", **headers)[0] == 403
     assert ask(url, "/../views.py")[0] == 404
+    dropped = http.client.HTTPConnection(url.netloc)
+    dropped.request("POST", f"/api/view?{url.query}", "{", {"Content-Length": "100"})
+    dropped.close()
     for change, message in (
         ({"source": {"run": 0, "text": " \n"}}, "The text is empty"),
         ({"source": {"run": 0, "text": "Bane tiso. " * 400}}, "reads 2 to 256 tokens"),
@@ -125,7 +157,7 @@ def test_what_the_server_refuses(url, cli, runs):
 
 
 @pytest.mark.skipif(not CHROMIUM, reason="no chromium on PATH; install it, or set HROPE_CHROMIUM")
-def test_picking_pasting_pointing_merging_and_undoing_in_a_browser(url, runs, cli):
+def test_picking_pasting_pointing_editing_reloading_and_saving_in_a_browser(url, runs, cli):
     from playwright.sync_api import expect
 
     run, faults, asked = runs[0], [], []
@@ -149,6 +181,7 @@ def test_picking_pasting_pointing_merging_and_undoing_in_a_browser(url, runs, cl
         settle(page)
         opening = run.decode(torch.tensor(run.corpus.split("test").document(1, 3).tokens))
         assert "".join(own.locator(".token").all_text_contents()).startswith(opening)
+        expect(page.locator("#document option:checked")).to_contain_text(opening)
 
         page.select_option("#document", "pasted")
         page.click("#show")
@@ -160,7 +193,7 @@ def test_picking_pasting_pointing_merging_and_undoing_in_a_browser(url, runs, cl
         page.fill("#pasted", TEXT)
         page.click("#show")
         expect(own.locator(".token")).to_have_count(len(tokens))
-        assert "".join(own.locator(".token").all_text_contents()).replace("↵", "") == TEXT
+        assert "".join(own.locator(".token").all_text_contents()).replace("↵", "") == TEXT.replace("é", "·é")
         expect(own.locator("figcaption").last).to_contain_text("1 to 2 paragraphs back")
         grid = Explorer(runs, {}).view(Query(source={"run": 0, "text": TEXT}))["models"][0]["grid"]
         expect(own.locator(".grid button")).to_have_text([as_shown(depth, 2) for depth in np.ravel(grid)])
@@ -177,27 +210,75 @@ def test_picking_pasting_pointing_merging_and_undoing_in_a_browser(url, runs, cl
         parts = [part[1, 0, last, last - 1] for part in run.scores(tokens, coords).values()]
         expect(own.locator(".parts dd:not(.bar)")).to_have_text([*map(as_shown, parts), as_shown(sum(parts))])
 
+        bars = page.evaluate("[...document.querySelectorAll('.bar')].map((bar) => parseFloat(bar.style.width))")
+        values = [abs(float(x.replace("\u2212", "-"))) for x in page.locator(".parts dd:not(.bar)").all_text_contents()]
+        np.testing.assert_allclose(np.array(bars) * max(values) / 50, values, atol=2e-3)  # one scale for both panels
+
         unedited = own.locator(".effect").text_content()
         own.locator(f'.mark[data-at="{at}"]').click()
         for panel, model in ((own, run), (control, runs[1])):
             change = model.token_losses(tokens, merged) - model.token_losses(tokens, coords)
             expect(panel.locator(".effect")).to_contain_text(f"loss changes by {as_shown(change.sum())}")
         expect(own.locator(".mark.edited")).to_have_text("|")
+        own.locator('[data-token="4"]').click()
+        own.locator('[data-token="7"]').hover()
+        expect(control.locator(".key")).to_have_attribute("data-token", "4")
+        page.mouse.move(0, 0)
+        link, numbers = page.url, page.locator("main").inner_html()
+        assert "(layer 1, head 0) changes by" in numbers and "step 4" in numbers
+        page.reload()
+        settle(page)
+        assert page.locator("main").inner_html() == numbers and page.url == link
+        expect(page.locator("#pasted")).to_have_value(TEXT)
+
+        with page.expect_download() as saved:
+            page.click("#save")
+        figure = ElementTree.parse(saved.value.path()).getroot()
+        assert {node.tag.partition("}")[2] for node in figure.iter()} == {"svg", "rect", "text"}
+        drawn = "".join("".join(figure.itertext()).split())
+        for part in (*own.locator(".effect, .pair, .text").all_text_contents(), "<img src=x"):
+            assert "".join(part.split()) in drawn
+
+        for damaged, message in (
+            (link[:-5], "incomplete or mistyped"),
+            (link[: link.index("Melso")], "cut short"),
+            (link + "0", "at step 40"),
+            (link.replace("head=1-0", "head=1"), "a layer and a head"),
+            (link.replace("head=1-0", "head=1-9"), "no head 9"),
+            (link.replace("edits=", "edits=9999-"), "from 1 to"),
+            (link + "&layout=poem", "layout cannot be read"),
+            (link + "&<img>=1", 'unknown setting "<img>"'),
+        ):
+            page.goto(damaged)
+            expect(page.locator("#error")).to_contain_text(message)
+            assert not page.locator("section, img").count()
+        page.goto(link)
+        expect(own.locator(".mark.edited")).to_have_text("|")
+
+        # Another run gets the same edit, head and pair. One that cannot be opened leaves the menus as they were.
+        effect, pair = control.locator(".effect").text_content(), control.locator(".pair").text_content()
+        page.select_option("#run", "1")
+        expect(page.locator("section h2")).to_have_text(["random_axial on text, seed 0, step 4"])
+        assert (own.locator(".effect").text_content(), own.locator(".pair").text_content()) == (effect, pair)
+        weights = (runs[2].folder / "last.safetensors").rename(runs[2].folder / "away")
+        page.select_option("#run", "2")
+        expect(page.locator("#error")).to_contain_text("last.safetensors")
+        expect(page.locator("#run")).to_have_value("1")
+        weights.rename(runs[2].folder / "last.safetensors")
+        page.select_option("#run", "0")
         page.select_option("#control", label="rope")
         expect(control.locator(".effect")).to_contain_text("no edit reaches it")
         page.click("#undo")
         expect(own.locator(".effect")).to_have_text(unedited)
         expect(page.locator("#undo")).to_be_disabled()
 
-        page.select_option("#run", "1")
-        expect(page.locator("section h2")).to_have_text(["random_axial on text, seed 0"])
-
         # A second explorer has a token of its own, and opening it leaves the first one working.
         other, tab = printed_url(cli("explore", runs[2].folder, "port=0")), page.context.new_page()
         assert ask(other._replace(query=url.query), "/api/runs")[0] == 403
-        tab.goto(other.geturl())
-        settle(tab)
-        expect(tab.locator("#run option")).to_have_count(1)
+        tab.goto(other._replace(fragment=urlsplit(link).fragment).geturl())
+        expect(tab.locator("#error")).to_contain_text(f"folder ends in {run.manifest.identity}")
+        tab.select_option("#run", "0")
+        expect(tab.locator("section h2")).to_have_text(["rope on text, seed 0, step 4"])
         tab.close()
         page.reload()
         settle(page)

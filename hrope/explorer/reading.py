@@ -1,14 +1,14 @@
 """Run one model over one text, and keep the numbers that the page shows."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from hrope.analyses.heads import head_curves, head_products
-from hrope.evaluation.attention import log_mean_attention
+from hrope.evaluation.attention import floored_log, log_mean_attention
 from hrope.model.capture import KVCache
 from hrope.model.scores import ScoreFactors
 from hrope.report.attention import paragraph_map
@@ -39,6 +39,20 @@ class PassResults:
         """Return one query's attention to the tokens up to itself, and each axis's part of its attention logits."""
         parts = {name: part[:, :, 0, : query + 1] for name, part in self.factors.parts(slice(query, query + 1)).items()}
         return of_head(self.factors.attention(query), head), {name: of_head(part, head) for name, part in parts.items()}
+
+    def log_rows(self, queries: range, head: Head) -> Tensor:
+        """Return the log attention [queries, keys] of some queries, to the tokens up to the first of them."""
+        if head is None:
+            return self.log_attention[queries.start : queries.stop, : queries.start + 1]
+        whole, own = self.factors, (*head, None, None)
+        factors = replace(
+            whole,
+            queries=whole.queries[own],
+            keys=whole.keys[own],
+            start_keys=None if whole.start_keys is None else whole.start_keys[own],
+            added=whole.added and (whole.added[0], whole.added[1][own]),
+        )
+        return floored_log(torch.stack([factors.attention(query)[0, 0, : queries.start + 1] for query in queries]))
 
 
 def read(run: Run, tokens: Tensor, coords: Tensor, paragraph: Tensor, with_curves: bool) -> PassResults:

@@ -14,7 +14,7 @@ from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.middleware import Middleware
 from starlette.middleware.base import BaseHTTPMiddleware, RequestResponseEndpoint
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
@@ -52,7 +52,11 @@ def build_app(explorer: Explorer, access_token: str) -> Starlette:
 
     async def only_with_token(request: Request, call_next: RequestResponseEndpoint) -> Response:
         if not secrets.compare_digest(request.query_params.get("token", "").encode(), access_token.encode()):
-            return _refusal("The access token is missing or wrong. Open the whole URL that hrope-explore printed.", 403)
+            return _refusal(
+                "The access token is missing, or is that of an earlier start. Open the whole URL that hrope-explore "
+                "printed. To return to a view, add the part of its address that begins with #.",
+                403,
+            )
         return await call_next(request)
 
     def route(answer: Callable[[Query], dict[str, Any]]) -> Route:
@@ -61,14 +65,18 @@ def build_app(explorer: Explorer, access_token: str) -> Starlette:
                 with one_at_a_time:
                     return JSONResponse(answer(Query.model_validate_json(body)))
             except ValidationError as error:
-                return _refusal(f"The request cannot be read: {error.errors()[0]['msg']}.")
+                fault = error.errors()[0]
+                return _refusal(f"The {(fault['loc'] or ['request'])[-1]} cannot be read: {fault['msg']}.")
             except HropeError as error:
                 return _refusal(str(error))
 
         async def endpoint(request: Request) -> Response:
             body = b""
-            async for part in request.stream():  # to its end, or a browser would not read our answer
-                body += part[: _MOST_BYTES + 1 - len(body)]
+            try:
+                async for part in request.stream():  # to its end, or a browser would not read our answer
+                    body += part[: _MOST_BYTES + 1 - len(body)]
+            except ClientDisconnect:  # the tab was closed or reloaded
+                return _refusal("The request was cut off.")
             if len(body) > _MOST_BYTES:
                 return _refusal("The text is far longer than this model reads. Paste a few paragraphs.", 413)
             return await run_in_threadpool(respond, body)

@@ -2,14 +2,19 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import numpy as np
 import torch
 from pydantic import Field, NonNegativeInt
 from torch import Tensor
 
+from data_modules.heldout import Window
+from data_modules.segment.document import Notes
+from data_modules.segment.layout import detect_layout
+from data_modules.segment.prose import is_finished
 from data_modules.settings import Layout
+from data_modules.sources.code import is_code
 from data_modules.store.stream import TokenStream
 from data_modules.tasks.examples import SIZES
 from hrope.core.errors import HropeError
@@ -25,6 +30,7 @@ from hrope.runs.task_run import TaskRun
 
 _AXIS = "paragraph"
 _EXAMPLES = [(size, index) for size in SIZES for index in range(30)]  # those of a task that are offered
+_OPENING_TOKENS, _OPENING_CHARACTERS = 40, 60  # of a document, in the list of them
 
 
 class Source(Settings):
@@ -33,7 +39,7 @@ class Source(Settings):
     run: NonNegativeInt  # runs go by their place in the list, so no request can name a file
     document: NonNegativeInt = 0  # its index among the held-out documents
     text: str | None = None  # if given, it replaces the document
-    layout: Layout | None = None
+    layout: Layout | None = None  # None: as the text itself shows
 
 
 class Query(Settings):
@@ -49,6 +55,7 @@ class Text:
     stream: TokenStream
     is_cut: bool = False
     answers: tuple[int, ...] = ()  # in a task's example, the positions of the scored tokens
+    layout: Layout | None = None  # that in which a pasted text was read
 
     def paragraphs(self, edits: tuple[int, ...] = ()) -> Tensor:
         labels = torch.from_numpy(self.stream.coordinates(0, len(self.stream), "global")[_AXIS])[:, None]
@@ -64,21 +71,40 @@ def _numbers(values: Tensor | np.ndarray | None) -> Any:
     return None if array is None or not np.isfinite(array).all() else array.tolist()
 
 
+def _layout_of(text: str, trained: Layout) -> Layout:
+    """Detect a pasted text's layout. That of the training corpus is used where it is a finer one of the same kind."""
+    if is_code(text):
+        return trained if trained == "python" else "code"
+    layout, lines = detect_layout([text], "", Notes()), text.strip().splitlines()[:-1]
+    if layout == "lines" and sum(map(is_finished, lines)) < len(lines) / 2:
+        layout = "blank_lines"  # unlike a corpus, it may well be a single paragraph of wrapped lines
+    return trained if (layout, trained) == ("blank_lines", "markdown") else layout
+
+
+def _details(run: Run) -> str:
+    graft = run.settings.model.graft
+    return (f"grafted onto {graft.name}, " if graft else "") + f"step {run.step:,}"
+
+
 class Explorer:
     def __init__(self, runs: list[Run], left_out: dict[str, str]) -> None:
         self.runs, self.left_out = runs, left_out
         self._text = lru_cache(maxsize=4)(self._load_text)
         self._pass = lru_cache(maxsize=8)(self._read)
+        self._rounding = lru_cache(maxsize=8)(self._measure_rounding)
         groups = form_groups(list(runs))
         palette = Palette({group.label: group.first.description.model for group in groups})
         self._entries: dict[Any, dict[str, Any]] = {
             run: {
-                "label": f"{group.label} on {group.corpus}, seed {run.seed}",
+                "id": f"{run.manifest.identity}-{run.step}",  # in a URL, which outlives this list
+                "label": f"{group.label} on {group.corpus}, seed {run.seed}, {_details(run)}",
+                "shape": run.attention_shape,
                 "colour": palette[group.label]["color"],
                 "controls": [],
             }
             for group in groups
-            for run in group.subjects
+            for run in runs
+            if run in group.subjects
         }
         for pair in form_pairs(groups)[0]:
             note = f" (not matched: {', '.join(pair.mismatches)})" * bool(pair.mismatches)
@@ -88,14 +114,17 @@ class Explorer:
 
     def listing(self) -> dict[str, Any]:
         notices = [f"Left out {folder}: {why}" for folder, why in self.left_out.items()]
-        return {"runs": [self._entries[run] for run in self.runs], "notices": notices}
+        return {"runs": [self._entries[run] for run in self.runs], "notices": notices, "layouts": get_args(Layout)}
 
     def documents(self, query: Query) -> dict[str, Any]:
         run = self._run(query.source.run)
         if run.task:
-            return {"documents": [f"size {size}, example {index}" for size, index in _EXAMPLES], "layout": "lines"}
-        origins = run.corpus.split("test").origins if run.corpus.has("test") else []
-        return {"documents": [origin["id"] for origin in origins], "layout": run.corpus.info.layout}
+            return {"documents": [f"size {size}, example {index}" for size, index in _EXAMPLES]}
+        if not run.corpus.has("test"):
+            return {"documents": []}
+        split = run.corpus.split("test")
+        openings = (run.decode(split.document(n, _OPENING_TOKENS).tokens.tolist()) for n in range(len(split)))
+        return {"documents": [" ".join(text.split()).rstrip("\ufffd")[:_OPENING_CHARACTERS] + "…" for text in openings]}
 
     def view(self, query: Query) -> dict[str, Any]:
         """Return the text with its boundaries, and each model's numbers that do not depend on the pointer."""
@@ -111,10 +140,10 @@ class Explorer:
                     "map": _numbers(shown),
                     "grid": None if before.curves is None else _numbers(before.curves.mean(axis=-1)),
                     "gridReach": 0 if before.curves is None else before.curves.shape[-1],
-                    "shape": self.runs[number].attention_shape,
                     "lossChange": _numbers(now.losses - before.losses) if edited else None,
+                    "rounding": self._rounding(number, query.source) if edited else None,
                     "mapChange": _numbers(shown - of_head(before.maps, query.head)) if edited else None,
-                    "effect": _effect(before, now, labels, query.edits[-1]) if edited else None,
+                    "effect": _effect(before, now, labels, query.edits[-1], query.head) if edited else None,
                 }
             )
         return {
@@ -124,6 +153,7 @@ class Explorer:
             "paragraphs": text.stream.paragraph_starts.tolist(),
             "labels": labels.tolist(),
             "isCut": text.is_cut,
+            "layout": text.layout,
             "models": models,
         }
 
@@ -166,7 +196,9 @@ class Explorer:
         run = self._run(source.run)
         longest = run.corpus.longest(SIZES[-1]) if isinstance(run, TaskRun) else run.context
         if source.text is None and isinstance(run, TaskRun):
-            size, index = _EXAMPLES[source.document % len(_EXAMPLES)]
+            if source.document >= len(_EXAMPLES):
+                raise HropeError("This task has no such example. Choose one from the list.")
+            size, index = _EXAMPLES[source.document]
             example = run.corpus.example(f"test/{index}", size)
             text = Text(example.stream, answers=tuple(example.answers.tolist()))
         elif source.text is None:
@@ -178,24 +210,42 @@ class Explorer:
         elif not source.text.strip():
             raise HropeError("The text is empty. Paste a few paragraphs, with a blank line between them.")
         else:
-            text = Text(run.read(source.text, source.layout))
+            layout = None if run.task else source.layout or _layout_of(source.text, run.corpus.info.layout)
+            text = Text(run.read(source.text, layout), layout=layout)
         longest = min(longest, run.traits.position_limit or longest)
         if not 2 <= (length := len(text.stream)) <= longest:
             advice = "Add some words." if length < 2 else f"Keep about {longest / length:.0%} of it."
             raise HropeError(f"This model reads 2 to {longest:,} tokens, and the text has {length:,}. {advice}")
         return text
 
-    def _read(self, number: int, source: Source, edits: tuple[int, ...]) -> PassResults:
-        """Run one model on the edited text. A control is fed the true paragraphs too, so the same edits reach it."""
-        run, text = self.runs[number], self._text(source)
-        name = "text" if source.text is not None else f"test/{source.document}"
+    def _window(self, run: Run, source: Source, edits: tuple[int, ...]) -> Window:
+        """Return the edited text as a model is fed it. A control gets the true paragraphs too, so edits reach it."""
+        text, name = self._text(source), "text" if source.text is not None else f"test/{source.document}"
         window = run.window(text.stream, name, 0, len(text.stream))
         if run.sees(_AXIS):
             window.coords[:, run.axes.index(_AXIS)] = text.paragraphs(edits)
-        return read(run, window.tokens, window.coords, text.paragraphs(), with_curves=not edits)
+        return window
+
+    def _read(self, number: int, source: Source, edits: tuple[int, ...]) -> PassResults:
+        window = self._window(run := self.runs[number], source, edits)
+        return read(run, window.tokens, window.coords, self._text(source).paragraphs(), with_curves=not edits)
+
+    def _measure_rounding(self, number: int, source: Source) -> float:
+        """Return the rounding error in a token's change of loss, as a root mean square.
+
+        It is measured between our pass and the fused one, which differ only in the order of their arithmetic. They
+        share some of their rounding: against float64, the error of a graft onto pythia-70m is 1.5 times as large.
+        """
+        window = self._window(run := self.runs[number], source, ())
+        difference = run.token_losses(window.tokens, window.coords) - self._pass(number, source, ()).losses
+        return 1.5 * difference.square().mean().sqrt().item()
 
 
-def _effect(before: PassResults, now: PassResults, labels: Tensor, at: int) -> float:
+def _effect(before: PassResults, now: PassResults, labels: Tensor, at: int, head: Head) -> float:
     """Return the mean change of log attention across the place of the last edit, as `interventions` measures it."""
     start, stop = int((labels < labels[at - 1]).sum()), int((labels <= labels[at]).sum())
-    return Site(start, at, stop).across(now.log_attention[at:] - before.log_attention[at:]).item()
+    return (
+        Site(start, at, stop)
+        .across(now.log_rows(range(at, stop), head) - before.log_rows(range(at, stop), head))
+        .item()
+    )

@@ -1,14 +1,17 @@
 // What the user has chosen, and the requests that follow from it.
 
+import { toSvg } from "./figure.js";
+import { readLink, writeLink } from "./link.js";
 import { Panel, element } from "./panel.js";
 
 const byId = (id) => document.getElementById(id);
 const PASTED = "pasted";
 
 let runs = [], panels = [];
+const openings = []; // for each run that has been chosen, how its held-out documents begin
 let shown = null; // the request that the panels answer: source, control, edits and head
-let query = 0, key = null, isHeld = false;
-let latest = 0, isPointing = false;
+let query = 0, isHeld = false, pinned = null, pointed = null; // the last two are keys: one clicked, one pointed at
+let latest = 0, isPointing = false, linkTimer;
 
 async function ask(name, request) {
   const options = request && { method: "POST", body: JSON.stringify(request) };
@@ -27,53 +30,86 @@ async function work(task) {
   document.body.classList.add("working");
   byId("status").textContent = "Running the model…";
   byId("error").textContent = "";
+  let note;
   try {
-    await task(isLatest);
+    note = await task(isLatest);
   } catch (error) {
     if (isLatest()) byId("error").textContent = error.message;
   }
   if (isLatest()) {
+    if (shown) showChoices(shown);
     document.body.classList.remove("working");
-    byId("status").textContent = shown?.edits.length ? `${shown.edits.length} edit(s)` : "";
+    byId("status").textContent = note || (shown?.edits.length ? `${shown.edits.length} edit(s)` : "");
   }
 }
 
-function offer(id, options) {
+function offer(id, options, chosen) {
   byId(id).replaceChildren(...options.map(([value, textContent]) => element("option", { value, textContent })));
+  byId(id).value = chosen;
 }
 
-// If the request fails, the page keeps what it showed.
-async function load(request, isLatest, pointAt = query) {
-  const view = await ask("view", request), token = Math.min(pointAt, view.tokens.length - 1);
+// Sets the menus, also after a refusal, so that they name the runs that the panels show.
+function showChoices({ source, control }) {
+  byId("run").value = source.run;
+  if (byId("control").dataset.run !== `${source.run}`) {
+    byId("control").dataset.run = source.run;
+    offer("control", [...runs[source.run].controls.map(({ run, label }) => [run, label]), ["", "none"]]);
+    offer("document", [[PASTED, "Paste your own…"], ...openings[source.run].entries()]);
+  }
+  byId("control").value = control ?? "";
+  byId("document").value = byId("pasting").hidden ? source.document : PASTED;
+}
+
+async function listDocuments(run) {
+  return (openings[run] ??= (await ask("documents", { source: { run } })).documents);
+}
+
+const focus = () => ({ query, isHeld, key: pinned, showsChange: byId("changes").checked });
+const saveLink = () => shown && history.replaceState(null, "", writeLink(runs, shown, focus()));
+
+// If the request fails, the page keeps what it showed. Without a `query`, an early token is chosen.
+async function load(request, isLatest, wanted = focus()) {
+  const view = await ask("view", request), token = wanted.query ?? Math.min(80, view.tokens.length - 1);
   const rows = await ask("point", { ...request, token });
   if (!isLatest()) return;
-  const isSameText = request.source === shown?.source;
-  const scrolled = isSameText ? panels[0].find(".text").scrollTop : 0;
+  const { source } = request, isSameText = source === shown?.source, scrolled = panels[0]?.find(".text").scrollTop;
   const focused = panels.findIndex((panel) => panel.root.contains(document.activeElement));
   const focusedHead = document.activeElement.dataset.head;
-  [shown, query, key, isHeld] = [request, token, null, isHeld && isSameText];
+  [shown, query, isHeld, pinned, pointed] = [request, token, wanted.isHeld ?? false, wanted.key ?? null, null];
+  byId("changes").checked = wanted.showsChange ?? true;
+  byId("pasting").hidden = source.text === undefined;
+  const which = source.text === undefined ? `Held-out text ${source.document}` : "Your text";
+  byId("about").textContent = `${which}: ${view.isCut ? "its first " : ""}${view.tokens.length} tokens` +
+    `${view.layout ? `, read in the layout ${view.layout}` : ""}.${view.tokens.includes("") ? " A dot is a token that holds part of the next character." : ""}`;
   panels = view.models.map((model) => new Panel(view, model, runs[model.run]));
   byId("models").replaceChildren(...panels.map((panel) => panel.root));
-  panels.forEach((panel) => (panel.find(".text").scrollTop = scrolled));
   redraw(rows.models);
+  for (const panel of panels) {
+    const text = panel.find(".text");
+    text.scrollTop = isSameText ? scrolled : panel.tokens[token].offsetTop - text.offsetTop - 0.7 * text.clientHeight;
+  }
   panels[focused]?.find(focusedHead ? `[data-head="${focusedHead}"]` : ".query").focus({ preventScroll: true });
 }
 
 function redraw(rows) {
   panels.forEach((panel, index) => {
-    panel.show(shown.head, shown.edits.length > 0, byId("changes").checked);
+    panel.show(shown.head, shown.edits, byId("changes").checked);
     panel.shade(query, rows[index], rows);
   });
   describe();
+  saveLink();
 }
 
 function describe() {
   const { labels } = panels[0].view;
-  panels.forEach((panel) => panel.describePair(isHeld ? key : null));
+  panels.forEach((panel) => panel.describePair(isHeld ? (pinned ?? pointed) : null, panels));
   byId("undo").disabled = byId("changes").disabled = !shown.edits.length;
   byId("all").disabled = !shown.head;
+  byId("save").disabled = false;
   byId("edit").disabled = !isHeld || !query;
   byId("edit").textContent = `${isHeld && labels[query] !== labels[query - 1] ? "Merge" : "Split"} before the held token`;
+  clearTimeout(linkTimer);
+  linkTimer = setTimeout(saveLink, 300); // browsers refuse a URL that changes as fast as the pointer moves
 }
 
 // One request at a time. When it is back, the next is for wherever the pointer has got to.
@@ -82,7 +118,7 @@ async function point(token) {
   if (isPointing) return;
   isPointing = true;
   try {
-    while (panels[0].query !== query) {
+    while (panels.length && panels[0].query !== query) {
       const [asked, current] = [query, panels], rows = await ask("point", { ...shown, token: asked });
       if (current !== panels) break;
       panels.forEach((panel, index) => panel.shade(asked, rows.models[index], rows.models));
@@ -95,50 +131,107 @@ async function point(token) {
 }
 
 const isWorking = () => document.body.classList.contains("working");
-const change = (changes, pointAt) => isWorking() || work((isLatest) => load({ ...shown, ...changes }, isLatest, pointAt));
-const edit = (at) => at > 0 && change({ edits: [...shown.edits, at] }, isHeld && query >= at ? query : at);
+const change = (changes, wanted) => isWorking() || work((isLatest) => load({ ...shown, ...changes }, isLatest, wanted));
+const edit = (at) => at > 0 && change({ edits: [...shown.edits, at] }, isHeld && query >= at ? focus() : { ...focus(), query: at, key: null });
 const undo = () => shown.edits.length && change({ edits: shown.edits.slice(0, -1) });
 const chosenControl = () => (byId("control").value ? Number(byId("control").value) : null);
 
-async function openText(isLatest) {
-  const run = Number(byId("run").value), isPasted = byId("document").value === PASTED;
-  const text = isPasted ? { text: byId("pasted").value, layout: byId("layout").value } : { document: Number(byId("document").value) };
-  await load({ source: { run, ...text }, control: chosenControl(), edits: [], head: null }, isLatest, 80);
+function chosenText(run) {
+  const isPasted = byId("document").value === PASTED;
+  if (isPasted) return { run, text: byId("pasted").value, layout: byId("layout").value || null };
+  return { run, document: Number(byId("document").value) };
+}
+
+const openText = (isLatest) => openModels(chosenText(shown?.source.run ?? Number(byId("run").value)), chosenControl(), isLatest, false);
+
+// The token of the text `to` that begins where token `at` of `from` does, after the same words. Null if there is none.
+function counterpart(at, from, to) {
+  if (from.slice(0, at + 1).every((piece, index) => piece === to[index])) return at;
+  const before = from.slice(0, at).join("");
+  let length = 0;
+  const found = to.findIndex((piece) => (length += piece.length) - piece.length === before.length);
+  return found >= 0 && to.slice(0, found).join("") === before ? found : null;
+}
+
+// Keeps the head if the models have it. With `keepsEdits`, the edits and the chosen tokens stay where the text allows.
+async function openModels(source, control, isLatest, keepsEdits) {
+  const has = (run) => run === null || shown.head.every((number, index) => number < runs[run].shape[index]);
+  const request = { source, control, edits: [], head: shown?.head && has(source.run) && has(control) ? shown.head : null };
+  if (!shown || !keepsEdits) return load(request, isLatest, {});
+  const old = panels[0].view, count = shown.edits.length, view = await ask("view", request);
+  const moved = (at) => (at === null ? null : counterpart(at, old.tokens, view.tokens));
+  // An edit merges or splits by what it finds, so it must find the same.
+  const edits = shown.edits.filter((at) => moved(at) && old.paragraphs.includes(at) === view.paragraphs.includes(moved(at))).map(moved);
+  await load({ ...request, edits }, isLatest, moved(query) === null ? {} : { ...focus(), query: moved(query), key: moved(pinned) });
+  return edits.length < count && `${count - edits.length} of ${count} edit(s) have no place in this run's text.`;
 }
 
 async function openRun(isLatest) {
-  const run = Number(byId("run").value), before = byId("document").value;
-  offer("control", [...runs[run].controls.map((control) => [control.run, control.label]), ["", "none"]]);
-  const { documents, layout } = await ask("documents", { source: { run } });
-  if (!isLatest()) return;
-  offer("document", [[PASTED, "Paste your own…"], ...documents.entries()]);
-  byId("document").value = before === PASTED || !documents.length ? PASTED : Number(before) % documents.length;
-  byId("pasting").hidden = byId("document").value !== PASTED;
-  if (!byId("pasted").value) byId("layout").value = layout;
-  await openText(isLatest);
+  const run = Number(byId("run").value), control = runs[run].controls[0]?.run ?? null;
+  const { length } = await listDocuments(run), source = shown ? { ...shown.source, run } : { run, document: 0 };
+  if (source.document >= length) source.document = 0;
+  if (!shown) showChoices({ source, control });
+  return openModels(source, control, isLatest, true);
+}
+
+async function openLink(isLatest) {
+  [shown, panels, byId("about").textContent, byId("run").value] = [null, [], "", ""];
+  byId("models").replaceChildren();
+  byId("bar").querySelectorAll("button, input").forEach((control) => (control.disabled = true));
+  [byId("control").dataset.run, byId("pasting").hidden] = ["", true];
+  ["control", "document"].forEach((id) => offer(id, []));
+  if (location.hash.length < 2) {
+    byId("run").value = Math.max(0, runs.findIndex((run) => run.controls.length));
+    return openRun(isLatest);
+  }
+  try {
+    const [request, wanted] = readLink(runs, location.hash);
+    await listDocuments(request.source.run);
+    [byId("pasted").value, byId("layout").value] = [request.source.text ?? "", request.source.layout ?? ""];
+    await load(request, isLatest, wanted);
+  } catch (error) {
+    throw new Error(`This link cannot be opened. ${error.message} To start afresh, choose a run.`);
+  }
+}
+
+function saveFigure() {
+  const scrolled = panels[0].find(".text").scrollTop;
+  byId("view").classList.add("saving");
+  const href = URL.createObjectURL(new Blob([toSvg(byId("view"))], { type: "image/svg+xml" }));
+  byId("view").classList.remove("saving");
+  panels.forEach((panel) => (panel.find(".text").scrollTop = scrolled));
+  element("a", { href, download: "attention.svg" }).click();
 }
 
 function onToken(event) {
   if (event.target.dataset.token === undefined || isWorking()) return;
-  key = Number(event.target.dataset.token);
+  pointed = Number(event.target.dataset.token);
   if (isHeld) describe();
-  else point(key);
+  else point(pointed);
 }
 
-// A finger cannot point without clicking, so its click on an earlier token chooses the key.
-function hold(token, isTouch) {
-  if (isTouch && isHeld && token < query) return;
-  isHeld = !(isHeld && token === query);
-  key = token;
-  point(token);
+// While a token is held, a click on an earlier one pins that as the key. A second click on either lets go of it.
+function hold(token) {
+  if (isHeld && token < query) {
+    pinned = token === pinned ? null : token;
+  } else {
+    [isHeld, pinned] = [!(isHeld && token === query), null];
+    point(token);
+  }
+  pointed = token;
   describe();
+  saveLink();
 }
 
-byId("models").addEventListener("pointermove", (event) => event.target.dataset.token !== `${key}` && onToken(event));
+byId("models").addEventListener("pointermove", (event) => event.target.dataset.token !== `${pointed}` && onToken(event));
+byId("models").addEventListener("pointerleave", () => {
+  pointed = null; // the URL holds only a pinned key, so no other outlasts the pointer
+  if (shown) describe();
+});
 byId("models").addEventListener("focusin", onToken);
 byId("models").addEventListener("click", (event) => {
   const { token, at, head } = event.target.dataset;
-  if (token && !isWorking()) hold(Number(token), event.pointerType === "touch");
+  if (token && !isWorking()) hold(Number(token));
   if (at) edit(Number(at));
   if (head) change({ head: head === `${shown.head}` ? null : head.split(",").map(Number) });
 });
@@ -152,6 +245,7 @@ byId("models").addEventListener("keydown", (event) => {
     arrowup: () => go(sentences.findLast((start) => start < at)),
     arrowdown: () => go(sentences.find((start) => start > at)),
     enter: () => hold(at),
+    escape: () => isHeld && hold(query),
     e: () => edit(at),
     u: undo,
   }[event.key.toLowerCase()];
@@ -165,10 +259,7 @@ byId("models").addEventListener("scroll", ({ target }) => {
 }, true);
 
 byId("run").onchange = () => work(openRun);
-byId("control").onchange = () => {
-  const isShown = shown?.source.run === Number(byId("run").value);
-  work(isShown ? (isLatest) => load({ ...shown, control: chosenControl(), head: null }, isLatest) : openText);
-};
+byId("control").onchange = () => work(shown ? (isLatest) => openModels(shown.source, chosenControl(), isLatest, true) : openText);
 byId("document").onchange = () => {
   byId("pasting").hidden = byId("document").value !== PASTED;
   if (byId("pasting").hidden) work(openText);
@@ -181,6 +272,8 @@ byId("choices").onsubmit = (event) => {
 byId("undo").onclick = undo;
 byId("edit").onclick = () => edit(query);
 byId("all").onclick = () => change({ head: null });
+byId("save").onclick = saveFigure;
+window.onhashchange = () => runs.length && work(openLink);
 byId("changes").onchange = () => redraw(panels.map((panel) => panel.row));
 
 work(async (isLatest) => {
@@ -188,6 +281,6 @@ work(async (isLatest) => {
   runs = listing.runs;
   byId("notices").append(...listing.notices.map((textContent) => element("li", { textContent })));
   offer("run", runs.map((run, index) => [index, run.label]));
-  byId("run").value = Math.max(0, runs.findIndex((run) => run.controls.length));
-  await openRun(isLatest);
+  offer("layout", [["", "as the text shows"], ...listing.layouts.map((layout) => [layout, layout])], "");
+  await openLink(isLatest);
 });

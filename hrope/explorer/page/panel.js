@@ -1,16 +1,49 @@
 // One model's column of the page. Text from a document or a run is only ever set as text.
 
 const BLUE = "#0072B2", ORANGE = "#D55E00"; // less and more, in the report's palette
+const GREEN = "#009E73"; // attention, in every panel, since they share one scale
 const SMALLEST_DEPTH_SCALE = 0.25; // so that heads whose depth is near zero stay pale
+const BLANK = /^[\p{M}\p{Cf}\0-\x08\x0b-\x1f\x7f-\x9f]*$/u; // a token that would have no width
 
 const signed = (value, digits = 3) => (value.toFixed(digits) < 0 ? "−" : "+") + Math.abs(value).toFixed(digits);
 const largest = (values) => values.reduce((most, value) => Math.max(most, Math.abs(value)), 1e-9);
 const tint = (colour, share) => colour + Math.round(190 * Math.min(1, share)).toString(16).padStart(2, "0");
 const diverging = (value, limit) => tint(value < 0 ? BLUE : ORANGE, Math.abs(value) / limit);
+const rising = (value, limit) => tint(GREEN, Math.sqrt(value / limit));
+const sum = (values) => values.reduce((a, b) => a + b, 0);
+const percent = (share) => `${Number((100 * share).toPrecision(3))}%`;
+
+// A change of loss, without the digits that rounding has decided. `error` is the standard deviation of that rounding.
+function changeOfLoss(value, error) {
+  const bound = 3 * error, digits = Math.max(0, Math.min(3, -Math.floor(Math.log10(bound))));
+  if (bound < 0.001) return signed(value);
+  return Math.abs(value) < bound ? `less than the rounding error of ${bound.toFixed(digits)}` : `${signed(value, digits)} ± ${bound.toFixed(digits)}`;
+}
 
 export function element(tag, properties) {
   return Object.assign(document.createElement(tag), properties);
 }
+
+// The colours from minus `limit` to `limit` for a change, or from zero for a share of attention.
+function scale(isChange, limit) {
+  const root = element("div", { className: "scale" }), end = Number(limit.toPrecision(2));
+  const steps = Array.from({ length: 9 }, (_, step) => {
+    const swatch = element("i");
+    swatch.style.backgroundColor = isChange ? diverging(step - 4, 4) : rising(step, 8);
+    return swatch;
+  });
+  const [low, high] = (isChange ? [`−${end}`, `+${end}`] : ["0", percent(limit)]).map((textContent) => element("span", { textContent }));
+  root.append(low, ...steps, high);
+  return root;
+}
+
+function legend(words, isChange, limit) {
+  const root = element("div", { textContent: words });
+  root.append(scale(isChange, limit));
+  return root;
+}
+
+const hint = (textContent) => element("span", { className: "hint", textContent });
 
 export class Panel {
   constructor(view, model, run) {
@@ -42,23 +75,25 @@ export class Panel {
         mark.dataset.at = at;
         text.append(mark);
       }
-      const token = element("span", { className: "token", textContent: piece.replaceAll("\n", "↵\n"), tabIndex: -1 });
+      const textContent = BLANK.test(piece) ? "·" : piece.replaceAll("\n", "↵\n");
+      const token = element("span", { className: BLANK.test(piece) ? "token blank" : "token", textContent, tabIndex: -1 });
       token.dataset.token = at;
       return text.appendChild(token);
     });
   }
 
   // Draws everything that does not follow the pointer.
-  show(head, isEdited, showsChange) {
-    const { lossChange, effect, mapChange } = this.model;
+  show(head, edits, showsChange) {
+    const { losses, lossChange, rounding, effect, mapChange } = this.model, isEdited = edits.length > 0;
     this.showsChange = showsChange && mapChange !== null;
-    const cut = this.view.isCut ? `The first ${this.tokens.length} tokens. ` : "";
-    let news = `${cut}The mean loss is ${(this.model.losses.reduce((a, b) => a + b) / this.model.losses.length).toFixed(3)} nats.`;
+    this.whose = head ? `layer ${head[0]}, head ${head[1]}` : "all heads";
+    let news = `The mean loss is ${(sum(losses) / losses.length).toFixed(3)} nats.`;
     if (lossChange) {
-      news = `Across the last edit, log attention changes by ${signed(effect)}. ` +
-        `The summed loss changes by ${signed(lossChange.reduce((a, b) => a + b))} nats.`;
-      const limit = this.limit("lossChange");
-      lossChange.forEach((change, at) => (this.tokens[at + 1].style.borderColor = diverging(change, limit)));
+      const reached = this.tokens.length - Math.min(...edits);
+      news = `Across the last edit, log attention (${this.whose}) changes by ${signed(effect)}. ` +
+        `The summed loss changes by ${changeOfLoss(sum(lossChange), rounding * Math.sqrt(reached))} nats.`;
+      this.lossLimit = Math.max(this.limit("lossChange"), ...this.view.models.map((model) => 20 * model.rounding)); // noise stays pale
+      lossChange.forEach((change, at) => (this.tokens[at + 1].style.borderColor = diverging(change, this.lossLimit)));
     } else if (isEdited) {
       news = "This model has no paragraph coordinate, so no edit reaches it.";
     }
@@ -69,37 +104,35 @@ export class Panel {
         `They are bold, and wrong ones are struck through.${isEdited ? ` ${news}` : ""}`;
     }
     this.find(".effect").textContent = news;
-    const whose = head ? `layer ${head[0]}, head ${head[1]}` : "all heads";
-    this.find(".legend").textContent =
-      (this.showsChange ? `Shade: change of attention, ${whose}.` : `Shade: attention, ${whose}.`) +
-      (lossChange ? " Underline: change of the token's loss. Orange is more, blue is less." : "");
     this.drawMap();
     this.drawGrid(head);
   }
 
   drawMap() {
-    const values = this.showsChange ? this.model.mapChange : this.model.map, limit = this.limit("mapChange");
+    const values = this.showsChange ? this.model.mapChange : this.model.map;
+    const limit = this.showsChange ? this.limit("mapChange") : 1;
     const canvas = this.find(".map"), count = (canvas.width = canvas.height = values.length), pen = canvas.getContext("2d");
     values.forEach((row, i) => row.forEach((value, j) => {
-      pen.fillStyle = this.showsChange ? diverging(value, limit) : tint(this.run.colour, Math.sqrt(value));
+      pen.fillStyle = (this.showsChange ? diverging : rising)(value, limit);
       pen.fillRect(j, i, 1, 1);
     }));
     canvas.onpointermove = ({ offsetX, offsetY }) => {
       const [i, j] = [offsetY, offsetX].map((x) => Math.max(0, Math.min(count - 1, Math.floor((x / canvas.clientWidth) * count))));
       canvas.title = `Paragraph ${i} to ${j}: ${this.showsChange ? signed(values[i][j]) : values[i][j].toFixed(3)}`;
     };
-    canvas.nextElementSibling.textContent =
-      `${this.showsChange ? "The change in the" : "The"} share of attention that each paragraph (row) gives to each (column).`;
+    canvas.nextElementSibling.replaceChildren(scale(this.showsChange, limit),
+      `${this.showsChange ? "The change in the" : "The"} share of attention that each paragraph (row) gives to each (column).`);
   }
 
   drawGrid(head) {
-    const [layers, heads] = this.model.shape, values = this.model.grid, grid = this.find(".grid");
+    const [layers, heads] = this.run.shape, values = this.model.grid, grid = this.find(".grid");
     const limit = Math.max(this.limit("grid"), SMALLEST_DEPTH_SCALE), reach = this.model.gridReach;
     const back = reach > 1 ? `1 to ${reach} paragraphs back` : "1 paragraph back";
     const meaning = values
-      ? `Each head's log attention ${back}, less that in the query's own paragraph, for the same query and distance. Blue is less.`
+      ? `Each head's log attention ${back}, less that in the query's own paragraph, for the same query and distance.`
       : "This text has too few paragraphs, or too short ones, to measure a head's depth.";
-    grid.nextElementSibling.textContent = `${meaning} Rows are layers and columns are heads. Click one to see it alone.`;
+    grid.nextElementSibling.replaceChildren(values ? scale(true, limit) : "",
+      `${meaning} Rows are layers and columns are heads.`, hint(" Click one to see it alone."));
     grid.style.gridTemplate = `repeat(${layers}, 1fr) / repeat(${heads}, 1fr)`;
     grid.replaceChildren(...Array.from({ length: layers * heads }, (_, index) => {
       const layer = Math.floor(index / heads), column = index % heads, value = values?.[layer][column];
@@ -118,30 +151,42 @@ export class Panel {
     const values = this.showsChange ? row.change : row.attention;
     const limit = largest(rows.flatMap((each) => (this.showsChange ? each.change : each.attention) ?? []));
     this.tokens.forEach((token, at) => {
-      token.style.backgroundColor = at > query ? "" :
-        this.showsChange ? diverging(values[at], limit) : tint(this.run.colour, Math.sqrt(values[at] / limit));
+      token.style.backgroundColor = at > query ? "" : (this.showsChange ? diverging : rising)(values[at], limit);
       token.classList.toggle("query", at === query);
       token.tabIndex = at === query ? 0 : -1;
     });
+    this.find(".legend").replaceChildren(
+      legend(`Shade: ${this.showsChange ? "change of log attention" : "attention"}, ${this.whose}`, this.showsChange, limit),
+      this.model.lossChange ? legend("Underline: change of loss", true, this.lossLimit) : "");
   }
 
-  describePair(key) {
-    const { query, row } = this, name = (at) => `${JSON.stringify(this.view.tokens[at])} (${at})`;
-    const isPair = key !== null && key <= query, { losses, lossChange } = this.model;
+  // The parts of the attention logit from the query to `key`, and their sum.
+  partsAt(key) {
+    const parts = key === null || key > this.query ? [] : Object.entries(this.row.parts).map(([axis, values]) => [axis, values[key]]);
+    return parts.length ? [...parts, ["sum", sum(parts.map(([, value]) => value))]] : [];
+  }
+
+  // A token without text holds some bytes of the character that a later one completes.
+  name(at) {
+    const { tokens } = this.view, whole = tokens.slice(at).find(Boolean) ?? "";
+    return `${tokens[at] ? JSON.stringify(whole) : `a part of ${JSON.stringify([...whole][0] ?? "")}`} (${at})`;
+  }
+
+  describePair(key, panels) {
+    const { query, row } = this, { losses, lossChange, rounding } = this.model;
+    const parts = this.partsAt(key), isPair = parts.length > 0;
     this.find(".key")?.classList.remove("key");
     if (isPair && key !== query) this.tokens[key].classList.add("key");
-    let words = name(query);
-    if (query) words += ` has a loss of ${losses[query - 1].toFixed(3)}${lossChange ? `, changed by ${signed(lossChange[query - 1])}` : ""}`;
-    if (!isPair) {
-      words += ". Hold it and point at an earlier token for the parts of their attention logit.";
-    } else {
-      words += `. It gives ${name(key)} ${(100 * row.attention[key]).toPrecision(3)}% of its attention`;
+    let words = this.name(query).replace(/^a/, "A");
+    if (query) words += ` has a loss of ${losses[query - 1].toFixed(3)}`;
+    if (query && lossChange) words += `, changed by ${changeOfLoss(lossChange[query - 1], rounding)}`;
+    if (isPair) {
+      words += `. It gives ${this.name(key)} ${percent(row.attention[key])} of its attention`;
       words += `${row.change ? `, a log change of ${signed(row.change[key])}` : ""}. The attention logit, by axis:`;
     }
-    this.find(".pair").textContent = words;
-    const parts = isPair ? Object.entries(row.parts).map(([axis, values]) => [axis, values[key]]) : [];
-    if (isPair) parts.push(["sum", parts.reduce((sum, [, value]) => sum + value, 0)]);
-    const limit = largest(parts.map(([, value]) => value));
+    const advice = hint(" Hold it and click an earlier token for the parts of their attention logit.");
+    this.find(".pair").replaceChildren(...(isPair ? [words] : [`${words}.`, advice]));
+    const limit = largest(panels.flatMap((panel) => panel.partsAt(key)).map(([, value]) => value));
     this.find(".parts").replaceChildren(...parts.flatMap(([axis, value]) => {
       const bar = element("dd", { className: "bar" }), width = (50 * Math.abs(value)) / limit;
       Object.assign(bar.style, { width: `${width}%`, marginLeft: `${value < 0 ? 50 - width : 50}%` });

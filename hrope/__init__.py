@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from data_modules.datamodule import CorpusDataModule
     from data_modules.heldout import Window
-    from hrope.api import analyze, build, figures
+    from hrope.api import analyze, build, figures, train
     from hrope.core.errors import HropeError
     from hrope.encodings.audit import check_encoding
     from hrope.encodings.interface import Encoding
@@ -34,6 +34,7 @@ __all__ = [
     "load_pretrained",
     "load_run",
     "plot_attention",
+    "train",
 ]
 
 _HOMES = {
@@ -52,6 +53,7 @@ _HOMES = {
     "load_pretrained": "hrope.pretrained.model",
     "load_run": "hrope.runs.discovery",
     "plot_attention": "hrope.report.attention",
+    "train": "hrope.api",
 }
 
 

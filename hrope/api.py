@@ -1,6 +1,7 @@
 """Training and the analyses, for notebooks and scripts."""
 
 import logging
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,15 +11,20 @@ from matplotlib.figure import Figure
 
 from hrope.analyses import NAMES, analysis_class, choose_analyses
 from hrope.config import EvaluateSettings
+from hrope.core.errors import HropeError
 from hrope.core.settings import parse_settings
 from hrope.evaluation.engine import Results, evaluate
+from hrope.report.attention import shown_in_notebooks
 from hrope.report.figures import draw
+from hrope.runs.discovery import load_run
+from hrope.runs.manifest import read_manifest
+from hrope.runs.run import Run
 
 if TYPE_CHECKING:
     from data_modules.datamodule import CorpusDataModule
     from hrope.training.module import LanguageModel
 
-Runs = str | Path | Sequence[str | Path] | None
+Runs = str | Path | Run | Sequence[str | Path | Run] | None
 Analyses = str | Sequence[str] | Mapping[str, Mapping[str, Any]] | None
 
 
@@ -27,6 +33,32 @@ _TRAINER_KEYS = {
     *("trainer", "logger", "run_root", "tag", "dry_run", "snapshots", "probe_documents", "evaluation"),
     *("validate_every", "checkpoint_every", "log_every"),
 }
+
+
+def train(*overrides: str) -> list[Run]:
+    """Train every combination of the listed values, as `train.py -m` does, and return the runs in that order.
+
+        runs = hrope.train("model=rope,cope", "seed=0,1,2", "corpus=python_stdlib", "scale=laptop")
+
+    Finished runs are skipped. An interrupt saves the others, and the same call continues them. If a job fails, the
+    rest are still trained, and then a HropeError is raised. Training has processes of its own, which import your code:
+
+    >>> hrope.train("encoding=__main__.MyBias")  # doctest: +ELLIPSIS
+    Traceback (most recent call last):
+    hrope.core.errors.HropeError: ... begin its cell with the line `%%writefile my_ideas.py`...
+    """
+    from hrope.cli.from_python import train_in_child
+
+    folders = train_in_child(overrides)
+    # The user may have edited a module since this process imported it, and a run must get the code that trained it.
+    outside = {p.target.partition(".")[0] for folder in folders for p in read_manifest(folder).config.model.plugins}
+    for name in [name for name in sys.modules if name.partition(".")[0] in outside - {"hrope"}]:
+        del sys.modules[name]
+    runs = []
+    for folder in folders:
+        runs.append(load_run(folder, allow_code=True))
+        runs[-1].release()  # a sweep's weights may not fit into memory together
+    return runs
 
 
 def build(*overrides: str) -> "tuple[LanguageModel, CorpusDataModule]":
@@ -54,11 +86,11 @@ def build(*overrides: str) -> "tuple[LanguageModel, CorpusDataModule]":
 
 
 def analyze(runs: Runs, analysis: Analyses = None, **settings: Any) -> pd.DataFrame:
-    """The results table of `evaluate.py`, for the runs below one folder or several.
+    """The results table of `evaluate.py`, for one `Run` or several, or for the runs below some folders.
 
     `analysis` is a name, several, or a dict from names to their settings. By default it is "well", or "task" for
     runs on a task. Further keywords are those of `evaluate.py` (`split="validation"`) or of the chosen analyses
-    (`min_pairs=500`).
+    (`min_pairs=500`). A `Run` stands for its folder, with the `checkpoint` and `allow_code` that it was opened with.
 
     >>> hrope.analyze(folder, "loss", max_documents=8)["quantity"].unique().tolist()
     ['loss', 'perplexity', 'bits_per_byte']
@@ -71,7 +103,7 @@ def figures(runs: Runs, analysis: Analyses = None, **settings: Any) -> dict[str,
 
     >>> hrope.figures(folder, "loss", max_documents=8)["training"].savefig("training.pdf")
     """
-    return {shown.name: shown.figure for shown in draw(_evaluate(runs, analysis, settings))}
+    return {shown.name: shown_in_notebooks(shown.figure) for shown in draw(_evaluate(runs, analysis, settings))}
 
 
 def _evaluate(runs: Runs, analysis: Analyses, settings: dict[str, Any]) -> Results:
@@ -87,9 +119,25 @@ def _evaluate(runs: Runs, analysis: Analyses, settings: dict[str, Any]) -> Resul
             elif "well" in fields and key in analysis_class("well").model_fields:
                 chosen[name].setdefault("well", {})[key] = settings[key]
                 general.pop(key, None)
-    places = runs if runs is None else [str(runs)] if isinstance(runs, str | Path) else list(map(str, runs))
-    parsed = parse_settings(EvaluateSettings, general | {"runs": places, "analysis": chosen})
+    parsed = parse_settings(EvaluateSettings, _with_runs(general, runs) | {"analysis": chosen})
     results = evaluate(parsed, choose_analyses(parsed.analysis), by_default=analysis is None)
     for warning in results.warnings:
         logging.getLogger("hrope").warning("%s", warning)
     return results
+
+
+def _with_runs(settings: dict[str, Any], runs: Runs) -> dict[str, Any]:
+    """Add the folders of `runs`. What `settings` leaves open is taken from the way in which each `Run` was opened."""
+    if runs is None:
+        return settings
+    given = [runs] if isinstance(runs, str | Path | Run) else list(runs)
+    if not given:
+        raise HropeError("The list of runs is empty. Give a Run or a folder.")
+    checkpoints = {run.checkpoint if isinstance(run, Run) else "last" for run in given}
+    if len(checkpoints) > 1 and "checkpoint" not in settings:
+        raise HropeError(
+            "These runs were opened at different checkpoints. Choose one for all, as in checkpoint='last'."
+        )
+    is_allowed = all(isinstance(run, Run) and (run.allow_code or not run.settings.model.plugins) for run in given)
+    folders = [str(run.folder if isinstance(run, Run) else run) for run in given]
+    return {"checkpoint": checkpoints.pop(), "allow_code": is_allowed} | settings | {"runs": folders}

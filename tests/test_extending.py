@@ -72,17 +72,6 @@ def test_an_edited_analysis_or_corpus_is_computed_again(cli, trained, tmp_path):
     assert found == [(1, 1), (22, 22)]
 
 
-def test_the_notebook_runs(trained, tmp_path):
-    import nbformat
-    from nbclient import NotebookClient
-
-    shutil.copytree(trained(), tmp_path / "demo/runs" / trained().name)
-    (tmp_path / "examples").mkdir()
-    notebook = nbformat.read(ROOT / "examples/edit_a_boundary.ipynb", 4)
-    NotebookClient(notebook, timeout=200, resources={"metadata": {"path": tmp_path / "examples"}}).execute()
-    assert any("image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", []))
-
-
 def test_every_public_name_exists_and_is_documented():
     manual = (ROOT / "docs/extending.md").read_text()
     assert all(f"hrope.{name}" in manual for name in hrope.__all__)

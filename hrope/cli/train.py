@@ -1,22 +1,25 @@
 """train.py and hrope-train."""
 
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from hrope.cli.arguments import Arguments, command, parse_arguments, task_scale, unescaped
 from hrope.cli.compose import combinations, compose, inform, refuse_idle_settings, sweep_axes, train_settings
 from hrope.core.errors import HropeError
 
+if TYPE_CHECKING:
+    from hrope.config import TrainSettings
+
 
 @command
 def main(argv: list[str]) -> int:
     arguments = parse_arguments(argv)
-    return inform("train", arguments) if arguments.flags else _train(arguments)
+    return inform("train", arguments) if arguments.flags else train(arguments)[0]
 
 
-def _train(arguments: Arguments) -> int:
-    from hrope.cli import sweep  # here, so that --help stays quick
-    from hrope.cli.corpora import with_each_corpus
-    from hrope.launch import dry_run, processes
+def train(arguments: Arguments) -> "tuple[int, list[TrainSettings]]":
+    """Train the jobs that `arguments` describe. Return the exit code, and the settings of each."""
+    from hrope.cli.corpora import with_each_corpus  # here, so that --help stays quick
     from hrope.training.options import TrainerOptions
     from hrope.training.plan import with_task
 
@@ -41,8 +44,13 @@ def _train(arguments: Arguments) -> int:
         varying = [o for o, values in zip(overrides, axes.values(), strict=True) if len(values) > 1]
         jobs.append((unescaped(" ".join(varying)) or settings.model.name, settings))
 
+    from hrope.cli import sweep
+    from hrope.launch import dry_run, processes
+
     if any(settings.dry_run for _, settings in jobs):
-        return dry_run.show(jobs)
-    if arguments.multirun:
-        return sweep.run(jobs, arguments.overrides, hydra_settings.launcher)
-    return processes.run_alone(jobs[0][1])
+        code = dry_run.show(jobs)
+    elif arguments.multirun:
+        code = sweep.run(jobs, arguments.overrides, hydra_settings.launcher)
+    else:
+        code = processes.run_alone(jobs[0][1])
+    return code, [settings for _, settings in jobs]

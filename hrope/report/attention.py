@@ -1,6 +1,7 @@
 """A picture of one text's attention: token by token, and paragraph by paragraph."""
 
 import io
+from functools import partial
 
 import matplotlib
 import numpy as np
@@ -18,11 +19,15 @@ from hrope.model.subject import Subject
 _MOST_LABELS = 40
 
 
-class _NotebookFigure(Figure):
-    def _repr_png_(self) -> bytes:
-        """A notebook shows it even if pyplot has never been imported."""
-        self.savefig(buffer := io.BytesIO(), format="png")
-        return buffer.getvalue()
+def _png(figure: Figure) -> bytes:
+    figure.savefig(buffer := io.BytesIO(), format="png")
+    return buffer.getvalue()
+
+
+def shown_in_notebooks(figure: Figure) -> Figure:
+    """Make a notebook show the figure even if pyplot has never been imported."""
+    vars(figure)["_repr_png_"] = partial(_png, figure)
+    return figure
 
 
 def paragraph_map(attention: Tensor, paragraph: Tensor) -> Tensor:
@@ -59,7 +64,7 @@ def plot_attention(
     paragraph = labels.unique_consecutive(return_inverse=True)[1]
 
     with matplotlib.rc_context(RC):
-        figure = _NotebookFigure((10.5, 5), layout="constrained")
+        figure = shown_in_notebooks(Figure((10.5, 5), layout="constrained"))
         left, right = figure.subplots(1, 2, width_ratios=(3, 2))
         weights = np.ma.masked_equal(attention.tril().numpy(), 0)
         image = left.imshow(weights, cmap="cividis", norm=LogNorm(min(0.1, np.quantile(weights.compressed(), 0.02)), 1))

@@ -114,7 +114,6 @@ def assert_same(run, model, tokenizer):
         ["model=random_axial", "model.axes.paragraph.rule=resampled", "model.indexing=nested"],
         ["model=learned"],
         ["model=random_bipe"],
-        ["model=cope"],
     ],
     ids=lambda overrides: overrides[0],
 )

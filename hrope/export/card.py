@@ -1,6 +1,7 @@
 """The model card of an exported run. It names no file or folder of the machine that trained it."""
 
 import json
+from collections.abc import Iterator
 
 import pandas as pd
 
@@ -39,18 +40,18 @@ tokenizer = AutoTokenizer.from_pretrained("<this folder>", trust_remote_code=Tru
 """
 
 
-def limits(run: Run) -> list[str]:
+def limits(run: Run) -> Iterator[str]:
     """What a user of this export must know, in whole sentences."""
     model, store = run.settings.model, run.training_corpus
-    notes = {
-        "It was trained with corpus.separators=drop, so token ids do not show its paragraphs. It needs coords, and "
-        "cannot generate.": reads_structure(model) and store.info.settings.separators == "drop",
-        "Its corpus was cut by earlier rules, which looked ahead. The derived coordinates do not, so a few boundaries "
-        "differ from those in training. Pass coords for the run's exact logits.": reads_structure(model)
-        and store.encoder.looks_ahead,
-        "Its weights include those of its base model, whose licence applies to them.": model.graft,
-    }
-    return [note for note, applies in notes.items() if applies]
+    if reads_structure(model) and store.info.settings.separators == "drop":
+        yield "With corpus.separators=drop, token ids do not show the paragraphs: it needs coords, and cannot generate."
+    elif reads_structure(model) and store.encoder.looks_ahead:
+        yield (
+            "Its corpus was cut by earlier rules, which looked ahead. The derived coordinates do not, so a few "
+            "boundaries differ from those in training. Pass coords for the run's exact logits."
+        )
+    if model.graft:
+        yield "Its weights include those of its base model, whose licence applies to them."
 
 
 def model_card(run: Run, needs: list[str]) -> str:

@@ -1,7 +1,6 @@
 """Write an exported folder, whole or not at all."""
 
 import json
-import os
 import re
 import sys
 import tempfile
@@ -75,10 +74,10 @@ def _check_replaceable(out: Path) -> None:
         written[_INDEX_FILE] = file_digest(out / _INDEX_FILE)
     except (OSError, ValueError, TypeError):
         written = {}
-    for name in sorted(os.listdir(out)) if out.exists() else ():  # noqa: PTH208
-        if not (name in written and (out / name).is_file() and file_digest(out / name) == written[name]):
+    for file in sorted(out.iterdir()) if out.exists() else ():
+        if not (file.name in written and file.is_file() and file_digest(file) == written[file.name]):
             raise HropeError(
-                f"{out} holds {name}, which hrope-export did not write or which has changed since. Nothing was "
+                f"{out} holds {file.name}, which hrope-export did not write or which has changed since. Nothing was "
                 "replaced. Name a new folder."
             )
 
@@ -105,14 +104,13 @@ def _write(run: Run, folder: Path) -> list[str]:
         **special,
     )
     spare = list(range(decoder.vocab_size, len(decoder.head)))  # a base model may have more embeddings than tokens
+    generation = GenerationConfig(use_cache=False, suppress_tokens=spare or None, **special)
     weights = dict(decoder.named_parameters()) | decoder.state_dict()  # a graft's own state leaves out its base
     tensors = {f"decoder.{name}": weight.detach().cpu().contiguous() for name, weight in weights.items()}
     files, needs = _code_files(list(code))
     files |= {
         "config.json": config.to_json_string().encode(),
-        "generation_config.json": GenerationConfig(use_cache=False, suppress_tokens=spare or None, **special)
-        .to_json_string()
-        .encode(),
+        "generation_config.json": generation.to_json_string().encode(),
         "model.safetensors": safetensors.torch.save(tensors, {"format": "pt"}),
         SEGMENTER_FILE: Segmenter.of(store).model_dump_json().encode(),
         "README.md": model_card(run, needs).encode(),
@@ -140,10 +138,12 @@ def _code_files(targets: list[str]) -> tuple[dict[str, bytes], list[str]]:
         if hasattr(module, "__path__"):
             needs.add(top)
         else:
-            name = "own_" + re.sub(r"\W", "_", top)
-            files[f"{name}.py"] = Path(str(module.__file__)).read_bytes()
+            source = Path(str(module.__file__))
+            # The hash keeps Python from reusing another version of this file, from a model that it loaded earlier.
+            name = re.sub(r"\W", "_", f"own_{top}_{file_digest(source)[:8]}")
+            files[f"{name}.py"] = source.read_bytes()
             copies[target] = f".{name}{target.removeprefix(top)}"
-            needs.update(get_imports(module.__file__))
+            needs.update(get_imports(source))
     # transformers carries along the files that this one imports in this form.
     imports = "".join("from {} import {}\n".format(*copy.rsplit(".", 1)) for copy in copies.values())
     files["modeling_hrope.py"] = _MODULE.format(imports=imports, copies=copies).encode()

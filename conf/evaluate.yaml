@@ -13,6 +13,7 @@ split: test  # validation, both
 checkpoint: last  # best, or a step; all, or a list of steps, adds the results against the step
 compare: null  # a setting in which the runs differ, such as model.indexing
 baseline: null  # its value that the others are set against; null: its default, or else the lowest
+tune: null  # a setting such as optim.lr, or a list: each model is taken at the value with its lowest validation loss
 labels: null  # your names for models, corpora and values, as in 'labels={hierarchical:Ours,nested:Nested}'
 max_windows: null  # of each document; null: as the runs' scale says; or all
 max_documents: null
@@ -29,4 +30,5 @@ hydra:
 
         evaluate.py runs=runs/
         evaluate.py runs=runs/ 'analysis=[loss,well]' compare=model.indexing checkpoint=all
+        evaluate.py runs=runs/ analysis=loss tune=optim.lr
         evaluate.py runs=runs/ 'analysis=[well,shuffle]' analysis.well.min_pairs=500 out=reports/mine

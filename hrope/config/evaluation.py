@@ -1,5 +1,6 @@
 """The settings of an evaluation, and the description by which it pools and pairs models."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
@@ -28,6 +29,7 @@ class EvaluateSettings(Settings):
     checkpoint: Checkpoint | Literal["all"] | tuple[Checkpoint, ...] = "last"  # which weights; a number is a step
     compare: str | tuple[str, ...] | None = None  # a setting, or several that vary together, whose effect is tested
     baseline: str | None = None  # the value that the others are set against; None: the default, or else the lowest
+    tune: str | tuple[str, ...] | None = None  # a setting, or several: each model is taken at its own best value
     labels: dict[str, str] | None = None  # short names for models, corpora and the compared values
     max_windows: PositiveInt | Literal["all"] | None = None  # of a document; None: as the runs' scale says
     max_documents: PositiveInt | Literal["all"] | None = None  # None: as the runs' scale says
@@ -53,6 +55,24 @@ class EvaluateSettings(Settings):
         if self.checkpoint == ():
             raise ValueError("checkpoint=[] names no weights. List some steps, or give checkpoint=all")
         return self
+
+    @model_validator(mode="after")
+    def _can_be_tuned(self) -> "EvaluateSettings":
+        for name in self.tuned:
+            if re.fullmatch(r"corpus(\..*)?|task|graft|model\.context|validation_windows", name):
+                raise ValueError(
+                    f"tune={name} cannot choose a best value. Each value is validated on other text, tokens or "
+                    "windows, so their losses per token do not compare. To see what a setting changes, use compare="
+                )
+            if name in ("seed", "encoding", "model.name", "model.scheme"):
+                raise ValueError(f"tune={name} names no setting of a model. Seeds are pooled, and models compared")
+            if any(f"{other}.".startswith(f"{name}.") for other in self.compared):
+                raise ValueError(f"tune={name} keeps one value of what compare= is to compare. Give one of the two")
+        return self
+
+    @property
+    def tuned(self) -> tuple[str, ...]:
+        return (self.tune,) if isinstance(self.tune, str) else self.tune or ()
 
     @property
     def compared(self) -> tuple[str, ...]:
@@ -84,3 +104,12 @@ class Description:
     trained_on: str | None = None  # the name of the corpus
     training_fingerprint: str | None = None
     recipe: str = "standard"
+    tuned: tuple[str, ...] = ()  # the keys at whose best value `tune=` has taken it; they set no two models apart
+
+    @property
+    def untuned(self) -> dict[str, Any]:
+        return {key: value for key, value in self.settings.items() if key not in self.tuned}
+
+    @property
+    def presets(self) -> dict[str, str]:
+        return {key: getattr(self, key) for key in ("scale", "recipe") if key not in self.tuned}

@@ -40,4 +40,5 @@ def _contrast(
     if len(arms) > 2:
         comparison = replace(comparison, control=study.labels(arms[1].first.description.model))
     contrast = comparison, baseline.estimate.value
-    return replace(row, about=about, quantity=f"{variant.quantity}_contrast", flags=flags, contrast=contrast)
+    quantity = f"{variant.quantity}_contrast"
+    return replace(row, about=about, quantity=quantity, flags=flags, contrast=contrast, arms=tuple(arms))

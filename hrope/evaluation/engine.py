@@ -1,5 +1,6 @@
 """One evaluation: open the subjects, measure what is missing, and gather the results."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from data_modules.build.cache import open_store
 from data_modules.store.encoder import TOKENIZER_FILE
 from hrope.config import EvaluateSettings
 from hrope.core.errors import HropeError
-from hrope.evaluation.analysis import LOG_ATTENTION, Analysis
+from hrope.evaluation.analysis import LOG_ATTENTION, NATS, Analysis
 from hrope.evaluation.contrasts import contrast_rows
 from hrope.evaluation.findings import Findings
 from hrope.evaluation.groups import Group
@@ -19,6 +20,7 @@ from hrope.evaluation.measurement import Task
 from hrope.evaluation.plots import Palette
 from hrope.evaluation.rows import COLUMNS, NOT_APPLICABLE, ResultRow
 from hrope.evaluation.study import Study
+from hrope.evaluation.tuning import tune
 from hrope.evaluation.verdicts import Question, judge
 from hrope.evaluation.workers import choose_devices, measure_all
 from hrope.model.subject import Subject
@@ -49,9 +51,15 @@ class Results:
         return pd.concat([self.rows, self.earlier], ignore_index=True) if len(self.earlier) else self.rows
 
     @property
+    def search(self) -> pd.DataFrame:
+        """Under `tune=`, the rows of results.csv for each model's validation loss at each value."""
+        return _frame(_search_records(self.study))
+
+    @property
     def table(self) -> pd.DataFrame:
         """What results.csv holds."""
-        return self.every_step[list(COLUMNS)].copy()
+        table = self.every_step[list(COLUMNS)].copy()
+        return pd.concat([table, self.search], ignore_index=True) if self.study.searches else table
 
     @property
     def warnings(self) -> list[str]:
@@ -63,9 +71,11 @@ def evaluate(settings: EvaluateSettings, analyses: Mapping[str, Analysis], by_de
     devices = choose_devices(settings.device, settings.workers)
     places, text = settings.run_folders, (settings.pretrained_context, settings.corpus, settings.cache_dir)
     runs, left_out = find_runs(places, settings.main_checkpoint, settings.allow_code) if places else ([], {})
+    runs, searches = tune(runs, left_out, settings) if settings.tuned else (runs, [])
     for run in runs:
         _move_to_corpus(run, settings)
-    study = Study([*runs, *([Pretrained(settings.pretrained, *text)] if settings.pretrained else [])], settings)
+    pretrained = [Pretrained(settings.pretrained, *text)] if settings.pretrained else []
+    study = Study([*runs, *pretrained], settings, searches)
     if by_default:
         analyses = {name: each for name, each in analyses.items() if any(each.suits(g.first) for g in study.groups)}
     study.notices += share_documents(study.groups, settings.split)
@@ -122,6 +132,22 @@ def _records(study: Study, analyses: Mapping[str, Analysis]) -> Iterator[dict[st
                 **{"at": at, "stands_alone": row.x is None or bool(at)},
                 "signed": len(row.groups) > 1 or unit == LOG_ATTENTION or "_minus_" in row.quantity,
             }
+
+
+def _search_records(study: Study) -> Iterator[dict[str, object]]:
+    numbers = "step x value ci_low ci_high n_documents n_seeds layer boot_low boot_high p_value p_holm"
+    blank = dict.fromkeys(COLUMNS, "") | dict.fromkeys(numbers.split(), math.nan)
+    for search, trial in ((each, trial) for each in study.searches for trial in each.trials):
+        (value, *others), status = trial.values.values(), search.status(trial)
+        record = blank | {
+            **{"analysis": "tune", "corpus": search.corpus, "model": search.model, "split": "validation", "unit": NATS},
+            **{"variant": trial.name, "x": value if type(value) in (int, float) and not others else math.nan},
+            **{"value": search.loss(trial) if status == "ok" else math.nan, "status": status},
+            "n_seeds": len(search.seeds) if trial.losses else None,
+        }
+        yield record | {"quantity": "validation_loss"}
+        if trial is search.best:
+            yield record | {"quantity": "best_validation_loss", "note": "; ".join(search.caveats())}
 
 
 def _questions(analysis: Analysis, rows: pd.DataFrame, compared: tuple[str, ...]) -> list[Question]:

@@ -1,19 +1,16 @@
 """Pool the runs that differ in their seed alone, label the groups, and pair each with its controls."""
 
 import re
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
 
 from data_modules.settings import OPERATIONAL
 from hrope.core.errors import HropeError
 from hrope.core.seeds import digest
 from hrope.model.subject import Subject
+from hrope.runs.differences import partition, varying
 from hrope.runs.identity import in_short
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,18 +51,6 @@ class Pair:
 def across(groups: Sequence[Group], corpora: str) -> Group:
     """One model on several corpora. It has all their runs, so that a caveat of any goes with a result over them."""
     return Group(corpora, groups[0].label, [subject for group in groups for subject in group.subjects])
-
-
-def partition(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
-    parts = defaultdict(list)
-    for item in items:
-        parts[key(item)].append(item)
-    return list(parts.values())
-
-
-def varying(tables: Sequence[Mapping[str, Any]]) -> list[str]:
-    keys = dict.fromkeys(key for table in tables for key in table)
-    return [key for key in keys if any(table.get(key) != tables[0].get(key) for table in tables)]
 
 
 def as_written(value: object) -> str:
@@ -133,9 +118,8 @@ def corpus_label(subject: Subject, everyone: list[Subject], labels: Labels) -> s
 def model_label(subject: Subject, everyone: list[Subject], labels: Labels) -> str:
     own = subject.description
     namesakes = [other.description for other in everyone if other.description.model == own.model]
-    presets = [{"scale": other.scale, "recipe": other.recipe} for other in namesakes]
-    differences = [assignment(key, getattr(own, key)) for key in varying(presets)]
-    alike = [other.settings for other in namesakes if (other.scale, other.recipe) == (own.scale, own.recipe)]
+    differences = [assignment(key, getattr(own, key)) for key in varying([other.presets for other in namesakes])]
+    alike = [other.untuned for other in namesakes if other.presets == own.presets]
     differences += [assignment(key, own.settings.get(key)) for key in varying(alike)]
     if own.training_fingerprint and own.training_fingerprint != subject.corpus.info.fingerprint:
         versions = {other.training_fingerprint for other in namesakes if other.trained_on == own.trained_on}
@@ -170,7 +154,7 @@ def form_pairs(groups: list[Group]) -> tuple[list[Pair], list[str]]:
             pair = _pair(group.at_seeds(seeds), control.at_seeds(seeds))
             pairs.append(pair)
             if pair.mismatches:
-                notices.append(f"{title} are not matched: they differ in {', '.join(pair.mismatches)}.")
+                notices.append(f"{title} are not matched: they differ in {in_words(pair.mismatches)}.")
             if unpaired := sorted(group.seeds ^ control.seeds):
                 notices.append(f"The gaps between {title} leave out the seeds {unpaired}, which only one has.")
     return pairs, notices
@@ -178,9 +162,17 @@ def form_pairs(groups: list[Group]) -> tuple[list[Pair], list[str]]:
 
 def _pair(model: Group, control: Group) -> Pair:
     differing = mismatches(model.first, control.first)
-    if not differing and [s.step for s in model.subjects] != [s.step for s in control.subjects]:
+    same_steps = [s.step for s in model.subjects] == [s.step for s in control.subjects]
+    if not (differing or same_steps or "steps" in model.first.description.tuned):
         differing = ["the checkpoint's step"]
     return Pair(model, control, tuple(differing))
+
+
+def in_words(differing: Sequence[str]) -> str:
+    """The settings that make two models not comparable, with the remedy if one is a learning rate."""
+    of_muon = () if "optim.muon" in differing else ("optim.muon.rate", "optim.muon.adamw_rate")
+    rates = [key for key in differing if key in ("optim.lr", *of_muon)]
+    return ", ".join(differing) + (f" (tune={rates[0]} compares each at its own best value)" if rates else "")
 
 
 def mismatches(model: Subject, control: Subject) -> list[str]:
@@ -204,5 +196,5 @@ def mismatches(model: Subject, control: Subject) -> list[str]:
         one_rule = setting == "rule" and (flat or len(rules | (either - both)) == 1)
         return axis not in both or one_rule or (setting == "share" and both != either)
 
-    differing = [key for key in varying([a.settings, b.settings]) if not by_design(key)]
+    differing = [key for key in varying([a.untuned, b.untuned]) if not by_design(key)]
     return differing + ["the training corpus"] * (a.training_fingerprint != b.training_fingerprint)

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from data_modules.heldout import SPLIT_CHOICES
 from data_modules.store import Store
-from hrope.evaluation.groups import Group, partition
+from hrope.evaluation.groups import Group
+from hrope.runs.differences import partition
 
 
 def share_documents(groups: Sequence[Group], split: str) -> list[str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
-from hrope.evaluation.groups import Group, Pair
+from hrope.evaluation.groups import Group, Pair, in_words
 from hrope.evaluation.study import Study
 from hrope.evaluation.variants import Comparison
 from hrope.model.subject import Subject
@@ -41,6 +41,7 @@ NOT_MATCHED = caveat("not_matched", "not matched: they differ in {}")
 NOT_APPLICABLE = Flag("not_applicable", "{}")
 FEWER_SEEDS = caveat("fewer_seeds", "only at the seeds that both sides have")
 OF_THE_RUN = caveat("of_the_run", "{}")
+OF_THE_SEARCH = caveat("of_the_search", "{}")
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class ResultRow:
     layer: int | None = None
     axis: str | None = None  # by default the analysis's own
     contrast: tuple[Comparison, float] | None = None  # under `compare=`, with the baseline's own value
+    arms: tuple[Group, ...] = ()  # all the groups of such a contrast, which for a gap are four
 
     @property
     def groups(self) -> list[Group]:
@@ -68,11 +70,12 @@ class ResultRow:
         pair = self.about if isinstance(self.about, Pair) else None
         group, e = self.groups[0], self.estimate
         steps, (comparison, baseline_value) = {s.step for s in group.subjects}, self.contrast or (None, math.nan)
-        flags = (NOT_MATCHED(", ".join(pair.mismatches)), *self.flags) if pair and pair.mismatches else self.flags
+        flags = (NOT_MATCHED(in_words(pair.mismatches)), *self.flags) if pair and pair.mismatches else self.flags
         everyone = {g.key: g.seeds for g in study.groups}
         flags += (FEWER_SEEDS,) * bool(pair and any(g.seeds < everyone.get(g.key, set()) for g in self.groups))
         caveats = (caveat for g in self.groups if g.label for s in g.subjects for caveat in s.caveats())
         flags += tuple(map(OF_THE_RUN, dict.fromkeys(caveats)))
+        flags += tuple(map(OF_THE_SEARCH, study.search_caveats((*self.groups, *self.arms))))
         partial = "seeds only" if not e.n_documents else "" if e.n_seeds > 1 else "documents only"
         optimistic, has_interval = (
             " (optimistic: few sources)" * study.is_optimistic(group.corpus),

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
@@ -10,17 +10,21 @@ from data_modules.build.cache import cache_root
 from hrope.config import EvaluateSettings
 from hrope.core.errors import unknown_choice
 from hrope.core.seeds import derive_seed
-from hrope.evaluation.groups import Group, Labels, form_groups, form_pairs, partition
+from hrope.evaluation.groups import Group, Labels, form_groups, form_pairs
 from hrope.evaluation.measurement import Arrays, Measurement, Sample, Task
+from hrope.evaluation.tables import sentence
+from hrope.evaluation.tuning import Search, caveats_of
 from hrope.evaluation.variants import form_comparisons
 from hrope.model.subject import Subject
+from hrope.runs.differences import partition
+from hrope.runs.run import Run
 from hrope.stats.intervals import Sampling, resampling_units
 
 
 class Study:
     """`data(subject, measurement)` gives the arrays of a measurement, from the disk if they are there."""
 
-    def __init__(self, subjects: list[Subject], settings: EvaluateSettings) -> None:
+    def __init__(self, subjects: list[Subject], settings: EvaluateSettings, searches: Sequence[Search] = ()) -> None:
         self.settings = settings
         self.labels = Labels(settings.labels, settings.compared)
         self.groups = form_groups(subjects, self.labels)
@@ -29,6 +33,8 @@ class Study:
         if unknown := self.labels.names.keys() - self.labels.known:
             raise unknown_choice("key in labels", min(unknown), self.labels.known)
         self.notices += without_baseline
+        self._searches = {folder: search for search in searches for trial in search.trials for folder in trial.folders}
+        self.searches = self._named(searches)
         self.data: Callable[..., Arrays] = lru_cache(maxsize=48)(self._data)
         self._samples: dict[int, Sample] = {}
         self._optimistic: set[str] = set()
@@ -41,6 +47,29 @@ class Study:
                 _limit(settings.max_documents, [s.defaults.max_documents for s in members]),
             )
             self._samples |= dict.fromkeys(map(id, members), sample)
+
+    def _named(self, searches: Sequence[Search]) -> list[Search]:
+        """The searches under their groups' names and in their order, then those that have no group."""
+        named = []
+        for group in self.groups:
+            for search in self._searches_of([group]):
+                search.corpus, search.model = group.key
+                named.append(search)
+        for search in (others := [search for search in searches if search not in named]):
+            if search.best:
+                self.notify(f"{search.model} on {search.corpus} is left out: no run at {search.best.name} is usable.")
+        for peers in partition(named + others, lambda search: search.corpus):
+            for caveat in caveats_of(peers, self.settings.split):
+                self.notify(sentence(caveat))
+        return named + others
+
+    def _searches_of(self, groups: Iterable[Group]) -> list[Search]:
+        folders = (subject.folder for group in groups for subject in group.subjects if isinstance(subject, Run))
+        return list(dict.fromkeys(self._searches[folder] for folder in folders if folder in self._searches))
+
+    def search_caveats(self, groups: Iterable[Group]) -> list[str]:
+        """Under `tune=`, what must be said beside a result about these groups."""
+        return caveats_of(self._searches_of(groups), self.settings.split)
 
     def with_subjects(self, replacements: Mapping[Subject, Subject]) -> "Study":
         """The same groups under the same labels, made of these subjects in place of those: at another checkpoint."""

@@ -6,19 +6,11 @@ from typing import Any
 from data_modules.settings import OPERATIONAL, CorpusSettings
 from hrope.config import EvaluateSettings, TrainSettings
 from hrope.core.errors import HropeError, unknown_choice
-from hrope.evaluation.groups import Group, Labels, as_written, assignment, corpus_label, model_label, varying
+from hrope.evaluation.groups import Group, Labels, as_written, assignment, corpus_label, model_label
+from hrope.runs.differences import PRESETS, sort_key, varying
 from hrope.runs.identity import flatten
 
 _CORPUS_KEYS = set(CorpusSettings.model_fields) - OPERATIONAL | {"name"}
-# A scale, a recipe or an encoding is compared as a whole: with the settings that it gives, which begin so.
-_PRESETS = {
-    "encoding": ("model.encoding", "model.scheme", "model.axes"),
-    "recipe": ("model.activation", "model.zero_init", "optim.schedule", "optim.stable", "optim.final", "optim.muon"),
-    "scale": (
-        *("model.layers", "model.heads", "model.width", "model.context", "model.dropout", "steps", "batch_size"),
-        *("optim.lr", "optim.warmup", "validat", "corpus.tokenizer", "corpus.vocab_size", "corpus.max_tokens"),
-    ),
-}
 # Where the commands start from other values than `TrainSettings` has.
 _COMMAND_DEFAULTS = {
     "trainer.precision": "32-true",
@@ -46,11 +38,11 @@ class Comparison:
 def _settings_of(group: Group) -> dict[str, Any]:
     subject = group.first
     own, corpus = subject.description, subject.corpus.info
-    table = own.settings | flatten({"corpus": corpus.settings.model_dump(mode="json", include=_CORPUS_KEYS)})
+    table = own.untuned | flatten({"corpus": corpus.settings.model_dump(mode="json", include=_CORPUS_KEYS)})
     table["trainer.precision"] = table.pop("precision", None)
     encoding = table.get("model.encoding.class") or table["model.scheme"]
-    presets = {"scale": own.scale, "recipe": own.recipe, "encoding": encoding}
-    return table | presets | {"model.name": own.model, _TEXT: (own.training_fingerprint, corpus.fingerprint)}
+    named = own.presets | {"encoding": encoding, "model.name": own.model}
+    return table | named | {_TEXT: (own.training_fingerprint, corpus.fingerprint)}
 
 
 def form_comparisons(
@@ -64,18 +56,18 @@ def form_comparisons(
     of_corpus = any(key.startswith("corpus.") for key in keys)
 
     def value(table: dict[str, Any]) -> str:
-        shown = [key for key in ("model.name", "corpus.name", *_PRESETS) if key in keys] or keys
+        shown = [key for key in ("model.name", "corpus.name", *PRESETS) if key in keys] or keys
         if shown == ["model.name"] and "model.encoding.source" in table:  # a user's, whose model names only its labels
             return f"{table['model.name']}+{table['encoding']}"
         parts = (assignment(key.removeprefix("corpus."), table.get(key)) for key in shown)
         return ", ".join(parts) if len(shown) > 1 else as_written(table.get(shown[0]))
 
     def other_differences(a: Group, b: Group) -> list[str]:
-        differing = [key for key in varying([tables[a], tables[b]]) if key not in (*keys, *_PRESETS)]
+        differing = [key for key in varying([tables[a], tables[b]]) if key not in (*keys, *PRESETS)]
         return [key for key in differing if not (key == _TEXT and of_corpus)]
 
     values = {group: value(table) for group, table in tables.items()}
-    in_order = sorted(tables, key=lambda group: [_sort_key(tables[group].get(key)) for key in keys])
+    in_order = sorted(tables, key=lambda group: [sort_key(tables[group].get(key)) for key in keys])
     default = value(flatten(TrainSettings().model_dump(mode="json")) | _COMMAND_DEFAULTS)
     base = default if default in values.values() else values[in_order[0]]
     if settings.baseline is not None and (base := as_written(settings.baseline)) not in values.values():
@@ -98,7 +90,7 @@ def form_comparisons(
 
 
 def _compared_keys(names: tuple[str, ...], tables: dict[Group, dict[str, Any]]) -> list[str]:
-    """The settings that vary, among those named and those below them."""
+    """The settings that vary, among those named, those below them, and those that a named preset gives."""
     everything = [key for key in varying(list(tables.values())) if key != _TEXT]
     keys = []
     for name in names:
@@ -108,9 +100,5 @@ def _compared_keys(names: tuple[str, ...], tables: dict[Group, dict[str, Any]]) 
             raise HropeError(f"compare={name}: the runs do not differ in that. They differ in: {choices}.")
         if "model.encoding.class" in below and "model.name" not in below:
             below, name = [*below, "encoding"], "encoding"
-        keys += below + [key for key in everything if key.startswith(_PRESETS.get(name, ()))]
+        keys += below + [key for key in everything if key.startswith(PRESETS.get(name, ()))]
     return keys
-
-
-def _sort_key(value: object) -> tuple[float, str]:
-    return (value, "") if isinstance(value, int | float) else (0, str(value))

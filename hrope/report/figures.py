@@ -9,7 +9,7 @@ from matplotlib.ticker import MaxNLocator
 
 from hrope.evaluation.engine import Results
 from hrope.evaluation.plots import RC, Palette, ReportFigure, forest, panels
-from hrope.report import contrasts, steps
+from hrope.report import contrasts, search, steps
 from hrope.report.findings import subject
 
 
@@ -18,6 +18,7 @@ def by_section(results: Results) -> dict[str, list[ReportFigure]]:
         return {
             "contrasts": list(contrasts.figures(results)),
             **{f"of {own.name}": list(analysis.figures(own)) for analysis, own in results.findings},
+            "search": list(search.figures(results)),
             "effects": list(_effects(results)),
             "training": [*steps.figures(results), *_training(results.training, results.palette)],
         }

@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from hrope.evaluation.engine import Results
-from hrope.evaluation.groups import Group, partition
+from hrope.evaluation.groups import Group
+from hrope.runs.differences import partition
 from hrope.runs.run import Run
 
 _RULES = {"real": "the true", "random": "random", "resampled": "random", "periodic": "evenly spaced"}
@@ -41,6 +42,8 @@ def opening(results: Results) -> Opening:
         for group, *_ in families
     }
     details = [f"Each {min(sizes.values())}."] * same_size
+    if tuned := results.settings.tuned:
+        details.append(f"Each model is taken at the {_listed(list(tuned))} that gave it the lowest validation loss.")
     if pairs:
         details.append("A gap is {} minus {}.".format(*pairs[0] if len(pairs) == 1 else ("a model", "its control")))
     return Opening(f"{lead}:", models, details)

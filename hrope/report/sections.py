@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from hrope.evaluation.engine import Results
-from hrope.evaluation.groups import partition
 from hrope.evaluation.tables import Table, TableLine, listing, sentence
-from hrope.report import contrasts, published, steps
+from hrope.report import contrasts, published, search, steps
 from hrope.report.findings import all_blocks, blocks, findings_table
+from hrope.runs.differences import partition
 
 
 class Section(NamedTuple):
@@ -18,6 +18,7 @@ class Section(NamedTuple):
 def sections(results: Results) -> list[Section]:
     compared = findings_table(results, [b for b in all_blocks(results, True) if b[1][0].comparison], "contrasts", False)
     found = [Section("contrasts", f"What does {contrasts.setting(results)} change?", [compared])]
+    found.append(Section("search", "At which value is each model taken?", [search.table(results)]))
     for analysis, own in results.findings:
         title = analysis.title or own.name
         verdicts = findings_table(results, list(blocks(own, title)), f"{own.name}_findings", brief=False)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from hrope.core.console import printable
 from hrope.evaluation.engine import Results
 from hrope.evaluation.tables import Table
+from hrope.report import search
 from hrope.report.findings import Block, all_blocks, findings_table
 from hrope.report.opening import opening
 from hrope.report.sections import not_applicable
@@ -34,6 +35,8 @@ def _report(results: Results, shown: list[Block]) -> Iterator[str]:
     lead, models, details = opening(results)
     yield from (wrapped(lead), *(wrapped(f"{label} {text}", "  ", "    ") for label, text in models.items()))
     yield from (*map(wrapped, details), "")
+    if results.study.searches:
+        yield from (*_lines(search.table(results)), "")
     own = (table for analysis, findings in results.findings for table in analysis.tables(findings))
     for table in [findings_table(results, shown)] if shown else own:
         yield from (*_lines(table), *(wrapped(note, "", "    ") for note in table.notes))

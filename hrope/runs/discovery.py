@@ -1,15 +1,15 @@
 """Open one run; or find the runs below some folders, and say why any is left out."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from data_modules.settings import SPLITS
 from hrope.core.errors import HropeError
 from hrope.core.seeds import digest
-from hrope.core.walk import expand, walk
 from hrope.runs.integrity import check_weights
-from hrope.runs.manifest import CORPUS_FOLDER, MANIFEST_FILE, METRICS_FILE, read_manifest
+from hrope.runs.listing import run_folders
+from hrope.runs.manifest import read_manifest
 from hrope.runs.run import Run
 from hrope.runs.task_run import TaskRun
 
@@ -40,7 +40,7 @@ def find_runs(places: Sequence[str], checkpoint: str | int, allow_code: bool) ->
     runs: list[Run] = []
     seen: dict[str, Run] = {}
     left_out = {}
-    for folder in {folder.resolve(): folder for place in places for folder in sorted(_folders(place))}.values():
+    for folder in run_folders(places):
         try:
             run = _open_finished(folder, checkpoint, allow_code)
             # Equal settings can have two identities: one run may name the precision that the other got by default.
@@ -59,16 +59,6 @@ def find_runs(places: Sequence[str], checkpoint: str | int, allow_code: bool) ->
             + reasons
         )
     return runs, left_out
-
-
-def _folders(place: str) -> Iterator[Path]:
-    """Every folder that looks like a run's. The search goes on below each, so that a stray file hides nothing."""
-    roots = expand(place)
-    if not roots:
-        raise HropeError(f"runs={place} does not exist. Name a run folder, or a folder that holds some.")
-    for folder, subfolders, files in walk(*roots):
-        if {MANIFEST_FILE, "last.safetensors"} & set(files) or (METRICS_FILE in files and CORPUS_FOLDER in subfolders):
-            yield folder
 
 
 def _open_finished(folder: Path, checkpoint: str | int, allow_code: bool) -> Run:

@@ -17,6 +17,7 @@ FORMAT_VERSION = 3
 MANIFEST_FILE = "run.json"
 METRICS_FILE = "metrics.csv"
 RESUME_FILE = "resume.pt"
+LOCK_FILE = ".lock"
 CORPUS_FOLDER = "corpus"
 _OVERFIT_NATS = 0.05
 
@@ -48,6 +49,11 @@ class Manifest(Inputs):
     versions: dict[str, str] = {}
     commit: str | None = None
     wandb_id: str | None = None  # of the online wandb run that a resumed job continues
+
+    @property
+    def has_diverged(self) -> bool:
+        """Whether it failed because its loss or its weights became infinite. Only the error's text records that."""
+        return self.status == "failed" and "no longer finite" in (self.error or "")
 
     def overfitting(self) -> str | None:
         """A warning, if the last validation loss is well above the best."""

@@ -101,7 +101,7 @@ class Run(Subject):
     def at(self, checkpoint: str | int) -> "Run":
         """This run, on the same corpus, at another checkpoint."""
         other = type(self)(self.folder, checkpoint, self.device, self.allow_code)
-        other.corpus, other._unchecked = self.corpus, self._unchecked
+        other.corpus, other._unchecked, other.description = self.corpus, self._unchecked, self.description
         return other
 
     @cached_property

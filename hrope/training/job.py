@@ -14,7 +14,8 @@ from hrope.config import LoggerSettings, TrainSettings
 from hrope.core.errors import HropeError
 from hrope.core.files import PARTIAL_SUFFIX, write_error
 from hrope.runs.identity import weights_file
-from hrope.runs.manifest import RESUME_FILE, read_manifest
+from hrope.runs.manifest import LOCK_FILE, RESUME_FILE, read_manifest
+from hrope.runs.storage import peers_by_run, share_held_out
 from hrope.runs.tracking import Tracker, under_agent, wandb_description
 from hrope.training.options import TrainerOptions
 from hrope.training.plan import Job, Outcome, plan_job
@@ -48,9 +49,14 @@ def _train(job: Job, probe: "Callable[[Run], dict[str, float]] | None") -> Outco
             stack.enter_context(_own(job.folder))
             if job.is_finished():
                 return _skipped(job)
+            stack.callback(_share_held_out, job.folder)  # last, when the jobs beside this one have their copies too
         if training is None or (job.folder / RESUME_FILE).exists():  # a checkpoint is read only under the lock
             training = Training(job, hardware, probe)
         return training.run()
+
+
+def _share_held_out(folder: Path) -> None:
+    share_held_out(folder, peers_by_run(folder.parent.glob("*")).get(folder, []))
 
 
 def _try_out(settings: TrainSettings, probe: "Callable[[Run], dict[str, float]] | None") -> Outcome:
@@ -93,7 +99,7 @@ def _skipped(job: Job) -> Outcome:
 @contextmanager
 def _own(folder: Path) -> Iterator[None]:
     """Keep other processes out of a run's folder, and clear what a killed one left half written."""
-    lock = FileLock(folder / ".lock")
+    lock = FileLock(folder / LOCK_FILE)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire(timeout=_LOCK_SECONDS)

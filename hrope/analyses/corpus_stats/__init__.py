@@ -9,7 +9,7 @@ from hrope.analyses.corpus_stats.text import TITLES, ParagraphStatistics, TokenR
 from hrope.analyses.well import AnalysisOfWells
 from hrope.evaluation.analysis import LOG_ATTENTION
 from hrope.evaluation.findings import Findings
-from hrope.evaluation.groups import Group, Pair, partition
+from hrope.evaluation.groups import Group, Pair
 from hrope.evaluation.measurement import Measurement
 from hrope.evaluation.plots import ReportFigure
 from hrope.evaluation.rows import ResultRow, caveat
@@ -17,6 +17,7 @@ from hrope.evaluation.study import Study
 from hrope.evaluation.tables import Table, listing
 from hrope.evaluation.verdicts import Question
 from hrope.model.subject import Subject
+from hrope.runs.differences import partition
 from hrope.stats.intervals import estimate_sum
 
 ORDER = caveat("order", "larger in the corpus where the well is {}")

@@ -11,12 +11,13 @@ from hrope.analyses.corpus_stats import text
 from hrope.analyses.well.flags import control_flags, is_graft
 from hrope.analyses.well.within import WithinFit
 from hrope.evaluation.findings import Findings
-from hrope.evaluation.groups import Pair, across, partition
+from hrope.evaluation.groups import Pair, across
 from hrope.evaluation.plots import ReportFigure, panels, wrap
 from hrope.evaluation.rows import Flag, ResultRow, caveat
 from hrope.evaluation.study import Study
 from hrope.evaluation.tables import Cell, Table, tabulate
 from hrope.evaluation.verdicts import Question
+from hrope.runs.differences import partition
 from hrope.stats.intervals import Estimate
 from hrope.stats.ranks import left_out_errors, rank_test
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterator
 
-from hrope.evaluation.groups import Group, Pair, across, partition
+from hrope.evaluation.groups import Group, Pair, across
 from hrope.evaluation.rows import ResultRow
+from hrope.runs.differences import partition
 from hrope.stats.intervals import range_ratio, value_range
 from hrope.stats.well import Depth, Wells
 

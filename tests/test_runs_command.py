@@ -1,0 +1,156 @@
+"""hrope-runs, and the held-out text that runs share."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+
+import hrope
+from helpers import ROOT, analyze, manifest, settings_of, values
+from hrope.cli.runs import main
+from hrope.runs import listing
+from hrope.training.job import train
+
+TOKENS = "corpus/test/tokens.bin"
+
+
+@pytest.fixture(scope="module")
+def trained(trained):
+    """Even finding a finished run again takes a tenth of a second."""
+    return cache(trained)
+
+
+@pytest.fixture
+def copy(trained, tmp_path):
+    """A private copy of a run, with these entries of run.json changed."""
+
+    def make(name, *overrides, **changes):
+        folder = shutil.copytree(trained(*overrides), tmp_path / name, ignore=shutil.ignore_patterns("measurements"))
+        (folder / "run.json").write_text(json.dumps(manifest(folder) | changes))
+        return folder
+
+    return make
+
+
+@pytest.fixture
+def listed(tmp_path, capsys):
+    def by_name(*options):
+        capsys.readouterr()
+        assert main.__wrapped__([str(tmp_path), "json=true", *options]) == 0
+        return {Path(record["folder"]).name: record for record in json.loads(capsys.readouterr().out)}
+
+    return by_name
+
+
+def flip(path):
+    with path.open("r+b") as file:
+        file.seek(-9, os.SEEK_END)
+        byte = file.read(1)[0]
+        file.seek(-9, os.SEEK_END)
+        file.write(bytes([byte ^ 1]))
+
+
+def contents(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file() and file.name != ".lock"}
+
+
+def test_500_runs_of_every_format_are_listed_without_torch(copy, tmp_path):
+    first = copy("first")
+    for number in range(494):
+        (folder := tmp_path / f"run-{number}").mkdir()
+        for name in ("run.json", "last.safetensors", "corpus"):
+            (folder / name).symlink_to(first / name)
+    released = [*ROOT.glob("tests/formats/*/finished"), ROOT / "tests/formats/3/task"]
+    (copy("broken") / "run.json").write_text("{")
+    script = "import sys; sys.modules['torch'] = None; from hrope.cli.runs import main; main()"
+    result = subprocess.run([sys.executable, "-c", script, tmp_path, *released], capture_output=True, text=True)
+    assert result.returncode == 0 and result.stdout.startswith("500 runs"), result.stderr
+    assert (result.stdout.count(" finished "), result.stdout.count("run.json is damaged")) == (499, 1)
+
+
+def test_each_state_and_each_kind_of_damage_is_shown(copy, listed, monkeypatch):
+    copy("killed", status="running", step=2)
+    copy("interrupted", status="interrupted")
+    flip(copy("weights") / "last.safetensors")
+    flip(copy("text") / TOKENS)
+    os.truncate(copy("short") / "best.safetensors", 999)
+    (copy("lost") / "run.json").unlink()
+    whole = copy("finished")
+    with FileLock(copy("running", status="running") / ".lock"):
+        records = listed()
+    assert {name: record["status"] for name, record in records.items()} == {
+        **{name: name for name in ("killed", "interrupted", "finished", "running")},
+        **dict.fromkeys(("weights", "text", "short", "lost"), "damaged"),
+    }
+    assert records["finished"]["validation_loss"] == manifest(whole)["last_validation_loss"]
+    assert records["finished"]["own_bytes"] == sum(map(len, contents(whole).values()))
+    assert (records["killed"]["step"], records["killed"]["steps"]) == (2, 4)
+    monkeypatch.setattr(listing, "VERIFIED_BYTES", 0)  # as for large runs
+    quick = listed()
+    assert not quick["weights"]["verified"] and quick["short"]["status"] == "damaged"
+    assert listed("verify=true")["weights"]["status"] == "damaged"
+    before = contents(Path(quick["weights"]["folder"]))
+    assert "resume.pt" not in listed("clean=true")["weights"]["removed"]  # the only whole copy of its weights
+    assert contents(Path(quick["weights"]["folder"])) == before
+
+
+def test_only_the_settings_that_no_name_explains_are_differences(copy, listed, tmp_path, capsys):
+    copy("[red]ours\x1b")
+    config = manifest(control := copy("control", "model=random_axial"))["config"]
+    config["optim"]["lr"] = 0.25
+    (control / "run.json").write_text(json.dumps(manifest(control) | {"config": config}))
+    assert [record["differences"] for record in listed().values()] == [{"optim.lr": 0.005}, {"optim.lr": 0.25}]
+    main.__wrapped__([str(tmp_path)])
+    table = capsys.readouterr().out
+    assert "model=random_axial optim.lr=0.25" in table and "[red]ours\\x1b" in table
+    for word, message in (("clen=true", "Did you mean 'clean'"), ("--json", "json=true"), ("", "Cannot read")):
+        with pytest.raises(hrope.HropeError, match=message):
+            main.__wrapped__([str(tmp_path), word])
+
+
+def test_cleaning_removes_only_finished_runs_checkpoints_and_they_still_work(copy, listed, tiny, trained, tmp_path):
+    ours, other, busy = copy(trained().name), copy("other", "model=random_axial"), copy("busy/run")
+    unfinished, old = copy("unfinished/a", status="interrupted"), tmp_path / "old"
+    shutil.copytree(next(ROOT.glob("tests/formats/2/finished/*")), old)
+    for name in ("snapshots/notes.txt", "checkpoints/resume.pt", "measurements/a/.0000.npz.1.partial", "mine.pt"):
+        (ours / name).parent.mkdir(exist_ok=True, parents=True)
+        (ours / name).write_text("mine")
+    (tmp_path / "foreign").mkdir()
+    for name in ("run.json", "resume.pt"):
+        (tmp_path / "foreign" / name).write_text("{}")
+    loss = values(analyze(ours, "loss"), "loss")
+    before, inodes = contents(tmp_path), [file.stat().st_ino for file in contents(unfinished)]
+    with FileLock(busy / ".lock"):
+        records = listed("clean=true")
+    gone = {ours / "resume.pt", other / "resume.pt"}
+    assert contents(tmp_path) == {file: data for file, data in before.items() if file not in gone}
+    assert [file.stat().st_ino for file in contents(unfinished)] == inodes
+    assert (unfinished / TOKENS).stat().st_nlink == 1 and (ours / TOKENS).samefile(other / TOKENS)
+    on_disk = sum({file.stat().st_ino: len(data) for file, data in contents(tmp_path).items()}.values())
+    freed = sum(size for record in records.values() for size in record["removed"].values())
+    assert freed == sum(map(len, before.values())) - on_disk
+    shutil.rmtree(ours / "measurements")
+    assert values(analyze(ours, "loss"), "loss") == loss
+    assert train(settings_of(*tiny, f"run_root={tmp_path}")).status == "skipped"
+
+
+def test_runs_share_their_held_out_text_and_none_can_spoil_another_unnoticed(copy, listed, tiny, trained, tmp_path):
+    first, settings = copy(trained().name), settings_of(*tiny, f"run_root={tmp_path}", "seed=1")
+    second = Path(train(settings).detail)
+    assert (first / TOKENS).samefile(second / TOKENS) and (first / TOKENS).stat().st_nlink == 2  # and not the cache's
+    held_out = {file: data for file, data in contents(second / "corpus").items() if file.name != "store.json"}
+    assert listed()[second.name]["shared_bytes"] == sum(map(len, held_out.values()))
+    moved = shutil.copytree(second, tmp_path / "elsewhere/run")
+    flip(first / TOKENS)
+    with pytest.raises(hrope.HropeError, match="does not match its checksum"):
+        hrope.load_run(second)
+    assert train(settings).status == "skipped" and listed("clean=true")[first.name]["status"] == "damaged"
+    shutil.rmtree(first)
+    for folder in (second, moved):
+        assert (hrope.load_run(folder).folder / TOKENS).read_bytes() == held_out[second / TOKENS]

@@ -9,7 +9,8 @@ from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_v
 from hrope.core.plugins import Plugin
 from hrope.core.settings import Fraction, Settings
 
-Layout = Literal["blank_lines", "lines", "indented", "markdown", "python", "wikitext"]
+Layout = Literal["blank_lines", "lines", "indented", "markdown", "python", "wikitext", "code", "chat", "sentence_lines"]
+CODE_LAYOUTS = ("python", "code")
 Indexing = Literal["nested", "global"]
 Workers = Annotated[PositiveInt, Field(le=1024)]
 BUILT_IN_AXES = ("paragraph", "sentence", "token")  # the first columns of all coordinates
@@ -34,7 +35,7 @@ class CorpusSettings(Settings):
     id: str | None = None  # of a data set on the Hub
     config: str | None = None  # that data set's configuration
     revision: str | None = None  # its branch or commit
-    column: str | None = None  # of the text in a table; None: the one that clearly holds it
+    column: str | None = None  # of the text in a table, such as page.text; None: the one that clearly holds it
     header: Annotated[int, Field(ge=0, le=10_000)] | None = None  # its line in a CSV or TSV file; 0: there is none
     quoting: Literal["auto", "csv", "none"] = "auto"  # none: quotes in a table are text; auto: so in some TSV files
     encoding: str | None = None  # of the files that are not Unicode; None: as they appear to be

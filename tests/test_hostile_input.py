@@ -2,11 +2,13 @@
 
 import bz2
 import gzip
+import io
 import json
 import lzma
 import resource
 import sys
 import tempfile
+import zipfile
 from pathlib import Path
 
 import pandas as pd
@@ -49,7 +51,10 @@ PIECES = [
 PIECES += ["```", "> ", "(", "<|endoftext|>", "\ufeff", "\xa0", "。", ". ", "[" * 2000, "# coding: ", "\\ud800"]
 TEXT = st.lists(st.sampled_from(PIECES) | st.text(max_size=3), max_size=25).map("".join)
 BYTES = st.binary(max_size=200) | st.builds(str.encode, TEXT, st.sampled_from(["utf-8", "utf-16", "utf-16-le"]))
-KEYS = st.sampled_from(["text", "data", "columns", "paragraphs", "labels", "split", "layout", "id", "0", "turn", ""])
+CHAT_KEYS = ["messages", "role", "content"]
+KEYS = st.sampled_from(
+    ["text", "data", "columns", "paragraphs", "labels", "split", "layout", "id", "0", "turn", "", *CHAT_KEYS]
+)
 VALUES = st.recursive(
     st.none() | st.integers() | st.floats() | st.sampled_from(["A b.", "", "train", "\ud800"]),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=4),
@@ -95,10 +100,19 @@ def test_any_nesting(name, source, rows, depth):
     check(name, text.encode(), source)
 
 
+def zipped(files, compression=zipfile.ZIP_DEFLATED):
+    with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
+        for name, content in files.items():
+            archive.writestr(zipfile.ZipInfo(name), content, compression, compresslevel=1)
+    return data.getvalue()
+
+
 ROWS = b'{"text": "One row."}\n' * 9
 WHOLE = {
     "a.parquet": pd.DataFrame({"text": ["One row.", None], "id": [1, 2]}).to_parquet(),
     "a.tar": tar({"a.txt": b"Text.", "b.jsonl.gz": gzip.compress(ROWS, mtime=0)}),
+    "a.zip": zipped({"a.txt": b"Text.", "é/b.jsonl": ROWS}),
+    "a.arrow": pyarrow.ipc.serialize_pandas(pd.DataFrame({"text": [["One row."], None]})).to_pybytes(),
     "a.jsonl.gz": gzip.compress(ROWS, mtime=0),
     "a.jsonl.bz2": bz2.compress(ROWS),
     "a.jsonl.xz": lzma.compress(ROWS),
@@ -138,6 +152,7 @@ BOMBS = {
     "many.tgz": lambda: gzip.compress(
         tar(dict.fromkeys(map("{}.txt.gz".format, range(99)), gzip.compress(b"a\n" * 10**7)))
     ),
+    "many.zip": lambda: zipped(dict.fromkeys(map("{}.txt".format, range(6)), b"a" * 10**7)),
     "repeats.parquet": repeated_text,
 }
 

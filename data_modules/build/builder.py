@@ -21,7 +21,7 @@ from data_modules.build.workers import Pool
 from data_modules.build.writer import SplitWriter
 from data_modules.segment import find_paragraphs, sentences
 from data_modules.segment.document import Document, Notes, RawDocument, arrange_headings, arrange_separators
-from data_modules.settings import SPLITS, CorpusSettings, Layout
+from data_modules.settings import CODE_LAYOUTS, SPLITS, CorpusSettings, Layout
 from data_modules.store import INFO_FILE, StoreInfo
 from data_modules.store.checksums import file_checksums, fingerprint_of, with_checksum
 from data_modules.store.encoder import PUNKT_FILE, TOKENIZER_FILE, Encoder
@@ -39,6 +39,9 @@ _LAYOUT_WORDS = {
     "markdown": "Markdown",
     "python": "Python",
     "wikitext": "WikiText",
+    "code": "source code",
+    "chat": "chats with a paragraph for each turn",
+    "sentence_lines": "sentences that were already split",
 }
 
 
@@ -167,7 +170,7 @@ class _Builder:
         if self.settings.sentences == "punkt_tab":
             punkt = sentences.pretrained_punkt
         else:
-            prose = (d for d in map(self.spool.get, entries) if d.layout != "python")
+            prose = (d for d in map(self.spool.get, entries) if d.layout not in CODE_LAYOUTS)
             sample = sentences.training_text(p.text for d in prose for p in d.paragraphs if p.kind != "heading")
             punkt = self.pool.begin(sentences.train_punkt, sample)
         fitted = named or tokenizer.train_bpe(self._tokenizer_sample(entries), self.settings.vocab_size)

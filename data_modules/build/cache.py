@@ -25,7 +25,7 @@ from hrope.core.seeds import digest
 log = logging.getLogger("hrope")
 
 # Raise this when a change to the readers or segmenters makes the same input give another store.
-_READER_REVISION = 3
+_READER_REVISION = 4
 
 
 def cache_root(cache_dir: str | None) -> Path:

@@ -2,7 +2,7 @@
 
 import re
 
-from data_modules.segment import markdown, prose, python
+from data_modules.segment import chat, markdown, prose, python
 from data_modules.segment.document import RULES, Document, Notes, RawDocument
 from data_modules.segment.earlier import paragraphs as earlier
 
@@ -25,7 +25,11 @@ def clean_lines(text: str) -> list[str]:
 
 def find_paragraphs(raw: RawDocument, notes: Notes, rules: int = RULES) -> Document:
     lines = clean_lines(raw.text)
-    if rules < 3:
+    if raw.layout == "chat":
+        paragraphs = chat.paragraphs(lines)
+    elif raw.layout in ("code", "sentence_lines"):
+        paragraphs = python.blocks_of([line + "\n" for line in lines])
+    elif rules < 3:
         paragraphs = earlier.paragraphs(lines, raw.layout, rules)
     elif raw.layout == "python":
         paragraphs = python.paragraphs(lines, notes)

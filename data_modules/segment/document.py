@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from data_modules.settings import Layout
+from data_modules.settings import CODE_LAYOUTS, Layout
 
 # The rules that cut new corpora. A store names its own, so that a run encodes text the way it was trained.
 # Since rules 3, a token's coordinates never depend on later tokens. Rules 1 and 2 are kept in `earlier/`.
@@ -116,7 +116,7 @@ def arrange_separators(document: Document, policy: str) -> Document:
     """With `drop`, a paragraph ends like any sentence: in a space, or for code in one newline."""
     if policy == "keep":
         return document
-    ending = "\n" if document.layout == "python" else " "
+    ending = "\n" if document.layout in CODE_LAYOUTS else " "
     paragraphs = [
         replace(p, sentences=[s.rstrip() + ending if s.endswith("\n") else s for s in p.sentences])
         for p in document.paragraphs

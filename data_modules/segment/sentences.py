@@ -7,6 +7,7 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
+from data_modules.segment import chat
 from data_modules.segment.document import RULES, Paragraph
 from data_modules.segment.markdown import is_one_sentence
 from data_modules.segment.marks import ends_tightly, sentence_starts
@@ -97,6 +98,8 @@ class SentenceSplitter:
             # An underlined heading reads as prose until its underline comes, so it is split like prose.
             parts = ([part] if is_one_sentence(part) else self.split(part) for part in paragraph.sentences)
             sentences = [sentence for part in parts for sentence in part]
+        elif layout == "chat" and paragraph.kind == "unsplit":
+            sentences = list(chat.sentences(paragraph.sentences, self.split))
         elif paragraph.kind == "unsplit":
             sentences = self.split(paragraph.text)
         else:

@@ -1,13 +1,14 @@
 """The readers, by the name that `corpus.source` gives them."""
 
 from collections.abc import Callable, Iterator
-from itertools import groupby
+from itertools import groupby, starmap
 from pathlib import Path
 
 from data_modules import planted
 from data_modules.segment.document import Document, Notes, RawDocument
 from data_modules.settings import CorpusSettings
 from data_modules.sources import hub, segmented, stdlib, text, wikitext
+from data_modules.sources.columns import PlacedText
 from data_modules.sources.reading import Reading
 from hrope.core.errors import HropeError
 from hrope.core.plugins import Plugin
@@ -28,14 +29,15 @@ READERS: dict[str, Reader] = {
 def read(settings: CorpusSettings, notes: Notes) -> Iterator[RawDocument | Document]:
     if not isinstance(settings.source, Plugin):
         limit = int(settings.max_document_mb * 1e6)
-        reading = Reading(notes, limit, settings.encoding, settings.column, settings.header, settings.quoting)
+        told = settings.model_dump(include={"encoding", "column", "header", "quoting", "layout"})
+        reading = Reading(notes, limit, **told)
         yield from READERS[settings.source](settings, reading)
         return
     items = settings.source.load()(settings.path)
     rows = ((f"item {number}", item) for number, item in enumerate(items, start=1))
     for is_text, group in groupby(rows, key=lambda row: isinstance(row[1], str)):
         if is_text:
-            yield from text.documents(group, settings.source.target, None, settings.layout, notes)
+            yield from text.documents(starmap(PlacedText, group), settings.source.target, None, settings.layout, notes)
         else:
             yield from segmented.documents(group, settings.source.target, notes)
 

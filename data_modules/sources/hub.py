@@ -7,7 +7,7 @@ from typing import Any
 from data_modules.segment.document import Notes, RawDocument
 from data_modules.settings import SPLIT_NAMES, CorpusSettings
 from data_modules.sources import text
-from data_modules.sources.columns import FileRow, select_column
+from data_modules.sources.columns import FileRow, PlacedText, select_column
 from data_modules.sources.reading import Reading
 from hrope.core.errors import HropeError
 from hrope.core.hub_errors import explained, patiently
@@ -29,8 +29,8 @@ def read(settings: CorpusSettings, reading: Reading) -> Iterator[RawDocument]:
 
 
 def _within_budget(
-    rows: Iterator[tuple[str, str]], split: str, max_tokens: int | None, notes: Notes
-) -> Iterator[tuple[str, str]]:
+    rows: Iterator[PlacedText], split: str, max_tokens: int | None, notes: Notes
+) -> Iterator[PlacedText]:
     size = 0
     for count, row in enumerate(rows):
         if split == "train":
@@ -40,12 +40,12 @@ def _within_budget(
         if full:
             notes.count(f"rows read before the {split} stream was left", count)
             return
-        size += len(row[1])
+        size += len(row.text)
         yield row
 
 
-def open_splits(settings: CorpusSettings, reading: Reading) -> dict[str, Iterator[tuple[str, str]]]:
-    """Per split, a lazy stream of (id, text)."""
+def open_splits(settings: CorpusSettings, reading: Reading) -> dict[str, Iterator[PlacedText]]:
+    """Per split, a lazy stream of its texts."""
     from datasets import load_dataset
 
     assert settings.id is not None

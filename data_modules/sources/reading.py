@@ -5,15 +5,17 @@ import gzip
 import io
 import lzma
 import tarfile
+import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path, PurePath
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 from data_modules.segment.document import Notes
+from data_modules.settings import Layout
 from hrope.core.errors import HropeError
 
 MOST_EXPANSION = 100  # text compresses about fivefold
@@ -37,6 +39,7 @@ class Reading:
     column: str | None = None
     header: int | None = None
     quoting: str = "auto"
+    layout: Literal["auto"] | Layout = "auto"
 
     def check_size(self, size: int, where: str) -> None:
         if size > self.size_limit:
@@ -64,7 +67,7 @@ class File:
         try:
             with _OPENERS.get(PurePath(self.name.lower()).suffix, lambda path: path.open("rb"))(self.path) as stream:
                 yield stream
-        except (OSError, EOFError, zlib.error, lzma.LZMAError, tarfile.TarError) as error:
+        except (OSError, EOFError, zlib.error, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile) as error:
             raise HropeError(f"Could not read {self.name}: {error}. Replace it or leave it out.") from error
 
     def check_expansion(self, size: int) -> None:
@@ -112,7 +115,10 @@ def _choose_encoding(file: File, reading: Reading) -> str:
 
     head = file.head(50_000_000)
     found = chardet.detect(head, max_bytes=len(head) + 1, compat_names=False, exclude_encodings=_NEVER_GUESSED)
-    guess = found["encoding"] if found["encoding"] != "ascii" else None
+    is_ascii = head.isascii() and b"\0" not in head and b"\x1b" not in head  # chardet doubts it after a form feed
+    guess = None if is_ascii or found["encoding"] == "ascii" else found["encoding"]
+    if guess not in _CERTAIN and _is_mostly_utf8(head, margin=5 if reading.encoding else 1):
+        guess = "utf-8"  # so that reading stops at the damaged line
     encoding = guess if guess in _CERTAIN else reading.encoding or guess or "utf-8"
     is_sure = reading.encoding or encoding in _CERTAIN or found["mime_type"] != "text/plain"  # other types declare it
     if not (is_sure or reading.notes.counts[f"files read as {encoding}"]):
@@ -122,3 +128,18 @@ def _choose_encoding(file: File, reading: Reading) -> str:
         )
     reading.notes.count(f"files read as {encoding}")
     return encoding
+
+
+def _is_mostly_utf8(data: bytes, margin: int) -> bool:
+    """Whether more of its characters beyond ASCII, or of its lines with any, are valid UTF-8 than are not.
+
+    Text in other encodings is valid only here and there, by chance.
+    """
+    lines = (
+        [line.decode(errors="replace") for line in data.splitlines() if not line.isascii()]
+        if not data.isascii()
+        else []
+    )
+    damage = [count for line in lines if (count := line.count("\ufffd"))]
+    valid = sum(len(line) - len(line.encode("ascii", "ignore")) for line in lines) - sum(damage)
+    return bool(lines) and (valid >= margin * sum(damage) or len(lines) - len(damage) >= margin * len(damage))

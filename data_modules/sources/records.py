@@ -1,22 +1,24 @@
-"""The rows of JSON Lines, JSON and parquet files, and the text of any file with rows."""
+"""The rows of JSON Lines, JSON, parquet and Arrow files, and the text of any file with rows."""
 
 import io
 import json
 from collections.abc import Iterator
 from itertools import chain, islice
-from typing import Any
+from typing import IO, Any
 
-from data_modules.sources.columns import FileRow, is_wanted, select_column
+from data_modules.sources.columns import FileRow, PlacedText, cell, is_wanted, plain, select_column
+from data_modules.sources.lists import CHAT_COLUMNS, is_chat
 from data_modules.sources.reading import File, Reading, read_lines
 from data_modules.sources.tables import csv_rows
 from hrope.core.errors import HropeError
 
 _JSON = json.JSONDecoder(parse_constant=lambda _: None)  # pandas writes a missing text as NaN
+_TURN_KEYS = {"role", "content", "from", "value", "name", "tool_calls", "tool_call_id"}  # a table of turns has more
 
 
-def read_column(file: File, reading: Reading) -> Iterator[tuple[str, str]]:
-    reader = {".parquet": _parquet_rows, ".csv": csv_rows, ".tsv": csv_rows}.get(file.format, json_rows)
-    return select_column(reader(file, reading), file.name, reading)
+def read_column(file: File, reading: Reading) -> Iterator[PlacedText]:
+    readers = {".parquet": _binary_rows, ".arrow": _binary_rows, ".csv": csv_rows, ".tsv": csv_rows}
+    return select_column(readers.get(file.format, json_rows)(file, reading), file.name, reading)
 
 
 def json_rows(file: File, reading: Reading) -> Iterator[FileRow]:
@@ -55,11 +57,13 @@ def _parse(text: str, file: File, line: int) -> Any:
 def _unwrap(value: Any, column: str | None) -> list[Any]:
     """Rows from a list, from `{"data": [rows]}`, or from a table in any of the forms that pandas writes."""
     if isinstance(value, list):
-        return value
+        is_one_chat = not column and is_chat(value) and all(isinstance(t, dict) and {*t} <= _TURN_KEYS for t in value)
+        return [value] if is_one_chat else value
     if not isinstance(value, dict) or "paragraphs" in value:
         return [value]
     wanted = [item for key, item in value.items() if is_wanted(key, column)]
-    if any(isinstance(item, str) for item in wanted):
+    chats = [item for key, item in value.items() if plain(key) in ([plain(column)] if column else CHAT_COLUMNS)]
+    if any(isinstance(item, str) for item in [*wanted, column and cell(value, column)]) or any(map(is_chat, chats)):
         return [value]
     match value:
         case {"columns": list(names), "data": list(rows)} if all(isinstance(row, list) for row in rows):
@@ -76,20 +80,51 @@ def _unwrap(value: Any, column: str | None) -> list[Any]:
     return [value]
 
 
-def _parquet_rows(file: File, reading: Reading) -> Iterator[FileRow]:
+def _binary_rows(file: File, reading: Reading) -> Iterator[FileRow]:
     from pyarrow import ArrowException
-    from pyarrow.parquet import ParquetFile
 
     with file.open() as stream:
         try:
-            table = ParquetFile(stream if type(stream) is io.BufferedReader else io.BytesIO(file.head(file.room)))
-            groups = [table.metadata.row_group(group).total_byte_size for group in range(table.num_row_groups)]
-            file.check_expansion(sum(groups) + 10 * table.metadata.num_rows)
+            source = stream if type(stream) is io.BufferedReader else io.BytesIO(file.head(file.room))
             number = size = 0
-            # Parquet stores a repeated text once, so each row may be as large as its whole group.
-            for batch in table.iter_batches(batch_size=min(256, 1 + file.room // max([1, *groups]))):
+            for batch in _parquet_batches(source, file) if file.format == ".parquet" else _arrow_batches(source):
                 file.check_expansion(size := size + batch.nbytes)
+                has_json = "arrow.json" in str(batch.schema.types)
                 for row in batch.to_pylist():
-                    yield f"row {(number := number + 1)}", row
-        except (ArrowException, OSError, ValueError, OverflowError) as error:
-            raise HropeError(f"{file.name} is not a readable parquet file ({error}). Leave it out.") from error
+                    yield f"row {(number := number + 1)}", _decode_json(row, batch.schema) if has_json else row
+        except (ArrowException, OSError, ValueError, OverflowError, RecursionError, MemoryError) as error:
+            raise HropeError(
+                f"{file.name} is not a readable {file.format[1:]} file ({error}). Leave it out."
+            ) from error
+
+
+def _parquet_batches(source: IO[bytes], file: File) -> Any:
+    from pyarrow.parquet import ParquetFile
+
+    table = ParquetFile(source)
+    groups = [table.metadata.row_group(group).total_byte_size for group in range(table.num_row_groups)]
+    file.check_expansion(sum(groups) + 10 * table.metadata.num_rows)
+    # Parquet stores a repeated text once, so each row may be as large as its whole group.
+    return table.iter_batches(batch_size=min(256, 1 + file.room // max([1, *groups])))
+
+
+def _arrow_batches(source: IO[bytes]) -> Iterator[Any]:
+    from pyarrow.ipc import open_file, open_stream
+
+    is_stream = source.read(6) != b"ARROW1"  # `datasets` saves streams, and Feather has this mark
+    source.seek(0)
+    reader = open_stream(source) if is_stream else open_file(source)
+    for batch in reader if is_stream else map(reader.get_batch, range(reader.num_record_batches)):
+        batch.validate(full=True)  # Arrow trusts the offsets in a file, so a damaged one could crash it
+        yield from (batch.slice(start, 256) for start in range(0, len(batch), 256))
+
+
+def _decode_json(value: Any, kind: Any) -> Any:
+    """A value of that Arrow type, with its JSON decoded. `datasets` saves turns of several shapes in that way."""
+    if isinstance(value, dict):
+        return {
+            field.name: _decode_json(value[field.name], field.type) for field in getattr(kind, "storage_type", kind)
+        }
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_decode_json(item, kind.value_type) for item in value]
+    return _JSON.decode(value) if value and getattr(kind, "extension_name", "") == "arrow.json" else value

@@ -27,5 +27,5 @@ def read(settings: CorpusSettings, reading: Reading) -> Iterator[RawDocument]:
         yield from text.read(settings, reading)
         return
     for name, path in files().items():
-        for _, source in text.texts_of(File(name, path, reading.size_limit), reading):
-            yield RawDocument(source, "python", name)
+        for source in text.texts_of(File(name, path, reading.size_limit), reading):
+            yield RawDocument(source.text, "python", name)

@@ -1,10 +1,12 @@
 """The rows of CSV and TSV files: where the header is, what separates the cells, and whether quotes are text."""
 
 import csv
+import io
 import re
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain, islice, pairwise
+from statistics import mode
 from typing import Literal
 
 from data_modules.segment.document import Notes
@@ -15,6 +17,24 @@ from hrope.core.errors import HropeError
 _DELIMITERS = ",;\t|"
 _SENTENCE = re.compile(r"\S+(\s+\S+){4}|.{4,}[.!?。！？।]$")
 _QUOTED_CELL = re.compile(r'"([^"]|"")*+"')
+_TABLE_SAMPLE = 20_000
+_NAMES = re.compile(
+    r'^"?(?:\w[\w .-]{0,30})?"?(?:([,;|])"?[^\W\d][\w .-]{0,30}"?)+$', re.M
+)  # with no space after a comma
+_LIST_MARK = re.compile(r"\W*|.*[.):]")  # what an indent, a list or a transcript has before a tab
+
+
+def format_of_table(text: str) -> str | None:
+    """The format of a text whose lines nearly all have as many cells: between tabs, or below a line of names."""
+    names, head = _NAMES.search(text, 0, 500), text[:_TABLE_SAMPLE]
+    for delimiter, start in [("\t", 0)] * ("\t" in head[:500]) + ([(names[1], names.start())] if names else []):
+        rows = [row for row in csv.reader(io.StringIO(head[start:]), delimiter=delimiter) if "".join(row).strip()]
+        widths = [len(row) * (delimiter != "\t" or not _LIST_MARK.fullmatch(row[0])) for row in rows]
+        width = mode(widths or [0]) if delimiter == "\t" else widths[0]
+        below_title = widths[widths.index(width) :] if width in widths[:5] else []
+        if width > 1 and below_title.count(width) >= max(2, 0.9 * len(below_title)):
+            return ".tsv" if delimiter == "\t" else ".csv"
+    return None
 
 
 def csv_rows(file: File, reading: Reading) -> Iterator[FileRow]:

@@ -7,9 +7,11 @@ from typing import Literal
 from data_modules.segment import unify_line_ends
 from data_modules.segment.document import Notes, RawDocument
 from data_modules.segment.layout import SAMPLE_CHARS, detect_layout
-from data_modules.segment.markup import END_OF_TEXT, strip_gutenberg, warn_of_extension, warn_of_markup
-from data_modules.settings import CorpusSettings, Layout
-from data_modules.sources import local, records
+from data_modules.segment.markup import END_OF_TEXT, join_pages, strip_gutenberg, warn_of_extension, warn_of_markup
+from data_modules.settings import CODE_LAYOUTS, CorpusSettings, Layout
+from data_modules.sources import code, local, records
+from data_modules.sources.columns import PlacedText
+from data_modules.sources.plain import RARE, PlainFiles
 from data_modules.sources.reading import File, Reading, read_lines
 from hrope.core.errors import HropeError
 
@@ -18,60 +20,84 @@ _DEEPEST_ARCHIVE = 3
 
 
 def read(settings: CorpusSettings, reading: Reading) -> Iterator[RawDocument]:
-    prose = () if settings.layout == "python" else (".txt", ".text", ".md", ".markdown")
-    formats, notes = (*prose, ".py", ".tar", *local.TABLES), reading.notes
+    prose = () if settings.layout in CODE_LAYOUTS else (".txt", ".text", ".md", ".markdown")
+    other_code = (local.CODE,) if settings.layout in ("auto", "code") else ()
+    formats, notes = (*prose, ".py", *other_code, *local.ARCHIVES, *local.TABLES), reading.notes
+    plain = PlainFiles(notes)
 
     def read_all(files: list[File], outer_split: str | None, depth: int) -> Iterator[RawDocument]:
         for file, split in local.with_splits(files, notes).items():
             if not local.is_archive(file):
-                known = _LAYOUT_OF_FORMAT.get(file.format)
-                rows = _rows(file, reading, is_prose=known is None and settings.layout != "python")
-                yield from documents(rows, file.name, split or outer_split, settings.layout, notes, known)
+                yield from _file_documents(file, split or outer_split, reading, plain)
             elif depth == _DEEPEST_ARCHIVE:
                 raise HropeError(f"{file.name} is an archive within {depth} others. Unpack them first.")
             else:
                 with local.unpacked(file) as members:
-                    yield from read_all(local.of_formats(members, formats, notes), split or outer_split, depth + 1)
+                    yield from read_all(local.of_formats(members, formats, reading), split or outer_split, depth + 1)
 
     return read_all(local.readable_files(settings, formats, reading), None, 0)
 
 
-def _rows(file: File, reading: Reading, is_prose: bool) -> Iterator[tuple[str, str]]:
+def _file_documents(file: File, split: str | None, reading: Reading, plain: PlainFiles) -> Iterator[RawDocument]:
+    told, notes = reading.layout, reading.notes
     if file.format in local.TABLES:
-        return ((f"{file.name}, {place}", text) for place, text in records.read_column(file, reading))
-    warn_of_extension(file.format, f"{file.name} was read as plain text", reading.notes)
-    return texts_of(file, reading, is_prose)
+        cells = (row._replace(place=f"{file.name}, {row.place}") for row in records.read_column(file, reading))
+        return documents(cells, file.name, split, told, notes)
+    warn_of_extension(file.format, f"{file.name} was read as plain text", notes)
+    known = _LAYOUT_OF_FORMAT.get(file.format)
+    if not known and local.is_code(file) and not code.is_prose(file.head(60_000).decode(errors="replace")):
+        known = "code"
+    is_plain = known is None and told not in CODE_LAYOUTS
+    rows = texts_of(file, reading, at_markers=is_plain)
+    if is_plain:
+        rows = chain([first := next(rows)], rows)
+        known = plain.layout_of(first.text, file.name) if told == "auto" else None
+    rows = (
+        PlacedText(place, join_pages(text, notes) if is_plain and not known else text, known) for place, text, _ in rows
+    )
+    return documents(rows, file.name, split, told, notes, may_hide_code=False)
 
 
-def texts_of(file: File, reading: Reading, at_markers: bool = False) -> Iterator[tuple[str, str]]:
-    """The file as one (id, text), or with `at_markers` as one for each stretch between end-of-text markers."""
+def texts_of(file: File, reading: Reading, at_markers: bool = False) -> Iterator[PlacedText]:
+    """The file as one text, or with `at_markers` as one for each stretch between end-of-text markers."""
     name, lines, size = file.name, list[str](), 0
     for number, line in enumerate(read_lines(file, reading), start=1):
         *ended, rest = END_OF_TEXT.split(line) if at_markers and "<" in line else (line,)
         for index, last in enumerate(ended, start=2):
             reading.notes.count("end-of-text markers taken as the end of a document")
             reading.check_size(size + len(last), name)
-            yield name, unify_line_ends("".join([*lines, last]))
+            yield PlacedText(name, unify_line_ends("".join([*lines, last])))
             name, lines, size = f"{file.name}, line {number}, text {index}", [], 0
         lines.append(rest)
         reading.check_size(size := size + len(rest), name)
-    yield name, unify_line_ends("".join(lines))
+    yield PlacedText(name, unify_line_ends("".join(lines)))
 
 
 def documents(
-    rows: Iterable[tuple[str, str]], origin: str, split: str | None, told: Literal["auto"] | Layout, notes: Notes,
-    known: Layout | None = None,
+    rows: Iterable[PlacedText], origin: str, split: str | None, told: Literal["auto"] | Layout, notes: Notes,
+    may_hide_code: bool = True,
 ) -> Iterator[RawDocument]:  # fmt: skip
-    """Documents from (id, text) rows, in the layout that is `told`, else `known`, else found in the first rows."""
-    layout = known if told == "auto" else told
-    rows = ((place, text if layout == "python" else strip_gutenberg(text, notes)) for place, text in rows)
+    """Each text as a document, in the layout that is `told`, else its own, else the one found in the first rows."""
+    rows = (row if told == "auto" else row._replace(layout=told) for row in rows)
+    rows = (r if r.layout in CODE_LAYOUTS else r._replace(text=strip_gutenberg(r.text, notes)) for r in rows)
     sample, size = [], 0
     for row in rows:
         sample.append(row)
-        if (size := size + len(row[1]) + 1) >= SAMPLE_CHARS:
+        if (size := size + len(row.text) + 1) >= SAMPLE_CHARS:
             break
-    if layout != "python":
-        warn_of_markup([text for _, text in sample], notes)
-    layout = layout or detect_layout((text for _, text in sample), origin, notes)
-    for place, text in chain(sample, rows):
-        yield RawDocument(text, layout, place, split)
+    judged = [row for row in sample if row.text and may_hide_code]
+    shown = [row.layout == "code" if row.layout else code.is_code(row.text) for row in judged]
+    share_of_code = sum(shown) / max(len(shown), 1)
+
+    def own_layout(row: PlacedText) -> Layout | None:
+        """A rare listing among prose is read like the rest. Among code, a text must show that it is prose."""
+        if row.layout or share_of_code < RARE:
+            return row.layout
+        return "code" if code.is_code(row.text) or (share_of_code >= 0.5 and not code.is_prose(row.text)) else None
+
+    layouts = list(map(own_layout, sample))
+    prose = [row.text for row, own in zip(sample, layouts, strict=True) if own not in CODE_LAYOUTS]
+    warn_of_markup(prose, notes)
+    found = detect_layout((row.text for row, own in zip(sample, layouts, strict=True) if not own), origin, notes)
+    for row, own in chain(zip(sample, layouts, strict=True), ((row, own_layout(row)) for row in rows)):
+        yield RawDocument(row.text, own or found, row.place, split)

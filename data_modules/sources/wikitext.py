@@ -8,6 +8,7 @@ from data_modules.segment.document import RawDocument
 from data_modules.segment.prose import is_wikitext_title
 from data_modules.settings import CorpusSettings
 from data_modules.sources import hub, records
+from data_modules.sources.columns import PlacedText
 from data_modules.sources.local import TABLES, readable_files, split_of
 from data_modules.sources.reading import File, Reading, read_lines
 from hrope.core.errors import HropeError
@@ -36,8 +37,8 @@ def _lines_of_file(file: File, reading: Reading) -> list[str]:
     return clean_lines("".join(read_lines(file, reading)))
 
 
-def _lines_of_rows(rows: Iterator[tuple[str, str]]) -> list[str]:
-    return [line for _, text in rows for line in clean_lines(text.rstrip())]
+def _lines_of_rows(rows: Iterator[PlacedText]) -> list[str]:
+    return [line for row in rows for line in clean_lines(row.text.rstrip())]
 
 
 def _articles(lines: list[str], origin: str, split: str | None) -> Iterator[RawDocument]:

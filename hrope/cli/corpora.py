@@ -5,7 +5,7 @@ from pathlib import Path
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
-from data_modules.sources.local import CARD
+from data_modules.sources.local import CARD, SAVED_STATE
 from data_modules.store import INFO_FILE
 from hrope.cli.arguments import quoted
 from hrope.cli.compose import sweep_axes
@@ -25,11 +25,12 @@ def with_each_corpus(overrides: list[str]) -> Iterator[str]:
 
 
 def _paths(entries: list[str]) -> list[Path]:
-    """A folder that is named alone holds the corpora, unless it is a prepared store."""
+    """A folder that is named alone holds the corpora, unless it is a prepared store or a saved data set."""
     paths = [Path(entry).expanduser() for entry in entries]
     if missing := [str(path) for path in paths if not path.exists()]:
         raise HropeError(f"corpora= takes files and folders, and there is no {missing[0]}. For ours, use corpus=a,b.")
-    if len(paths) == 1 and paths[0].is_dir() and not (paths[0] / INFO_FILE).exists():
+    marks = (INFO_FILE, SAVED_STATE, "dataset_dict.json")
+    if len(paths) == 1 and paths[0].is_dir() and not any((paths[0] / name).exists() for name in marks):
         paths = [
             p for p in sorted(paths[0].iterdir()) if not p.name.startswith(".") and not CARD.fullmatch(p.name.lower())
         ]

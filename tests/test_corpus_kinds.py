@@ -14,6 +14,7 @@ from data_modules.segment.document import Notes
 from data_modules.segment.sentences import SentenceSplitter, for_store, train_punkt
 from data_modules.settings import CorpusSettings
 from helpers import build, write_lines
+from hrope.cli.arguments import quoted
 from hrope.cli.corpora import with_each_corpus
 from hrope.core.errors import HropeError
 
@@ -112,6 +113,8 @@ def test_lists_and_nested_columns(tmp_path, row, column, expected):
         ({"title": "On mills", "parts": [{"head": "The mill", "words": LONG}]}, None, r"not clear.*parts\.words"),
         ({"title": "On old mills", "parts": {"a": "It stood.", "b": "It fell."}}, None, r"not clear.*parts\.a"),
         ({"system": LONG, "conversation": [{"input": "Why so?", "output": "It fell."}]}, None, r"conversation\.input"),
+        ({"system": LONG * 9, "history": MESSAGES}, None, "not clear.*system, history"),
+        ({"tools": LONG * 9, "data": {"messages": MESSAGES}}, None, r"not clear.*data\.messages"),
         ({"chosen": MESSAGES, "rejected": MESSAGES}, None, "not clear.*chosen, rejected"),
         ({"page": {"text": LONG}}, "page", r"no column 'page' with text.*page\.text"),
         ({"tokens": LONG.split()}, None, "lists of single words"),
@@ -142,7 +145,7 @@ def test_a_saved_data_set_keeps_its_splits_and_leaves_out_its_caches(tmp_path):
         found = [(raw.split, raw.text) for raw in sources.read(CorpusSettings(path=str(path)), Notes())]
         assert found == [(split, text) for split in ("test", "train") for text in texts[split]]
     assert read(folder / "train") == [[[text]] for text in texts["train"]]
-    assert list(with_each_corpus([f"corpora={folder}"]))[1].count("saved") == 2  # the test's folder has that word too
+    assert list(with_each_corpus([f"corpora={folder}"])) == ["corpus=text", f"corpora={quoted(str(folder))}"]
 
 
 def test_a_zip_file_is_read_like_its_folder_and_not_again_beside_it(tmp_path):
@@ -182,6 +185,7 @@ def test_code_in_files_keeps_its_lines_and_indentation(tmp_path):
     files = {"a.rs": RUST.replace("\n", "\r\n"), "b.txt": RUST, "package.json": '{"name": "a"}', "test/Makefile": SHELL}
     assert read(write(tmp_path, files | {"train/c.sh": SHELL})) == [RUST_LINES] * 2 + [SHELL_LINES] * 2
     assert read(write(tmp_path, {"a.unknown": RUST}) / "a.unknown") == [RUST_LINES]
+    assert read(write(tmp_path / "rare", {"a.odin": SHELL, "README.md": LONG}), layout="code") == [SHELL_LINES]
     assert read(write(tmp_path, {"news.pl": WRAPPED}) / "news.pl") == [PROSE]
 
 
@@ -236,7 +240,7 @@ CUES = "1\n00:00:04,000 --> 00:00:06,500\nThe mill is on fire!\n"
             'Mills\r\nn\tstory\r\n1\t"It stood.\nIt fell."\r\n2\tIt burned.\r\n'.encode("utf-16"),
             r"table.*\.tsv",
         ),
-        ("a.txt", "good\tIt stood.\nbad\tIt fell.\n", r"table.*\.tsv"),
+        ("a.txt", "It stood.\tgood\nIt fell.\tbad\n", r"table.*\.tsv"),
         ("a.txt", "n;story\n1;It stood, at first.\n", r"table.*\.csv"),
         ("a.zip", zipped({"a.txt": LONG})[:-9], "Could not read a.zip"),
         ("a.zip", zipped({"a.txt": LONG}).replace(b"\x14\0\0\0\x08", b"\x14\0\1\0\x08"), "a.zip.*password"),

@@ -36,7 +36,7 @@ _UNPARSED = {
 
 
 def strip_gutenberg(text: str, notes: Notes) -> str:
-    start = _GUTENBERG_START.search(text, 0, 50_000)
+    start = _GUTENBERG_START.search(text, 0, 50_000) if "***" in text else None  # far quicker than the pattern
     if start is None:
         return text
     notes.count("Project Gutenberg headers and licences removed")

@@ -27,14 +27,14 @@ _WEB_PAGE = re.compile(r"\s*<(!doctype|html|\?xml)", re.I)
 _ENCLOSED = re.compile(r"^ */\*.*?(\*/|\Z)|^ *```.*?(```|\Z)", re.M | re.S)
 _COMMENT = re.compile(r"//|#(?!include|define|if|endif|!)|--|;|%|\(\*|\{-")
 _STATEMENT = re.compile(
-    r"[^\\]*[{(\[]$|[)\]}]|.*(\w\(.*\)|[)\]][;,]|\+\+;|\w\.\w+;)$"  # brackets, calls
-    r"|([\w*&<>:]+ ){0,3}[\w.$@*\[\]'\"-]+ *(:=|::|<-|[-+*/|.]?=) *[^\s=]"  # an assignment
+    r"[^\\]*[{(\[]$|[)\]}]|.*(\w\(.*\)|\)\)|[)\]][;,]|\+\+;|\w\.\w+;)$"  # brackets, calls
+    r"|(?!.*\.$|[A-Z][a-z]+ .*[^;]$)([\w*&<>:]+ ){0,3}[\w.$@*\[\]'\"-]+ *(:=|::|<-|[-+*/|.]?=) *[^\s=]"  # assignments
     r"|\w+(\.\w+)*\(|\([a-z][\w-]* [^.]*$|#"
     r"|(def|class|fn|func|function|if|elif|for|while|with|except) .*[(\[_=.].*:$|(def|class|module) [\w.:]+(\(|:?$)"
     r"|(import|package|use|using|return) [\w.:*\"]+;?$|from [\w.]+ import |(end|fi|done|esac|else:?|try:|break;?)$"
     r"|(SELECT|FROM|WHERE|JOIN|GROUP BY|ORDER BY|INSERT INTO|CREATE|ALTER|DROP) .*[a-z*]|[A-Z]{2,} .*;$"
 )
-_PROSE = regex.compile(r"\p{P}?\p{L}([^\s=;_]* [^\s=_]+){5}|.*[\p{L}\p{Pe}]\p{Sentence_Terminal}\p{P}?$|\p{Lo}{5}")
+_PROSE = regex.compile(r"\p{P}?\p{L}[^\s=;_]*+( [^\s=_]++){5}|.*[\p{L}\p{Pe}]\p{Sentence_Terminal}\p{P}?$|\p{Lo}{5}")
 
 
 def is_code_file(name: str) -> bool:

@@ -53,7 +53,7 @@ def select_column(rows: Iterator[FileRow], origin: str, reading: Reading) -> Ite
     first = list(islice(rows, 100))
     tables = [row for _, row in first if isinstance(row, Mapping) and row]
     column = _find_column(tables, f"{origin}, {first[0][0]}", reading) if tables else reading.column or "text"
-    is_auto, may_be_quoted = reading.layout == "auto", plain(column) in CHAT_COLUMNS
+    is_auto, may_be_quoted, is_code = reading.layout == "auto", plain(column) in CHAT_COLUMNS, plain(column) == "code"
     naming = [name for name in (tables[0] if tables and is_auto else ()) if code.NAMING_COLUMN.fullmatch(name.strip())]
     of_lists = layout_of_lists(column, [cell(row, column) for row in tables] or [row for _, row in first])
     if of_lists != "chat" and reading.layout != "auto":
@@ -68,7 +68,7 @@ def select_column(rows: Iterator[FileRow], origin: str, reading: Reading) -> Ite
                 value, layout = text_of(value, of_lists, reading.notes), of_lists
             elif value is not None and not isinstance(value, str):
                 raise TypeError(type(value).__name__)
-            elif value and is_auto and (plain(column) == "code" or (naming and code.names_code(row, naming))):
+            elif value and is_auto and (is_code or (naming and code.names_code(row, naming))):
                 layout = None if code.is_prose(value) else "code"
         except (TypeError, ValueError, RecursionError) as error:
             found = error if isinstance(error, TypeError) else "a list that is broken JSON, or too deeply nested"
@@ -90,6 +90,7 @@ class _Columns:
         self.chats = {
             name for name, value in cells if plain(name) in CHAT_COLUMNS and (is_chat(value) or is_quoted_chat(value))
         }
+        self.with_roles = {name for name, value in cells if is_chat(value, {"role", "from"})}
         counts: dict[str, list[int]] = defaultdict(list)
         self.size = dict.fromkeys(self.names, 0.0)  # about its words in all
         self.parent: dict[str, str] = {}
@@ -103,9 +104,10 @@ class _Columns:
         self.terse = {name for name in self.words if self.words[name] < 1.5}
 
     def larger_than(self, size: float) -> list[str]:
-        """The columns with words in the cells that hold lists or objects, if those are larger or named as chats."""
-        larger = {name for name in self.nested if self.size[name] > size or plain(name) in CHAT_COLUMNS}
-        return [name for name in self.words if self.parent[name] in larger]
+        """The columns within the lists and objects that have more words than that, and any that may be a chat."""
+        inner = (name for name in self.words if self.parent[name] in self.nested)
+        chats = {*self.with_roles, *(name for name in self.words if CHAT_COLUMNS & {*plain(name).split(".")})}
+        return [name for name in inner if self.size[self.parent[name]] > size or name in chats]
 
     def choices(self) -> list[list[str]]:
         """Groups of columns, the likeliest first. A group decides if it has just one."""

@@ -23,12 +23,12 @@ def _by_plain_keys(item: Mapping[str, Any]) -> dict[str, Any]:
     return {key.strip().casefold(): value for key, value in item.items()}
 
 
-def is_chat(value: Any) -> bool:
+def is_chat(value: Any, role_keys: set[str] = _ROLE_KEYS) -> bool:
     """Whether this is a list of turns, which say who speaks and what they say."""
     turns = (
         (_by_plain_keys(item).keys() for item in value if isinstance(item, Mapping)) if isinstance(value, list) else ()
     )
-    return any(keys & _ROLE_KEYS and not keys.isdisjoint(_TEXT_KEYS) for keys in turns)
+    return any(keys & role_keys and not keys.isdisjoint(_TEXT_KEYS) for keys in turns)
 
 
 def is_quoted_chat(value: Any) -> bool:

@@ -36,6 +36,8 @@ def readable_files(settings: CorpusSettings, formats: Collection[str], reading: 
     if Path(settings.path).expanduser().is_file():
         return files
     if not (readable := of_formats(files, formats, reading)):
+        if reading.layout == "code":  # in a language whose extension we do not know
+            return [file for file in files if not _is_card(file)]
         raise HropeError(
             f"corpus.path={settings.path} holds no file that corpus={settings.name} reads ({', '.join(sorted(formats))}"
             f"; also compressed). It has {len(files)} other files. {' '.join(reading.notes.warnings)}".strip()

@@ -21,7 +21,7 @@ _TABLE_SAMPLE = 20_000
 _NAMES = re.compile(
     r'^"?(?:\w[\w .-]{0,30})?"?(?:([,;|])"?[^\W\d][\w .-]{0,30}"?)+$', re.M
 )  # with no space after a comma
-_LIST_MARK = re.compile(r"\W*|.*[.):]")  # what an indent, a list or a transcript has before a tab
+_LIST_MARK = re.compile(r"\W*|\S{1,8}[.)]|.*:")  # what an indent, a list or a transcript has before a tab
 
 
 def format_of_table(text: str) -> str | None:

@@ -41,7 +41,7 @@ def read(settings: CorpusSettings, reading: Reading) -> Iterator[RawDocument]:
 def _file_documents(file: File, split: str | None, reading: Reading, plain: PlainFiles) -> Iterator[RawDocument]:
     told, notes = reading.layout, reading.notes
     if file.format in local.TABLES:
-        cells = (row._replace(place=f"{file.name}, {row.place}") for row in records.read_column(file, reading))
+        cells = (PlacedText(f"{file.name}, {at}", text, own) for at, text, own in records.read_column(file, reading))
         return documents(cells, file.name, split, told, notes)
     warn_of_extension(file.format, f"{file.name} was read as plain text", notes)
     known = _LAYOUT_OF_FORMAT.get(file.format)
@@ -73,13 +73,18 @@ def texts_of(file: File, reading: Reading, at_markers: bool = False) -> Iterator
     yield PlacedText(name, unify_line_ends("".join(lines)))
 
 
+def _without_gutenberg(row: PlacedText, notes: Notes) -> PlacedText:
+    text = strip_gutenberg(row.text, notes)
+    return row if text is row.text else row._replace(text=text)
+
+
 def documents(
     rows: Iterable[PlacedText], origin: str, split: str | None, told: Literal["auto"] | Layout, notes: Notes,
     may_hide_code: bool = True,
 ) -> Iterator[RawDocument]:  # fmt: skip
     """Each text as a document, in the layout that is `told`, else its own, else the one found in the first rows."""
-    rows = (row if told == "auto" else row._replace(layout=told) for row in rows)
-    rows = (r if r.layout in CODE_LAYOUTS else r._replace(text=strip_gutenberg(r.text, notes)) for r in rows)
+    rows = rows if told == "auto" else (PlacedText(place, text, told) for place, text, _ in rows)
+    rows = (row if row.layout in CODE_LAYOUTS else _without_gutenberg(row, notes) for row in rows)
     sample, size = [], 0
     for row in rows:
         sample.append(row)

@@ -175,6 +175,16 @@ def test_a_setting_below_the_tuned_one_that_was_not_searched_is_no_excuse(plant,
     assert row.verdict == "not comparable" and "differ in optim.weight_decay;" in row.note
 
 
+def test_a_recipe_is_tuned_with_all_the_settings_that_it_gives(plant, tuned):
+    fast = {"recipe_name": "fast", "optim": {"lr": 0.01, "schedule": "linear", "muon": {"rate": 2}}}
+    for model, loss in zip(MODELS, (1, 3), strict=True):
+        plant(model, 0.01, 0, 2, config={"optim": {"lr": 0.01}})
+        plant(model, 0.01, 0, loss, config=fast)
+    table = tuned(tune="recipe")
+    assert table.query("quantity == 'best_validation_loss'")["variant"].tolist() == ["recipe=fast", "recipe=standard"]
+    assert (one(table, "loss_gap").status, one(table, "loss_gap").model) == ("ok", "hierarchical")
+
+
 def test_runs_on_a_task_are_tuned_too(plant, tuned):
     (original,) = (ROOT / "tests/formats/3/task").iterdir()
     for lr, loss in ((0.001, 3), (0.003, 1), (0.01, 2)):

@@ -36,6 +36,7 @@ trainer:  # other arguments of Lightning's Trainer work too, such as callbacks, 
   devices: 1
   num_nodes: 1
   precision: auto  # 32-true, bf16-mixed, 16-mixed
+  cpu_bf16: false  # whether auto takes bf16 on a CPU that has it; the scales from laptop upwards do
   strategy: auto
 
 hydra:

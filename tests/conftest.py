@@ -5,6 +5,7 @@ os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", WANDB_MODE="off
 # The tests run on the CPU on any machine, and wandb must not look for a cloud's metadata server.
 os.environ.update(CUDA_VISIBLE_DEVICES="", WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL="http://127.0.0.1:9")
 
+import logging
 import shutil
 from pathlib import Path
 
@@ -52,6 +53,13 @@ def trained(tiny, tmp_path_factory):
 
     root = tmp_path_factory.mktemp("runs")
     return lambda *overrides: Path(train(settings_of(*tiny, f"run_root={root}", *overrides)).detail)
+
+
+@pytest.fixture
+def messages(caplog, monkeypatch):
+    """What hrope logs in this process."""
+    monkeypatch.setattr(logging.getLogger("hrope"), "propagate", True)
+    return caplog
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """What hrope does on a GPU, tried on mock devices."""
 
-import logging
 import os
 import pickle
 import shutil
@@ -40,10 +39,7 @@ EVERY_ANALYSIS = {name: {} for name in NAMES} | {
 }
 
 
-@pytest.fixture(autouse=True)
-def messages(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("hrope"), "propagate", True)
-    return caplog
+pytestmark = pytest.mark.usefixtures("messages")
 
 
 def train_in(root, *overrides):

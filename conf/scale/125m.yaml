@@ -11,3 +11,4 @@ validation_windows: 512
 checkpoint_every: null  # every five minutes
 evaluation: {min_pairs: 2000, max_windows: 16, max_documents: 500}
 activation_checkpointing: auto
+trainer: {cpu_bf16: true}

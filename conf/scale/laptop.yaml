@@ -10,3 +10,4 @@ validate_every: 200
 validation_windows: 64
 checkpoint_every: 100
 evaluation: {min_pairs: 200, max_windows: 3, max_documents: 120}
+trainer: {cpu_bf16: true}

@@ -10,3 +10,4 @@ validate_every: 250
 validation_windows: 256
 checkpoint_every: null  # every five minutes
 evaluation: {min_pairs: 2000, max_windows: 16, max_documents: 500}
+trainer: {cpu_bf16: true}

@@ -9,6 +9,7 @@ from joblib.externals.loky import ProcessPoolExecutor
 
 from hrope.core.devices import choose_device, cuda_devices
 from hrope.core.processes import asked_threads, serve
+from hrope.core.threads import sharing_cores
 from hrope.evaluation.groups import partition
 from hrope.evaluation.measurement import MissingPart, Task, measure_missing, missing_parts
 
@@ -60,6 +61,7 @@ def _serve(parent: int, threads: int) -> None:
 def _measure(pieces: list[MissingPart], device: str) -> None:
     subject = pieces[0][1][0].subject
     subject.device = device
-    for piece in pieces:
-        measure_missing(*piece)
+    with sharing_cores():
+        for piece in pieces:
+            measure_missing(*piece)
     subject.release()

@@ -6,6 +6,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import pytorch_lightning as pl
@@ -17,6 +18,7 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from hrope.core.errors import HropeError
 from hrope.core.plugins import instantiate
 from hrope.core.processes import StopRequest
+from hrope.core.threads import sharing_cores
 from hrope.model.cost import flops_per_token
 from hrope.runs.manifest import METRICS_FILE, RESUME_FILE, Manifest, installed_versions, source_commit
 from hrope.runs.run import Run
@@ -27,6 +29,7 @@ from hrope.training.loggers import MetricsFile, TrackerLogger, check_tensorboard
 from hrope.training.optimizer import build_optimizer
 from hrope.training.parts import build_parts
 from hrope.training.plan import Job, Outcome
+from hrope.training.precision import fastest_precision
 from hrope.training.probe import Probe
 from hrope.training.progress import ProgressDisplay, warn_of_budget
 from hrope.training.recorder import Interrupted, Outputs, Recorder, RunFiles
@@ -60,8 +63,10 @@ class Training:
     """A job whose settings have all proved usable. Nothing is written until `run`."""
 
     def __init__(self, job: Job, hardware: Hardware, probe: Callable[[Run], MetricsRow] | None) -> None:
-        self.job, self.settings, self.hardware = job, job.settings, hardware
         state = read_checkpoint(job.folder / RESUME_FILE, job.identity)
+        if state and (earlier := job.earlier_manifest()):
+            hardware = replace(hardware, precision=earlier.precision)
+        self.job, self.settings, self.hardware = job, job.settings, hardware
         step, rows, totals = (state["step"], state["rows"], state["totals"]) if state else (0, [], None)
         # A run can be over by its checkpoint alone: it was killed before it wrote its manifest, or lost its weights.
         self.final_weights = weights_in(state) if state and (state["finished"] or step == job.settings.steps) else None
@@ -148,11 +153,6 @@ class Training:
 
     def _open_files(self) -> RunFiles:
         job, earlier = self.job, self.job.earlier_manifest()
-        if earlier and self.recorder.saved_step and earlier.precision != self.hardware.precision:
-            log.warning(
-                "This run began in %s and now continues in %s, the default on this device.",
-                *(earlier.precision, self.hardware.precision),
-            )
         job.copy_held_out()
         manifest = Manifest(
             **job.inputs.model_dump(),
@@ -179,6 +179,14 @@ class Training:
             f"Resuming at step {first_step}" if first_step else "Training",
             job.folder, f"{files.manifest.parameters:,}", hardware.precision, hardware.name,
         )  # fmt: skip
+        if settings.precision == "auto" and hardware.precision != (
+            fastest := fastest_precision(settings, hardware.device)
+        ):
+            log.warning(
+                "%s keeps this run comparable with what was trained before in %s, but %s is faster on this device. "
+                "To use that, start a study in another run_root.",
+                *(hardware.precision, job.folder.parent, fastest),
+            )
         per_token, peak = flops_per_token(settings.model, job.store.info.vocab_size), peak_flops(hardware)
         tokens_per_step = settings.batch_size * settings.model.context
         hours = estimated_hours(per_token * tokens_per_step * (settings.steps - first_step), peak, hardware.accelerator)
@@ -205,7 +213,7 @@ class Training:
     def _fit(self) -> None:
         resume_file = self.job.folder / RESUME_FILE if self.recorder.saved_step else None
         try:
-            with suppress(Interrupted):
+            with suppress(Interrupted), sharing_cores():
                 self.trainer.fit(self.module, datamodule=self.data, ckpt_path=resume_file)
         except (MisconfigurationException, RuntimeError) as error:
             if isinstance(error, MisconfigurationException) or str(error).startswith("Early stopping conditioned"):

@@ -1,4 +1,4 @@
-"""The device, precision and micro-batch of a job, and the peak speed that its MFU is a share of."""
+"""The device and micro-batch of a job, and the peak speed that its MFU is a share of."""
 
 import os
 import re
@@ -14,6 +14,7 @@ from hrope.core.devices import choose_device, cuda_devices
 from hrope.core.errors import HropeError
 from hrope.model.kernels import product
 from hrope.training.options import TrainerOptions
+from hrope.training.precision import choose_precision
 
 _CPU_TOKENS, _GPU_TOKENS = 4096, 16_384  # in a micro-batch at width 512
 USABLE_MEMORY = 0.7  # the rest is for the loss's chunks, the allocator and the driver
@@ -43,6 +44,13 @@ class Hardware:
     environment: Any
     options: TrainerOptions
 
+    def __post_init__(self) -> None:
+        if self.accelerator == "mps" and self.precision != "32-true" and torch.__version__ < "2.13":
+            raise HropeError(
+                f"On Apple's GPU, the causal attention of torch {torch.__version__} sees later tokens in "
+                f"{self.precision}. Use trainer.precision=32-true, or upgrade to torch 2.13."
+            )
+
     @property
     def accelerator(self) -> str:
         return self.device.type
@@ -65,15 +73,7 @@ def choose_hardware(settings: TrainSettings) -> Hardware:
         environment = LightningEnvironment()
         rank = environment.node_rank() * options.device_count + environment.local_rank() if options.processes > 1 else 0
     device = _own_device(options, rank % options.device_count)
-    precision = settings.precision
-    if precision == "auto":
-        precision = _fastest_precision(device)
-    if device.type == "mps" and precision != "32-true" and torch.__version__ < "2.13":
-        raise HropeError(
-            f"On Apple's GPU, the causal attention of torch {torch.__version__} sees later tokens in {precision}. "
-            "Use trainer.precision=32-true, or upgrade to torch 2.13."
-        )
-    return Hardware(device, precision, rank, options.processes, environment, options)
+    return Hardware(device, choose_precision(settings, device), rank, options.processes, environment, options)
 
 
 def _own_device(options: TrainerOptions, local_rank: int) -> torch.device:
@@ -86,14 +86,6 @@ def _own_device(options: TrainerOptions, local_rank: int) -> torch.device:
         raise HropeError(f"trainer.devices={options.devices} needs more GPUs. There are: {', '.join(cuda_devices())}.")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
-
-
-def _fastest_precision(device: torch.device) -> str:
-    if device.type != "cuda":
-        return "32-true"
-    if torch.cuda.is_bf16_supported(including_emulation=False):
-        return "bf16-mixed"
-    return "16-mixed" if torch.cuda.get_device_capability(device)[0] >= 7 else "32-true"  # the V100 has tensor cores
 
 
 def micro_batch_size(settings: TrainSettings, hardware: Hardware) -> int:

@@ -35,6 +35,7 @@ class TrainerOptions(Settings):
     devices: PositiveInt | list[NonNegativeInt] | Literal["auto", -1] = 1  # on each node; auto and -1: all
     num_nodes: PositiveInt = 1  # machines
     precision: Literal["auto", "32-true", "bf16-mixed", "16-mixed"] = "auto"  # auto: the fastest that is safe
+    cpu_bf16: bool = False  # whether auto takes bf16 on a CPU that has it natively; the larger scales do
     strategy: Literal["auto", "ddp"] = "auto"  # either is DDP on several devices
     accumulate_grad_batches: PositiveInt | None = None  # another way to give micro_batch_size
     enable_progress_bar: bool = True  # on a terminal; a log file gets a line now and then

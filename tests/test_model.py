@@ -191,11 +191,14 @@ def test_the_cpu_kernels_give_the_loss_and_gradients_of_the_plain_ones(monkeypat
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.bfloat16, 0.02)])
-def test_attention_in_blocks_and_its_gradients_equal_the_formula(dtype, tolerance):
+@pytest.mark.parametrize(("bias", "channels"), [(None, 16), (None, 24), ("fixed", 16), ("learned", 16)])
+def test_attention_in_blocks_and_its_gradients_equal_the_formula(dtype, tolerance, bias, channels):
     torch.manual_seed(0)
-    inputs, upstream = torch.randn(3, 2, 2, 300, 16, requires_grad=True), torch.randn(2, 2, 300, 16)
-    queries, keys, values = inputs.unbind()
-    plain = (queries @ keys.mT / 4).masked_fill(torch.ones(300, 300).triu(1) > 0, -torch.inf).softmax(-1) @ values
-    ours = kernels.causal_attention(*inputs.to(dtype)).float()
-    found, expected = ([x, *torch.autograd.grad(x, inputs, upstream)[0]] for x in (ours, plain))
+    inputs = [torch.randn(2, 2, 300, size, requires_grad=True) for size in (channels, channels, 16)]
+    added, upstream = torch.randn(1, 2, 300, 300, requires_grad=bias == "learned"), torch.randn(2, 2, 300, 16)
+    masked = (added if bias else torch.zeros(300, 300)).masked_fill(torch.ones(300, 300).triu(1) > 0, -torch.inf)
+    plain = (inputs[0] @ inputs[1].mT / 4 + masked).softmax(-1) @ inputs[2]
+    ours = kernels.causal_attention(*(x.to(dtype) for x in inputs), masked if bias else None, 0.25).float()
+    inputs += [added] * added.requires_grad
+    found, expected = ([x, *torch.autograd.grad(x, inputs, upstream, retain_graph=True)] for x in (ours, plain))
     assert all((a - b).norm() < tolerance * b.norm() for a, b in zip(found, expected, strict=True))

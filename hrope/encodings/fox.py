@@ -1,5 +1,6 @@
 """The Forgetting Transformer's attention, FoX (Lin et al. 2025)."""
 
+import torch
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 
@@ -24,6 +25,9 @@ class Fox(Encoding):
 
     def logits(self, q: Tensor, k: Tensor, x: Tensor, coords: Coords) -> Tensor:
         log_gates = logsigmoid(widened(self.gate(x))).mT
-        # Each key sums the gates after it. A difference of two running sums would lose digits late in a long window.
-        after_key = log_gates[:, :, None, :].expand(-1, -1, x.shape[1], -1).triu(1)
-        return super().logits(q, k, x, coords) + after_key.cumsum(-1).mT
+        # Each key gets the sum of the gates after it, a difference of two running sums. Late in a long window that
+        # difference loses digits, so the running sum of what each step has rounded away is added back.
+        total = log_gates.cumsum(-1)
+        lost = (log_gates - total.diff(prepend=torch.zeros_like(total[..., :1]))).detach().cumsum(-1)
+        between = (total[..., :, None] - total[..., None, :]).add_(lost[..., :, None]).sub_(lost[..., None, :])
+        return super().logits(q, k, x, coords) + between

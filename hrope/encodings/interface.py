@@ -60,7 +60,7 @@ class Encoding(nn.Module):
 
     def logits(self, q: Tensor, k: Tensor, x: Tensor, coords: Coords) -> Tensor:
         """Return the attention logits [batch, heads, time, time] of the rotated `q` and `k`, without a causal mask."""
-        logits, bias = q @ k.mT / math.sqrt(self.shape.head_dim), self.bias(coords)
+        logits, bias = (q / math.sqrt(self.shape.head_dim)) @ k.mT, self.bias(coords)
         return logits if bias is None else logits + bias
 
     def rotation(self, coords: Coords) -> Rotation | None:

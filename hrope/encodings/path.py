@@ -43,12 +43,15 @@ def _transformed_products(q: Tensor, k: Tensor, w: Tensor, beta: Tensor) -> Tens
     """Return the product of each query `i` with each key `j`, after the tokens `j + 1` to `i` have transformed it."""
     time, keys, rows = q.shape[-2], k[..., :0, :], []
     for block_q, block_k, block_w, block_beta in zip(*(t.split(_BLOCK, dim=-2) for t in (q, k, w, beta)), strict=True):
-        start, keys = keys.shape[-2], torch.cat((keys, block_k), dim=-2)
-        scaled = block_beta * block_w
-        # Token t takes removed[t, j] * w[t] from key j. That depends on what the tokens before it took.
-        overlaps = (scaled @ block_w.mT).tril(-1) + torch.eye(block_w.shape[-2], device=w.device)
-        removed = torch.linalg.solve_triangular(overlaps, (scaled @ keys.mT).tril(start - 1), upper=False)
-        products = block_q @ keys.mT - (block_q @ block_w.mT).tril() @ removed
-        rows.append(functional.pad(products, (0, time - keys.shape[-2])))
-        keys = keys - removed.mT @ block_w
+        # Token t takes (taken[t] . key) * w[t] from a key before the block, and removed[t, j] * w[t] from the block's
+        # own key j. Both depend on what the tokens before it took, hence the triangular system.
+        scaled, size = block_beta * block_w, block_w.shape[-2]
+        overlaps = (scaled @ block_w.mT).tril(-1) + torch.eye(size, device=w.device)
+        alone = torch.cat((scaled, (scaled @ block_k.mT).tril(-1)), dim=-1)
+        taken, removed = torch.linalg.solve_triangular(overlaps, alone, upper=False).split((w.shape[-1], size), dim=-1)
+        along = (block_q @ block_w.mT).tril()
+        later = q.new_zeros(*along.shape[:-1], time - keys.shape[-2] - size)
+        earlier, own = (block_q - along @ taken) @ keys.mT, block_q @ block_k.mT - along @ removed
+        rows.append(torch.cat((earlier, own, later), dim=-1))
+        keys = torch.cat((keys - keys @ (taken.mT @ block_w), block_k - removed.mT @ block_w), dim=-2)
     return torch.cat(rows, dim=-2)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hrope.encodings.interface import Coords, Encoding, overrides
-from hrope.model.kernels import causal_attention, fused_attention
+from hrope.model.kernels import causal_attention
 from hrope.positions.rotary import Rotation
 
 
@@ -90,6 +90,4 @@ def attend(
         return observer(Logits(queries * scale, keys, bias, formed, (q, k)), v)
     if formed is not None:
         return mask_later_keys(formed).softmax(dim=-1, dtype=torch.float32).to(v.dtype) @ v
-    if bias is None and queries.shape[-1] == v.shape[-1]:
-        return causal_attention(queries, keys, v)
-    return fused_attention(queries, keys, v, bias, scale)
+    return causal_attention(queries, keys, v, bias, scale)

@@ -17,7 +17,7 @@ from hrope.encodings.interface import UNROTATED
 from hrope.model.attention import Logits, Observer, named_coords
 from hrope.model.base_models import import_transformers, load_language_model, pinned_options
 from hrope.model.decoder import Decoder
-from hrope.model.kernels import fused_attention
+from hrope.model.kernels import causal_attention
 from hrope.positions.rotary import Rotation
 
 
@@ -29,7 +29,7 @@ def _attention(
         keys, values = keys.repeat_interleave(sharing, dim=1), values.repeat_interleave(sharing, dim=1)
     queries = torch.cat((queries, new_queries), dim=-1) * options["scaling"]
     keys, observer = torch.cat((keys, new_keys), dim=-1), options["observer"]
-    read = observer(Logits(queries, keys), values) if observer else fused_attention(queries, keys, values, None, 1)
+    read = observer(Logits(queries, keys), values) if observer else causal_attention(queries, keys, values, None, 1)
     return (torch.zeros_like(values) if read is None else read).transpose(1, 2), None
 
 

@@ -86,48 +86,36 @@ class Linear(nn.Linear):
         return super().forward(x)
 
 
-def causal_attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    """Causal attention over queries, keys and values of the shape [batch, heads, time, head_dim]."""
-    time = queries.shape[2]
-    if is_cpu_bfloat16(values) and time <= _KEY_BLOCK:
-        return _attention_by_products(queries, keys, values)
-    if not (_is_eager_cpu(queries) and _QUERY_BLOCK < time <= _KEY_BLOCK):
-        return functional.scaled_dot_product_attention(queries, keys, values, is_causal=True)
-    # The CPU kernel skips masked keys only in whole blocks, so in a short window it would skip none.
-    future = queries.new_full((time, time), -math.inf).triu(1)
-    parts: list[Tensor] = []
-    for block, mask in zip(queries.split(_QUERY_BLOCK, dim=2), future.split(_QUERY_BLOCK), strict=True):
-        stop = _QUERY_BLOCK * (len(parts) + 1)
-        part = functional.scaled_dot_product_attention(block, keys[:, :, :stop], values[:, :, :stop], mask[:, :stop])
-        parts.append(part.transpose(1, 2))
+def causal_attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, scale: float) -> Tensor:
+    """Causal attention for tensors [batch, heads, time, channels]. A `bias` must hold the causal mask too."""
+    time, is_half = queries.shape[2], is_cpu_bfloat16(values)
+    if time > _KEY_BLOCK or not (is_half or (_is_eager_cpu(queries) and time > _QUERY_BLOCK)):
+        return _fused(queries, keys, values, bias, scale)
+    # The CPU kernel skips masked keys only in whole blocks, so in a short window it would skip none. Plain products
+    # are faster than it in bfloat16, and wherever it would pad the values or has no gradient for the bias.
+    bias = values.new_full((time, time), -math.inf).triu(1) if bias is None else bias.to(values.dtype)
+    is_plain = is_half or bias.requires_grad or keys.shape[-1] != values.shape[-1]
+    attend, size = _by_products if is_plain else _fused, _QUERY_BLOCK * (2 if is_half else 1)
+    parts = []
+    for number, (block, rows) in enumerate(zip(queries.split(size, dim=2), bias.split(size, dim=-2), strict=True)):
+        stop = size * (number + 1)
+        parts.append(attend(block, keys[:, :, :stop], values[:, :, :stop], rows[..., :stop], scale).transpose(1, 2))
     return torch.cat(parts, dim=1).transpose(1, 2)
 
 
-def fused_attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, scale: float) -> Tensor:
-    """Causal attention for keys and values of any widths. A `bias` must hold the causal mask too.
-
-    The narrower are padded with zeros, since the fused kernels need equal widths.
-    """
+def _fused(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, scale: float) -> Tensor:
+    """torch's kernels need equal widths, so the narrower of the keys and values are padded with zeros."""
     width = max(keys.shape[-1], values.shape[-1])
     q, k, v = (
         x if x.shape[-1] == width else functional.pad(x, (0, width - x.shape[-1])) for x in (queries, keys, values)
     )
     mask = None if bias is None else bias.to(q.dtype)
-    return functional.scaled_dot_product_attention(q, k, v, mask, is_causal=bias is None, scale=scale)[
-        ..., : values.shape[-1]
-    ]
+    read = functional.scaled_dot_product_attention(q, k, v, mask, is_causal=bias is None, scale=scale)
+    return read if width == values.shape[-1] else read[..., : values.shape[-1]]
 
 
-def _attention_by_products(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    """In bfloat16 the CPU kernel's backward pass is slower than plain products, which pay in a short window."""
-    time, block = queries.shape[2], 2 * _QUERY_BLOCK
-    future = values.new_full((time, time), -math.inf).triu(1)
-    parts = []
-    for start in range(0, time, block):
-        stop = start + block
-        logits = (queries[:, :, start:stop] / math.sqrt(queries.shape[3])) @ keys[:, :, :stop].mT
-        parts.append((logits + future[start:stop, :stop]).softmax(-1) @ values[:, :, :stop])
-    return torch.cat(parts, dim=2)
+def _by_products(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor, scale: float) -> Tensor:
+    return ((queries * scale) @ keys.mT + bias).softmax(-1) @ values
 
 
 class _SquaredRelu(torch.autograd.Function):

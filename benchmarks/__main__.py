@@ -8,37 +8,24 @@ from pathlib import Path
 
 from joblib import cpu_count
 
-BENCHMARKS = {
-    "startup": "benchmarks.startup",
-    "step": "benchmarks.step",
-    "encodings": "benchmarks.encodings",
-    "recipe": "benchmarks.recipe",
-    "loop": "benchmarks.loop",
-    "sweep": "benchmarks.sweep",
-    "attention": "benchmarks.attention",
-    "analyses": "benchmarks.analyses",
-    "study": "benchmarks.study",
-    "demo": "benchmarks.demo",
-    "explorer": "benchmarks.explorer",
-    "graft": "benchmarks.graft",
-    "geometry": "benchmarks.geometry",
-    "corpus": "benchmarks.corpus",
-    "calibration": "benchmarks.calibration",
-}
+BENCHMARKS = (
+    *("startup", "step", "encodings", "recipe", "precision", "loop", "sweep", "generation", "attention", "study"),
+    *("explorer", "graft", "geometry", "corpus", "calibration"),
+)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="name", help=f"of {', '.join(BENCHMARKS)}; all by default")
     names = parser.parse_args().names or list(BENCHMARKS)
-    if unknown := set(names) - BENCHMARKS.keys():
+    if unknown := set(names) - set(BENCHMARKS):
         parser.error(f"unknown: {', '.join(unknown)}. Choices: {', '.join(BENCHMARKS)}")
     print(
         f"{platform.platform()}, {cpu_count()} cores\n\n| What | Measured | Target | Met |\n| --- | --- | --- | --- |"
     )
     with tempfile.TemporaryDirectory() as scratch:
         for name in names:
-            for finding in import_module(BENCHMARKS[name]).run(Path(scratch)):
+            for finding in import_module(f"benchmarks.{name}").run(Path(scratch)):
                 print(finding, flush=True)
 
 

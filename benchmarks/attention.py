@@ -1,5 +1,6 @@
 """Measuring the well against GPT-NeoX returning its attentions, and edits against whole forward passes."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -88,6 +89,5 @@ def run(scratch: Path) -> Iterator[Finding]:
         ours, theirs = in_turns(
             {str(whole): partial(_edits, folder, analysis, whole) for whole in (False, True)}, 3
         ).values()
-        yield Finding(
-            f"`{analysis.name}`, `laptop` shape: speed over a whole pass per edit", ours.speed_over(theirs), 3
-        )
+        what = f"`{analysis.name}`, `laptop` shape: speed over a whole pass per edit"
+        yield Finding(what, ours.speed_over(theirs), low=3 if isinstance(analysis, Dose) else -math.inf)

@@ -98,7 +98,7 @@ def run(scratch: Path) -> Iterator[Finding]:
 
 
 def against(other: Path, scratch: Path) -> Iterator[Finding]:
-    for megabytes, rounds in ((20, 5), (200, 2)):
+    for megabytes, rounds in ((20, 5), (200, 1)):
         _write_prose(path := scratch / "prose.jsonl", megabytes)
         speeds = [_prepare(path, checkout=other)[0] / _prepare(path)[0] for _ in range(rounds)]
         yield Finding(f"Preparing {megabytes} MB of prose: speed over {other.name}", speeds, low=1)

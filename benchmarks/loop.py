@@ -35,7 +35,7 @@ def _speeds(scratch: Path, model: str) -> np.ndarray:
     """Over the bare step, per round. A round is the steps from one log row to the next; the first warms up."""
     length = settings_for(scratch, "scale=laptop").log_every
     overrides = f"model={model}", f"steps={(1 + _ROUNDS) * length + 1}", "validation_windows=1", "logger.mode=offline"
-    settings = settings_for(scratch, "scale=laptop", *overrides)
+    settings = settings_for(scratch, "scale=laptop", "trainer.precision=32-true", *overrides)
     alternate = _Alternate(steps(True, settings, settings.corpus.vocab_size, settings.batch_size, 1, "cpu"))
     training = Training(plan_job(settings), choose_hardware(settings), probe=None)
     training.trainer.callbacks.insert(0, alternate)  # type: ignore[attr-defined]

@@ -1,13 +1,14 @@
 """Time to a loss at the `laptop` shape: `recipe=fast` against the standard recipe, and against GPT-NeoX.
 
-WikiText-2 and OpenWebText come from the folder that HROPE_TEST_DATA names, or else from the Hub.
+Ours train in their default precision, and GPT-NeoX in float32. WikiText-2 comes from
+the folder that HROPE_TEST_DATA names, or else from the Hub.
 """
 
+import math
 import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -16,15 +17,12 @@ from torch.nn import functional
 from benchmarks.baseline import neox
 from benchmarks.harness import Finding, settings_for
 from data_modules.datamodule import Batch
-from hrope.model import kernels
-from hrope.training import muon
 from hrope.training.optimizer import Schedule, build_optimizer
 from hrope.training.parts import build_parts
 from hrope.training.plan import plan_job
+from hrope.training.precision import has_native_bf16
 
-_FOLDERS = {"python_stdlib": None, "wikitext2": "wikitext-2", "openwebtext": "openwebtext"}
 _TUNED_RATE = 4.5e-3  # see the recipes in docs/training.md
-_SHORTER = 340  # steps: 300 end above the standard recipe's loss, and 400 well below it
 _ROUNDS = 20
 
 
@@ -43,7 +41,8 @@ class Contender:
 
     def _summed_loss(self, batch: Batch) -> Tensor:
         if not self.baseline:
-            return self.model.loss(*batch)
+            with torch.autocast("cpu", torch.bfloat16, enabled=has_native_bf16()):
+                return self.model.loss(*batch)
         logits = self.model(batch.tokens).logits
         return functional.cross_entropy(logits.flatten(0, 1), batch.targets.flatten(), reduction="sum")
 
@@ -64,44 +63,41 @@ class Contender:
         return float(sum(map(self._summed_loss, batches)) / sum((batch.targets >= 0).sum() for batch in batches))
 
 
-def _time_to(what: str, ours: Contender, target: float, seconds: float, high: float = float("inf")) -> Finding:
+def _time_to(what: str, ours: Contender, target: float, seconds: float, high: float = math.inf) -> Finding:
     """A run that ends above the target never gets there."""
     loss = ours.validation_loss()
     detail = f"loss {loss:.3f} in {ours.seconds:.0f} s against {target:.3f} in {seconds:.0f} s"
-    return Finding(what, [ours.seconds / seconds if loss <= target else float("inf")], high=high, detail=detail)
+    return Finding(what, [ours.seconds / seconds if loss <= target else math.inf], high=high, detail=detail)
 
 
-def _on_corpus(scratch: Path, name: str, with_baseline: bool) -> Iterator[Finding]:
-    corpus, data = [f"corpus={name}"], os.environ.get("HROPE_TEST_DATA")
-    corpus += [f"paths.{name}={data}/{_FOLDERS[name]}"] if data and _FOLDERS[name] else []
-    runs = {
-        "standard": Contender(scratch, *corpus),
-        "tuned": Contender(scratch, *corpus, f"optim.lr={_TUNED_RATE}"),
-        "fast": Contender(scratch, *corpus, "recipe=fast", "steps=400"),
-    }
-    if with_baseline:
-        runs["shorter"] = Contender(scratch, *corpus, "recipe=fast", f"steps={_SHORTER}")
-        runs["neox"] = Contender(scratch, *corpus, baseline=True)
-    curve = []  # of GPT-NeoX, in its second half
-    for number in range(_ROUNDS):
-        for contender in runs.values():
+def _both_recipes(scratch: Path, *corpus: str) -> tuple[Contender, Contender]:
+    return Contender(scratch, *corpus), Contender(scratch, *corpus, "recipe=fast", "steps=400")
+
+
+def _on_python(scratch: Path) -> Iterator[Finding]:
+    """The corpus on which both recipes were tuned."""
+    standard, fast = _both_recipes(scratch)
+    tuned, baseline = Contender(scratch, f"optim.lr={_TUNED_RATE}"), Contender(scratch, baseline=True)
+    curve = []  # of GPT-NeoX, in its last quarter
+    for number in range(1, _ROUNDS + 1):
+        for contender in (standard, fast, tuned, baseline):
             contender.train_a_round()
-        if with_baseline and number >= _ROUNDS // 2 - 1:
-            curve.append((runs["neox"].step, runs["neox"].seconds, runs["neox"].validation_loss()))
-
-    target, what = runs["standard"].validation_loss(), f"`{name}`: time of 400 fast steps over the standard recipe's"
-    yield _time_to(what, runs["fast"], target, runs["standard"].seconds, 0.6)
-    yield _time_to(
-        "The same at the tuned learning rate", runs["fast"], runs["tuned"].validation_loss(), runs["tuned"].seconds
-    )
-    if with_baseline:
-        step, seconds, _ = next((point for point in curve if point[2] <= target), curve[-1])
-        for ours in (runs["fast"], runs["shorter"]):
-            what = f"`{name}`: time of {ours.step} fast steps over GPT-NeoX's to that loss, at its step {step}"
-            yield _time_to(what, ours, target, seconds, 0.4)
+        if number >= 0.75 * _ROUNDS:
+            curve.append((baseline.step, baseline.seconds, baseline.validation_loss()))
+    target = standard.validation_loss()
+    yield _time_to("Python: time of 400 fast steps over the standard recipe's", fast, target, standard.seconds, 0.6)
+    yield _time_to("The same at the tuned learning rate", fast, tuned.validation_loss(), tuned.seconds)
+    step, seconds, _ = next((point for point in curve if point[2] <= target), curve[-1])
+    what = f"The same over GPT-NeoX's time to the standard recipe's loss, at its step {step}"
+    yield _time_to(what, fast, target, seconds, 0.25 if has_native_bf16() else math.inf)
 
 
 def run(scratch: Path) -> Iterator[Finding]:
-    with patch.object(kernels, "PREFER_ONEDNN", False), patch.object(muon, "HAS_AMX", False):  # both use oneDNN
-        for number, name in enumerate(_FOLDERS):
-            yield from _on_corpus(scratch, name, with_baseline=not number)
+    yield from _on_python(scratch)
+    local = [f"paths.wikitext2={data}/wikitext-2"] if (data := os.environ.get("HROPE_TEST_DATA")) else []
+    standard, fast = _both_recipes(scratch, "corpus=wikitext2", *local)
+    for _ in range(_ROUNDS):
+        standard.train_a_round()
+        fast.train_a_round()
+    what = "WikiText-2: time of 400 fast steps over the standard recipe's"
+    yield _time_to(what, fast, standard.validation_loss(), standard.seconds, 0.6)

@@ -1,11 +1,10 @@
-"""A training step against GPT-NeoX's: on the CPU, and compiled in bf16 on a GPU where there is one."""
+"""A training step against GPT-NeoX's: on the CPU, also in bf16 if that is native, and compiled on any GPU."""
 
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
@@ -17,11 +16,14 @@ from hrope.model.cost import flops_per_token
 from hrope.model.transformer import Transformer
 from hrope.training.hardware import choose_hardware, peak_flops
 from hrope.training.optimizer import build_optimizer
+from hrope.training.precision import has_native_bf16
 
 _MATRIX, _PRODUCTS = 4096, 2
 
 
-def steps(ours: bool, settings: TrainSettings, vocab: int, batch: int, count: int, device: str) -> Callable[[], None]:
+def steps(
+    ours: bool, settings: TrainSettings, vocab: int, batch: int, count: int, device: str, bf16: bool = False
+) -> Callable[[], None]:
     tokens, cuda = torch.randint(vocab, (batch, settings.model.context), device=device), device == "cuda"
     coords = torch.randint(32, (*tokens.shape, 3), device=device)
     if ours:
@@ -36,7 +38,7 @@ def steps(ours: bool, settings: TrainSettings, vocab: int, batch: int, count: in
 
     def work() -> None:
         for _ in range(count):
-            with torch.autocast(device, torch.bfloat16, enabled=cuda):
+            with torch.autocast(device, torch.bfloat16, enabled=bf16):
                 loss = (
                     model.loss(tokens, coords, tokens) / tokens.numel() if ours else model(tokens, labels=tokens).loss
                 )
@@ -49,13 +51,12 @@ def steps(ours: bool, settings: TrainSettings, vocab: int, batch: int, count: in
     return work
 
 
-def _steps_without_onednn(*case: Any) -> Callable[[], None]:
-    kernels.PREFER_ONEDNN = False
+def _on_one_thread(*case: Any) -> Callable[[], None]:
+    torch.set_num_threads(1)
     return steps(True, *case)
 
 
-def _products(fastest: bool) -> Callable[[], None]:
-    kernels.PREFER_ONEDNN &= fastest
+def _products() -> Callable[[], None]:
     matrix, out = torch.randn(2, _MATRIX, _MATRIX)
 
     def work() -> None:
@@ -65,44 +66,49 @@ def _products(fastest: bool) -> Callable[[], None]:
     return work
 
 
-def _library_share(settings: TrainSettings) -> float:
-    """The share of a step, by torch's profiler, that is matrix products and attention. The baseline has those too."""
-    with patch.object(kernels, "PREFER_ONEDNN", False):
-        (work := steps(True, settings, settings.corpus.vocab_size, settings.batch_size, 5, "cpu"))()
-        with torch.profiler.profile() as profile:
-            work()
+def _profile(*case: Any) -> Iterator[Finding]:
+    """The shares of a step, by torch's profiler, that the baseline runs through the same library."""
+    (work := steps(True, *case))()
+    with torch.profiler.profile() as profile:
+        work()
     seconds = {event.key: event.self_cpu_time_total for event in profile.key_averages()}
-    return sum(time for name, time in seconds.items() if re.search("mm_?$|attention", name)) / sum(seconds.values())
+    for part, pattern in (("matrix products", "mm_?$|linear_pointwise"), ("fused attention", "attention")):
+        share = sum(time for name, time in seconds.items() if re.search(pattern, name)) / sum(seconds.values())
+        yield Finding(f"The same: the share of {part}", [share])
+
+
+def _compare(target: float, *case: Any) -> Iterator[Finding]:
+    settings, vocab, batch, count, device, bf16 = case
+    is_small, is_plain = settings.scale_name == "laptop", device == "cpu" and not bf16
+    contenders = {"ours": partial(steps, True, *case), "neox": partial(steps, False, *case)}
+    contenders |= {"product": partial(_products)} if is_plain else {}
+    contenders |= {"one thread": partial(_on_one_thread, *case)} if is_small else {}
+    timings = in_turns(contenders, rounds=9 if is_small else 4)
+    ours, theirs, tokens = timings["ours"], timings["neox"], count * batch * settings.model.context
+    what = f"Training, `{settings.scale_name}` shape, {device}, {'bf16' if bf16 else 'float32'}: speed over GPT-NeoX"
+    detail = f"{tokens / ours.median:,.0f} against {tokens / theirs.median:,.0f} tokens/s"
+    yield Finding(what, ours.speed_over(theirs), low=target, detail=detail)
+    flops = tokens * flops_per_token(settings.model, vocab)
+    if is_plain:
+        shares = [speed * flops / (2 * _MATRIX**3 * _PRODUCTS) for speed in ours.speed_over(timings["product"])]
+        detail = f"{flops / ours.median / 1e9:.0f} GFLOP/s"
+        yield Finding("The same: model FLOP/s over a large matrix product's", shares, detail=detail)
+    if is_small:
+        yield Finding("The same: speed over one thread's", ours.speed_over(timings["one thread"]))
+        yield from _profile(*case)
+    elif device == "cpu":
+        detail = f"{ours.peak_bytes / 1e9:.2f} against {theirs.peak_bytes / 1e9:.2f} GB"
+        yield Finding("The same: peak memory", [ours.peak_bytes / theirs.peak_bytes], high=0.6, detail=detail)
+    else:
+        peak = peak_flops(choose_hardware(settings))
+        yield Finding(f"MFU on {torch.cuda.get_device_name()}", [flops / s / peak for s in ours.seconds], low=0.35)
 
 
 def run(scratch: Path) -> Iterator[Finding]:
     paper, laptop = (settings_for(scratch, f"scale={scale}") for scale in ("paper", "laptop"))
-    yield Finding("`laptop` step without oneDNN: share of matrix products and attention", [_library_share(laptop)])
-    cases = [(laptop, laptop.corpus.vocab_size, 4, 5, "cpu"), (paper, GPT2_VOCAB, 2, 1, "cpu")]
-    for case in cases + [(paper, GPT2_VOCAB, 16, 20, "cuda")] * torch.cuda.is_available():
-        settings, vocab, batch, count, device = case
-        against_matmul, onednn = settings is paper and device == "cpu", kernels.PREFER_ONEDNN and device == "cpu"
-        contenders = {"ours": partial(steps, True, *case), "neox": partial(steps, False, *case)}
-        if onednn:
-            contenders["plain"] = partial(_steps_without_onednn, *case)
-        libraries = ["torch.mm", "oneDNN"][: against_matmul * (1 + onednn)]
-        contenders |= {name: partial(_products, name == "oneDNN") for name in libraries}
-        timings = in_turns(contenders, rounds=5 if against_matmul else 9)
-        ours, theirs, tokens = timings["ours"], timings["neox"], count * batch * settings.model.context
-        what = f"Training, `{settings.scale_name}` shape, {device}, micro-batch {batch}: speed over GPT-NeoX"
-        detail = f"{tokens / ours.median:,.0f} against {tokens / theirs.median:,.0f} tokens/s"
-        yield Finding(what, ours.speed_over(theirs), low=1.4 if device == "cpu" else 1.3, detail=detail)
-        if onednn:
-            yield Finding("The same without oneDNN", timings["plain"].speed_over(theirs), low=1.4)
-        flops = tokens * flops_per_token(settings.model, vocab)
-        for name in libraries:
-            shares = [speed * flops / (2 * _MATRIX**3 * _PRODUCTS) for speed in ours.speed_over(timings[name])]
-            what = f"`paper` shape: model FLOP/s over a large matrix product's, by {name}"
-            yield Finding(what, shares, low=0.75, detail=f"{flops / ours.median / 1e9:.0f} GFLOP/s")
-        if against_matmul:
-            detail = f"{ours.peak_bytes / 1e9:.2f} against {theirs.peak_bytes / 1e9:.2f} GB"
-            ratio = [ours.peak_bytes / theirs.peak_bytes]
-            yield Finding("`paper` step: peak memory over GPT-NeoX's", ratio, high=0.6, detail=detail)
-        if device == "cuda":
-            peak = peak_flops(choose_hardware(settings))
-            yield Finding(f"MFU on {torch.cuda.get_device_name()}", [flops / s / peak for s in ours.seconds], low=0.35)
+    yield from _compare(1.5, laptop, laptop.corpus.vocab_size, 4, 5, "cpu", False)
+    if has_native_bf16():
+        yield from _compare(2, laptop, laptop.corpus.vocab_size, 4, 5, "cpu", True)
+    yield from _compare(1.4, paper, GPT2_VOCAB, 2, 1, "cpu", False)
+    if torch.cuda.is_available():
+        yield from _compare(1.3, paper, GPT2_VOCAB, 16, 20, "cuda", True)

@@ -43,9 +43,8 @@ def evaluate_timed(runs: list[Path], scratch: Path) -> Iterator[Finding]:
         return time.perf_counter() - started
 
     everything = timed()
-    again = [timed() for _ in range(2)]  # with the measurements on disk
-    detail = f"{min(again):.0f} s beside {everything - min(again):.0f} s"
-    shares = [seconds / (everything - seconds) for seconds in again]
+    again = timed()  # with the measurements on disk
+    shares, detail = [again / (everything - again)], f"{again:.0f} s beside {everything - again:.0f} s"
     yield Finding("Statistics and report of a `laptop` study over its measuring", shares, high=0.2, detail=detail)
     yield Finding("Seconds for the default analyses, per run of that study", [everything / len(runs)], high=90)
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import pandas as pd
 
 from benchmarks.harness import Finding
+from hrope.training.precision import has_native_bf16
 
 _ROOT = Path(__file__).parents[1]
 _ROUNDS = 3
@@ -37,10 +38,11 @@ def _tokens_per_second(scratch: Path) -> float:
 
 def run(scratch: Path) -> Iterator[Finding]:
     _train(scratch, "steps=1", *_BARE)  # prepares the corpus
-    sweep, shares = ("-m", "seed=0,1", "steps=100"), []
+    sweep, in_turn, shares = ("-m", "seed=0,1", "steps=100"), ("hydra/launcher=basic", "trainer.precision=32-true"), []
     for _ in range(_ROUNDS):
-        shares.append(_train(scratch, *sweep)[0] / _train(scratch, *sweep, "hydra/launcher=basic")[0])
-    yield Finding("A sweep of two `laptop` jobs of 100 steps: time over one job after another", shares, high=0.8)
+        shares.append(_train(scratch, *sweep)[0] / _train(scratch, *sweep, *in_turn)[0])
+    what = "A sweep of two `laptop` jobs of 100 steps: time over one float32 job after another"
+    yield Finding(what, shares, high=0.55 if has_native_bf16() else 0.8)
 
     least = "-m", "steps=1", "batch_size=1", *_BARE
     few, many = (_train(scratch, *least, f"seed=range({jobs})")[1] for jobs in (2, 10))

@@ -233,11 +233,12 @@ class Explorer:
     def _measure_rounding(self, number: int, source: Source) -> float:
         """Return the rounding error in a token's change of loss, as a root mean square.
 
-        It is measured between our pass and the fused one, which differ only in the order of their arithmetic. They
-        share some of their rounding: against float64, the error of a graft onto pythia-70m is 1.5 times as large.
+        It is the change in a pass whose embeddings differ only in their last bit, so that most steps round anew.
+        Some round as before: against float64, the error of a graft onto pythia-70m is about 1.5 times that change.
         """
         window = self._window(run := self.runs[number], source, ())
-        difference = run.token_losses(window.tokens, window.coords) - self._pass(number, source, ()).losses
+        with run.model.get_submodule("embedding").register_forward_hook(lambda _, __, x: x.nextafter(x.roll(1))):
+            difference = run.token_losses(window.tokens, window.coords) - self._pass(number, source, ()).losses
         return 1.5 * difference.square().mean().sqrt().item()
 
 

@@ -22,8 +22,8 @@ export function toSvg(root) {
     for (const { 0: character, index } of node.data.matchAll(/[^\n]/gu)) {
       range.setStart(node, index);
       range.setEnd(node, index + character.length);
-      const box = [...range.getClientRects()].at(-1);
-      if (!box) continue;
+      const box = [...range.getClientRects()].findLast(({ width }) => width || character.trim());
+      if (!box) continue; // a space at which a line breaks
       if (lines.at(-1)?.top !== box.top) lines.push({ top: box.top, height: box.height, left: Infinity, right: 0, text: "" });
       const line = lines.at(-1), shown = character.replace(/[\p{Cc}\ufffe\uffff]/u, " "); // XML forbids those
       Object.assign(line, { left: Math.min(line.left, box.left), right: Math.max(line.right, box.right), text: line.text + shown });

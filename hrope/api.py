@@ -138,6 +138,8 @@ def _with_runs(settings: dict[str, Any], runs: Runs) -> dict[str, Any]:
         raise HropeError(
             "These runs were opened at different checkpoints. Choose one for all, as in checkpoint='last'."
         )
-    is_allowed = all(isinstance(run, Run) and (run.allow_code or not run.settings.model.plugins) for run in given)
+    # Outside code is allowed for all of the runs or for none, so one that has not been trusted with it prevents that.
+    with_code = [run for run in given if not isinstance(run, Run) or run.settings.model.plugins]
+    is_allowed = bool(with_code) and all(isinstance(run, Run) and run.allow_code for run in with_code)
     folders = [str(run.folder if isinstance(run, Run) else run) for run in given]
     return {"checkpoint": checkpoints.pop(), "allow_code": is_allowed} | settings | {"runs": folders}

@@ -1,33 +1,29 @@
 """Working from Python: the example notebook in a real kernel, `hrope.train`, and runs as arguments."""
 
+import contextlib
+import os
+
 import pytest
 
 import hrope
-from helpers import FEW, ROOT, manifest
+from helpers import FEW, ROOT
 
-# What a user has done in the kernel before: used torch's threads, imported an encoding, edited it, and interrupted.
+# What a user has done in the kernel before: used torch's threads, imported a label rule, and edited it.
 EARLIER = """
-import contextlib, os, pathlib, signal, torch, hrope
+import pathlib, torch
 
 torch.set_num_threads(2)
 torch.ones(300, 300) @ torch.ones(300, 300)
-source = "import hrope\\nclass Mine(hrope.encodings.Rope2d):\\n    version = {}\\n"
+torch.set_num_threads(1)
+source = "def rule(request):\\n    return request.true['token'] // {}\\n"
 pathlib.Path("mine.py").write_text(source.format(1))
 import mine
 pathlib.Path("mine.py").write_text(source.format(22))
-
-class InterruptAtFirstStep:
-    def write(self, line):
-        if "step 1/" in line:
-            os.killpg(0, signal.SIGINT)  # as Jupyter's button does
-    def flush(self): ...
-
-with contextlib.suppress(KeyboardInterrupt), contextlib.redirect_stdout(InterruptAtFirstStep()):
-    hrope.train(*settings, "encoding=null", "steps=10000", "run_root=stopped")
+settings.append("model.axes.sentence.rule={_target_:mine.rule}")
 """
 LATER = """
 assert [run.settings.model.name for run in runs] == ["hierarchical", "random_axial"]
-assert run.model.encoding().version == 22 and torch.get_num_threads() == 2
+assert coords[:, 1].equal(coords[:, 2] // 22)
 """
 
 
@@ -38,7 +34,7 @@ def test_the_notebook_goes_from_training_to_figures(tiny, tmp_path):
 
     notebook = nbformat.read(ROOT / "examples/edit_a_boundary.ipynb", 4)
     (parameters,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", []))
-    parameters.source = f"settings = {[*tiny, 'encoding=mine.Mine', 'evaluation.max_documents=4']!r}\n{EARLIER}"
+    parameters.source = f"settings = {[*tiny, 'evaluation.max_documents=4']!r}\n{EARLIER}"
     notebook.cells.append(new_code_cell(LATER))
     NotebookClient(notebook, timeout=200, resources={"metadata": {"path": tmp_path}}).execute()
 
@@ -47,13 +43,33 @@ def test_the_notebook_goes_from_training_to_figures(tiny, tmp_path):
     assert sum("image/png" in output.get("data", {}) for output in outputs) == 3
     assert any("loss_gap" in output.get("data", {}).get("text/plain", "") for output in outputs)
     assert "2 finished" in printed and "\x1b" not in printed
-    (stopped,) = map(manifest, tmp_path.glob("stopped/*-seed0-*"))
-    assert stopped["status"] == "interrupted" and stopped["step"] >= 1
+
+
+def test_an_interrupt_stops_the_training_process_and_reaches_the_caller(tmp_path, monkeypatch):
+    (tmp_path / "slow.py").write_text("import os, time\nprint(os.getpid())\ntime.sleep(60)\nprint('not stopped')\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    lines = []
+
+    class Interrupting:
+        def write(self, line):
+            lines.append(line)
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt), contextlib.redirect_stdout(Interrupting()):
+        hrope.train("task=slow.example")
+    (pid,) = lines
+    with pytest.raises(ProcessLookupError):
+        os.kill(int(pid), 0)
 
 
 @pytest.mark.parametrize(
     ("override", "message"),
-    [("model=rpoe", "Did you mean 'rope'"), (["seed=0"], "a string of its own"), ("--help", "takes settings")],
+    [
+        ("model=rpoe", "Did you mean 'rope'"),
+        ("encoding=Mine", "%%writefile"),
+        (["seed=0"], "a string of its own"),
+        ("--help", "takes settings"),
+    ],
 )
 def test_train_names_a_mistake(override, message):
     with pytest.raises(hrope.HropeError, match=message):

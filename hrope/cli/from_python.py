@@ -25,9 +25,9 @@ _ERRORS_FILE, _FOLDERS_FILE = "errors.txt", "folders.json"
 def train_in_child(overrides: Sequence[str]) -> list[Path]:
     """Train while showing the command's output, and return each job's folder."""
     for override in overrides:
-        if re.search(r"\b__main__\.", str(override)):
+        if re.search(r"\b__main__\.|^encoding=(?!null$)\w+$", str(override)):
             raise HropeError(
-                f"{override} names code of this notebook or script, but a run must be able to import its code from a "
+                f"{override} names no module, but a run must be able to import its code from a "
                 "file. In a notebook, begin its cell with the line `%%writefile my_ideas.py`, put its imports into "
                 "that cell too, and name it as in 'encoding=my_ideas.MyBias'."
             )

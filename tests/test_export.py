@@ -21,7 +21,7 @@ from helpers import ROOT, as_text, made_up_documents, manifest, write_lines
 from hrope.cli.export import main
 from hrope.core.errors import HropeError
 from hrope.export.folder import export
-from hrope.export.structure import find_structure
+from hrope.runs.structure import GrowingText
 from tiny_models import llama2_tokenizer, save_model
 
 TEXT = "Bane tiso kura. Melba neti!\n\nSoku rane.\n\nTiba kumel raso. Neba"
@@ -178,7 +178,7 @@ def test_boundaries_are_those_that_each_prefix_shows(layout):
             seen = encoder.structure_of(tokens[: at + 1], "".join(token_texts(tokenizer, tokens[: at + 1])), layout)
             paragraphs += [at] * int(seen.paragraph_starts[-1] > paragraphs[-1])
             sentences += [at] * int(paragraphs[-1] == at or seen.sentence_starts[-1] > sentences[-1])
-        found = find_structure(encoder, layout, [], np.array(tokens), end_of_text=0)
+        found = token_by_token(encoder, layout, [], tokens)
         assert (found.paragraph_starts.tolist(), found.sentence_starts.tolist()) == (paragraphs, sentences)
 
 
@@ -189,7 +189,9 @@ def test_sections_are_counted_and_a_longer_text_is_not_reread(monkeypatch):
     monkeypatch.setattr(encoder, "structure_of", lambda ids, *rest: read.append(len(ids)) or segment(ids, *rest))
     for numbers in (range(10, 12), range(20, 28)):
         whole = encoder.encode_text("".join(text.replace("\n\n", f"\n\nN{n}.\n\n", 1) for n in numbers), "markdown")
-        assert np.array_equal(table(find_structure(encoder, "markdown", ["section"], whole.tokens, 0)), table(whole))
+        assert np.array_equal(
+            table(token_by_token(encoder, "markdown", ["section"], whole.tokens.tolist())), table(whole)
+        )
         work.append(max(read))
     assert whole.labels["section"][-1] > 8 and work[1] < 1.5 * work[0] < len(whole) / 4
 
@@ -294,3 +296,10 @@ def test_the_evaluation_harness_gets_our_log_likelihoods(pair, tmp_path):
         for (text, ending), (found, _) in zip(sample["arguments"], sample["filtered_resps"], strict=True):
             losses = run.token_losses(*run.encode(text + ending))[len(run.encode(text)[0]) - 1 :]
             assert found == pytest.approx(-losses.sum().item(), abs=1e-3)
+
+
+def token_by_token(encoder, layout, axes, tokens):
+    text = GrowingText(encoder, layout, axes, end_of_text=0)
+    for token in tokens:
+        text.append(token)
+    return text.stream

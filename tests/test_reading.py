@@ -109,13 +109,12 @@ def test_greedy_generation_equals_the_plain_model_fed_the_coordinates_of_its_tex
 def dictate(run, script, monkeypatch):
     """Make the model write these tokens. The returned list gains the coordinates that it is fed at each step."""
     fed = []
-    run.model.embedding.weight.data = torch.nn.functional.normalize(run.model.embedding.weight.data)
 
-    def hidden(given, own):
-        fed.append(own[0])
-        return run.model.embedding.weight[script[len(fed) - 1]].expand(1, 1, -1)
+    def logits(_, given, own, use_cache):
+        fed.append(own)
+        return (torch.arange(run.model.vocab_size) == script[len(fed) - 1]).float()
 
-    monkeypatch.setattr(run.model, "hidden", hidden)
+    monkeypatch.setattr("hrope.model.decoding.NextToken.logits", logits)
     return fed
 
 

@@ -14,8 +14,8 @@ from data_modules.store.stream import TokenStream
 from hrope.config import ModelSettings
 from hrope.core.errors import HropeError
 from hrope.core.plugins import Plugin
-from hrope.export.structure import find_structure
 from hrope.positions.labels import BOUNDARY_RULES, Labeller
+from hrope.runs.structure import GrowingText
 
 SEGMENTER_FILE = "segmenter.json"
 _GIVE_COORDS = "Pass coords=, such as those of hrope's run.encode(text)."
@@ -93,4 +93,7 @@ class Coordinates:
                 "This model was trained with corpus.separators=drop, so its token ids do not show where a paragraph "
                 f"ends. {_GIVE_COORDS}"
             )
-        return find_structure(self.encoder, segmenter.layout, segmenter.axes, tokens, self.end_of_text)
+        text = GrowingText(self.encoder, segmenter.layout, segmenter.axes, self.end_of_text)
+        for token in tokens.tolist():
+            text.append(token)
+        return text.stream

@@ -170,9 +170,9 @@ class Run(Subject):
         store = self.training_corpus
         return self._with_every_axis(store.encoder.encode_text(text, layout or store.info.layout))
 
-    def structure_of(self, tokens: Tensor, text: str | None = None, layout: Layout | None = None) -> TokenStream:
-        store, text = self.training_corpus, self.decode(tokens) if text is None else text
-        return self._with_every_axis(store.encoder.structure_of(tokens.tolist(), text, layout or store.info.layout))
+    def structure_of(self, tokens: Tensor) -> TokenStream:
+        store, text = self.training_corpus, self.decode(tokens)
+        return self._with_every_axis(store.encoder.structure_of(tokens.tolist(), text, store.info.layout))
 
     def _with_every_axis(self, stream: TokenStream) -> TokenStream:
         for axis in self.training_corpus.info.axes:

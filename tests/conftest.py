@@ -5,18 +5,26 @@ os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", WANDB_MODE="off
 # The tests run on the CPU on any machine, and wandb must not look for a cloud's metadata server.
 os.environ.update(CUDA_VISIBLE_DEVICES="", WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL="http://127.0.0.1:9")
 
+import gc
 import logging
 import shutil
+from functools import cache
 from pathlib import Path
 
 import pytest
 
 import hrope
 from helpers import Commands, hide_apple_gpu, write_prose
+from hrope.core.processes import postpone_collections
 from services import Services
 
+postpone_collections()
 hide_apple_gpu()
 _WANDB_SETTINGS = {"WANDB_MODE", "WANDB_API_KEY", "WANDB_BASE_URL", "WANDB_PROJECT", "WANDB_ENTITY", "WANDB_DIR"}
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the imported libraries have a million objects, which every full collection would visit
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -52,7 +60,7 @@ def trained(tiny, tmp_path_factory):
     from hrope.training.job import train
 
     root = tmp_path_factory.mktemp("runs")
-    return lambda *overrides: Path(train(settings_of(*tiny, f"run_root={root}", *overrides)).detail)
+    return cache(lambda *overrides: Path(train(settings_of(*tiny, f"run_root={root}", *overrides)).detail))
 
 
 @pytest.fixture

@@ -12,7 +12,9 @@ import subprocess
 import sys
 import tarfile
 import time
+from multiprocessing import forkserver
 from pathlib import Path
+from unittest.mock import patch
 
 import pandas as pd
 
@@ -193,7 +195,9 @@ class Commands:
     def __init__(self, folder):
         self.folder, self.started, self.environment = folder, [], {}
         self.context = multiprocessing.get_context("forkserver")
-        self.context.set_forkserver_preload(["hrope.training.fit", "hrope.report.outputs", "nltk", "wandb", "hydra"])
+        self.context.set_forkserver_preload(["preloaded"])
+        with patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):  # the server ignores our sys.path
+            forkserver.ensure_running()
 
     def __call__(self, name, *arguments, before=None, **environment):
         log = self.folder / f".log-{len(self.started)}"

@@ -1,7 +1,9 @@
+import logging
 import os
 import shutil
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -62,9 +64,17 @@ from hrope.cli.compose import compose, plain
         ("evaluate analysis.shuffle.permutations=1000000000", "less than or equal to 1000"),
     ],
 )
-def test_a_mistake_gets_one_message_before_any_work(cli, tmp_path, arguments, expected):
-    output = cli(*arguments.split(), HF_HUB_OFFLINE="1").failed()
-    (message,) = (line for line in output.splitlines() if not line.startswith("Preparing"))
+def test_a_mistake_gets_one_message_before_any_work(tmp_path, monkeypatch, capfd, arguments, expected):
+    name, *overrides = arguments.split()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", [name, *overrides])
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    for state in ("handlers", "propagate", "level"):  # a command sets these
+        monkeypatch.setattr(log := logging.getLogger("hrope"), state, getattr(log, state))
+    with pytest.raises(SystemExit, match="1"):
+        import_module(f"hrope.cli.{name}").main()
+    (message,) = (line for line in "".join(capfd.readouterr()).splitlines() if not line.startswith("Preparing"))
     assert message.startswith("Error: ") and expected in message
     assert not (tmp_path / "runs").exists()
 

@@ -176,7 +176,9 @@ def test_tensorboard_gets_the_rows_of_metrics_csv_across_a_resume(tiny, tmp_path
 
 def test_fast_dev_run_leaves_nothing_and_the_profiler_is_shown(cli, tiny, tmp_path):
     options = "trainer.fast_dev_run=2", "logger=tensorboard", "trainer.precision=16-mixed", "trainer.profiler=simple"
-    output = cli("train", *tiny, "steps=1000", "micro_batch_size=1", *options, callbacks("ModelCheckpoint")).succeeded()
+    output = cli(
+        "train", *tiny, "steps=1000", "micro_batch_size=1", "model.context=16", *options, callbacks("ModelCheckpoint")
+    ).succeeded()
     assert "step 2/2" in output and " val " in output and "16-mixed" in output and "nothing was kept" in output
     assert "Profiler Report" in output and "training_step" in output and "GPU available" not in output
     assert not list(tmp_path.glob("[!.]*"))

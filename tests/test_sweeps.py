@@ -28,6 +28,19 @@ def with_one_core():
     hrope.launch.side_by_side.cpu_count = lambda: 1
 
 
+def with_forked_workers():
+    """joblib's own workers each import Lightning again. One case below keeps those."""
+    from joblib.externals.loky.backend.context import set_start_method
+
+    set_start_method("fork", force=True)
+
+
+def with_brief_waits():
+    import submitit
+
+    submitit.Job._results_timeout_s = 0.2  # for the result of a job that has died
+
+
 def manifests(cli):
     return [json.loads((folder / "run.json").read_text()) for folder in cli.runs()]
 
@@ -100,7 +113,8 @@ def test_a_job_that_is_killed_fails_alone(cli, tiny):
     ids=["basic TERM", "TERM", "Ctrl-C", "KILL", "joblib Ctrl-C", "joblib KILL"],
 )
 def test_stopping_a_sweep_saves_its_jobs_and_leaves_no_process(cli, tiny, launcher, number):
-    sweep = cli("train", "-m", *tiny, *ENDLESS, *launcher, before=with_two_cores)
+    before = with_forked_workers if (launcher, number) == (JOBLIB, signal.SIGKILL) else with_two_cores
+    sweep = cli("train", "-m", *tiny, *ENDLESS, *launcher, before=before)
     at_once = 1 if launcher == BASIC else 2
     wait_for(lambda: training(cli) == at_once)
     (os.killpg if number == signal.SIGINT else os.kill)(sweep.pid, number)  # a terminal signals the whole group
@@ -111,7 +125,7 @@ def test_stopping_a_sweep_saves_its_jobs_and_leaves_no_process(cli, tiny, launch
 
 
 def test_a_killed_joblib_worker_costs_no_job(cli, tiny):
-    sweep = cli("train", "-m", *tiny, "steps=100", "seed=0,1", *JOBLIB)
+    sweep = cli("train", "-m", *tiny, "steps=60", "seed=0,1", *JOBLIB, before=with_forked_workers)
     wait_for(lambda: training(cli))
     family = sweep.living()
     os.kill(next(parent for parent in family.values() if family.get(parent) == sweep.pid), signal.SIGKILL)
@@ -165,8 +179,8 @@ def test_submitit_requeues_a_job_that_runs_out_of_time(cli, tiny, tmp_path):
         "train",
         "-m",
         *tiny,
-        "steps=150",
-        "validate_every=150",
+        "steps=60",
+        "validate_every=60",
         "hydra/launcher=submitit_local",
         "hydra.launcher.timeout_min=1",
     )
@@ -214,7 +228,7 @@ def test_the_large_scales_have_their_sizes(scale, parameters):
 
 
 def test_a_dead_submitit_job_does_not_end_the_sweep(cli, tiny, tmp_path):
-    sweep = cli("train", "-m", *tiny, "steps=100000,200", "validate_every=200", "hydra/launcher=submitit_local")
+    sweep = cli("train", "-m", *tiny, "steps=100000,4", "hydra/launcher=submitit_local", before=with_brief_waits)
     wait_for(lambda: list(tmp_path.glob("runs/.sweeps/*/.submitit/*/*_submitted.pkl")))
     first = min(
         int(file.name.partition("_")[0]) for file in tmp_path.glob("runs/.sweeps/*/.submitit/*/*_submitted.pkl")

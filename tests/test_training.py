@@ -156,13 +156,19 @@ def test_a_finished_run_is_skipped_and_two_processes_never_share_one(cli, tiny, 
     first = cli("train", *tiny, *LONG)
     wait_for(lambda: logged_step(tmp_path))
     os.kill(first.pid, signal.SIGSTOP)
-    assert "Another process is training" in cli("train", *tiny, *LONG).failed()
+    assert "Another process is training" in cli("train", *tiny, *LONG, before=without_patience).failed()
     os.kill(first.pid, signal.SIGCONT)
     first.succeeded()
     (folder,) = cli.runs()
     written = (folder / "last.safetensors").stat().st_mtime_ns
     assert "Already finished" in cli("train", *tiny, *LONG).succeeded()
     assert (folder / "last.safetensors").stat().st_mtime_ns == written
+
+
+def without_patience():
+    import hrope.training.job
+
+    hrope.training.job._LOCK_SECONDS = 0.1
 
 
 def stop_at_step_two(tiny, tmp_path, monkeypatch):

@@ -17,6 +17,7 @@ from hrope.config import TrainSettings
 from hrope.core.console import print_table, show_messages
 from hrope.core.errors import HropeError
 from hrope.core.files import write_json
+from hrope.core.processes import postpone_collections
 from hrope.launch.processes import launch, own_gpus
 from hrope.runs.manifest import read_manifest
 from hrope.training.options import TrainerOptions
@@ -52,6 +53,7 @@ class Sweep:
     def run_job(self, number: int, settings: TrainSettings) -> None:
         """Called wherever the launcher has placed the job."""
         show_messages()
+        postpone_collections()
         if self.launcher == "joblib":  # Ctrl-C reaches its workers too, and must not kill them
             signal.signal(signal.SIGINT, self.stop)
         if self.outcome(number) is None and not self.is_stopping():

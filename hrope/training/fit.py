@@ -233,7 +233,7 @@ class Training:
         if files:
             files.note_end(outcome)
             if outcome.status == "finished" and (message := files.manifest.overfitting()):
-                log.warning("%s", message)
+                log.warning("%s: %s", self.job.folder.name, message)
         self.tracker.finish(outcome.exit_code)
 
 

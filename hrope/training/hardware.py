@@ -110,7 +110,7 @@ def fits_in_memory(size: int, device: torch.device) -> bool:
 
 def matmul_flops(device: torch.device, precision: str) -> float:
     """The FLOP/s of a large matrix product on one device: the practical peak, measured now."""
-    size = 1024 if device.type == "cpu" else 8192
+    size = 8192 if device.type != "cpu" else 1024 if torch.get_num_threads() > 1 else 512
     matrix = torch.ones(size, size, device=device, dtype=_DTYPES[precision])
     seconds = []
     for _ in range(4):

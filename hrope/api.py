@@ -1,7 +1,6 @@
 """Training and the analyses, for notebooks and scripts."""
 
 import logging
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,7 +16,6 @@ from hrope.evaluation.engine import Results, evaluate
 from hrope.report.attention import shown_in_notebooks
 from hrope.report.figures import draw
 from hrope.runs.discovery import load_run
-from hrope.runs.manifest import read_manifest
 from hrope.runs.run import Run
 
 if TYPE_CHECKING:
@@ -49,13 +47,8 @@ def train(*overrides: str) -> list[Run]:
     """
     from hrope.cli.from_python import train_in_child
 
-    folders = train_in_child(overrides)
-    # The user may have edited a module since this process imported it, and a run must get the code that trained it.
-    outside = {p.target.partition(".")[0] for folder in folders for p in read_manifest(folder).config.model.plugins}
-    for name in [name for name in sys.modules if name.partition(".")[0] in outside - {"hrope"}]:
-        del sys.modules[name]
     runs = []
-    for folder in folders:
+    for folder in train_in_child(overrides):
         runs.append(load_run(folder, allow_code=True))
         runs[-1].release()  # a sweep's weights may not fit into memory together
     return runs

@@ -181,6 +181,11 @@ def test_code_in_rows_keeps_its_lines_and_indentation(tmp_path, rows, expected):
     assert read(write_lines(tmp_path / "a.jsonl", rows)) == expected
 
 
+def test_sql_in_lower_case_is_code(tmp_path):
+    lines = ["-- the mills that still grind", "select name, river", "from mills", "where ruined = 0;"]
+    assert read(write_lines(tmp_path / "a.jsonl", [{"text": "\n".join(lines)}])) == [[lines]]
+
+
 def test_code_in_files_keeps_its_lines_and_indentation(tmp_path):
     files = {"a.rs": RUST.replace("\n", "\r\n"), "b.txt": RUST, "package.json": '{"name": "a"}', "test/Makefile": SHELL}
     assert read(write(tmp_path, files | {"train/c.sh": SHELL})) == [RUST_LINES] * 2 + [SHELL_LINES] * 2

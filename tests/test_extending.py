@@ -173,3 +173,17 @@ def test_the_installed_wheel_studies_a_fourth_axis_in_an_empty_folder(tmp_path):
     assert gaps.loc["gap_u_min", ["axis", "status"]].tolist() == ["section", "ok"]
     assert "not comparable" not in set(gaps["verdict"])
     assert len(json.loads(next(work.glob("runs/sections*/run.json")).read_text())["config"]["model"]["axes"]) == 4
+
+
+def test_a_module_that_was_edited_after_its_import_is_not_run_under_the_new_hash(tmp_path, monkeypatch):
+    from hrope.core.plugins import Plugin
+
+    monkeypatch.syspath_prepend(tmp_path)
+    (source := tmp_path / "edited_idea.py").write_text("def rule():\n    return 1\n")
+    assert __import__("edited_idea").rule() == 1
+    source.write_text("def rule():\n    return 22\n")
+    plugin = Plugin(_target_="edited_idea.rule")
+    plugin.source_digest()
+    loaded = plugin.load().func
+    plugin.source_digest()
+    assert loaded() == 22 and plugin.load().func is loaded

@@ -57,11 +57,11 @@ def test_a_failing_job_stops_no_other_and_the_table_tells(cli, tiny):
 
 
 def test_the_table_has_each_result_and_a_run_that_is_listed_twice_is_trained_once(cli, tiny, trained):
-    output = cli("train", "-m", *tiny, "seed=0,1", "log_every=1,2", before=with_two_cores).succeeded()
+    output = cli("train", "-m", *tiny, "seed=0,1", "corpus.workers=1,2", before=with_two_cores).succeeded()
     assert "4 job(s), 2 at a time" in output and "2 finished, 2 skipped" in output
     for seed in (0, 1):
         loss = manifest(trained(f"seed={seed}"))["last_validation_loss"]
-        assert len(re.findall(rf"seed={seed} log_every=\d +\w+ +loss {loss:.3f} ", output)) == 2
+        assert len(re.findall(rf"seed={seed} corpus.workers=\d +\w+ +loss {loss:.3f} ", output)) == 2
 
 
 def test_on_a_terminal_each_running_job_has_a_bar(cli, tiny):

@@ -33,6 +33,7 @@ _STATEMENT = re.compile(
     r"|(def|class|fn|func|function|if|elif|for|while|with|except) .*[(\[_=.].*:$|(def|class|module) [\w.:]+(\(|:?$)"
     r"|(import|package|use|using|return) [\w.:*\"]+;?$|from [\w.]+ import |(end|fi|done|esac|else:?|try:|break;?)$"
     r"|(SELECT|FROM|WHERE|JOIN|GROUP BY|ORDER BY|INSERT INTO|CREATE|ALTER|DROP) .*[a-z*]|[A-Z]{2,} .*;$"
+    r"|select .*(\*|\w_\w|\w\.\w|, \w+$)|(from|join) [\w.]+;?$|where \S+ [=<>]|(group|order) by \S+$|insert into \w"
 )
 _PROSE = regex.compile(r"\p{P}?\p{L}[^\s=;_]*+( [^\s=_]++){5}|.*[\p{L}\p{Pe}]\p{Sentence_Terminal}\p{P}?$|\p{Lo}{5}")
 

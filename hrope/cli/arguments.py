@@ -14,6 +14,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 
 from hrope.core.console import show_messages
 from hrope.core.errors import HropeError
+from hrope.core.processes import postpone_collections
 
 # Their values are text. Hydra would reject `é`, `=`, brackets or `~` in them, and read 007 as a number.
 _TEXT_KEYS = {
@@ -138,6 +139,7 @@ def command(body: Callable[[list[str]], int]) -> Callable[[], None]:
     @wraps(body)
     def main() -> None:
         log = show_messages()
+        postpone_collections()
         if isinstance(sys.stdout, io.TextIOWrapper):  # corpus text may not fit the terminal's encoding
             sys.stdout.reconfigure(errors="backslashreplace")
         sys.path.append(str(Path.cwd()))  # for a user's own modules; last, so that they shadow nothing

@@ -10,9 +10,12 @@ from typing import Any
 
 from pydantic import ConfigDict, Field
 
+from hrope.core import IMPORTED_AT
 from hrope.core.errors import HropeError
 from hrope.core.seeds import digest
 from hrope.core.settings import Settings
+
+_loaded_sources: dict[str, str] = {}  # by top-level module, the hash of the source that it was last loaded from
 
 
 class Plugin(Settings):
@@ -40,16 +43,29 @@ class Plugin(Settings):
         return partial(function, **(self.model_extra or {}))
 
     def source_digest(self) -> str:
-        """A hash of the target's whole top-level module or package, since it may call any of it."""
+        """A hash of the target's whole top-level module or package, since it may call any of it.
+
+        If that source has been edited since its import, as happens in a notebook, it is imported again. The hash is
+        thus that of the code which runs.
+        """
+        was_loaded = (name := self.target.partition(".")[0]) in sys.modules
         self.load()
-        top = sys.modules[self.target.partition(".")[0]]
+        top = sys.modules[name]
         if hasattr(top, "__path__"):
             files = [file for folder in top.__path__ for file in sorted(Path(folder).rglob("*.py"))]
         elif file := getattr(top, "__file__", None):
             files = [Path(file)]
         else:
             raise HropeError(f"{self.target} has no source file, so edits could not be noticed. Put it in one.")
-        return digest([hashlib.sha256(file.read_bytes()).hexdigest() for file in files])[:16]
+        found = digest([hashlib.sha256(file.read_bytes()).hexdigest() for file in files])[:16]
+        is_own = name not in ("hrope", "__main__") and not any("site-packages" in file.parts for file in files)
+        is_edited = _loaded_sources.get(name) != found and any(file.stat().st_mtime > IMPORTED_AT for file in files)
+        if was_loaded and is_own and is_edited:
+            for module in [module for module in sys.modules if module.partition(".")[0] == name]:
+                del sys.modules[module]
+            self.load()
+        _loaded_sources[name] = found
+        return found
 
 
 def not_allowed(who: str, plugin: Plugin) -> HropeError:

@@ -73,6 +73,8 @@ def _numbers(values: Tensor | np.ndarray | None) -> Any:
 
 def _layout_of(text: str, trained: Layout) -> Layout:
     """Detect a pasted text's layout. That of the training corpus is used where it is a finer one of the same kind."""
+    if trained in ("chat", "sentence_lines"):  # no text shows these by itself
+        return trained
     if is_code(text):
         return trained if trained == "python" else "code"
     layout, lines = detect_layout([text], "", Notes()), text.strip().splitlines()[:-1]

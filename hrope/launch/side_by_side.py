@@ -54,7 +54,7 @@ def room_for(settings: TrainSettings) -> int:
 
 def _run_key(settings: TrainSettings) -> str:
     """Equal for jobs that are the same run. The later of those must wait, and is then skipped."""
-    return identity(settings, Inputs(corpus_fingerprint=settings.corpus.model_dump_json()))
+    return identity(settings, Inputs(corpus_fingerprint=settings.corpus.model_dump_json(exclude={"workers"})))
 
 
 def run(jobs: list[tuple[str, TrainSettings]]) -> int:

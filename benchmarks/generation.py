@@ -13,7 +13,7 @@ from hrope.training.job import train
 _FEW, _MANY = 100, 800
 
 
-def _writing(folder: str, tokens: int, cached: bool = True) -> Callable[[], None]:
+def _writing(folder: str, tokens: int, cached: bool) -> Callable[[], None]:
     run = load_run(folder)
 
     def work() -> None:
@@ -28,7 +28,7 @@ def _writing(folder: str, tokens: int, cached: bool = True) -> Callable[[], None
 def run(scratch: Path) -> Iterator[Finding]:
     brief = "corpus.tokenizer=bpe", "corpus.max_tokens=10000000", "steps=1", "batch_size=1", "logger=none"
     folder = train(settings_for(scratch, "scale=paper", *brief)).detail
-    cases = {"few": (_FEW,), "whole": (_FEW, False), "many": (_MANY,)}
+    cases = {"few": (_FEW, True), "whole": (_FEW, False), "many": (_MANY, True)}
     few, whole, many = in_turns({name: partial(_writing, folder, *case) for name, case in cases.items()}, 2).values()
     yield Finding(f"`generate`, {_FEW} tokens: speed over a whole pass for each", few.speed_over(whole))
     growth = [ratio * _FEW / _MANY for ratio in few.speed_over(many)]

@@ -14,7 +14,7 @@ from benchmarks.harness import Finding
 from hrope.training.precision import has_native_bf16
 
 _ROOT = Path(__file__).parents[1]
-_ROUNDS = 3
+_ROUNDS = 2
 _BARE = "probe_documents=0", "validation_windows=1"
 
 

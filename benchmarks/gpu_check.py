@@ -139,7 +139,8 @@ def run_checks(scratch: Path, base: Sequence[str], steps: int, only: str = "") -
     def grafts(what: str) -> Check:
         base_model = _base_with_large_logits(trained(steps) / CORPUS_FOLDER / TOKENIZER_FILE, scratch / "base")
         graft = f"graft={base_model}", "model.context=128", "batch_size=2", "validation_windows=2", "probe_documents=0"
-        folders = [trained(_FEWEST_STEPS, *graft, *more) for more in ((), ("trainer.accelerator=cpu", "tag=cpu"))]
+        on_cpu = "trainer.accelerator=cpu", f"run_root={scratch}/reference"  # a study shares its precision
+        folders = [trained(_FEWEST_STEPS, *graft, *more) for more in ((), on_cpu)]
         ours, exact = (metrics(folder)[["train_loss", "grad_norm"]] for folder in folders)
         error = float((ours / exact - 1).abs().max().max())
         detail = f"{read_manifest(folders[0]).precision}; loss and gradient norm within {error:.1e} of the CPU's"

@@ -3,8 +3,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-import_module("hrope.core")  # it notes the time
-
 if TYPE_CHECKING:
     from data_modules.datamodule import CorpusDataModule
     from data_modules.heldout import Window

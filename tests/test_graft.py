@@ -194,6 +194,7 @@ def test_a_cast_keeps_every_frequency_and_the_kernel_gets_values_as_wide_as_the_
         return kernel(*arguments, **options)
 
     monkeypatch.setattr(functional, "scaled_dot_product_attention", recording_kernel)
+    monkeypatch.setattr("hrope.model.kernels._KEY_BLOCK", 0)  # as in a long window, or on a GPU
     tokens, coords = first_window(run)
     *_, continued = run.after_prefix(tokens[0, :9], coords[0, :9])(tokens[:, 9:], coords[:, 9:])  # as in `geometry`
     hidden = run.model.hidden(tokens, coords)
@@ -264,6 +265,7 @@ def test_the_layers_compile_whole_and_share_their_graph(base, prose, monkeypatch
 
 def test_ones_own_trainer_and_the_count_of_flops(base, prose, tmp_path, monkeypatch):
     monkeypatch.setattr("hrope.model.kernels.PREFER_ONEDNN", False)  # torch's counter does not see those products
+    monkeypatch.setattr("hrope.model.kernels._KEY_BLOCK", 0)  # all attention goes through the fused kernel
     module, data = hrope.build(f"graft={base('llama')}", "corpus=text", f"corpus.path={prose}", "scale=tiny", "steps=2")
     pl.Trainer(max_epochs=1, default_root_dir=tmp_path, logger=False, enable_progress_bar=False).fit(module, data)
     loaded = hrope.LanguageModel.load_from_checkpoint(module.trainer.checkpoint_callback.best_model_path)

@@ -8,9 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import psutil
 from pydantic import ConfigDict, Field
 
-from hrope.core import IMPORTED_AT
 from hrope.core.errors import HropeError
 from hrope.core.seeds import digest
 from hrope.core.settings import Settings
@@ -59,7 +59,10 @@ class Plugin(Settings):
             raise HropeError(f"{self.target} has no source file, so edits could not be noticed. Put it in one.")
         found = digest([hashlib.sha256(file.read_bytes()).hexdigest() for file in files])[:16]
         is_own = name not in ("hrope", "__main__") and not any("site-packages" in file.parts for file in files)
-        is_edited = _loaded_sources.get(name) != found and any(file.stat().st_mtime > IMPORTED_AT for file in files)
+        if name in _loaded_sources:
+            is_edited = _loaded_sources[name] != found
+        else:
+            is_edited = any(file.stat().st_mtime > psutil.Process().create_time() for file in files)
         if was_loaded and is_own and is_edited:
             for module in [module for module in sys.modules if module.partition(".")[0] == name]:
                 del sys.modules[module]

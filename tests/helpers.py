@@ -7,16 +7,19 @@ import json
 import multiprocessing
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
 import tarfile
 import time
+from functools import cache
 from multiprocessing import forkserver
 from pathlib import Path
 from unittest.mock import patch
 
 import pandas as pd
+from omegaconf import OmegaConf
 
 import hrope
 
@@ -108,11 +111,23 @@ def write_prose(path, **options):
     return write_lines(path, [{"text": as_text(document)} for document in made_up_documents(**options)])
 
 
+@cache
+def _composed(*overrides):
+    from hrope.cli.compose import compose
+
+    config = compose("train", list(overrides))
+    return OmegaConf.to_container(OmegaConf.masked_copy(config, [key for key in config if key != "hydra"]))
+
+
 def settings_of(*overrides):
-    from hrope.cli.compose import compose, plain
+    """Composing is slow, so the values that most tests vary are filled in afterwards."""
+    from hrope.cli.compose import plain
     from hrope.config import TrainSettings
 
-    return TrainSettings.model_validate(plain(compose("train", list(overrides))))
+    simple = [o for o in overrides if re.fullmatch(r"(run_root|corpus\.path|seed|steps|validate_every)=[\w/.-]+", o)]
+    config = OmegaConf.create(_composed(*(o for o in overrides if o not in simple)))
+    config.merge_with_dotlist(simple)
+    return TrainSettings.model_validate(plain(config))
 
 
 def build(path, **settings):

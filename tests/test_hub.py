@@ -37,7 +37,8 @@ def test_the_users_command_after_wandb_login(cli, hub):
     (hub.repos / "openai-community/gpt2").mkdir(parents=True)
     shutil.copy(hf_hub_download("openai-community/gpt2", "tokenizer.json"), hub.repos / "openai-community/gpt2")
     cli.program("wandb", "login", "--host", hub.url, API_KEY)
-    cli.program("python", ROOT / "train.py", "model=random_axial", "corpus=wikitext2", "steps=2", "batch_size=1")
+    brief = "steps=2", "batch_size=1", "validation_windows=1"
+    cli.program("python", ROOT / "train.py", "model=random_axial", "corpus=wikitext2", *brief)
 
     (run,), (folder,) = hub.runs.values(), cli.runs()
     rows = metrics(folder).set_index("step")

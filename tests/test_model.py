@@ -168,6 +168,7 @@ def test_the_gpu_path_compiles_whole_and_once_and_keeps_the_names(monkeypatch):
     model, (tokens, coords) = sharp_model("hierarchical", "model.layers=1").train(), window(32)
     names, plain = list(model.state_dict()), gradients(model, tokens, 2 * coords)
     torch._dynamo.reset()
+    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)  # scalar code compiles much sooner
     model.compile_training()
     with torch.autocast("cpu", torch.bfloat16):
         gradients(model, tokens, coords + 1)

@@ -27,7 +27,8 @@ def train(arguments: Arguments) -> "tuple[int, list[TrainSettings]]":
     axes = sweep_axes(arguments.overrides)
     if not arguments.multirun and (lists := [key for key, values in axes.items() if len(values) > 1]):
         raise HropeError(f"{lists[0]} has several values. Add -m to train them all.")
-    hydra_settings = compose("train", [values[0] for values in axes.values()]).hydra
+    first = [values[0] for values in axes.values()]
+    hydra_settings = (first_config := compose("train", first)).hydra
     if arguments.multirun:
         study = [f"{key}={value}" for key, value in (hydra_settings.sweeper.get("params") or {}).items()]
         arguments = replace(arguments, overrides=arguments.overrides + task_scale(study + arguments.overrides))
@@ -36,7 +37,7 @@ def train(arguments: Arguments) -> "tuple[int, list[TrainSettings]]":
     # Every job's settings are checked before any job starts.
     jobs = []
     for overrides in combinations(axes):
-        config = compose("train", overrides)
+        config = first_config if overrides == first else compose("train", overrides)
         refuse_idle_settings(arguments, config)
         settings = train_settings(config, overrides)
         TrainerOptions.of(settings).check_names()

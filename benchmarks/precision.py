@@ -3,6 +3,7 @@
 A CPU without native bf16 computes each of its products in float32 and rounds the result, as the hardware does.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
@@ -28,8 +29,9 @@ class _RoundedProducts(TorchDispatchMode):
         return options["out"].copy_(result) if "out" in options else result.bfloat16()
 
 
-def final_loss(scratch: Path, seed: int, precision: str) -> float:
-    settings = settings_for(scratch, "scale=laptop", "logger=none", f"seed={seed}", f"trainer.precision={precision}")
+def final_loss(scratch: Path, seed: int, precision: str, *more: str) -> float:
+    chosen = f"seed={seed}", f"trainer.precision={precision}", *more
+    settings = settings_for(scratch, "scale=laptop", "logger=none", *chosen)
     with nullcontext() if precision == "32-true" or has_native_bf16() else _RoundedProducts():
         loss = read_manifest(Path(train(settings).detail)).last_validation_loss
     assert loss is not None
@@ -37,7 +39,13 @@ def final_loss(scratch: Path, seed: int, precision: str) -> float:
 
 
 def run(scratch: Path) -> Iterator[Finding]:
-    gaps = [final_loss(scratch, seed, "bf16-mixed") - final_loss(scratch, seed, "32-true") for seed in range(3)]
-    kind = "native" if has_native_bf16() else "emulated"
-    detail = ", ".join(f"{gap:+.4f}" for gap in gaps)
-    yield Finding(f"Final loss in {kind} bf16 less float32's, mean of 3 seeds", [sum(gaps) / 3], -0.01, 0.01, detail)
+    exact = [final_loss(scratch, seed, "32-true") for seed in range(3)]
+
+    def compared(what: str, *case: str, limit: float = math.inf) -> Finding:
+        gaps = [final_loss(scratch, seed, *case) - loss for seed, loss in enumerate(exact)]
+        detail = ", ".join(f"{gap:+.4f}" for gap in gaps)
+        return Finding(f"Final loss {what} less float32's, mean of 3 seeds", [sum(gaps) / 3], -limit, limit, detail)
+
+    yield compared(f"in {'native' if has_native_bf16() else 'emulated'} bf16", "bf16-mixed", limit=0.01)
+    # The same gradients summed in another order show how far rounding alone moves a run.
+    yield compared("in float32, in two micro-batches,", "32-true", "micro_batch_size=2", f"run_root={scratch}/halves")

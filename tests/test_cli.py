@@ -10,7 +10,7 @@ import pytest
 
 from helpers import ROOT, settings_of
 from hrope.cli.arguments import parse_arguments
-from hrope.cli.compose import compose, plain
+from hrope.cli.compose import compose, plain, sweep_axes
 
 
 @pytest.mark.parametrize(
@@ -112,6 +112,11 @@ def test_any_letter_can_stand_in_a_table_or_a_list():
     settings = plain(compose("evaluate", given.overrides))
     assert settings["labels"] == {"größe": "Größe", 0.1: "全局 😀", "a": "ü, ö"}
     assert (settings["logger"]["tags"], settings["baseline"]) == (["été"], "größe")
+
+
+def test_null_in_a_swept_path_unsets_it():
+    axes = sweep_axes(parse_arguments(["-m", "init_from=null,runs/a b"]).overrides)
+    assert [plain(compose("train", [value]))["init_from"] for value in axes["init_from"]] == [None, "runs/a b"]
 
 
 def test_the_quick_scale_brings_its_recipe_unless_another_is_named():

@@ -107,7 +107,8 @@ def _prepare(override: str, multirun: bool) -> str:
         items = ",".join(quoted(item.strip().strip("'\"")) for item in value[1:-1].split(","))
         return f"{key}=[{items}]" if name == "runs" else f"{key}={items}"
     sweepable = multirun and name not in ("run_root", "cache_dir")
-    return f"{key}={','.join(map(quoted, value.split(',') if sweepable else [value]))}"
+    parts = value.split(",") if sweepable else [value]
+    return f"{key}={','.join(part if part == 'null' else quoted(part) for part in parts)}"
 
 
 def _escaped(text: str) -> str:

@@ -62,6 +62,9 @@ class Run(Subject):
         self.checkpoints = Checkpoints(folder, starts_from_seed=self.settings.init_from is None)
         self.has_corpus, self.training_context = True, self.context
 
+    def __repr__(self) -> str:
+        return f"<Run {self.folder}, checkpoint {self.checkpoint}>"
+
     def _open_corpus(self) -> Store:
         store = Store(self.folder / CORPUS_FOLDER)
         if store.info.fingerprint != self.manifest.corpus_fingerprint:

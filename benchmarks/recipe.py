@@ -22,7 +22,7 @@ from hrope.training.parts import build_parts
 from hrope.training.plan import plan_job
 from hrope.training.precision import has_native_bf16
 
-_TUNED_RATE = 4.5e-3  # see the recipes in docs/training.md
+_TUNED_RATE = 4.5e-3  # see docs/performance.md
 _ROUNDS = 20
 
 

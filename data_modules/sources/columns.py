@@ -10,7 +10,7 @@ import regex
 from data_modules.settings import Layout
 from data_modules.sources import code
 from data_modules.sources.lists import CHAT_COLUMNS, is_chat, is_quoted_chat, layout_of_lists, strings_in, text_of
-from data_modules.sources.reading import Reading
+from data_modules.sources.reading import Reading, plain
 from hrope.core.errors import HropeError
 
 _USUAL_COLUMNS = ("text", "content", "body", "document", "article", "code")
@@ -26,10 +26,6 @@ class PlacedText(NamedTuple):
     place: str
     text: str
     layout: Layout | None = None
-
-
-def plain(name: str) -> str:
-    return name.strip().casefold()
 
 
 def is_wanted(name: str, told: str | None) -> bool:

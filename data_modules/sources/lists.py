@@ -12,6 +12,7 @@ from data_modules.segment.marks import sentence_starts
 from data_modules.segment.prose import unwrap
 from data_modules.settings import Layout
 from data_modules.sources.code import is_code
+from data_modules.sources.reading import plain
 
 CHAT_COLUMNS = {"messages", "conversations", "conversation", "chat", "dialog", "dialogue", "turns", "utterances"}
 _ROLE_KEYS = {"role", "from", "speaker", "author", "sender"}
@@ -20,7 +21,7 @@ _QUOTED_TURNS = re.compile(r"\s*\[\s*\{")
 
 
 def _by_plain_keys(item: Mapping[str, Any]) -> dict[str, Any]:
-    return {key.strip().casefold(): value for key, value in item.items()}
+    return {plain(key): value for key, value in item.items()}
 
 
 def is_chat(value: Any, role_keys: set[str] = _ROLE_KEYS) -> bool:
@@ -54,7 +55,7 @@ def strings_in(name: str, value: Any) -> Iterator[tuple[str, str]]:
 
 def layout_of_lists(column: str, sample: list[Any]) -> Layout | None:
     """What the items of a column's lists are, by its name or its first cells. None means that they are paragraphs."""
-    names = column.strip().casefold().split(".")
+    names = plain(column).split(".")
     if CHAT_COLUMNS.intersection(names) or any(map(is_chat, sample)):
         return "chat"
     lists = [cell for cell in sample if isinstance(cell, list)]

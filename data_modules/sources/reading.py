@@ -110,6 +110,11 @@ def read_lines(file: File, reading: Reading, longest: int | None = None) -> Iter
             ) from None
 
 
+def plain(name: str) -> str:
+    """The name of a column or key, as it is compared."""
+    return name.strip().casefold()
+
+
 def _choose_encoding(file: File, reading: Reading) -> str:
     import chardet  # here, like pyarrow, so that the worker processes start without it
 

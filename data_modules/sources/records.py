@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import IO, Any
 
-from data_modules.sources.columns import FileRow, PlacedText, cell, is_wanted, plain, select_column
+from data_modules.sources.columns import FileRow, PlacedText, cell, is_wanted, select_column
 from data_modules.sources.lists import CHAT_COLUMNS, is_chat
-from data_modules.sources.reading import File, Reading, read_lines
+from data_modules.sources.reading import File, Reading, plain, read_lines
 from data_modules.sources.tables import csv_rows
 from hrope.core.errors import HropeError
 

@@ -10,8 +10,8 @@ from statistics import mode
 from typing import Literal
 
 from data_modules.segment.document import Notes
-from data_modules.sources.columns import FileRow, is_wanted, plain
-from data_modules.sources.reading import File, Reading, read_lines
+from data_modules.sources.columns import FileRow, is_wanted
+from data_modules.sources.reading import File, Reading, plain, read_lines
 from hrope.core.errors import HropeError
 
 _DELIMITERS = ",;\t|"

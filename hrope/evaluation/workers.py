@@ -10,8 +10,8 @@ from joblib.externals.loky import ProcessPoolExecutor
 from hrope.core.devices import choose_device, cuda_devices
 from hrope.core.processes import asked_threads, serve
 from hrope.core.threads import sharing_cores
-from hrope.evaluation.groups import partition
 from hrope.evaluation.measurement import MissingPart, Task, measure_missing, missing_parts
+from hrope.runs.differences import partition
 
 log = logging.getLogger("hrope")
 

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from hrope.config import ModelSettings
 from hrope.core.errors import HropeError
 from hrope.core.plugins import Plugin
-from hrope.model.base_models import _folder_revision, load, pinned_options
+from hrope.model.base_models import folder_revision, load, pinned_options
 from hrope.model.build import build_model
 from hrope.model.decoder import Decoder
 
@@ -55,5 +55,5 @@ def build_decoder(description: dict[str, Any], settings: ModelSettings) -> Decod
         config.save_pretrained(folder)
         zeros = {name: torch.zeros(()).expand(shape) for name, shape in shapes.items()}
         torch.save(zeros, Path(folder, "pytorch_model.bin"))
-        blank = {"source": folder, "revision": _folder_revision(Path(folder)), "train_base": True}
+        blank = {"source": folder, "revision": folder_revision(Path(folder)), "train_base": True}
         return build_model(settings.model_copy(update={"graft": settings.graft.model_copy(update=blank)}), *arguments)

@@ -64,7 +64,7 @@ def pinned_options(graft: GraftSettings) -> dict[str, Any]:
             f"The base model {folder} is gone. Put it back, or write its new place into the run's run.json, "
             "at config.model.graft.source."
         )
-    if _folder_revision(folder) != graft.revision:
+    if folder_revision(folder) != graft.revision:
         raise HropeError(
             f"The base model in {folder} has changed: its files no longer have the hash {graft.revision}, so the "
             "grafted weights would not fit them. Restore those files, or train again."
@@ -94,7 +94,7 @@ def fetch_weights(graft: GraftSettings) -> None:
                 download(shard)
 
 
-def _folder_revision(folder: Path) -> str:
+def folder_revision(folder: Path) -> str:
     return digest(folder_content(folder))[:40]
 
 
@@ -113,7 +113,7 @@ def with_base(settings: TrainSettings, pin: bool = True) -> TrainSettings:
     corpus, start = settings.corpus, graft.start_token
     if pin:
         # The Hub's client keeps a file in a folder that is named after the commit.
-        revision = revision or _folder_revision(folder) if folder.is_dir() else config.parent.name
+        revision = revision or folder_revision(folder) if folder.is_dir() else config.parent.name
         corpus = corpus.model_copy(update={"tokenizer": str(_tokenizer_file(source, revision))})
         start = start_token(corpus.tokenizer) if start == "auto" else start
     if isinstance(start, int) and start >= shape.vocab_size:

@@ -27,6 +27,7 @@ from hrope.stats.intervals import Term, as_share
 
 OUT_OF_REACH = Flag("out_of_reach", "the encoding has no positions for the examples of size {}")
 _TOKENS_AT_ONCE = 4096
+_BY_SIZE = "accuracy", "exact_match", "accuracy_minus_chance", "chance"
 
 
 class TaskAnswers(Measurement):
@@ -91,13 +92,17 @@ class TaskAccuracy(Analysis):
                 "accuracy_minus_chance": [Term(right - guessed, answers)],
             }[quantity]
 
-        for size, quantity in product(SIZES, (*self.titles, "chance")):
-            rows = list(mean_rows(study, groups, quantity, own := partial(terms, size, quantity)))
-            for pair in pairs if quantity in ("accuracy", "exact_match") else ():
+        def mean_terms(subject: Subject) -> list[Term]:
+            return [term._replace(factor=1 / len(SIZES)) for size in SIZES for term in terms(size, "accuracy", subject)]
+
+        for size, quantity in (*product(SIZES, _BY_SIZE), (None, "mean_accuracy")):
+            own = mean_terms if size is None else partial(terms, size, quantity)
+            rows = list(mean_rows(study, groups, quantity, own))
+            for pair in pairs if "chance" not in quantity else ():
                 rows += gap_rows(study, [pair], f"{quantity}_gap", own, *control_flags(pair, "paragraph"))
             for row in rows:
                 if np.isnan(row.estimate.value):
-                    row = replace(row, status="not_applicable", flags=(OUT_OF_REACH(size),))
+                    row = replace(row, status="not_applicable", flags=(OUT_OF_REACH(size or SIZES[-1]),))
                 is_difference = len(row.groups) > 1 or "_minus_" in quantity
                 yield replace(row, x=size, estimate=as_share(row.estimate, is_difference))
 

@@ -1,10 +1,15 @@
 """hrope-check: audit a position encoding."""
 
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from hrope.cli.arguments import command, parse_arguments, quoted
 from hrope.cli.compose import compose, refuse_idle_settings, train_settings
 from hrope.core.errors import HropeError
+
+if TYPE_CHECKING:
+    from hrope.config import ModelSettings
+    from hrope.encodings.build import Maker
 
 USAGE = """Audit a position encoding for leaks and other faults, and measure its cost. A fault gives the exit code 1.
 
@@ -34,20 +39,30 @@ def main(argv: list[str]) -> int:
     refuse_idle_settings(arguments, config)
     model = train_settings(config, arguments.overrides).model
 
-    from hrope.encodings.audit import audit  # here, so that --help stays quick
-    from hrope.encodings.audit.calls import place
-    from hrope.encodings.build import encoding_maker, shape_of
+    print(audit_of(model, model.encoding.target if model.encoding and config.encoding else model.name))
+    return 0
 
-    name = model.encoding.target if model.encoding and config.encoding else model.name
+
+def audit_of(model: "ModelSettings", name: str) -> str:
+    """The report on a model's encoding. A fault raises an HropeError."""
+    from hrope.encodings.audit import audit  # here, so that --help stays quick
+    from hrope.encodings.build import shape_of
+
+    return str(audit(imported(model, name), shape_of(model), name))
+
+
+def imported(model: "ModelSettings", name: str) -> "Maker":
+    """What makes a model's encoding. An error in the user's module is reported with its line."""
+    from hrope.encodings.audit.calls import place
+    from hrope.encodings.build import encoding_maker
+
     try:
-        make = encoding_maker(model)
+        return encoding_maker(model)
     except (Exception, SystemExit) as error:  # whatever the user's module raises while it is imported
         cause = error.__cause__ or error
         if not place(cause):
             raise
         raise HropeError(f"Importing {name} raises {type(cause).__name__}{place(cause)}: {cause}") from None
-    print(audit(make, shape_of(model), name))
-    return 0
 
 
 def _names_one(setting: str) -> bool:

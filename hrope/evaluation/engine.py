@@ -18,7 +18,7 @@ from hrope.evaluation.groups import Group
 from hrope.evaluation.held_out import share_documents
 from hrope.evaluation.measurement import Task
 from hrope.evaluation.plots import Palette
-from hrope.evaluation.rows import COLUMNS, NOT_APPLICABLE, ResultRow
+from hrope.evaluation.rows import BLANK, COLUMNS, NOT_APPLICABLE, ResultRow
 from hrope.evaluation.study import Study
 from hrope.evaluation.tuning import tune
 from hrope.evaluation.verdicts import Question, judge
@@ -53,7 +53,7 @@ class Results:
     @property
     def search(self) -> pd.DataFrame:
         """Under `tune=`, the rows of results.csv for each model's validation loss at each value."""
-        return _frame(_search_records(self.study))
+        return search_rows(self.study)
 
     @property
     def table(self) -> pd.DataFrame:
@@ -103,6 +103,16 @@ def evaluate(settings: EvaluateSettings, analyses: Mapping[str, Analysis], by_de
     return Results(rows, earlier_rows, findings, study, training, runs, palette, notices, left_out, settings)
 
 
+def measured_rows(study: Study, analyses: Mapping[str, Analysis], devices: list[str]) -> pd.DataFrame:
+    """Measure what is missing, and return the analyses' rows without verdicts, for a caller with its own questions."""
+    measure_all(list(_tasks(study, analyses)), devices)
+    return _frame(_records(study, analyses))
+
+
+def search_rows(study: Study) -> pd.DataFrame:
+    return _frame(_search_records(study))
+
+
 def _applicable(groups: list[Group], analysis: Analysis) -> list[Group]:
     return [group for group in groups if analysis.obstacle(group.first) is None]
 
@@ -135,11 +145,9 @@ def _records(study: Study, analyses: Mapping[str, Analysis]) -> Iterator[dict[st
 
 
 def _search_records(study: Study) -> Iterator[dict[str, object]]:
-    numbers = "step x value ci_low ci_high n_documents n_seeds layer boot_low boot_high p_value p_holm"
-    blank = dict.fromkeys(COLUMNS, "") | dict.fromkeys(numbers.split(), math.nan)
     for search, trial in ((each, trial) for each in study.searches for trial in each.trials):
         (value, *others), status = trial.values.values(), search.status(trial)
-        record = blank | {
+        record = BLANK | {
             **{"analysis": "tune", "corpus": search.corpus, "model": search.model, "split": "validation", "unit": NATS},
             **{"variant": trial.name, "x": value if type(value) in (int, float) and not others else math.nan},
             **{"value": search.loss(trial) if status == "ok" else math.nan, "status": status},

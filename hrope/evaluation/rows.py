@@ -17,6 +17,8 @@ COLUMNS = (
     *("n_documents", "n_seeds", "status", "control", "axis", "layer", "interval", "boot_low", "boot_high"),
     *("split", "note", "variant", "baseline", "unit", "question", "verdict", "p_value", "p_holm"),
 )
+_NUMBERS = "step x value ci_low ci_high n_documents n_seeds layer boot_low boot_high p_value p_holm"
+BLANK: dict[str, object] = {column: math.nan if column in _NUMBERS.split() else "" for column in COLUMNS}
 
 
 @dataclass(frozen=True)

@@ -90,7 +90,7 @@ class Search:
                 edges[key] = "lowest" if best == min(grid) else "highest"
         return edges
 
-    def caveats(self) -> Iterator[str]:
+    def caveats(self, of_edges: bool = True) -> Iterator[str]:
         who, best = f"{self.model} on {self.corpus}", self.best
         if waiting := [trial.name for trial in self.trials if trial.unfinished]:
             yield f"the search of {who} is incomplete: it has unfinished runs at {' and '.join(waiting)}"
@@ -104,7 +104,7 @@ class Search:
                 "seeds that chose a best value are measured too, which flatters it: "
                 f"{_FRESH_SEEDS} or more fresh seeds at that value would replace them"
             )
-        for key, end in self.edges.items():
+        for key, end in self.edges.items() if of_edges else ():
             yield f"the best {key} of {who} is the {end} that was tried, so a better one may lie beyond the grid"
         if len(self.lowest) > 1:
             tied = " and ".join(trial.name for trial in self.lowest)

@@ -35,6 +35,13 @@ class Question:
     more: str = MORE_TEXT  # the settings that give more data
     main: bool = True  # whether it belongs among the report's first findings
     at: tuple[float, ...] = ()  # the values of x that it is about; by default, any
+    opposite: str = ""  # a quantity for which the other side says yes, as an accuracy does beside losses
+
+    def verdict(self, quantity: str, value: float, corrected_p: float) -> Verdict:
+        if corrected_p >= 1 - LEVEL:
+            return "not significant"
+        side = "below" if (value < self.null) != (quantity == self.opposite) else "above"
+        return "yes" if self.yes in ("either side", side) else "no"
 
     def shown(self, rows: Iterable[TableLine]) -> list[TableLine]:
         """Those of an analysis's rows that stand under this question, in order."""
@@ -76,7 +83,7 @@ def judge(rows: pd.DataFrame, questions: Iterable[Question]) -> pd.DataFrame:
         corrected = dict(zip(tested, holm(np.array(list(tested.values()))), strict=True))
         for row in answers:
             p_value, p_holm = tested.get(row.Index, np.nan), corrected.get(row.Index, np.nan)
-            verdict, flags = _obstacle(question, row) or (_verdict(question, row.value, p_holm), ())
+            verdict, flags = _obstacle(question, row) or (question.verdict(row.quantity, row.value, p_holm), ())
             excludes = row.ci_low > question.null or row.ci_high < question.null
             flags = (*row.flags, *flags, *[CORRECTED(len(tested))] * bool(excludes and p_holm >= 1 - LEVEL))
             found = {"question": question.text, "verdict": verdict, "p_value": p_value, "p_holm": p_holm}
@@ -92,9 +99,3 @@ def _obstacle(question: Question, row: TableLine) -> tuple[Verdict, tuple[Flag, 
     lacks_text = row.status != "no_well" and (np.isnan(row.value) or np.isnan(row.p))
     advice = (ONE_SEED,) * row.needs_seeds + (TOO_LITTLE(question.more),) * bool(lacks_text)
     return ("too little data", advice) if advice else None
-
-
-def _verdict(question: Question, value: float, p: float) -> Verdict:
-    if p >= 1 - LEVEL:
-        return "not significant"
-    return "yes" if question.yes in ("either side", "below" if value < question.null else "above") else "no"

@@ -58,6 +58,12 @@ def _run_key(settings: TrainSettings) -> str:
 
 
 def run(jobs: list[tuple[str, TrainSettings]]) -> int:
+    """Train the named jobs, print the closing table, and give the exit code."""
+    return print_outcomes([name for name, _ in jobs], *train_all(jobs))
+
+
+def train_all(jobs: list[tuple[str, TrainSettings]]) -> tuple[list[Outcome], int]:
+    """Return each job's outcome, and the signal that stopped the sweep, or 0."""
     look_for_gpus_without_cuda()
     torch.set_num_threads(1)  # a forked job would hang in a thread pool that this process had started
     at_once = min(len(jobs), *(room_for(settings) for _, settings in jobs))
@@ -80,7 +86,7 @@ def run(jobs: list[tuple[str, TrainSettings]]) -> int:
                 if outcome:
                     outcomes[number] = outcome
                     del running[slot]
-    return print_outcomes([name for name, _ in jobs], outcomes, stop.signal)
+    return outcomes, stop.signal
 
 
 class _Display:

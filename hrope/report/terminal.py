@@ -39,9 +39,14 @@ def _report(results: Results, shown: list[Block]) -> Iterator[str]:
         yield from (*_lines(search.table(results)), "")
     own = (table for analysis, findings in results.findings for table in analysis.tables(findings))
     for table in [findings_table(results, shown)] if shown else own:
-        yield from (*_lines(table), *(wrapped(note, "", "    ") for note in table.notes))
+        yield from table_lines(table)
     for named, why in (row for row in not_applicable(results).rows if isinstance(row, list)):
         yield wrapped(f"Not applicable to {named}. {why}", "", "    ")
+
+
+def table_lines(table: Table) -> Iterator[str]:
+    """A table for the terminal, with its notes below it."""
+    yield from (*_lines(table), *(wrapped(note, "", "    ") for note in table.notes))
 
 
 def _lines(table: Table) -> Iterator[str]:

@@ -18,7 +18,7 @@ from hrope.training.precision import choose_precision
 
 _CPU_TOKENS, _GPU_TOKENS = 4096, 16_384  # in a micro-batch at width 512
 USABLE_MEMORY = 0.7  # the rest is for the loss's chunks, the allocator and the driver
-_DTYPES = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+DTYPES = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 H100_FLOPS, H100_FLOAT32_FLOPS = 989.4e12, 67e12
 # The maker's dense FLOP/s in half precision, by the GPU's whole name. Lightning's table matches parts of names,
 # and so takes an L40S for an L4, and an RTX A4000 for an A40.
@@ -111,7 +111,7 @@ def fits_in_memory(size: int, device: torch.device) -> bool:
 def matmul_flops(device: torch.device, precision: str) -> float:
     """The FLOP/s of a large matrix product on one device: the practical peak, measured now."""
     size = 8192 if device.type != "cpu" else 1024 if torch.get_num_threads() > 1 else 512
-    matrix = torch.ones(size, size, device=device, dtype=_DTYPES[precision])
+    matrix = torch.ones(size, size, device=device, dtype=DTYPES[precision])
     seconds = []
     for _ in range(4):
         started = time.perf_counter()

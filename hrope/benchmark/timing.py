@@ -1,0 +1,59 @@
+"""Time training steps, for the benchmark's cost and for each arm's speed."""
+
+import math
+import time
+from collections.abc import Callable
+from statistics import fmean, median
+
+import torch
+
+from hrope.benchmark.plan import BASELINE, Entry
+from hrope.stats.intervals import Estimate, across_seeds
+from hrope.training.hardware import DTYPES, choose_hardware, micro_batch_size
+from hrope.training.optimizer import build_optimizer
+from hrope.training.parts import build_parts
+
+_FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS_FOR_EACH_ARM = 3, 20, 2
+_OVERHEAD = 1.15  # a run's time over that of its bare steps: it also starts, validates and saves
+
+
+def _step_timer(entry: Entry) -> Callable[[], float]:
+    """Return a function that takes one uncompiled training step of a new model, and gives its seconds."""
+    job = entry.search[0]
+    hardware = choose_hardware(job.settings)
+    module, data = build_parts(job, micro_batch_size(job.settings, hardware), world_size=1)
+    model, dtype = module.model.to(hardware.device).train(), DTYPES[hardware.precision]
+    optimizer = build_optimizer(model, job.settings.optim)
+
+    def step() -> float:
+        started = time.perf_counter()
+        for index in range(data.plan.accumulation):
+            with torch.autocast(hardware.accelerator, dtype, enabled=dtype != torch.float32):
+                loss = model.loss(*(tensor.to(hardware.device) for tensor in data.training[index][:3]))
+            loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        loss.item()  # waits for a GPU
+        return time.perf_counter() - started
+
+    step()  # the first one allocates
+    return step
+
+
+def seconds_left(entry: Entry) -> float:
+    """How long the runs that an entry still lacks would take, one after another."""
+    if not (runs := entry.runs_left()):
+        return 0.0
+    step = _step_timer(entry)
+    return runs * entry.settings.steps * median(step() for _ in range(_FEWEST_ROUNDS)) * _OVERHEAD
+
+
+def speeds(entries: list[Entry]) -> dict[str, Estimate]:
+    """Each arm's steps a second over RoPE's, with an interval over rounds in which all arms take a step in turn."""
+    timers, rounds = {entry.arm.name: _step_timer(entry) for entry in entries}, list[dict[str, float]]()
+    while len(rounds) < _FEWEST_ROUNDS or (
+        len(rounds) < _MOST_ROUNDS and sum(fmean(own.values()) for own in rounds) < _SECONDS_FOR_EACH_ARM
+    ):
+        rounds.append({name: step() for name, step in timers.items()})
+    logs = {name: across_seeds([math.log(own[BASELINE] / own[name]) for own in rounds]) for name in timers}
+    return {name: Estimate(math.exp(e.value), math.exp(e.low), math.exp(e.high)) for name, e in logs.items()}

@@ -1,0 +1,179 @@
+"""hrope-benchmark: its arms, its search, and its verdicts on a planted winner."""
+
+import json
+import re
+import shutil
+import signal
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+from helpers import Commands, manifest, wait_for
+from hrope.benchmark import report
+from hrope.cli.arguments import parse_arguments
+from hrope.cli.benchmark import DEFAULTS, Request
+from hrope.core.errors import HropeError
+from hrope.evaluation.rows import COLUMNS
+
+IDEAS = """
+import torch
+import hrope
+
+def first_of_paragraph(rng, size):
+    "No token marks the boundary, so only a model with the true labels can know which token opens the paragraph."
+    lengths = rng.integers(2, 5 * size, 2)
+    first, second = (rng.integers(1, 9, n).tolist() for n in lengths)
+    return [first, [*second, 0, second[0]]], [len(first) + len(second) + 1]
+
+class ReadsFirst(hrope.Encoding):
+    "Sends all attention to the first token of the query's paragraph."
+    axes = ("paragraph",)
+
+    def bias(self, coords):
+        paragraph = coords["paragraph"]
+        opens = torch.cat((torch.ones_like(paragraph[:, :1]), paragraph.diff()), dim=1) != 0
+        return 20.0 * (opens[:, None, :] & (paragraph[:, :, None] == paragraph[:, None, :]))[:, None]
+
+class Flat(hrope.encodings.Rope):
+    pass
+
+class Leaks(hrope.Encoding):
+    def rotate(self, q, k, x, coords):
+        return q + q.roll(-1, dims=2), k
+"""
+SMALL = "model.layers=1", "model.width=16", "optim.warmup_steps=2", "batch_size=16"
+RATES = 1e-6, 0.02
+PLANTED = (
+    *("encoding=ideas.ReadsFirst", "task=ideas.first_of_paragraph", "corpus=null", "steps=30", *SMALL),
+    *(f"optim.lr={RATES[0]},{RATES[1]}", "validate_every=30", "validation_windows=64"),
+)
+
+
+def read(folder):
+    table = pd.read_csv(folder / "reports/benchmark/results.csv")
+    return table.fillna(dict.fromkeys(("run", "control", "verdict", "question"), ""))
+
+
+@pytest.fixture(scope="module")
+def planted(tmp_path_factory):
+    """A benchmark that was stopped during its search and continued, with the output of both commands."""
+    cli = Commands(folder := tmp_path_factory.mktemp("benchmark"))
+    (folder / "ideas.py").write_text(IDEAS)
+    try:
+        stopped = cli("benchmark", *PLANTED)
+        wait_for(lambda: any(folder.glob("benchmark_runs/*/last.safetensors")) or not stopped.process.is_alive())
+        stopped.process.terminate()
+        assert stopped.code == 128 + signal.SIGTERM, stopped.output
+        return folder, stopped.output, cli("benchmark", *PLANTED).succeeded()
+    finally:
+        cli.end_all()
+
+
+def test_a_planted_winner_is_found_and_its_control_is_not(planted):
+    folder, first, second = planted
+    assert first.index("no fault found") < first.index("15 runs") < first.index("Search")
+    assert 0 < int(re.search(r"(\d+) are left", " ".join(second.split()))[1]) < 15
+
+    table = read(folder)
+    assert tuple(table.columns) == COLUMNS
+    gaps = table.query("verdict != ''").set_index(["model", "control"])
+    assert set(gaps["quantity"]) == {"mean_accuracy_gap"} and set(gaps["n_seeds"]) == {3}
+    assert gaps["verdict"]["ReadsFirst", "rope"] == gaps["verdict"]["ReadsFirst", "random_ReadsFirst"] == "yes"
+    assert gaps["verdict"]["random_ReadsFirst", "rope"] != "yes" and len(gaps) == 3
+    assert re.search(r"\n  ReadsFirst +0\.02\* .*\n    less rope +\+0\.\d+ \[.*\] .* better\n", second)
+    assert all((folder / "reports/benchmark" / name).stat().st_size for name in ("figures/benchmark.png", "tables"))
+
+    # The score is the mean over the sizes and the fresh seeds, and never holds the seed of the search.
+    runs = {path.name: manifest(path)["config"] for path in (folder / "benchmark_runs").iterdir()}
+    trained = sorted((config["seed"], config["optim"]["lr"]) for config in runs.values())
+    assert trained == sorted(3 * [*((100, rate) for rate in RATES), *((seed, RATES[1]) for seed in range(3))])
+    each = table.query("quantity == 'accuracy' and run != ''")
+    assert {runs[name]["seed"] for name in each["run"]} == {0, 1, 2}
+    scores = table.query("quantity == 'mean_accuracy' and run == ''").set_index("model")["value"]
+    assert scores.to_dict() == pytest.approx(each.groupby("model")["value"].mean().to_dict())
+    assert scores["ReadsFirst"] > 0.9 > 0.5 > scores["rope"]
+    counted = {config["model"]["name"] for config in runs.values()}, table.query("quantity == 'parameters'")["value"]
+    assert counted[0] == {"rope", "hierarchical", "random_axial"}
+    assert set(counted[1]) == {manifest(folder / "benchmark_runs" / name)["parameters"] for name in runs}
+
+
+def test_finished_runs_are_reused_and_a_diverged_learning_rate_is_not_chosen(planted, cli, tmp_path):
+    shutil.copytree(planted[0], tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".log*"))
+    for path in tmp_path.glob("benchmark_runs/random_axial-*-seed100-*"):
+        diverged = {"status": "failed", "error": "The validation loss was no longer finite at step 4"}
+        (path / "run.json").write_text(json.dumps(manifest(path) | diverged))
+    before = {path: path.stat().st_mtime_ns for path in tmp_path.glob("benchmark_runs/*/*.safetensors")}
+    output = cli("benchmark", *PLANTED).succeeded()
+    assert before == {path: path.stat().st_mtime_ns for path in tmp_path.glob("benchmark_runs/*/*.safetensors")}
+    assert "none is left" in " ".join(output.split()) and re.search(r"random_ReadsFirst +diverged", output)
+    now, then = (read(f).query("model == 'ReadsFirst' and control == 'rope'")["value"] for f in (tmp_path, planted[0]))
+    assert now.tolist() == then.tolist() and "random_ReadsFirst" not in set(read(tmp_path)["control"])
+
+
+def test_on_text_the_losses_are_corrected_as_one_family(cli, tmp_path, prose):
+    text = "task=null", "corpus=text", f"corpus.path={prose}", "scale=tiny", "model.context=32", "steps=3", *SMALL
+    few = "optim.lr=0.001,0.01", "seed=0,1", "evaluation.max_documents=12", "validation_windows=4"
+    output = cli("benchmark", "model=nope,learned", *text, *few, "out=reports/benchmark").succeeded()
+    table = read(tmp_path)
+    tested = table.dropna(subset="p_value").sort_values("p_value")
+    pairs = {("nope", "loss_gap"), ("nope", "loss_beyond_gap"), ("learned", "loss_gap")}
+    assert set(zip(tested["model"], tested["quantity"], strict=True)) == pairs and "3 with RoPE" in output
+    by_hand = np.maximum.accumulate(tested["p_value"] * [3, 2, 1]).clip(upper=1)
+    assert tested["p_holm"].tolist() == pytest.approx(by_hand.tolist())
+    assert re.search(r"learned +\S+ +not applicable", output) and "no such position" in output
+    losses = table.query("analysis == quantity == 'loss' and run != ''").groupby("model")["value"].agg(list)
+    gap = tested.query("model == 'learned'").iloc[0]
+    assert gap.value == pytest.approx(np.mean(losses["learned"]) - np.mean(losses["rope"]))
+    assert gap.ci_high - gap.value >= stats.sem(np.subtract(losses["learned"], losses["rope"]))
+
+
+@pytest.mark.parametrize(("quantity", "higher", "lower"), [("mean_accuracy", "yes", "no"), ("loss", "no", "yes")])
+def test_better_means_a_higher_accuracy_but_a_lower_loss(quantity, higher, lower):
+    for question in report.QUESTIONS:
+        verdicts = [question.verdict(f"{quantity}_gap", *case) for case in ((1, 0.01), (-1, 0.01), (1, 0.051))]
+        assert verdicts == [higher, lower, "not significant"]
+
+
+def test_a_leak_stops_it_before_any_training(cli, tmp_path):
+    (tmp_path / "ideas.py").write_text(IDEAS)
+    assert "later" in cli("benchmark", "encoding=ideas.Leaks", "task=copy", "corpus=null").failed()
+    assert not (tmp_path / "benchmark_runs").exists() and not (tmp_path / "reports").exists()
+
+
+@pytest.fixture
+def entries(tmp_path, monkeypatch):
+    (tmp_path / "arm_ideas.py").write_text(IDEAS)
+    monkeypatch.syspath_prepend(tmp_path)
+    base = [word for word in DEFAULTS if not word.startswith("out=")], ["task=copy", "corpus=null", "seed=0,1"]
+    return lambda *words: Request(parse_arguments(["-m", *base[0], *base[1], "optim.lr=0.1,0.2", *words])).entries()
+
+
+def test_an_encodings_own_settings_reach_only_it_and_all_others_reach_every_arm(entries):
+    found = entries("encoding=arm_ideas.Flat", "+model.encoding.base=50,500", "model=rope_2d", "model.layers=3")
+    models = {entry.arm.name: entry.settings.model for entry in found}
+    assert list(models) == ["rope", "Flat [base=50]", "Flat [base=500]", "rope_2d", "random_rope_2d"]
+    assert [model.encoding and model.encoding.model_extra["base"] for model in models.values()] == [
+        *(None, 50, 500, 100, 100)
+    ]
+    assert {model.layers for model in models.values()} == {3}
+    assert [entry.arm.control for entry in found] == ["", "", "", "random_rope_2d", ""]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ((), "Name an encoding"),
+        (("model=rope",), "is the baseline"),
+        (("model=fox", "task=null"), "nothing to train on"),
+        (("model=fox", "steps=1,2"), "give it one value"),
+        (("model=fox", "graft=x"), "has no setting graft"),
+        (("model=fox", "optim.lr=0.1"), "two learning rates"),
+        (("model=fox", "seed=0,100"), "without the search's 100"),
+        (("model=rope", "model.axes.token.base=10000"), "would be the same runs"),
+    ],
+)
+def test_a_trial_that_would_mislead_is_refused(entries, words, message):
+    with pytest.raises(HropeError, match=message):
+        entries(*words)

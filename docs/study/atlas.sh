@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The atlas of docs/results.md: the quick start on nine corpora, in 72 runs. Stop it at any time and start it again.
+# The atlas of docs/results.md: the quick start on nine corpora, in 75 runs. Stop it at any time and start it again.
 # Usage: atlas.sh <folder with wikitext-2/, openwebtext/ and genres/>
 set -euo pipefail
 data=$1
@@ -22,6 +22,11 @@ prepare openwebtext corpus=openwebtext "paths.openwebtext=$data/openwebtext"
 train 'corpora=[stores/python_stdlib,stores/wikitext2,stores/openwebtext]' model=hierarchical,random_axial,periodic_axial,rope
 evaluate paper 'runs=[runs/atlas/*-python_stdlib-*,runs/atlas/*-wikitext2-*,runs/atlas/*-openwebtext-*]' \
   'analysis=[loss,well,interventions,shuffle,substitution]'
+
+# Added after we had seen those: does the control's depth across true boundaries come from its true sentence index?
+train corpora=stores/python_stdlib model=random_axial model.axes.sentence.rule=constant run_root=runs/sentences
+evaluate sentences 'runs=[runs/atlas/random_axial-python_stdlib-*,runs/sentences]' 'analysis=[loss,well]' \
+  compare=model.axes.sentence.rule baseline=real
 
 # Six further genres, with the random control alone.
 for genre in meetings:auto novels-en:auto novels-fr:auto science:auto rfcs:markdown laws-de:markdown; do

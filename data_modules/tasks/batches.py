@@ -16,6 +16,7 @@ from hrope.core.errors import HropeError
 from hrope.core.seeds import derive_rng
 
 _CHECKED_FIRST = 100_000  # training examples; any later ones are checked when they are drawn
+_KEPT_TOKENS = 2_000_000  # of those examples, so that a short run need not draw them twice
 _MOST_DRAWS = 1000  # for one example that fits the context
 
 
@@ -52,12 +53,17 @@ class TaskMicroBatches(Dataset[TaskBatch]):
 
     def __init__(self, task: str, feed: Feed, plan: BatchPlan) -> None:
         self.task, self.feed, self.plan = task, feed, plan
+        self._kept: dict[int, list[Example]] = {}  # by step
 
     def __len__(self) -> int:
         return self.plan.steps * self.plan.accumulation
 
     def examples(self, step: int) -> list[Example]:
-        return step_examples(self.task, self.plan.seed, step, self.plan.batch_size, self.plan.context)
+        plan = self.plan
+        examples = self._kept.get(step) or step_examples(self.task, plan.seed, step, plan.batch_size, plan.context)
+        if (step + 1) * plan.batch_size * plan.context <= _KEPT_TOKENS:
+            self._kept[step] = examples
+        return examples
 
     def __getitem__(self, index: int) -> TaskBatch:
         plan, (step, part) = self.plan, divmod(index, self.plan.accumulation)

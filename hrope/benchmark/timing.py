@@ -14,7 +14,7 @@ from hrope.training.optimizer import build_optimizer
 from hrope.training.parts import build_parts
 
 _FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS_FOR_EACH_ARM = 3, 20, 2
-_OVERHEAD = 1.15  # a run's time over that of its bare steps: it also starts, validates and saves
+_OVERHEAD = 1.25  # a run's time over that of its bare steps: it also draws examples, validates and saves
 
 
 def _step_timer(entry: Entry) -> Callable[[], float]:

@@ -112,6 +112,13 @@ def test_finished_runs_are_reused_and_a_diverged_learning_rate_is_not_chosen(pla
     assert now.tolist() == then.tolist() and "random_ReadsFirst" not in set(read(tmp_path)["control"])
 
 
+def test_a_damaged_run_is_named_and_not_left_out(planted, cli, tmp_path):
+    shutil.copytree(planted[0], tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".log*"))
+    (damaged,) = tmp_path.glob("benchmark_runs/rope-*-seed1-*")
+    (damaged / "examples.zlib").write_bytes(b"")
+    assert f"{damaged.name} cannot be measured" in cli("benchmark", *PLANTED).failed()
+
+
 def test_on_text_the_losses_are_corrected_as_one_family(cli, tmp_path, prose):
     text = "task=null", "corpus=text", f"corpus.path={prose}", "scale=tiny", "model.context=32", "steps=3", *SMALL
     few = "optim.lr=0.001,0.01", "seed=0,1", "evaluation.max_documents=12", "validation_windows=4"

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 
 import pandas as pd
 
 from hrope.analyses import choose_analyses
 from hrope.benchmark.plan import BASELINE, TUNED, Entry
 from hrope.config import EvaluateSettings
+from hrope.core.errors import HropeError
 from hrope.evaluation.engine import measured_rows, search_rows
 from hrope.evaluation.groups import form_pairs
 from hrope.evaluation.rows import BLANK, COLUMNS, OF_THE_SEARCH
@@ -18,6 +20,7 @@ from hrope.evaluation.verdicts import CORRECTED, Question, judge
 from hrope.evaluation.workers import choose_devices
 from hrope.model.cost import parameter_count
 from hrope.runs.discovery import find_runs
+from hrope.runs.manifest import read_manifest
 from hrope.stats.intervals import Estimate
 from hrope.training.options import TrainerOptions
 
@@ -56,7 +59,11 @@ def _study(entries: list[Entry]) -> Study:
     device = TrainerOptions.of(trained).accelerator
     # The verdicts rest on the jackknife. The bootstrap over documents alone would only take minutes.
     settings = EvaluateSettings(tune=TUNED, device=device, cache_dir=trained.cache_dir, bootstrap_draws=0)
-    runs, searches = tune(*find_runs(list(map(str, arms)), "last", allow_code=True), settings)
+    usable, left_out = find_runs(list(map(str, arms)), "last", allow_code=True)
+    for folder, why in left_out.items():
+        if not read_manifest(Path(folder)).has_diverged:
+            raise HropeError(f"{folder} cannot be measured. {why} If you delete that folder, it is trained again.")
+    runs, searches = tune(usable, left_out, settings)
     for run in runs:
         arm = arms[run.folder.resolve()]
         controls = tuple(name for name in (BASELINE, arm.control) if name not in ("", arm.name))

@@ -3,4 +3,3 @@
 set -euo pipefail
 hrope-train +sweep=graft run_root=runs/graft probe_documents=0 logger=none
 hrope-evaluate runs=runs/graft out=reports/graft logger=none 'analysis=[loss,well,interventions]'
-hrope-evaluate 'runs=runs/graft/hierarchical-*-seed0-*' out=reports/graft_base logger=none 'analysis=[loss,well]' checkpoint=0

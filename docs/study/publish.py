@@ -1,4 +1,4 @@
-"""Write the tables and figures of docs/results.md and docs/pretrained.md from the CSV files in this folder.
+"""Write the tables and figures of docs/leaderboard.md, results.md and pretrained.md from the CSV files in this folder.
 
 Given the `reports` folder that the scripts here wrote, first take the results that it has.
 """
@@ -13,33 +13,36 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from hrope.analyses.corpus_stats.atlas import scatter
+from hrope.benchmark.report import Scores
+from hrope.benchmark.report import figure as benchmark_figure
+from hrope.benchmark.scores import AGAINST_CONTROL, QUESTIONS, SCORES
 from hrope.evaluation.plots import RC, Palette, draw_curves, panels
-from hrope.evaluation.tables import estimate
+from hrope.evaluation.tables import estimate, p_value
+from hrope.evaluation.verdicts import CORRECTED
 from hrope.report import published
+from hrope.stats.intervals import holm
 
 HERE = Path(__file__).parent
-PAGES = HERE.parent / "results.md", HERE.parent / "pretrained.md"
+PAGES = [HERE.parent / f"{name}.md" for name in ("leaderboard", "results", "pretrained")]
 CORPORA = ("python_stdlib", "wikitext2", "openwebtext")  # in the order of the published figures
-REAL, RANDOM, UNROTATED = "hierarchical", "random_axial", "sentence_axial"
-BASE = "the base, before training"
+REAL, RANDOM, PERIODIC, UNROTATED = "hierarchical", "random_axial", "periodic_axial", "sentence_axial"
 
 _TABLE = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.S)
+_PARTS_CORRECTION = r"(; )?" + re.escape(CORRECTED.sentence).replace(r"\{\}", r"\d+")
 _UNSIGNED = re.compile(r"loss_[a-z]+$|loss$")
 _DEPTHS = r"loss_gap|(depth|gap)_(within|true)"
+_WELLS = _DEPTHS + r"|loss|u_star|u_min|gap(_u_min)?"
+_EDITS = r"(merge|split)(_true)?(_gap)?"
 _KEPT = {  # for each report, the quantities whose pooled rows are committed
-    "atlas": _DEPTHS
-    + r"|loss|u_star|u_min|gap(_u_min)?|repeat_well|lexical_excess|length_[a-z]+|more_.*|.*_by_.*_(rho|p|error)",
-    "steps": _DEPTHS,
-    "bases": rf"({_DEPTHS}|loss|u_star|gap)(_contrast)?",
-    "larger": _DEPTHS + "|loss",
-    "flat": "loss_gap",
-    "paper": r"(merge|split)(_true)?(_gap)?|depth_within_change(_gap)?|loss_(real|constant)|.*_minus_.*",
-    "planted": r"(loss|(depth|gap)_(within|true)|u_star)(_gap|_change|_contrast)*|repeat_well|length_mean|gap_by_.*",
+    "atlas": _WELLS + r"|repeat_well|lexical_excess|length_[a-z]+|.*_by_.*_(rho|p|error)",
+    "paper": rf"{_WELLS}|{_EDITS}|spread.*|(depth_within|u_star|u_min)_change(_gap)?|loss_(real|constant)|.*_minus_.*",
+    "sentences": r"(loss|depth_true)(_contrast)?",
+    "planted": r"loss_gap|gap_(within|true)|repeat_well",
+    "graft": rf"loss(_gap)?|{_EDITS}",
 }
+_KEPT_OF_BENCHMARK = r"((mean_)?accuracy|loss|loss_beyond.*)(_gap)?|chance|(best_)?validation_loss|parameters|speed"
 _PICTURED = "python_stdlib"
-_PARTS = {"gap": "Gap", "text": "Text's part", "coordinate": "Coordinate's part"}
 _PLANTED = (0, 0, 24), (0.4, 0.7, 24), (0.4, 0, 12), (0.4, 0, 24), (0.4, 0, 48), (0.8, 0, 24)
-_KEPT_OF_GRAFT = r"(loss|(u|depth|gap)_(within|true)|(merge|split)(_true)?)(_gap)?"
 _AGREEMENT = {
     "default": "nothing",
     "code_prefix": "a line of Python as the prefix",
@@ -73,13 +76,9 @@ def collect(reports: Path) -> None:
             pictured = table["quantity"].isin(["u_true", "u_within"]) & (table["corpus"] == _PICTURED)
             wanted = table["quantity"].str.fullmatch(quantities) | (pictured & (name == "atlas"))
             table[table["run"].isna() & wanted].to_csv(HERE / f"{name}.csv", index=False, float_format="%.5g")
-    if (reports / "graft_base").exists():
-        table = pd.concat(
-            [pd.read_csv(reports / n / "results.csv") for n in ("graft", "graft_base")], ignore_index=True
-        )
-        table["model"] = table["model"].mask(table["step"] == 0, BASE)
-        kept = table[table["run"].isna() & table["quantity"].str.fullmatch(_KEPT_OF_GRAFT)].convert_dtypes()
-        kept.to_csv(HERE / "graft.csv", index=False, float_format="%.5g")
+    for name, folders in {"leaderboard": "leaderboard/*", "convolution": "convolution"}.items():
+        for source in sorted(reports.glob(f"{folders}/results.csv"), key=lambda file: file.parent.name == _PICTURED):
+            _add_part(pd.read_csv(source), HERE / f"{name}.csv")
     if not (reports / "smollm2").exists():
         return
     parts = []
@@ -88,6 +87,24 @@ def collect(reports: Path) -> None:
         wanted = table["quantity"].str.startswith("agreement") if name.startswith("agreement") else True
         parts.append(table[table["run"].isna() & wanted])
     pd.concat(parts).to_csv(HERE / "pretrained.csv", index=False)
+
+
+def _add_part(part: pd.DataFrame, file: Path) -> None:
+    """Put one benchmark's rows in place of those of its task or corpus, and correct the verdicts for all the parts."""
+    is_score = part["quantity"].isin(SCORES)
+    wanted = part["quantity"].str.fullmatch(_KEPT_OF_BENCHMARK) & (part["run"].isna() | is_score)
+    table = part[wanted & ~((part["analysis"] == "length") & part["x"].notna())]
+    if file.exists():
+        earlier = pd.read_csv(file)
+        table = pd.concat([earlier[~earlier["corpus"].isin(part["corpus"])], table], ignore_index=True)
+    costs = table[table["analysis"] == "cost"]["corpus"].tolist()
+    table = table[(table["analysis"] != "cost") | (table["corpus"] == (_PICTURED if _PICTURED in costs else costs[-1]))]
+    table = table.assign(note=table["note"].astype("string").str.replace(_PARTS_CORRECTION, "", regex=True))
+    for question in QUESTIONS:
+        tested = table[(table["question"] == question.text) & table["p_value"].notna()]
+        table.loc[tested.index, "p_holm"] = corrected = holm(tested["p_value"].to_numpy())
+        table.loc[tested.index, "verdict"] = list(map(question.verdict, tested["quantity"], tested["value"], corrected))
+    table.convert_dtypes().to_csv(file, index=False, float_format="%.8g")
 
 
 class Results:
@@ -123,59 +140,74 @@ def _by_corpus(atlas: Results, columns: Mapping[str, tuple[str, str]]) -> str:
     return markdown(["Corpus", *columns], rows)
 
 
-def _predictors(atlas: Results) -> str:
-    def cell(part: str, statistic: str) -> str:
-        rho, p, error = (atlas.value(f"{part}_by_{statistic}_{measure}") for measure in ("rho", "p", "error"))
-        return f"{rho:+.2f} (p = {p:.2g}); {error:.3f}"
-
-    statistics = atlas.rows["quantity"].str.extract(r"^gap_by_(.*)_p$")[0].dropna()
-    rows = [[f"`{statistic}`", *(cell(part, statistic) for part in _PARTS)] for statistic in statistics]
-    rows.append(["none: the others' mean", *(f"{atlas.value(f'{part}_by_nothing_error'):.3f}" for part in _PARTS)])
-    return markdown(["Statistic", *_PARTS.values()], rows)
-
-
-def _larger(found: Results, columns: Mapping[str, tuple[str, str]]) -> str:
-    found.rows[["model", "shape"]] = found.rows["model"].str.extract(r"(\w+) \[(.*)\]")
-    columns = {"Loss": ("loss", REAL), **columns}
-    shapes = found.where(quantity="loss", model=REAL).sort_values("value", ascending=False)["shape"]
-    rows = ([shape, *(found.cell(q, model=model, shape=shape) for q, model in columns.values())] for shape in shapes)
-    return markdown(["Python", *columns], rows)
-
-
-def _losses(atlas: Results, flat: Results) -> str:
-    def cells(corpus: str) -> list[str]:
-        against_rope = flat.cell("loss_gap", corpus=corpus, control="rope") if corpus in CORPORA else "not run"
-        return [corpus, atlas.cell("loss_gap", corpus=corpus), against_rope]
-
-    return markdown(["Corpus", "Against random labels", "Against flat RoPE"], map(cells, _by_repeat_well(atlas)))
-
-
-def _bases(found: Results) -> str:
-    columns = {
-        "Control's depth": ("depth_within", RANDOM),
-        "Gap": ("gap_within", REAL),
-        "Gap in U*": ("gap", REAL),
-        "Loss gap": ("loss_gap", REAL),
-    }
-    found.rows[["model", "base"]] = found.rows["model"].str.extract(r"(\w+) \[paragraph.base=(\w+)")
-    rows = (
-        [base, str(step), *(found.cell(q, model=model, base=base, step=step) for q, model in columns.values())]
-        for base in ("100", "auto")
-        for step in sorted(set(found.rows["step"]))
-    )
-    return markdown(["Paragraph base", "Step", *columns], rows)
-
-
-def _beside_the_paper(*lines: tuple[Results, str, str, str]) -> str:
+def _beside_the_paper(found: Results, *lines: tuple[str, str, str]) -> str:
     """A line for each quantity, model and control, followed by the published figure where there is one."""
     rows = []
-    for found, quantity, model, control in lines:
+    for quantity, model, control in lines:
         cells = (found.cell(quantity, corpus=corpus, model=model, control=control) for corpus in CORPORA)
         rows.append([f"`{quantity}`", " less ".join(filter(None, (model, control))), *cells])
         for figure in published.FIGURES:
             if (figure.quantity, figure.model, figure.control) == (quantity, model, control):
                 rows.append(["", "published", *figure.values])
     return markdown(["Quantity", "Model", *CORPORA], rows)
+
+
+def _sentences(paper: Results, ablation: Results) -> str:
+    cases = {
+        "the true paragraphs and sentences (`hierarchical`)": (paper, REAL),
+        "random paragraphs, and the true sentences (`random_axial`)": (paper, RANDOM),
+        "random paragraphs, and no sentences": (ablation, f"{RANDOM} [sentence.rule=constant]"),
+        "neither (`rope`)": (paper, "rope"),
+    }
+    rows = (
+        [told, *(found.cell(quantity, corpus=_PICTURED, model=model) for quantity in ("depth_true", "loss"))]
+        for told, (found, model) in cases.items()
+    )
+    return markdown(["On Python, a model that is told", "Depth across the true boundaries", "Loss"], rows)
+
+
+def _scores(name: str) -> Scores:
+    return Scores(pd.read_csv(HERE / f"{name}.csv").fillna(dict.fromkeys(("run", "control", "verdict"), "")))
+
+
+def _leaderboard(scores: Scores) -> str:
+    """A line for each arm and a column for each score. A mark stands for a significant difference from RoPE."""
+
+    def cell(arm: str, corpus: str, quantity: str) -> str:
+        row, gaps = scores.one(model=arm, corpus=corpus, quantity=quantity), scores.gaps(arm, corpus, quantity)
+        mark = {"yes": " ▲", "no": " ▼"}.get(gaps[0].verdict, "") if gaps else ""
+        return f"{row.value:.{2 if quantity == 'mean_accuracy' else 3}f}{mark}" if row else "diverged"
+
+    def cost(arm: str) -> list[str]:
+        own, ropes = (scores.where(model=name, quantity="parameters")["value"].item() for name in (arm, "rope"))
+        return [f"{own - ropes:+,.0f}", f"{scores.where(model=arm, quantity='speed')['value'].item():.2f}"]
+
+    names = [{"loss": "Loss", "loss_beyond": "Loss beyond"}.get(q, f"`{corpus}`") for corpus, q in scores.titles]
+    rows = ([f"`{arm}`", *(cell(arm, *score) for score in scores.titles), *cost(arm)] for arm in scores.arms)
+    return markdown(["Encoding", *names, "Parameters", "Speed"], rows)
+
+
+def _against_controls(scores: Scores) -> str:
+    gaps = scores.where(question=AGAINST_CONTROL.text)
+    arms = list(gaps["model"].unique())
+
+    def cell(arm: str, corpus: str, quantity: str) -> str:
+        gap = scores.gaps(arm, corpus, quantity)[1]
+        return estimate(gap) + {"yes": " ▲", "no": " ▼"}.get(gap.verdict, "")
+
+    rows = ([title, *(cell(arm, *score) for arm in arms)] for score, title in scores.titles.items())
+    return markdown(["Score", *(f"`{arm}` less its control" for arm in arms)], rows)
+
+
+def _convolution(scores: Scores) -> str:
+    def line(arm: str) -> list[str]:
+        sizes = (f"{value:.2f}" for value in scores.where(model=arm, quantity="accuracy")["value"])
+        gaps = [(estimate(gap), p_value(gap.p_holm)) for gap in scores.gaps(arm, "flip_flop", "mean_accuracy")]
+        mean = estimate(scores.one(model=arm, quantity="mean_accuracy"), False)
+        return [f"`{arm}`", scores.learning_rate(arm, "flip_flop"), ", ".join(sizes), mean, *(gaps or [("", "")])[0]]
+
+    header = ["Encoding", "Learning rate", "At sizes 1, 2, 4", "Their mean", "Less `rope`'s", "Corrected p"]
+    return markdown(header, map(line, scores.arms))
 
 
 def _atlas_figure(atlas: Results) -> Figure:
@@ -198,20 +230,6 @@ def _atlas_figure(atlas: Results) -> Figure:
     return figure
 
 
-def _steps_figure(atlas: Results, steps: Results) -> Figure:
-    names = {"gap_within": "gap", "gap_true": "coordinate's part"}
-    palette, corpora = Palette(dict(zip(names.values(), (REAL, UNROTATED), strict=True))), _by_repeat_well(atlas)
-    figure, axes = panels(corpora, size=(3, 1.8))
-    for ax, corpus in zip(axes, corpora, strict=True):
-        ax.sharey(axes[0])
-        for quantity, name in names.items():
-            rows = steps.where(quantity=quantity, corpus=corpus).sort_values("step")
-            draw_curves(ax, rows.assign(x=rows["step"], model=name), palette, baseline=0)
-    axes[-2].set(xlabel="training step")
-    palette.legend(figure, names.values())
-    return figure
-
-
 def _geometry(models: Results) -> str:
     def cell(quantity: str, report: str, layer: int) -> str:
         return models.cell(quantity, False, report=report, **({} if quantity == "rank" else {"layer": layer}))
@@ -220,35 +238,20 @@ def _geometry(models: Results) -> str:
     return markdown(["Quantity", "SmolLM2-135M, layer 15", "pythia-70m, layer 3", "Published, Qwen2.5-3B"], rows)
 
 
-def _planted(found: Results, *quantities: tuple[str, dict[str, str]]) -> str:
-    rows = []
-    for case in _PLANTED:
-        corpus = "planted [strength={}, persistence={}, paragraph_words={}]".format(*case)
-        if len(found.where(quantity=quantities[-1][0], corpus=corpus)):
-            rows.append([*map(str, case), *(found.cell(q, True, corpus=corpus, **whose) for q, whose in quantities)])
-    header = (f"`{q}`" + "".join(f", {model}" for model in whose.values() if model) for q, whose in quantities)
-    return markdown(["Strength", "Persistence", "Words", *header], rows)
+def _planted(found: Results, *quantities: str) -> str:
+    corpus = "planted [strength={}, persistence={}, paragraph_words={}]".format
+    rows = ([*map(str, case), *(found.cell(q, corpus=corpus(*case)) for q in quantities)] for case in _PLANTED)
+    return markdown(["Strength", "Persistence", "Words", *(f"`{q}`" for q in quantities)], rows)
 
 
-def _planted_figure(found: Results) -> Figure:
-    labels = {"repeat_well": "repeat well of the text", "length_mean": "mean paragraph length, in tokens"}
-    rows = found.rows.assign(corpus=found.rows["corpus"].str.replace(r"[a-z_]+[ =]|[][]", "", regex=True))
-    figure, axes = panels(["", ""], size=(4.6, 3.3))
-    for ax, (name, label) in zip(axes, labels.items(), strict=True):
-        scatter(ax, rows[rows["quantity"] == name], rows[rows["quantity"] == "gap_within"])
-        ax.set(xlabel=label, ylabel="gap in depth")
-    return figure
+def _graft(found: Results, *quantities: str) -> str:
+    """A line for each control that `hierarchical` is set against."""
 
+    def cell(quantity: str, control: str) -> str:
+        return "".join(map(estimate, found.where(quantity=quantity, status="ok", control=control).itertuples()))
 
-def _graft(found: Results, column: str, names: Sequence[str], quantities: Sequence[str]) -> str:
-    """A line for each model, or for each control that `hierarchical` is set against."""
-
-    def cell(quantity: str, name: str) -> str:
-        rows = found.where(quantity=quantity, status="ok", **{column: name})
-        return "".join(estimate(row, quantity != "loss") for row in rows.itertuples())
-
-    lines = ([name, *(cell(quantity, name) for quantity in quantities)] for name in names)
-    return markdown([column.capitalize(), *(f"`{quantity}`" for quantity in quantities)], lines)
+    lines = ([control, *(cell(quantity, control) for quantity in quantities)] for control in (RANDOM, UNROTATED))
+    return markdown(["Control", *(f"`{quantity}`" for quantity in quantities)], lines)
 
 
 def tables() -> Mapping[str, Callable[[], str]]:
@@ -256,38 +259,31 @@ def tables() -> Mapping[str, Callable[[], str]]:
         return rows[rows["quantity"].str.fullmatch(pattern)]
 
     atlas, paper, planted, graft, models = map(Results, ("atlas", "paper", "planted", "graft", "pretrained"))
-    parts = ("gap_within", REAL), ("depth_true", RANDOM), ("gap_true", REAL)
-    columns = dict(zip(_PARTS.values(), parts, strict=True))
+    columns = {
+        "Repeat well": ("repeat_well", ""),
+        "Gap": ("gap_within", REAL),
+        "Shared part": ("depth_true", RANDOM),
+        "Coordinate's part": ("gap_true", REAL),
+        "Loss gap": ("loss_gap", REAL),
+    }
     return {
-        "atlas": lambda: _by_corpus(atlas, {"Repeat well": ("repeat_well", ""), **columns}),
-        "predictors": lambda: _predictors(atlas),
-        "losses": lambda: _losses(atlas, Results("flat")),
-        "larger": lambda: _larger(Results("larger"), columns),
+        "leaderboard": lambda: _leaderboard(_scores("leaderboard")),
+        "controls": lambda: _against_controls(_scores("leaderboard")),
+        "convolution": lambda: _convolution(_scores("convolution")),
+        "atlas": lambda: _by_corpus(atlas, columns),
         "paper": lambda: _beside_the_paper(
-            (atlas, "u_star", REAL, ""),
-            (atlas, "u_star", RANDOM, ""),
-            (atlas, "gap", REAL, RANDOM),
-            (atlas, "gap_u_min", REAL, RANDOM),
-            *((paper, edit, model, "") for edit in ("merge", "split") for model in (REAL, RANDOM)),
-            (paper, "depth_within_change", REAL, ""),
-            (paper, "loss_real", REAL, ""),
-            (paper, "loss_constant", REAL, ""),
-            (paper, "constant_minus_real", REAL, ""),
+            paper,
+            *(("u_star", model, "") for model in (REAL, RANDOM)),
+            ("gap", REAL, RANDOM),
+            *(("gap_within", REAL, control) for control in (RANDOM, PERIODIC)),
+            ("loss_gap", REAL, "rope"),
+            *((edit, model, "") for edit in ("merge", "split") for model in (REAL, RANDOM)),
+            *((f"{rule}_minus_real", REAL, "") for rule in ("periodic", "random", "constant")),
+            ("depth_within_change", REAL, ""),
         ),
-        "bases": lambda: _bases(Results("bases")),
-        "planted": lambda: _planted(planted, *((q, {}) for q in ("repeat_well", "gap_within", "gap_true", "loss_gap"))),
-        "planted_checks": lambda: _planted(
-            planted,
-            ("depth_true", {"model": RANDOM}),
-            ("depth_within_change", {"model": REAL}),
-        ),
-        "growth": lambda: _planted(
-            planted, *((f"{gap}_contrast", {}) for gap in ("gap_within", "gap_true", "loss_gap"))
-        ),
-        "graft_gaps": lambda: _graft(graft, "control", (RANDOM, UNROTATED), ("gap_true", "merge_true_gap", "loss_gap")),
-        "graft": lambda: _graft(
-            graft, "model", (BASE, REAL, RANDOM, UNROTATED), ("loss", "depth_true", "merge_true", "split_true")
-        ),
+        "sentences": lambda: _sentences(paper, Results("sentences")),
+        "planted": lambda: _planted(planted, "repeat_well", "gap_within", "loss_gap"),
+        "graft": lambda: _graft(graft, "merge_true_gap", "loss_gap"),
         "geometry": lambda: _geometry(models),
         "agreement": lambda: markdown(
             ["Changed", "Agreement"],
@@ -317,11 +313,10 @@ def filled(page: Path) -> str:
 
 
 def draw() -> None:
-    atlas, steps, planted = map(Results, ("atlas", "steps", "planted"))
     with matplotlib.rc_context(RC):
-        _atlas_figure(atlas).savefig(HERE / "atlas.png", dpi=120)
-        _steps_figure(atlas, steps).savefig(HERE / "steps.png", dpi=120)
-        _planted_figure(planted).savefig(HERE / "planted.png", dpi=120)
+        _atlas_figure(Results("atlas")).savefig(HERE / "atlas.png", dpi=120)
+        if (HERE / "leaderboard.csv").exists():
+            benchmark_figure(_scores("leaderboard")).savefig(HERE / "leaderboard.png", dpi=120)
 
 
 if __name__ == "__main__":

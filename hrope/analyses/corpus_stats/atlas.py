@@ -22,7 +22,7 @@ from hrope.stats.intervals import Estimate
 from hrope.stats.ranks import left_out_errors, rank_test
 
 FEWEST_CORPORA = 5
-OUTCOMES = {"gap": "gap in depth", "text": "text's part", "coordinate": "coordinate's part"}
+OUTCOMES = {"gap": "gap in depth", "text": "shared part", "coordinate": "coordinate's part"}
 NOT_RANKED = Flag("not_ranked", "some corpus has no value, or all have the same")
 LEFT_OUT = caveat("left_out", "without {}, where it could not be measured")
 BEST = caveat("best", "the best statistic is the {}, and p allows for that choice")

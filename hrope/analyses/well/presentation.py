@@ -38,9 +38,9 @@ TERMS = {
     "that the model was fed. Within one paragraph it is 0.",
     "Depth": "The mean of W(1) to W(3). The within-query curve W(k) compares the log attention at displacement k with "
     "that at 0, for the same query and at the same distance in tokens. A depth of -0.3 is 26% less attention.",
-    "The text's part, and the coordinate's": "Related words gather in paragraphs, so any model attends less across "
-    "true boundaries. The control's depth by true labels is the text's part. What the model has beyond it is the "
-    "coordinate's part.",
+    "The shared part, and the coordinate's": "A control also attends less across true boundaries, because of the text "
+    "and of any true sentence index that it reads. Its depth by true labels is the shared part. What the model has "
+    "beyond it is the coordinate's part.",
     "Well, U*": "The published measure. U(k) is like W(k), but compares different queries, so the softmax bends it. "
     "U* is the bottom of a parabola through it. There is a well if that lies inside the fitted range, and its "
     "interval is below zero.",
@@ -63,7 +63,7 @@ def within_figure(findings: Findings) -> Iterator[ReportFigure]:
     caption = (
         "The within-query curve W: log attention to a token k boundaries back, less that to an equally distant one "
         "with no boundary between. A value of -0.3 is 26% less attention. On the left, boundaries are those that each "
-        "model is told of. On the right they are the true ones, so a control shows what the text alone does. Bands "
+        "model is told of. On the right they are the true ones, so a control shows the shared part of the dip. Bands "
         "are 95% intervals."
     )
     labels = {"u_within": "W(k), by its own labels", "u_true": "W(k), by true labels"}

@@ -79,7 +79,9 @@ def test_a_mistake_gets_one_message_before_any_work(tmp_path, monkeypatch, capfd
     assert not (tmp_path / "runs").exists()
 
 
-@pytest.mark.parametrize(("typed", "offered"), [("model=peri", "model=periodic_axial"), ("optim.sch", "optim.schedule=")])
+@pytest.mark.parametrize(
+    ("typed", "offered"), [("model=peri", "model=periodic_axial"), ("optim.sch", "optim.schedule=")]
+)
 def test_tab_completion_in_bash(typed, offered):
     script = f"""eval "$(hrope-train -sc install=bash)"
         COMP_LINE='hrope-train {typed}'; COMP_POINT=${{#COMP_LINE}}; COMP_CWORD=1

@@ -1,8 +1,6 @@
 """The benchmark's one table and one figure. Both are made from the columns of results.csv alone."""
 
-import io
 import math
-import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,7 +17,7 @@ from hrope.evaluation.plots import RC, panels, wrap
 from hrope.evaluation.tables import Table, TableLine, estimate, p_value
 from hrope.report.folder import replace_files
 from hrope.report.latex import latex
-from hrope.report.outputs import csv_text
+from hrope.report.outputs import csv_text, figure_files
 
 WORDS = {"yes": "better", "no": "worse"}  # for the verdicts; the others stay as they are
 _MARKS: dict[str, tuple[str, dict[str, Any]]] = {  # by the verdict against RoPE, its name in the legend and its mark
@@ -93,6 +91,7 @@ def _lines(scores: Scores) -> Iterator[list[str] | str]:
     yield from ([row.model, "", estimate(row, False), "", ""] for row in scores.where(quantity="speed").itertuples())
 
 
+@matplotlib.rc_context(RC)
 def figure(scores: Scores) -> Figure:
     """A panel for each score, and one for the speed. Each arm has a line in every panel.
 
@@ -136,15 +135,10 @@ def _draw_arm(ax: Axes, y: int, scores: Scores, arm: str, corpus: str, quantity:
         ax.axvline(row.value, color="#bbbbbb", linewidth=0.8, zorder=0)
 
 
-def write(results: pd.DataFrame, shown: Table, out: Path) -> None:
+def write(results: pd.DataFrame, scores: Scores, shown: Table, out: Path) -> None:
     files = {"results.csv": csv_text(results).encode()}
     try:
         files["tables/benchmark.tex"] = latex(shown).encode()
-        with matplotlib.rc_context(RC), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph .* missing")
-            drawn = figure(Scores(results))
-            for kind in ("png", "pdf"):
-                drawn.savefig(buffer := io.BytesIO(), format=kind, dpi=150)
-                files[f"figures/benchmark.{kind}"] = buffer.getvalue()
+        files |= figure_files({"benchmark": figure(scores)})
     finally:  # a fault in the figure must not cost the numbers
         replace_files(out, files)

@@ -48,12 +48,13 @@ def seconds_left(entry: Entry) -> float:
     return runs * entry.settings.steps * median(step() for _ in range(_FEWEST_ROUNDS)) * _OVERHEAD
 
 
-def speeds(entries: list[Entry]) -> dict[str, Estimate]:
+def speeds(entries: list[Entry]) -> dict[Entry, Estimate]:
     """Each arm's steps a second over RoPE's, with an interval over rounds in which all arms take a step in turn."""
-    timers, rounds = {entry.arm.name: _step_timer(entry) for entry in entries}, list[dict[str, float]]()
+    timers, rounds = {entry: _step_timer(entry) for entry in entries}, list[dict[Entry, float]]()
+    rope = next(entry for entry in entries if entry.arm.name == BASELINE)
     while len(rounds) < _FEWEST_ROUNDS or (
         len(rounds) < _MOST_ROUNDS and sum(fmean(own.values()) for own in rounds) < _SECONDS_FOR_EACH_ARM
     ):
-        rounds.append({name: step() for name, step in timers.items()})
-    logs = {name: across_seeds([math.log(own[BASELINE] / own[name]) for own in rounds]) for name in timers}
-    return {name: Estimate(math.exp(e.value), math.exp(e.low), math.exp(e.high)) for name, e in logs.items()}
+        rounds.append({entry: step() for entry, step in timers.items()})
+    logs = {entry: across_seeds([math.log(own[rope] / own[entry]) for own in rounds]) for entry in entries}
+    return {entry: Estimate(math.exp(e.value), math.exp(e.low), math.exp(e.high)) for entry, e in logs.items()}

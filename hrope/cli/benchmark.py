@@ -69,10 +69,10 @@ def main(argv: list[str]) -> int:
         return 0
     check_writable(folder := Path(out).expanduser())
     stages.train(entries)
-    speeds = timing.speeds(on_last)
-    results, caveats = scores.score(entries, {entry: speeds[entry.arm.name] for entry in on_last})
-    table = report.table(report.Scores(results), caveats)
-    report.write(results, table, folder)
+    results, caveats = scores.score(entries, timing.speeds(on_last))
+    pooled = report.Scores(results)
+    table = report.table(pooled, caveats)
+    report.write(results, pooled, table, folder)
     print("", *table_lines(table), sep="\n")
     print(f"Results, table and figure: {folder.resolve()}")
     return 0

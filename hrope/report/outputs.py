@@ -5,12 +5,14 @@ import io
 import json
 import re
 import warnings
+from collections.abc import Mapping
 from itertools import product
 from pathlib import Path
 
 import jinja2
 import matplotlib
 import pandas as pd
+from matplotlib.figure import Figure
 
 from hrope.core.files import safe_name
 from hrope.evaluation.engine import Results
@@ -47,16 +49,22 @@ def write_report(results: Results, out: Path) -> Path:
     return out / "report.html"
 
 
-def _render(results: Results) -> dict[str, bytes]:
-    files: dict[str, bytes] = {}
-    figures = by_section(results)
-    drawn = {shown.name: shown for own in figures.values() for shown in own}
+def figure_files(figures: Mapping[str, Figure]) -> dict[str, bytes]:
+    """Each named figure as a PNG and as a PDF, by its place in a report's folder."""
+    files = {}
     with matplotlib.rc_context(RC), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        for (name, shown), kind in product(drawn.items(), ("png", "pdf")):
-            shown.figure.savefig(buffer := io.BytesIO(), format=kind, dpi=150)
-            shown.figure.set_layout_engine("none")  # the layout is done; the second format reuses it
+        for (name, figure), kind in product(figures.items(), ("png", "pdf")):
+            figure.savefig(buffer := io.BytesIO(), format=kind, dpi=150)
+            figure.set_layout_engine("none")  # the layout is done; the second format reuses it
             files[f"figures/{name}.{kind}"] = buffer.getvalue()
+    return files
+
+
+def _render(results: Results) -> dict[str, bytes]:
+    figures = by_section(results)
+    drawn = {shown.name: shown for own in figures.values() for shown in own}
+    files = figure_files({name: shown.figure for name, shown in drawn.items()})
     findings, folded = findings_table(results, all_blocks(results, main=True)), sections(results)
     tables = findings, *(table for section in folded for table in section.tables)
     files |= {_tex_file(table): latex(table).encode() for table in tables if table.rows}

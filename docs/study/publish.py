@@ -42,6 +42,7 @@ _KEPT = {  # for each report, the quantities whose pooled rows are committed
 }
 _KEPT_OF_BENCHMARK = r"((mean_)?accuracy|loss|loss_beyond.*)(_gap)?|chance|(best_)?validation_loss|parameters|speed"
 _PICTURED = "python_stdlib"
+_PARTS = "copy", "address", "table", "flip_flop", "count", _PICTURED  # in the order of the leaderboard's columns
 _PLANTED = (0, 0, 24), (0.4, 0.7, 24), (0.4, 0, 12), (0.4, 0, 24), (0.4, 0, 48), (0.8, 0, 24)
 _AGREEMENT = {
     "default": "nothing",
@@ -76,9 +77,9 @@ def collect(reports: Path) -> None:
             pictured = table["quantity"].isin(["u_true", "u_within"]) & (table["corpus"] == _PICTURED)
             wanted = table["quantity"].str.fullmatch(quantities) | (pictured & (name == "atlas"))
             table[table["run"].isna() & wanted].to_csv(HERE / f"{name}.csv", index=False, float_format="%.5g")
-    for name, folders in {"leaderboard": "leaderboard/*", "convolution": "convolution"}.items():
-        for source in sorted(reports.glob(f"{folders}/results.csv"), key=lambda file: file.parent.name == _PICTURED):
-            _add_part(pd.read_csv(source), HERE / f"{name}.csv")
+    for folder in (*(Path("leaderboard", part) for part in _PARTS), Path("convolution")):
+        if (source := reports / folder / "results.csv").exists():
+            _add_part(pd.read_csv(source), HERE / f"{folder.parts[0]}.csv")
     if not (reports / "smollm2").exists():
         return
     parts = []

@@ -316,8 +316,7 @@ def filled(page: Path) -> str:
 def draw() -> None:
     with matplotlib.rc_context(RC):
         _atlas_figure(Results("atlas")).savefig(HERE / "atlas.png", dpi=120)
-        if (HERE / "leaderboard.csv").exists():
-            benchmark_figure(_scores("leaderboard")).savefig(HERE / "leaderboard.png", dpi=120)
+        benchmark_figure(_scores("leaderboard")).savefig(HERE / "leaderboard.png", dpi=120)
 
 
 if __name__ == "__main__":

@@ -148,10 +148,9 @@ def test_jobs_side_by_side_get_their_own_gpus(tmp_path, monkeypatch):
 def test_on_a_mac_or_a_gpu_a_job_runs_in_a_fresh_interpreter_also_under_joblib(cli, tiny, tmp_path):
     (tmp_path / "as_on_a_gpu.py").write_text(
         "import sys\n"
-        "from hrope.positions.labels import real\n"
         "def rule(request):\n"
         "    open('started_as', 'w').write(' '.join(sys.orig_argv))\n"
-        "    return real(request)\n"
+        "    return request.true[request.axis]\n"
     )
     rule = "model.axes.paragraph.rule={_target_:as_on_a_gpu.rule}"
     assert "1 finished" in cli("train", "-m", *tiny, rule, before=as_on_a_mac).succeeded()

@@ -35,25 +35,13 @@ class LabelRequest:
 LabelRule = Callable[[LabelRequest], np.ndarray]
 
 
-def real(request: LabelRequest) -> np.ndarray:
-    return request.true[request.axis]
-
-
-def constant(request: LabelRequest) -> np.ndarray:
-    return np.zeros(len(request.tokens), np.int64)
-
-
-def reading_order(request: LabelRequest) -> np.ndarray:
-    return np.arange(len(request.tokens))
-
-
 def random(request: LabelRequest) -> np.ndarray:
     """A boundary before each token, independently."""
     return np.cumsum(np.append(0, request.rng.random(len(request.tokens) - 1) < request.density))
 
 
 def periodic(request: LabelRequest) -> np.ndarray:
-    return (reading_order(request) * request.density).astype(np.int64)
+    return (np.arange(len(request.tokens)) * request.density).astype(np.int64)
 
 
 def resampled(request: LabelRequest) -> np.ndarray:
@@ -64,16 +52,10 @@ def resampled(request: LabelRequest) -> np.ndarray:
     first = rng.choice(lengths, p=lengths * counts / (lengths @ counts)) * (1 - rng.random())
     ends = np.cumsum(np.append(first, rng.choice(lengths, size, p=counts / counts.sum())))
     stretch = request.density / _density(request.lengths)  # 1, but for sentences nested in paragraphs
-    return np.searchsorted(np.round(ends, 9), reading_order(request) * stretch, side="right")
+    return np.searchsorted(np.round(ends, 9), np.arange(size) * stretch, side="right")
 
 
 BOUNDARY_RULES: dict[str, LabelRule] = {"random": random, "periodic": periodic, "resampled": resampled}
-RULES = BOUNDARY_RULES | {
-    "real": real,
-    "constant": constant,
-    "none": constant,
-    "reading_order": reading_order,
-}
 
 
 def with_sentence_rule(settings: ModelSettings, lengths: Mapping[str, Lengths]) -> ModelSettings:
@@ -110,7 +92,10 @@ class Labeller:
                     f"The model has the axis '{name}', but the corpus has only {', '.join([*lengths, 'token'])}. "
                     "WikiText and Markdown supply section; corpus=segmented can carry any labels."
                 )
-            self._rules[name] = axis.rule.load() if isinstance(axis.rule, Plugin) else RULES[axis.rule]
+            if isinstance(axis.rule, Plugin):
+                self._rules[name] = axis.rule.load()
+            elif axis.rule in BOUNDARY_RULES:
+                self._rules[name] = BOUNDARY_RULES[axis.rule]
 
     def density(self, axis: str) -> float:
         """By how much that coordinate grows with each token, on average over the training text."""
@@ -126,14 +111,19 @@ class Labeller:
         if self.settings.encoding and self.settings.indexing == "global":
             true = _from_the_window_start(true)
         tokens = np.array(stream.tokens[start:stop])
-        return np.stack([self._label(axis, tokens, true, key) for axis in self._rules], axis=-1)
+        return np.stack([self._label(axis, tokens, true, key) for axis in self.settings.axes], axis=-1)
 
     def _label(
         self, axis: str, tokens: np.ndarray, true: dict[str, np.ndarray], key: tuple[int | str, ...]
     ) -> np.ndarray:
         rule = self.settings.axes[axis].rule
-        if rule == "real":  # the commonest rule, which needs no random numbers
+        # The first three cases need no random numbers, and seeding a generator would take longer than they do.
+        if rule == "real":
             return true[axis]
+        if rule in ("constant", "none"):
+            return np.zeros(len(tokens), np.int64)
+        if rule == "reading_order":
+            return np.arange(len(tokens), dtype=np.int64)
         nested = self.settings.indexing == "nested" and rule in tuple(BOUNDARY_RULES)
         unit = "sentence" if axis == "token" else axis  # a nested token index has the sentences' boundaries
         density = self._densities.get(unit, 0.0)

@@ -7,6 +7,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -25,8 +26,9 @@ class AxisSettings(Settings):
     # Plane k of n has the frequency top * base ** (-k / n).
     base: Annotated[float, Field(ge=1)] | Literal["auto"] = 100.0
     top: PositiveFloat = 1.0  # the fastest frequency, in radians per unit of the coordinate
-    # How its labels are made from the true ones; see positions/labels.py. "auto" is for the sentence axis: it is
-    # "real", but "none" in a corpus whose sentences are its paragraphs, where it would show a control those.
+    # How its labels are made from the true ones; see positions/labels.py. For the sentence axis, "auto" is "real",
+    # but "none" in a corpus whose sentences are its paragraphs, where it would show a control those. For the token
+    # axis it is "reading_order", which counts on across packed documents, or "real" under nested indexing.
     rule: RuleName | Plugin = "real"
     learnable: bool = False  # whether its frequencies are trained
 
@@ -89,10 +91,13 @@ class ModelSettings(Settings):
 
     @field_validator("axes")
     @classmethod
-    def _fixed_order(cls, axes: dict[str, AxisSettings]) -> dict[str, AxisSettings]:
+    def _fixed_order(cls, axes: dict[str, AxisSettings], info: ValidationInfo) -> dict[str, AxisSettings]:
         """Put the axes in the order of the coordinates' columns: the built-in ones, then any others by name."""
+        if "token" in axes and axes["token"].rule == "auto":
+            rule = "reading_order" if info.data.get("indexing") == "global" else "real"
+            axes = axes | {"token": axes["token"].model_copy(update={"rule": rule})}
         if others := [name for name, axis in axes.items() if axis.rule == "auto" and name != "sentence"]:
-            raise ValueError(f"rule=auto is for the sentence axis. Give model.axes.{others[0]}.rule=real")
+            raise ValueError(f"rule=auto is for sentences and tokens. Give model.axes.{others[0]}.rule=real")
         absent = AxisSettings(share=0, rule="none")
         return {name: axes.get(name, absent) for name in (*BUILT_IN_AXES, *sorted(axes))}
 

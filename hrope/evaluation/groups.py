@@ -181,7 +181,7 @@ def mismatches(model: Subject, control: Subject) -> list[str]:
     axes = {*model.axes, *control.axes}
     both = {axis for axis in axes if model.sees(axis) and control.sees(axis)}
     either = {axis for axis in axes if model.sees(axis) or control.sees(axis)}
-    flat = "reading_order" in (d.settings.get("model.axes.token.rule") for d in (a, b))
+    flat = not all(any(map(subject.sees, axes - {"token"})) for subject in (model, control))
     rules = {key.split(".")[2] for key in varying([a.settings, b.settings]) if ".rule" in key} & both
     # Any encoding may be set against one of hrope's own that reads no structure.
     has_encoding = ["model.encoding.class" in d.settings for d in (a, b)]

@@ -108,7 +108,8 @@ class Labeller:
     def __call__(self, stream: Structured, start: int, stop: int, key: tuple[int | str, ...]) -> np.ndarray:
         """[time, axes] for the tokens `start` to `stop`. Random labels depend on the seed and `key` alone."""
         true = stream.coordinates(start, stop, self.settings.indexing)
-        if self.settings.encoding and self.settings.indexing == "global":
+        in_reading_order = self.settings.encoding or self.settings.axes["token"].rule == "reading_order"
+        if in_reading_order and self.settings.indexing == "global":
             true = _from_the_window_start(true)
         tokens = np.array(stream.tokens[start:stop])
         return np.stack([self._label(axis, tokens, true, key) for axis in self.settings.axes], axis=-1)

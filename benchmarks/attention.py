@@ -16,7 +16,7 @@ from hrope.config import ModelSettings
 from hrope.evaluation.attention import log_mean_attention
 from hrope.evaluation.boundaries import choose_sites
 from hrope.evaluation.measurement import PerDocument, Sample
-from hrope.model.capture import attention_by_layer
+from hrope.model.capture import log_attention_by_layer
 from hrope.model.transformer import Transformer
 from hrope.runs.discovery import load_run
 from hrope.training.job import train
@@ -28,9 +28,8 @@ def _our_well(shape: ModelSettings) -> Callable[[], None]:
 
     def work() -> None:
         cells = PairCells(coords[:, 0], shape.context, 16, "cpu")
-        log_attention = log_mean_attention(attention_by_layer(model, tokens, coords[None]))
+        log_attention = log_mean_attention(log_attention_by_layer(model, tokens, coords[None]))
         cells.add_up(cells.pairs_of(log_attention))
-        cells.counts()
         within_products(log_attention[0], [coords[:, 0].numpy()])
 
     return work
@@ -67,7 +66,7 @@ def _edits(folder: str, analysis: Dose | Interventions, whole: bool) -> Callable
                 else merges + splits + bool(merges + splits)
             )
             for _ in range(edits):
-                log_mean_attention(subject.attention_by_layer(window.tokens, window.coords[None]))
+                log_mean_attention(subject.log_attention_by_layer(window.tokens, window.coords[None]))
 
     return one_pass_per_edit if whole else reusing_the_prefix
 

@@ -10,7 +10,7 @@ pretrained: null  # a Hub id or folder of a transformers model
 pretrained_context: 512  # the length of its windows
 out: reports/latest
 split: test  # validation, both
-checkpoint: last  # best, or a step; all, or a list of steps, adds the results against the step
+checkpoint: auto  # last, or best if any run has overfitted. Or a step; all, or a list of steps, adds the results against the step
 compare: null  # a setting in which the runs differ, such as model.indexing
 baseline: null  # its value that the others are set against; null: its default, or else the lowest
 tune: null  # a setting such as optim.lr, or a list: each model is taken at the value with its lowest validation loss

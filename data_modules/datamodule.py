@@ -46,7 +46,7 @@ class BatchPlan:
 class MicroBatches(Dataset[Batch]):
     """One rank's micro-batches, in the order of training.
 
-    It holds the store and not its arrays, so that a spawned worker maps the files instead of getting a copy.
+    It holds the store and not its arrays, so that another process maps the files instead of getting a copy.
     """
 
     def __init__(self, store: Store, feed: Feed, plan: BatchPlan) -> None:
@@ -191,6 +191,7 @@ class CorpusDataModule(pl.LightningDataModule):
             sampler=sampler,
             num_workers=int(cuda),
             pin_memory=cuda,
+            multiprocessing_context="fork" if cuda else None,  # so that the worker has this job's version of user code
             worker_init_fn=_obey_only_the_parent,
         )
 

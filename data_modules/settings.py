@@ -1,7 +1,6 @@
 """The settings that decide what a corpus store holds."""
 
 import codecs
-from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
@@ -77,11 +76,6 @@ class CorpusSettings(Settings):
         if idle := self.model_dump(include=others, exclude_defaults=True):
             raise ValueError(f"corpus={self.name} has no use for corpus.{min(idle)}")
         return self
-
-    def is_read_like(self, other: "CorpusSettings") -> bool:
-        """Whether both name the same input, with the same settings."""
-        same_place = (self.path and Path(self.path).resolve()) == (other.path and Path(other.path).resolve())
-        return same_place and self.model_dump(exclude=OPERATIONAL) == other.model_dump(exclude=OPERATIONAL)
 
     def for_evaluation(self, tokenizer: str) -> "CorpusSettings":
         """This corpus under a model's own tokenizer. Only its held-out part is used, so little else is read."""

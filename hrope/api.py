@@ -127,6 +127,8 @@ def _with_runs(settings: dict[str, Any], runs: Runs) -> dict[str, Any]:
     if not given:
         raise HropeError("The list of runs is empty. Give a Run or a folder.")
     checkpoints = {run.checkpoint if isinstance(run, Run) else "last" for run in given}
+    if not any(isinstance(run, Run) for run in given):
+        checkpoints = {"auto"}
     if len(checkpoints) > 1 and "checkpoint" not in settings:
         raise HropeError(
             "These runs were opened at different checkpoints. Choose one for all, as in checkpoint='last'."

@@ -66,12 +66,12 @@ def test_the_well_equals_a_loop_over_pairs(sharp, model):
 def with_attention(monkeypatch, function):
     """Replace the model by a known a(d, k)."""
 
-    def attention_by_layer(self, tokens, coords, first_query=0, prefix=None):
+    def log_attention_by_layer(self, tokens, coords, first_query=0, prefix=None):
         position, labels = torch.arange(tokens.shape[-1]), coords[..., 0]
         a = function((position[:, None] - position).abs().float(), (labels[:, :, None] - labels[:, None]).float())
-        yield a.exp().tril()[:, None, first_query:]
+        yield a.masked_fill(position[:, None] < position, -torch.inf)[:, None, first_query:]
 
-    monkeypatch.setattr(Run, "attention_by_layer", attention_by_layer)
+    monkeypatch.setattr(Run, "log_attention_by_layer", log_attention_by_layer)
 
 
 def test_a_hand_built_well_and_its_dose_curve_are_recovered(sharp, monkeypatch):

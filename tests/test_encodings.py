@@ -15,7 +15,7 @@ from hrope.encodings import Rope, Shape
 from hrope.encodings.build import encoding_maker, shape_of
 from hrope.encodings.extension import extended
 from hrope.encodings.traits import Traits, find_traits
-from hrope.model.capture import KVCache, after_prefix, attention_by_layer
+from hrope.model.capture import KVCache, after_prefix, log_attention_by_layer
 from hrope.model.scores import ScoreFactors
 from hrope.model.transformer import Transformer
 from hrope.training.job import train
@@ -122,14 +122,14 @@ def test_every_path_through_attention_equals_the_encodings_three_methods(choice)
     assert attention[:, :, -1].max() > 2 / 150  # it is far from uniform
     close(torch.cat(list(model.residual_stream(tokens, coords))[1:]), states)
     cache = KVCache(keeps_logits=True)
-    close(torch.cat([layer.clone() for layer in attention_by_layer(model, tokens, coords, 0, cache)]), attention)
+    close(torch.cat([layer.exp() for layer in log_attention_by_layer(model, tokens, coords, 0, cache)]), attention)
     factors = ScoreFactors.left_by(cache, model)
     close(sum(factors.parts().values()).tril(), logits)
     close(factors.attention(70), attention[:, :, 70, :71])
 
     edited = coords + torch.tensor([2, 1, 0]) * (torch.arange(150) >= 15)[:, None]
     states, _, attention = map(torch.cat, zip(*reference(edited), strict=True))
-    cached = [layer.clone() for layer in attention_by_layer(model, tokens, edited, 15, cache)]
+    cached = [layer.exp() for layer in log_attention_by_layer(model, tokens, edited, 15, cache)]
     close(torch.cat(cached), attention[:, :, 15:])
     continuation = after_prefix(model, tokens[0, :15], coords[0, :15])
     close(torch.cat(list(continuation(tokens[:, 15:], edited[:, 15:]))[1:]), states[:, 15:])

@@ -44,8 +44,8 @@ def test_a_shared_pass_over_padded_batches_gives_what_each_analysis_gives_alone(
     sample = {"max_documents": 4, "max_windows": 4}
     alone = pd.concat([hrope.analyze(folder, name, **FEW | sample) for name in names], ignore_index=True)
     shutil.rmtree(folder / "measurements")
-    passes, whole = [], Run.attention_by_layer
-    monkeypatch.setattr(Run, "attention_by_layer", lambda *given: passes.append(given[2:4]) or whole(*given))
+    passes, whole = [], Run.log_attention_by_layer
+    monkeypatch.setattr(Run, "log_attention_by_layer", lambda *given: passes.append(given[2:4]) or whole(*given))
     monkeypatch.setattr(attention, "windows_at_once", lambda subject: 64)
     shared = hrope.analyze(folder, names, **FEW | sample)
     np.testing.assert_allclose(shared["value"], alone["value"], atol=1e-4)
@@ -57,7 +57,9 @@ def test_a_shared_pass_over_padded_batches_gives_what_each_analysis_gives_alone(
 def test_every_layer_is_written_to_the_same_tensor(trained):
     run = hrope.load_run(trained())
     window = next(run.windows())
-    assert len({layer.data_ptr() for layer in list(run.attention_by_layer(window.tokens, window.coords[None]))}) == 1
+    assert (
+        len({layer.data_ptr() for layer in list(run.log_attention_by_layer(window.tokens, window.coords[None]))}) == 1
+    )
 
 
 def test_an_interrupted_measurement_continues_and_a_damaged_part_is_measured_again(sharp, monkeypatch):

@@ -133,7 +133,9 @@ def test_each_family_with_small_random_weights(family, prose, tmp_path):
 
     tokens, coords = torch.arange(1, 40), torch.arange(39)[None, :, None].expand(1, -1, 3)
     theirs = subject.model(tokens[None], labels=tokens[None], output_attentions=True)
-    torch.testing.assert_close(list(subject.attention_by_layer(tokens, coords)), list(theirs.attentions))
+    torch.testing.assert_close(
+        [a.exp() for a in subject.log_attention_by_layer(tokens, coords)], list(theirs.attentions)
+    )
     torch.testing.assert_close(subject.token_losses(tokens, coords[0]).mean(), theirs.loss)
     logits = sum(subject.scores(tokens, coords[0]).values()) + torch.full((39, 39), -torch.inf).triu(1)
     torch.testing.assert_close(logits.softmax(dim=-1), torch.cat(theirs.attentions))

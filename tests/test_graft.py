@@ -138,10 +138,10 @@ def test_a_graft_reads_its_bases_start_token_in_every_path(trained, tmp_path):
     explored, attention = read(run, tokens, coords, coords[:, 0], False), run.attention(tokens, coords)
     close(explored.losses, losses)
     close(explored.row(20, (1, 2))[0], attention[1, 2, 20, :21])
-    list(run.attention_by_layer(tokens, coords[None], 0, cache := KVCache()))
+    list(run.log_attention_by_layer(tokens, coords[None], 0, cache := KVCache()))
     at = int((coords[:, 0] == 0).sum())
     merged = run.merge(coords, at)
-    edited = torch.cat([layer.clone() for layer in run.attention_by_layer(tokens, merged[None], at, cache)])
+    edited = torch.cat([layer.exp() for layer in run.log_attention_by_layer(tokens, merged[None], at, cache)])
     close(edited, run.attention(tokens, merged)[:, :, at:])
     assert (edited - attention[:, :, at:]).abs().max() > 0.01
     for length in (0, 5):

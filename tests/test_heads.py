@@ -15,18 +15,18 @@ CURVE = torch.tensor([0, -0.6, -1.2, -0.6, -0.3])  # by displacement; the last v
 
 def plant_heads(monkeypatch):
     """Give a model of two layers and two heads known attention. Only layer 1, head 0 depends on paragraphs."""
-    whole = Run.attention_by_layer
+    whole = Run.log_attention_by_layer
 
-    def attention_by_layer(self, tokens, coords, first_query=0, prefix=None):
+    def log_attention_by_layer(self, tokens, coords, first_query=0, prefix=None):
         i, labels = torch.arange(tokens.shape[-1])[:, None], coords[0, :, 0]
         uniform, decay = 0.0 * (i + i.T), -2 * (i - i.T).abs().log1p() + ((i - i.T) / 9).sin()
         by_query, sink = (i == i.T) * 4 * (i / 7).sin(), (i.T == 0) * (6 + (i / 5).cos())
         well = CURVE[(labels[:, None] - labels).clamp(0, len(CURVE) - 1)]
         layers = (uniform, decay + by_query), (well + decay + sink, uniform + sink)
         for heads, _ in zip(layers, whole(self, tokens, coords, first_query, prefix), strict=True):
-            yield torch.stack(heads).masked_fill(i < i.T, -torch.inf).softmax(dim=-1)[None, :, first_query:]
+            yield torch.stack(heads).masked_fill(i < i.T, -torch.inf).log_softmax(dim=-1)[None, :, first_query:]
 
-    monkeypatch.setattr(Run, "attention_by_layer", attention_by_layer)
+    monkeypatch.setattr(Run, "log_attention_by_layer", log_attention_by_layer)
 
 
 def heads(folder, **settings):
@@ -53,8 +53,10 @@ def test_an_untrained_model_has_no_well_and_too_few_documents_give_no_number(tra
 @pytest.mark.parametrize("first_token", ["drop", "keep"])
 def test_each_heads_numbers_equal_those_from_its_own_attention(sharp, monkeypatch, first_token):
     folder = sharp()
-    table, whole = heads(folder, first_token=first_token, fit_range=3), Run.attention_by_layer
-    monkeypatch.setattr(Run, "attention_by_layer", lambda *a: iter([[layer[:, :1].clone() for layer in whole(*a)][1]]))
+    table, whole = heads(folder, first_token=first_token, fit_range=3), Run.log_attention_by_layer
+    monkeypatch.setattr(
+        Run, "log_attention_by_layer", lambda *a: iter([[layer[:, :1].clone() for layer in whole(*a)][1]])
+    )
     alone = analyze(folder, ["well", "interventions"], min_documents=3, boundaries=1, first_token=first_token)
     expected = [*values(alone, "depth_within"), min(values(alone, "u_within")[:3]), *values(alone, "merge")]
     assert table.query("layer == 1 and x == 0")["value"].tolist() == pytest.approx(expected, abs=1e-5)

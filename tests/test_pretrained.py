@@ -92,8 +92,12 @@ def test_a_model_reads_its_start_token_and_the_results_stay_aligned_with_the_tex
     torch.testing.assert_close(model.token_losses(tokens.expand(2, -1), coords.expand(2, -1, -1))[1], losses)
     attention = torch.cat(theirs.attentions)[:, :, 1:, 1:]
     torch.testing.assert_close(model.attention(tokens, coords), attention)
-    torch.testing.assert_close(next(model.attention_by_layer(tokens, coords[None], 5))[0], attention[0, :, 5:])
-    torch.testing.assert_close(model.score_factors(tokens, coords).attention(7), attention[:, :, 7, :8])
+    torch.testing.assert_close(
+        next(model.log_attention_by_layer(tokens, coords[None], 5))[0].exp(), attention[0, :, 5:]
+    )
+    torch.testing.assert_close(
+        model.score_factors(tokens, coords).log_attention(1, range(7, 8)).exp(), attention[1, :, 7:8, :8]
+    )
     logits = sum(model.scores(tokens, coords).values()) + torch.full((39, 39), -torch.inf).triu(1)
     torch.testing.assert_close(logits.softmax(dim=-1), attention / attention.sum(dim=-1, keepdim=True))
 

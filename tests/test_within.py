@@ -68,12 +68,12 @@ def test_real_attention_gives_the_least_squares_fit_by_either_labels(sharp, firs
 def plant(monkeypatch, logits):
     """Replace the model by the softmax of known logits(query, key, displacement)."""
 
-    def attention_by_layer(self, tokens, coords, first_query=0, prefix=None):
+    def log_attention_by_layer(self, tokens, coords, first_query=0, prefix=None):
         i, labels = torch.arange(tokens.shape[-1])[:, None].double(), coords[0, :, 0]
         scores = logits(i, i.T, labels[:, None] - labels) + 0 * (i + i.T)
-        yield scores.masked_fill(i < i.T, -torch.inf).softmax(dim=-1).float()[None, None]
+        yield scores.masked_fill(i < i.T, -torch.inf).log_softmax(dim=-1).float()[None, None]
 
-    monkeypatch.setattr(Run, "attention_by_layer", attention_by_layer)
+    monkeypatch.setattr(Run, "log_attention_by_layer", log_attention_by_layer)
 
 
 @pytest.fixture
@@ -174,8 +174,8 @@ def test_only_the_gaps_by_true_labels_apply_to_a_graft(trained, monkeypatch):
 
 
 def test_both_curves_share_one_pass_and_stored_cells_are_kept(sharp, monkeypatch):
-    folder, passes, whole = sharp(), [], Run.attention_by_layer
-    monkeypatch.setattr(Run, "attention_by_layer", lambda *arguments: passes.append(1) or whole(*arguments))
+    folder, passes, whole = sharp(), [], Run.log_attention_by_layer
+    monkeypatch.setattr(Run, "log_attention_by_layer", lambda *arguments: passes.append(1) or whole(*arguments))
     first = analyze(folder, ["well", "shuffle"], permutations=2)
     assert len(passes) == 8 * 3
     for file in folder.glob("measurements/*Products*/*"):

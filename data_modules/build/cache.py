@@ -74,11 +74,6 @@ def cached_stores(fingerprint: str, cache_dir: str | None) -> Iterator[Path]:
                 yield info.parent
 
 
-def cached_store(fingerprint: str, cache_dir: str | None) -> Path | None:
-    """The folder of a store with that content, if the cache still has one."""
-    return next(cached_stores(fingerprint, cache_dir), None)
-
-
 def _build_once(settings: CorpusSettings, folder: Path, dump: Path | None) -> None:
     folder.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder.with_name(f".{folder.name}.lock"))

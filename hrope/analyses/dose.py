@@ -10,7 +10,7 @@ from pydantic import PositiveInt
 
 from hrope.core.settings import Count
 from hrope.evaluation.analysis import LOG_ATTENTION, AxisAnalysis
-from hrope.evaluation.attention import WindowMeasurement, WindowOutputs
+from hrope.evaluation.attention import WindowMeasurement, WindowOutputs, visible_change
 from hrope.evaluation.boundaries import Editor, choose_sites
 from hrope.evaluation.findings import Findings
 from hrope.evaluation.groups import Group, Pair
@@ -20,7 +20,7 @@ from hrope.evaluation.rows import ResultRow, mark_without_axis, mean_rows
 from hrope.evaluation.study import Study
 from hrope.evaluation.verdicts import Question
 from hrope.model.subject import Subject
-from hrope.stats.intervals import Term
+from hrope.stats.intervals import Term, divide
 from hrope.stats.within import DEPTH_RANGE
 
 
@@ -37,16 +37,21 @@ class DoseResponse(WindowMeasurement):
         return "cache" if subject.sees(self.axis) else None
 
     def zeros(self, subject: Subject) -> Arrays:
-        return {"sums": np.zeros(self.displacements + 1), "count": np.array(0)}
+        return dict.fromkeys(("sums", "counts"), np.zeros(self.displacements + 1))
 
     def read(self, subject: Subject, outputs: WindowOutputs) -> Arrays:
-        doses, sums = list(range(self.displacements + 1)), np.zeros(self.displacements + 1)
+        doses = list(range(self.displacements + 1))
+        sums, counts = np.zeros((2, len(doses)))
         sites = choose_sites(subject, outputs.window, self.axis, "merge", self.boundaries)
-        for site in sites if subject.sees(self.axis) else ():
+        if not subject.sees(self.axis):
+            return {"sums": sums, "counts": counts + len(sites)}
+        for site in sites:
             editor = Editor(subject, outputs.window, self.axis, outputs.cache, site.stop)
-            means = torch.cat([site.across(batch) for batch in editor.log_attention(site.at, doses)])
-            sums += (means - means[0]).cpu().numpy()
-        return {"sums": sums, "count": np.array(len(sites))}
+            boxes = torch.cat([site.box(batch) for batch in editor.log_attention(site.at, doses)])
+            change, visible = visible_change(boxes, boxes[0]).sum(dim=(-2, -1)).cpu().numpy()
+            sums += divide(change, visible, 0)
+            counts += visible > 0
+        return {"sums": sums, "counts": counts}
 
 
 class Dose(AxisAnalysis):
@@ -64,14 +69,14 @@ class Dose(AxisAnalysis):
         return [DoseResponse(**self.model_dump())]
 
     def summarise(self, study: Study, groups: list[Group], pairs: list[Pair]) -> Iterator[ResultRow]:
-        def terms(doses: slice, subject: Subject) -> list[Term]:
+        def terms(doses: range, subject: Subject) -> list[Term]:
             data = study.data(subject, *self.measurements(subject))
-            return [Term(data["sums"][:, doses].mean(axis=1), data["count"])]
+            return [Term(data["sums"][:, dose], data["counts"][:, dose], 1 / len(doses)) for dose in doses]
 
         for dose in range(self.displacements + 1):
-            rows = mean_rows(study, groups, "dose", partial(terms, slice(dose, dose + 1)), x=dose)
+            rows = mean_rows(study, groups, "dose", partial(terms, range(dose, dose + 1)), x=dose)
             yield from mark_without_axis(rows, self.axis)
-        rows = mean_rows(study, groups, "dose_depth", partial(terms, slice(1, 1 + DEPTH_RANGE)))
+        rows = mean_rows(study, groups, "dose_depth", partial(terms, range(1, 1 + DEPTH_RANGE)))
         yield from mark_without_axis(rows, self.axis)
 
     def figures(self, findings: Findings) -> Iterator[ReportFigure]:

@@ -12,7 +12,7 @@ from hrope.analyses.well import AnalysisOfWells
 from hrope.analyses.well.flags import TOO_FEW_DOCUMENTS
 from hrope.analyses.well.sums import summing_device, within_products
 from hrope.evaluation.analysis import LOG_ATTENTION
-from hrope.evaluation.attention import WindowHooks, WindowMeasurement, WindowOutputs, floored_log, labels_of
+from hrope.evaluation.attention import WindowHooks, WindowMeasurement, WindowOutputs, labels_of, visible_change
 from hrope.evaluation.boundaries import Editor, choose_sites
 from hrope.evaluation.findings import Findings
 from hrope.evaluation.groups import Group, Pair
@@ -21,7 +21,6 @@ from hrope.evaluation.plots import ReportFigure, panels
 from hrope.evaluation.rows import Flag, ResultRow, mark_without_axis
 from hrope.evaluation.study import Study
 from hrope.model.subject import Subject
-from hrope.positions.edits import Site
 from hrope.stats.intervals import Estimate, divide
 from hrope.stats.well import SMALL_DEPTH
 from hrope.stats.within import DEPTH_RANGE, REACH, SIZE, Products
@@ -31,13 +30,13 @@ _NAMES = {"depth_within": "depth", "u_min": "lowest within-query W", "merge": "m
 
 
 def head_products(
-    attention: Tensor, labels: Tensor, device: str, drop_first_token: bool = True
+    log_attention: Tensor, labels: Tensor, device: str, drop_first_token: bool = True
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the within-query fit's sums for one layer's attention [heads, time, time].
+    """Return the within-query fit's sums for one layer's log attention [heads, time, time].
 
     They are each head's cross products [heads, SIZE, SIZE], and the number of pairs at each displacement [REACH].
     """
-    products, pairs = within_products(floored_log(attention).to(summing_device(device)), [labels.cpu().numpy()])
+    products, pairs = within_products(log_attention.to(summing_device(device)), [labels.cpu().numpy()])
     return products[int(drop_first_token), 0], pairs[int(drop_first_token), 0]
 
 
@@ -58,7 +57,8 @@ class HeadProducts(WindowMeasurement):
 
     def zeros(self, subject: Subject) -> Arrays:
         products, merge = np.zeros((*subject.attention_shape, SIZE, SIZE)), np.zeros(subject.attention_shape)
-        return {"total_products": products, "pairs": np.zeros(REACH), "total_merge": merge, "merges": np.array(0)}
+        merges = {"total_merge": merge, "total_visible": merge, "merges": np.array(0)}
+        return {"total_products": products, "pairs": np.zeros(REACH)} | merges
 
     def reader(self, subject: Subject, window: Window) -> WindowHooks:
         labels = labels_of(subject, window, self.axis)
@@ -66,21 +66,19 @@ class HeadProducts(WindowMeasurement):
         site = sites[0] if sites and subject.sees(self.axis) else None
         sums, before = [], []
 
-        def across(site: Site, later_rows: Tensor) -> Tensor:
-            return floored_log(site.box(later_rows)).mean(dim=(-2, -1))
-
-        def layer(attention: Tensor) -> None:
-            sums.append(head_products(attention, labels, subject.device, self.drop_first_token))
+        def layer(log_attention: Tensor) -> None:
+            sums.append(head_products(log_attention, labels, subject.device, self.drop_first_token))
             if site:
-                before.append(across(site, attention[:, site.at :]))
+                before.append(site.box(log_attention[:, site.at :]).clone())
 
         def finish(outputs: WindowOutputs) -> Arrays:
             products, pairs = zip(*sums, strict=True)
-            arrays = {"total_products": np.stack(products), "pairs": pairs[0]}
+            arrays = {"total_products": np.stack(products), "pairs": np.max(pairs, axis=0)}
             if site:
                 edited = Editor(subject, window, self.axis, outputs.cache).edited(site.at, [0], site.stop)
-                after = torch.cat([across(site, attention) for attention in edited])
-                arrays["total_merge"] = (after - torch.stack(before)).cpu().numpy()
+                after = torch.cat([site.box(log_attention).clone() for log_attention in edited])
+                change, visible = visible_change(after, torch.stack(before)).sum(dim=(-2, -1)).cpu().numpy()
+                arrays |= {"total_merge": divide(change, visible, 0), "total_visible": visible > 0}
             return arrays | {"merges": np.array(len(sites))}
 
         return WindowHooks(finish, layer)
@@ -103,7 +101,7 @@ class Heads(AnalysisOfWells):
                 quantities = {
                     "depth_within": (curves[..., :DEPTH_RANGE].mean(axis=-1), fitted),
                     "u_min": (np.fmin.reduce(curves[..., : self.well.rules(group).fit_range], axis=-1), fitted),
-                    "merge": (divide(data["total_merge"], data["merges"].sum()), merged),
+                    "merge": (divide(data["total_merge"], data["total_visible"]), merged),
                 }
                 for layer, head in np.ndindex(subject.attention_shape):
                     for quantity, (values, documents) in quantities.items():

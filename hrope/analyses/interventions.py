@@ -12,7 +12,7 @@ from torch import Tensor
 
 from data_modules.heldout import Window
 from hrope.evaluation.analysis import LOG_ATTENTION, AxisAnalysis
-from hrope.evaluation.attention import WindowMeasurement, WindowOutputs, log_mean_attention
+from hrope.evaluation.attention import WindowMeasurement, WindowOutputs, is_hidden, log_mean_attention, visible_change
 from hrope.evaluation.boundaries import Editor, choose_sites
 from hrope.evaluation.findings import Findings
 from hrope.evaluation.groups import Group, Pair
@@ -31,20 +31,24 @@ _PASSAGE_TOKENS = 48
 _TITLES = {"": "effect of a {}", "_anchored": "anchored effect of a {}", "_true": "effect of a {} at true labels"}
 
 
-def effects(change: Tensor, site: Site) -> list[float]:
-    """Raw, anchored and residual, from the change of a(i, j) in all rows from `site.at` to the window's end."""
-    length = change.shape[1]
-    # Least squares is linear, so the change of the line is the line of the change, which is 0 in earlier rows.
-    pairs = length * (length - 1) / 2
-    mean_distance = (length + 1) / 3
-    variance = (length + 1) * (length - 2) / 18
-    change = change.tril(site.at - 1)
-    sums = torch.cat((site.across(change[None]), site.within(change[None]), change.sum(dim=0), change.sum(dim=1)))
-    (raw, within), by_key, by_query = np.split(sums.cpu().double().numpy(), [2, 2 + length])
-    position, mean_change = np.arange(length), by_query.sum() / pairs
-    slope = ((by_query @ position[site.at :] - by_key @ position) / pairs - mean_change * mean_distance) / variance
-    line = mean_change + slope * ((site.stop - site.start) / 2 - mean_distance)
-    return [raw, raw - within, raw - line]
+def effects(after: Tensor, before: Tensor, site: Site) -> Tensor:
+    """Raw, anchored and residual, from a(i, j) before an edit, and after it in the rows from `site.at` on.
+
+    The result is empty if no pair across the site is visible both times.
+    """
+    change, visible = visible_change(torch.cat((before[: site.at], after)), before).tril(-1)
+    later_change, later_visible = change[site.at :], visible[site.at :]
+    if not (share := site.across(later_visible)):
+        return torch.empty(0)
+    raw = site.across(later_change) / share
+    within = site.within(later_change) / site.within(later_visible)
+    # Least squares is linear, so the change of the line is the line of the change.
+    position = torch.arange(len(before), device=before.device)
+    distance = (position[:, None] - position) * visible
+    distance -= visible * distance.sum() / visible.sum()
+    slope = (change * distance).sum() / distance.square().sum()
+    line = change.sum() / visible.sum() + slope * site.across(distance[site.at :]) / share
+    return torch.stack((raw, raw - within, raw - line))
 
 
 class EditEffects(WindowMeasurement):
@@ -62,10 +66,13 @@ class EditEffects(WindowMeasurement):
         arrays, editor = self.zeros(subject), Editor(subject, outputs.window, self.axis, outputs.cache)
         for kind, displacement in DISPLACEMENT_AFTER.items():
             for site in choose_sites(subject, outputs.window, self.axis, kind, self.boundaries):
-                arrays[f"{kind}_count"] += 1
+                found = torch.zeros(len(FORMS))
                 if subject.sees(self.axis):
                     (after,) = editor.log_attention(site.at, [displacement])
-                    arrays[kind] += effects(after[0] - outputs.log_attention[site.at :], site)
+                    found = effects(after[0], outputs.log_attention, site)
+                if len(found):
+                    arrays[kind] += found.cpu().numpy()
+                    arrays[f"{kind}_count"] += 1
         return arrays
 
 
@@ -94,11 +101,11 @@ class Passage(Measurement):
     def _measure(self, subject: Subject, window: Window, site: Site) -> Arrays:
         start, stop = max(site.start, site.at - _PASSAGE_TOKENS), min(site.stop, site.at + _PASSAGE_TOKENS)
         editor = Editor(subject, window, self.axis, cache := KVCache(), stop)
-        before = log_mean_attention(subject.attention_by_layer(editor.tokens, editor.coords[None], 0, cache))[0]
+        before = log_mean_attention(subject.log_attention_by_layer(editor.tokens, editor.coords[None], 0, cache))[0]
         after = torch.cat((before[: site.at], next(editor.log_attention(site.at, [0]))[0]))
         return {
-            "before": before[start:, start:].cpu().numpy(),
-            "after": after[start:, start:].cpu().numpy(),
+            "before": before.masked_fill(is_hidden(before), np.nan)[start:, start:].cpu().numpy(),
+            "after": after.masked_fill(is_hidden(after), np.nan)[start:, start:].cpu().numpy(),
             "at": np.array([site.at - start]),
         }
 
@@ -162,7 +169,7 @@ class Interventions(AxisAnalysis):
 
 def _passage_figure(data: Arrays, title: str) -> ReportFigure:
     at, future = int(data["at"][0]), np.triu(np.ones_like(data["before"], dtype=bool))
-    before, after = (np.ma.array(data[key], mask=future) for key in ("before", "after"))
+    before, after = (np.ma.array(data[key], mask=future | np.isnan(data[key])) for key in ("before", "after"))
     figure, axes = panels(["before the merge", "after the merge", "after less before"], size=(3.6, 3.1))
     low, high = np.quantile(before.compressed(), [0.01, 0.99])
     for ax, values in zip(axes, (before, after), strict=False):

@@ -1,6 +1,7 @@
 """What happens to the loss beyond the training context, as the model is and with its positions stretched?"""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -18,6 +19,7 @@ from hrope.evaluation.findings import Findings
 from hrope.evaluation.groups import Group, Pair
 from hrope.evaluation.measurement import Arrays, Measurement, PerDocument
 from hrope.evaluation.plots import ReportFigure, quantity_figure
+from hrope.evaluation.reach import attempt, without_faulty
 from hrope.evaluation.rows import Flag, ResultRow, Terms, caveat, gap_rows, mean_rows
 from hrope.evaluation.study import Study
 from hrope.evaluation.verdicts import gap_question
@@ -25,10 +27,11 @@ from hrope.model.subject import Subject
 from hrope.runs.run import Run
 from hrope.stats.intervals import Estimate, Term
 
-BEYOND_TABLE = Flag("beyond_table", "the encoding has no such position without interpolation")
 NOT_STRETCHED = Flag("not_stretched", "its encoding does not allow {}")
 TOO_SHORT = caveat("too_short", "no held-out document is long enough")
 _BINS_PER_CONTEXT = 4
+
+Reading = tuple[Tensor, Scaling | None]  # the coordinates that a model is fed, and any scaling of its frequencies
 
 
 def growing_axes(subject: Subject) -> list[str]:
@@ -50,35 +53,50 @@ class LossByPosition(PerDocument):
 
     factor: int
 
-    def losses(self, subject: Subject, window: Window) -> Iterator[Tensor]:
+    def readings(self, subject: Subject, window: Window) -> Iterator[Reading]:
         """One for each row of the arrays: as the model is, and with interpolation."""
-        plain = subject.traits.position_limit
-        yield subject.token_losses(window.tokens[:plain], window.coords[:plain])
+        yield window.coords, None
         if subject.traits.interpolates:
-            yield subject.token_losses(window.tokens, interpolated(subject, window.coords))
+            yield interpolated(subject, window.coords), None
+
+    def losses(self, subject: Subject, tokens: Tensor, reading: Reading, stop: int) -> tuple[Tensor, int]:
+        """The losses of the first `stop` tokens, and any fault."""
+        coords, scaling = reading
+
+        def compute(model: Subject) -> Tensor:
+            with _scaled(model, scaling, self.factor) if scaling else nullcontext():
+                return model.token_losses(tokens[:stop], coords[:stop])
+
+        return attempt(subject, stop, compute)
 
     def measure(self, subject: Subject, document: HeldOutDocument) -> Arrays:
         length, bins = self.factor * subject.context, self.factor * _BINS_PER_CONTEXT
-        sums, counts = np.zeros((2, 2, bins))
+        sums, counts, faults = np.zeros((3, 2, bins))
         text = document.split.document(document.index, length)
         if len(text) == length:
-            for row, losses in enumerate(self.losses(subject, subject.window(text, document.name, 0, length))):
-                place = np.arange(1, len(losses) + 1) * bins // length
-                sums[row], counts[row] = np.bincount(place, losses.cpu().numpy(), bins), np.bincount(place, None, bins)
-        return {"sums": sums, "counts": counts}
+            window, place = subject.window(text, document.name, 0, length), np.arange(length) * bins // length
+            for row, reading in enumerate(self.readings(subject, window)):
+                for last in reversed(range(bins)):  # drop bins from the end until the model takes the text
+                    stop = int((place <= last).sum())
+                    losses, faults[row, last] = self.losses(subject, window.tokens, reading, stop)
+                    if not faults[row, last]:
+                        sums[row] = np.bincount(place[1:stop], losses.cpu().numpy(), bins)
+                        counts[row] = np.bincount(place[1:stop], None, bins)
+                        break
+        return {"sums": sums, "counts": counts, "faults": faults}
 
 
 class ScaledLossByPosition(LossByPosition):
     """Its two rows are under NTK-aware scaling and under YaRN."""
 
-    def losses(self, subject: Subject, window: Window) -> Iterator[Tensor]:
-        assert isinstance(subject, Run)
-        spans = {axis: subject.context * subject.labeller.density(axis) for axis in growing_axes(subject)}
-        encodings = [subject.model.encoding(layer) for layer in range(subject.attention_shape[0])]
-        for scaling in get_args(Scaling):
-            with extended(encodings, scaling, self.factor, spans):
-                losses = subject.token_losses(window.tokens, window.coords)
-            yield losses
+    def readings(self, subject: Subject, window: Window) -> Iterator[Reading]:
+        return ((window.coords, scaling) for scaling in get_args(Scaling))
+
+
+def _scaled(run: Subject, scaling: Scaling, factor: int) -> AbstractContextManager[None]:
+    assert isinstance(run, Run)
+    spans = {axis: run.context * run.labeller.density(axis) for axis in growing_axes(run)}
+    return extended(map(run.model.encoding, range(run.attention_shape[0])), scaling, factor, spans)
 
 
 # By the ending of its quantities, each way to read a longer text: its measurement, its row there, and its name.
@@ -91,9 +109,7 @@ _WAYS = {
 
 
 def _allows(subject: Subject, way: str) -> bool:
-    traits = subject.traits
-    scalable = traits.is_scalable and not traits.position_limit
-    return {"": True, "_interpolated": traits.interpolates}.get(way, scalable)
+    return {"": True, "_interpolated": subject.traits.interpolates}.get(way, subject.traits.is_scalable)
 
 
 class Length(Analysis):
@@ -128,15 +144,20 @@ class Length(Analysis):
             data = study.data(subject, kind(factor=self.factor))
             return [Term(*(data[key][:, row, bins].sum(axis=1) for key in ("sums", "counts")))]
 
+        def fault(way: str, bins: slice, subject: Subject) -> int:
+            kind, row, _ = _WAYS[way]
+            return int(study.data(subject, kind(factor=self.factor))["faults"][:, row, bins].max(initial=0))
+
         for way in _WAYS:
             able = [group for group in groups if _allows(group.first, way)]
             for group, place in product(able, range(self.factor * _BINS_PER_CONTEXT)):
                 end, in_bin = (place + 1) * group.first.context / _BINS_PER_CONTEXT, slice(place, place + 1)
                 rows = mean_rows(study, [group], f"loss{way}", partial(terms, way, in_bin), x=end)
-                yield from explain_missing(rows, positions=0 if way else end)
+                yield from explain_missing(study, rows, partial(fault, way, in_bin))
             both = [pair for pair in pairs if _allows(pair.model.first, way) and _allows(pair.control.first, way)]
-            beyond = partial(terms, way, slice(_BINS_PER_CONTEXT, None))
-            yield from overall_rows(study, able, both, f"loss_beyond{way}", beyond, needs_positions=not way)
+            beyond = slice(_BINS_PER_CONTEXT, None)
+            rows = overall_rows(study, able, both, f"loss_beyond{way}", partial(terms, way, beyond))
+            yield from explain_missing(study, rows, partial(fault, way, beyond))
             for group in (group for group in groups if group not in able):
                 flags = (NOT_STRETCHED(_WAYS[way][2]),)
                 yield ResultRow(group, f"loss_beyond{way}", Estimate(), status="not_applicable", flags=flags)
@@ -149,18 +170,16 @@ class Length(Analysis):
 
 
 def overall_rows(
-    study: Study, groups: list[Group], pairs: list[Pair], quantity: str, terms: Terms, needs_positions: bool
+    study: Study, groups: list[Group], pairs: list[Pair], quantity: str, terms: Terms
 ) -> Iterator[ResultRow]:
-    """One number for each group, and its gap for each pair. A learned table may lack the positions for it."""
-    rows = *mean_rows(study, groups, quantity, terms), *gap_rows(study, pairs, f"{quantity}_gap", terms)
-    return explain_missing(rows, positions=np.inf if needs_positions else 0)
+    """One number for each group, and its gap for each pair."""
+    yield from mean_rows(study, groups, quantity, terms)
+    yield from gap_rows(study, pairs, f"{quantity}_gap", terms)
 
 
-def explain_missing(rows: Iterable[ResultRow], positions: float) -> Iterator[ResultRow]:
-    """Say where a learned table has fewer than these positions, or no document is long enough."""
-    for row in rows:
-        if any(positions > (group.first.traits.position_limit or np.inf) for group in row.groups):
-            row = replace(row, estimate=row.estimate.blank(), status="not_applicable", flags=(BEYOND_TABLE,))
+def explain_missing(study: Study, rows: Iterable[ResultRow], fault_of: Callable[[Subject], int]) -> Iterator[ResultRow]:
+    """Say where a model has a fault, or no document is long enough."""
+    for row in without_faulty(study, rows, fault_of):
         yield row if row.estimate.n_documents or row.status else replace(row, flags=(TOO_SHORT,))
 
 

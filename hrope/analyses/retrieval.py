@@ -1,6 +1,6 @@
 """How much loss does a model save on a span that it has seen some way back?"""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Annotated
 
@@ -15,6 +15,7 @@ from hrope.evaluation.findings import Findings
 from hrope.evaluation.groups import Group, Pair
 from hrope.evaluation.measurement import Arrays, Measurement, PerDocument
 from hrope.evaluation.plots import ReportFigure, quantity_figure
+from hrope.evaluation.reach import long_losses
 from hrope.evaluation.rows import ResultRow, mean_rows
 from hrope.evaluation.study import Study
 from hrope.evaluation.verdicts import gap_question
@@ -22,6 +23,8 @@ from hrope.model.subject import Subject
 from hrope.stats.intervals import Term
 
 _STEPS = 6  # each stretch is twice the one before
+
+Columns = Callable[[Subject], np.ndarray]  # which of a model's stretches a result is about
 
 
 class RepeatSavings(PerDocument):
@@ -35,7 +38,7 @@ class RepeatSavings(PerDocument):
 
     def measure(self, subject: Subject, document: HeldOutDocument) -> Arrays:
         text = document.load_whole()
-        starts, saved = text.paragraph_starts, np.full((2, len(self.stretches)), np.nan)
+        starts, (saved, counts, faults) = text.paragraph_starts, np.zeros((3, 2, len(self.stretches)))
         later = starts[(starts >= max(self.stretches)) & (np.diff(starts, append=len(text)) >= self.span)]
         if len(later) >= 2:
             span, decoy = (text.span(start, start + self.span) for start in (later[0], later[-1]))
@@ -44,21 +47,23 @@ class RepeatSavings(PerDocument):
                 without, seen = (
                     self._losses(subject, [first, *between, span], document.name) for first in (decoy, span)
                 )
-                saved[:, column] = without - seen
-        return {"saved": np.nan_to_num(saved), "counts": np.isfinite(saved).astype(np.int32)}
+                for row, ((decoy_loss, decoy_fault), (loss, fault)) in enumerate(zip(without, seen, strict=True)):
+                    faults[row, column] = max(decoy_fault, fault)
+                    if not faults[row, column]:
+                        saved[row, column], counts[row, column] = decoy_loss - loss, 1
+        return {"saved": saved, "counts": counts, "faults": faults}
 
-    def _losses(self, subject: Subject, parts: list[TokenStream], name: str) -> np.ndarray:
-        """The last part's loss, plain and interpolated, without its first token: nothing announces a repeat."""
-        text, losses = join_paragraphs(parts), np.full(2, np.nan)
+    def _losses(self, subject: Subject, parts: list[TokenStream], name: str) -> list[tuple[float, int]]:
+        """The last part's loss and any fault, plain and interpolated. Nothing announces its first token."""
+        text = join_paragraphs(parts)
         window = subject.window(text, name, 0, len(text))
-        if len(text) <= (subject.traits.position_limit or len(text)):
-            losses[:] = subject.token_losses(window.tokens, window.coords)[1 - self.span :].mean().item()
-        if subject.training_context is None or not subject.traits.interpolates:
-            losses[1] = np.nan
-        elif len(text) > subject.training_context:
-            shrunk = interpolated(subject, window.coords)
-            losses[1] = subject.token_losses(window.tokens, shrunk)[1 - self.span :].mean().item()
-        return losses
+        found = [long_losses(subject, window.tokens, window.coords)]
+        if subject.training_context and subject.traits.interpolates:
+            fits = len(text) <= subject.training_context
+            found.append(
+                found[0] if fits else long_losses(subject, window.tokens, interpolated(subject, window.coords))
+            )
+        return [(losses[1 - self.span :].mean().item(), fault) for losses, fault in found]
 
 
 class Retrieval(Analysis):
@@ -83,25 +88,30 @@ class Retrieval(Analysis):
         return [self._savings(subject)]
 
     def summarise(self, study: Study, groups: list[Group], pairs: list[Pair]) -> Iterator[ResultRow]:
-        def terms(row: int, column: int, subject: Subject) -> list[Term]:
+        def terms(row: int, columns: Columns, subject: Subject) -> list[Term]:
             data = study.data(subject, self._savings(subject))
-            return [Term(data["saved"][:, row, column], data["counts"][:, row, column])]
+            return [Term(*(data[key][:, row, columns(subject)].sum(axis=1) for key in ("saved", "counts")))]
+
+        def fault(row: int, columns: Columns, subject: Subject) -> int:
+            return int(study.data(subject, self._savings(subject))["faults"][:, row, columns(subject)].max(initial=0))
+
+        def at(stretch: int, subject: Subject) -> np.ndarray:
+            return np.array(self._savings(subject).stretches) == stretch
+
+        def by_reach(far: bool, subject: Subject) -> np.ndarray:
+            return (np.array(self._savings(subject).stretches) + 2 * self.span > subject.context) == far
 
         for group in groups:
             interpolates = group.first.training_context and group.first.traits.interpolates
             for row, quantity in enumerate(("saved", "saved_interpolated")[: 2 if interpolates else 1]):
-                for column, stretch in enumerate(self._savings(group.first).stretches):
-                    rows = mean_rows(study, [group], quantity, partial(terms, row, column), x=stretch)
-                    yield from explain_missing(rows, positions=(stretch + 2 * self.span) * (row == 0))
-
-        def overall(far: bool, subject: Subject) -> list[Term]:
-            data, lengths = study.data(subject, self._savings(subject)), np.array(self._savings(subject).stretches)
-            chosen = (lengths + 2 * self.span > subject.context) == far
-            return [Term(*(data[key][:, 0, chosen].sum(axis=1) for key in ("saved", "counts")))]
+                for stretch in self._savings(group.first).stretches:
+                    rows = mean_rows(study, [group], quantity, partial(terms, row, partial(at, stretch)), x=stretch)
+                    yield from explain_missing(study, rows, partial(fault, row, partial(at, stretch)))
 
         trained = [group for group in groups if group.first.training_context]
         for far, quantity in ((False, "saved_near"), (True, "saved_far")):
-            yield from overall_rows(study, trained, pairs, quantity, partial(overall, far), needs_positions=far)
+            rows = overall_rows(study, trained, pairs, quantity, partial(terms, 0, partial(by_reach, far)))
+            yield from explain_missing(study, rows, partial(fault, 0, partial(by_reach, far)))
 
     def figures(self, findings: Findings) -> Iterator[ReportFigure]:
         caption = "The loss saved on a repeated span, against a context with another span in place of the first copy."

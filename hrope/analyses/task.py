@@ -1,6 +1,5 @@
 """How accurately does each model solve its task, at the training size and beyond it?"""
 
-import copy
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -8,6 +7,7 @@ from itertools import product
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from data_modules.tasks.example import as_arrays
 from data_modules.tasks.examples import SIZES
@@ -17,7 +17,8 @@ from hrope.evaluation.findings import Findings
 from hrope.evaluation.groups import Group, Pair
 from hrope.evaluation.measurement import Arrays, Measurement, Sample
 from hrope.evaluation.plots import ReportFigure, draw_curves, panels
-from hrope.evaluation.rows import Flag, ResultRow, gap_rows, mean_rows
+from hrope.evaluation.reach import attempt, without_faulty
+from hrope.evaluation.rows import ResultRow, gap_rows, mean_rows
 from hrope.evaluation.study import Study
 from hrope.evaluation.tables import Cell, Table, tabulate
 from hrope.evaluation.verdicts import Question
@@ -25,7 +26,6 @@ from hrope.model.subject import Subject
 from hrope.runs.task_run import TaskRun
 from hrope.stats.intervals import Term, as_share
 
-OUT_OF_REACH = Flag("out_of_reach", "the encoding has no positions for the examples of size {}")
 _TOKENS_AT_ONCE = 4096
 _BY_SIZE = "accuracy", "exact_match", "accuracy_minus_chance", "chance"
 
@@ -40,20 +40,19 @@ class TaskAnswers(Measurement):
     def _measure(self, run: Subject, sample: Sample, size: int) -> Arrays:
         assert isinstance(run, TaskRun)
         named = [(run.corpus.example(d.name, size), (d.name, size)) for d in sample.documents(run)]
-        # On a GPU, an index beyond the end of a table would end the process.
-        may_run_out = size > 1 and run.traits.position_limit
-        model = copy.deepcopy(run.model).cpu() if may_run_out else run.model
         at_once, guess, counts = max(1, _TOKENS_AT_ONCE // run.corpus.longest(size)), run.corpus.guess(size), []
         for first in range(0, len(named), at_once):
             tokens, coords, targets = map(torch.from_numpy, as_arrays(named[first : first + at_once], run.labeller))
-            try:
-                chosen = model(tokens.to(model.head.device), coords.to(model.head.device)).argmax(dim=-1).cpu()
-            except Exception:  # a user's encoding may run out in any way
-                if not may_run_out:
-                    raise
-                return {"counts": np.zeros((1, 3, len(named)), np.int64)}
-            counts.append(torch.stack([targets == chosen, targets == guess, targets >= 0]).sum(dim=-1))
-        return {"counts": torch.cat(counts, dim=1).numpy()[None]}
+            logits, fault = attempt(run, tokens.shape[1] if size > 1 else 0, partial(_logits, tokens, coords, targets))
+            if fault:
+                return {"counts": np.zeros((1, 3, len(named)), np.int64), "faults": np.array([fault])}
+            counts.append(torch.stack([targets == logits.argmax(dim=-1), targets == guess, targets >= 0]).sum(dim=-1))
+        return {"counts": torch.cat(counts, dim=1).numpy()[None], "faults": np.array([0])}
+
+
+def _logits(tokens: Tensor, coords: Tensor, targets: Tensor, run: TaskRun) -> Tensor:
+    """Those of the answers. The others are zero."""
+    return run.model(tokens.to(run.device), coords.to(run.device)).cpu().where(targets[..., None] >= 0, 0)
 
 
 def _questions(quantity: str, better: str, main: bool) -> Iterator[Question]:
@@ -95,14 +94,16 @@ class TaskAccuracy(Analysis):
         def mean_terms(subject: Subject) -> list[Term]:
             return [term._replace(factor=1 / len(SIZES)) for size in SIZES for term in terms(size, "accuracy", subject)]
 
+        def fault(size: int | None, subject: Subject) -> int:
+            faults = study.data(subject, TaskAnswers())["faults"]
+            return int(faults.max() if size is None else faults[SIZES.index(size)])
+
         for size, quantity in (*product(SIZES, _BY_SIZE), (None, "mean_accuracy")):
             own = mean_terms if size is None else partial(terms, size, quantity)
             rows = list(mean_rows(study, groups, quantity, own))
             for pair in pairs if "chance" not in quantity else ():
                 rows += gap_rows(study, [pair], f"{quantity}_gap", own, *control_flags(pair, "paragraph"))
-            for row in rows:
-                if np.isnan(row.estimate.value):
-                    row = replace(row, status="not_applicable", flags=(OUT_OF_REACH(size or SIZES[-1]),))
+            for row in without_faulty(study, rows, partial(fault, size)):
                 is_difference = len(row.groups) > 1 or "_minus_" in quantity
                 yield replace(row, x=size, estimate=as_share(row.estimate, is_difference))
 

@@ -58,7 +58,9 @@ def _study(entries: list[Entry]) -> Study:
     trained = entries[0].settings
     device = TrainerOptions.of(trained).accelerator
     # The verdicts rest on the jackknife. The bootstrap over documents alone would only take minutes.
-    settings = EvaluateSettings(tune=TUNED, device=device, cache_dir=trained.cache_dir, bootstrap_draws=0)
+    settings = EvaluateSettings(
+        checkpoint="last", tune=TUNED, device=device, cache_dir=trained.cache_dir, bootstrap_draws=0
+    )
     usable, left_out = find_runs(list(map(str, arms)), "last", allow_code=True)
     for folder, why in left_out.items():
         if not read_manifest(Path(folder)).has_diverged:
@@ -67,7 +69,7 @@ def _study(entries: list[Entry]) -> Study:
     for run in runs:
         arm = arms[run.folder.resolve()]
         controls = tuple(name for name in (BASELINE, arm.control) if name not in ("", arm.name))
-        run.description = replace(run.description, model=arm.name, controls=controls)
+        run.description = replace(run.description, model=arm.name, role=arm.name, controls=controls)
         run.use_corpus(run.corpus, settings.cache_dir)
     study = Study(list(runs), settings, searches)
     for search in searches:

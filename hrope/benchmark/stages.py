@@ -18,7 +18,7 @@ def cost(entries: list[Entry]) -> str:
     rates, seeds = (", ".join(f"{value:g}" for value in values) for values in (first.learning_rates, first.seeds))
     runs, left = len(entries) * (len(first.learning_rates) + len(first.seeds)), sum(e.runs_left() for e in entries)
     at_once = max(1, min(left, *(room_for(entry.settings) for entry in entries)))
-    minutes = math.ceil(sum(map(seconds_left, entries)) / at_once / 60)
+    minutes = math.ceil(seconds_left(entries) / at_once / 60)
     to_do = f"{left} are left to train, {at_once} at a time: about {minutes} minute(s)" if left else "none is left"
     return (
         f"Arms: {'; '.join(arms)}.\n"
@@ -34,6 +34,9 @@ def train(entries: list[Entry]) -> None:
 
 
 def _train_stage(title: str, jobs: list[tuple[Entry, Job]]) -> None:
+    for _, job in jobs:
+        if job.is_finished():
+            job.check_outputs()
     if not (left := [(entry, job) for entry, job in jobs if not is_over(job)]):
         return
     log.info("%s", title)

@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import os
 import re
 import sys
 from collections.abc import Callable
@@ -14,7 +15,8 @@ from hydra.core.override_parser.types import Quote, QuotedString
 
 from hrope.core.console import show_messages
 from hrope.core.errors import HropeError
-from hrope.core.processes import postpone_collections
+from hrope.core.processes import Interrupted, postpone_collections
+from hrope.core.user_code import pin_sources
 
 # Their values are text. Hydra would reject `é`, `=`, brackets or `~` in them, and read 007 as a number.
 _TEXT_KEYS = {
@@ -143,13 +145,14 @@ def command(body: Callable[[list[str]], int]) -> Callable[[], None]:
         postpone_collections()
         if isinstance(sys.stdout, io.TextIOWrapper):  # corpus text may not fit the terminal's encoding
             sys.stdout.reconfigure(errors="backslashreplace")
-        sys.path.append(str(Path.cwd()))  # for a user's own modules; last, so that they shadow nothing
+        pin_sources()
+        os.environ["PYTHONSAFEPATH"] = "1"  # or a worker process would import from the current folder
         try:
             sys.exit(body(sys.argv[1:]))
         except HropeError as error:
             log.error("%s", unescaped(str(error)))
             sys.exit(1)
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, Interrupted):
             log.info("Interrupted. The same command continues from what was saved.")
             sys.exit(130)
 

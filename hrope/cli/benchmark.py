@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 DEFAULTS = (
     *("task=copy,address,table,flip_flop,count", "corpus=python_stdlib", "scale=benchmark"),
-    *("optim.lr=0.001,0.003,0.01", "seed=0,1,2", "run_root=benchmark_runs", "out=reports/benchmark"),
+    *("optim.lr=0.001,0.003,0.01", "seed=0,1,2,3,4", "run_root=benchmark_runs", "out=reports/benchmark"),
     # Models this small are trained fastest with a job on each core, and float32 is the same on every CPU.
     *("trainer.accelerator=cpu", "trainer.precision=32-true", "logger=none", "probe_documents=0"),
 )
@@ -95,6 +95,8 @@ class Request:
             if len(values) > 1:
                 raise HropeError(f"{key} holds for every arm, so give it one value, and run the command for each.")
         of_corpus = [values[0] for key, values in axes.items() if re.fullmatch(_OF_THE_CORPUS, key)]
+        if not self.lists["corpus"] and (idle := [each for each in of_corpus if each not in DEFAULTS]):
+            raise HropeError(f"{idle[0]} is for the text, so it has no effect with corpus=null. Leave it out.")
         self.shared = [values[0] for values in axes.values() if values[0] not in of_corpus]
         self.places = [[task, "scale=task"] for task in self.lists["task"]]
         self.places += [[corpus, *of_corpus] for corpus in self.lists["corpus"]]
@@ -111,7 +113,7 @@ class Request:
             raise HropeError("The search needs two learning rates or more, as in optim.lr=0.001,0.003,0.01.")
         if len(seeds) < 2 or SEARCH_SEED in seeds:
             raise HropeError(
-                f"A verdict needs two seeds or more, as in seed=0,1,2, without the search's {SEARCH_SEED}."
+                f"A verdict needs two seeds or more, and on a task five, without the search's {SEARCH_SEED}."
             )
         arms = self._arms()
         entries = [Entry(arm, self._settings(*place, *own), rates, seeds) for place in self.places for arm, own in arms]
@@ -120,6 +122,9 @@ class Request:
             if (same := seen.setdefault(entry.search[0].identity, entry)) is not entry:
                 names = " and ".join(f"{each.arm.name} on {each.corpus}" for each in (same, entry))
                 raise HropeError(f"{names} would be the same runs. Leave one out.")
+        if len({entry.corpus for entry in entries}) < len(self.places):
+            places = ", ".join(place[0] for place in self.places)
+            raise HropeError(f"Two of {places} have the same short name, which the table goes by. Rename one.")
         return entries
 
     def _settings(self, *overrides: str) -> "TrainSettings":

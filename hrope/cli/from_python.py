@@ -7,7 +7,6 @@ import json
 import logging
 import os
 import re
-import signal
 import subprocess
 import sys
 import tempfile
@@ -17,7 +16,7 @@ from pathlib import Path
 from hrope.cli.arguments import command, parse_arguments
 from hrope.cli.train import train
 from hrope.core.errors import HropeError
-from hrope.core.processes import when_orphaned
+from hrope.core.processes import end_with
 
 _ERRORS_FILE, _FOLDERS_FILE = "errors.txt", "folders.json"
 
@@ -50,6 +49,8 @@ def train_in_child(overrides: Sequence[str]) -> list[Path]:
                 child.terminate()  # its jobs save before they stop
                 _relay(child)
                 raise
+            finally:
+                child.terminate()  # after a second interrupt, this ends any job that hangs
         errors, folders = Path(scratch, _ERRORS_FILE), Path(scratch, _FOLDERS_FILE)
         if child.returncode:
             cause = errors.read_text("utf-8").strip() if errors.exists() else ""
@@ -68,7 +69,7 @@ def main(argv: list[str]) -> int:
     """The child, which leaves its error messages and the runs' folders in the folder that it is given first."""
     from hrope.training.plan import plan_job
 
-    when_orphaned(os.getppid(), lambda: os.kill(os.getpid(), signal.SIGTERM))
+    end_with(os.getppid())
     errors = logging.FileHandler(Path(argv[0], _ERRORS_FILE), encoding="utf-8")
     errors.setLevel(logging.ERROR)
     (log := logging.getLogger("hrope")).addHandler(errors)

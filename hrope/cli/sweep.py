@@ -22,6 +22,7 @@ from hrope.core.console import show_messages
 from hrope.core.errors import HropeError
 from hrope.core.files import write_error
 from hrope.core.processes import STOP_SIGNALS
+from hrope.core.user_code import pinned_sources
 from hrope.launch.sweep import Sweep, summarise
 from hrope.model.base_models import fetch_weights
 from hrope.training.options import TrainerOptions
@@ -49,7 +50,7 @@ def run(jobs: list[tuple[str, TrainSettings]], overrides: list[str], launcher: D
     jobs_at_once = min(effective_n_jobs(launcher.n_jobs), len(jobs)) if kind == "joblib" else 1
     if kind == "joblib":
         argv += [f"hydra.launcher.n_jobs={jobs_at_once}", "hydra.launcher.batch_size=1"]
-    sweep = Sweep(folder, [name for name, _ in jobs], kind, jobs_at_once, os.getpid())
+    sweep = Sweep(folder, [name for name, _ in jobs], kind, jobs_at_once, os.getpid(), pinned_sources())
 
     def on_signal(number: int, _frame: object) -> None:
         sweep.stop(number)

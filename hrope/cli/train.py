@@ -42,8 +42,10 @@ def train(arguments: Arguments) -> "tuple[int, list[TrainSettings]]":
         settings = train_settings(config, overrides)
         TrainerOptions.of(settings).check_names()
         settings = with_task(settings)[0] if settings.task else settings
+        for plugin in settings.outside_code:
+            plugin.sources()  # read now, so that every job runs the same code
         varying = [o for o, values in zip(overrides, axes.values(), strict=True) if len(values) > 1]
-        jobs.append((unescaped(" ".join(varying)) or settings.model.name, settings))
+        jobs.append((unescaped(" ".join(varying)) or settings.model.title, settings))
 
     from hrope.cli import sweep
     from hrope.launch import dry_run, processes

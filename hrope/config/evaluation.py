@@ -26,7 +26,8 @@ class EvaluateSettings(Settings):
     corpus: CorpusSettings | None = None  # in place of each run's own
     analysis: dict[str, dict[str, Any]] = {}  # by name, each with its own settings
     split: Literal["test", "validation", "both"] = "test"  # the held-out text that is measured
-    checkpoint: Checkpoint | Literal["all"] | tuple[Checkpoint, ...] = "last"  # which weights; a number is a step
+    # Which weights; a number is a step. auto: the last, or every run's best if any run has overfitted.
+    checkpoint: Checkpoint | Literal["auto", "all"] | tuple[Checkpoint, ...] = "auto"
     compare: str | tuple[str, ...] | None = None  # a setting, or several that vary together, whose effect is tested
     baseline: str | None = None  # the value that the others are set against; None: the default, or else the lowest
     tune: str | tuple[str, ...] | None = None  # a setting, or several: each model is taken at its own best value
@@ -83,7 +84,7 @@ class EvaluateSettings(Settings):
         """The one that the verdicts are about: of several, the latest."""
         asked = self.checkpoint
         if not isinstance(asked, tuple):
-            return "last" if asked == "all" else asked
+            return "last" if asked == "all" or asked == "auto" else asked
         return "last" if "last" in asked else "best" if "best" in asked else max(asked)
 
     @property
@@ -97,13 +98,14 @@ class EvaluateSettings(Settings):
 class Description:
     """What decides whether two models may be pooled or paired, and how they are labelled."""
 
-    model: str
+    model: str  # the name that it goes by
     scale: str
     controls: tuple[str, ...] = ()
     settings: dict[str, Any] = field(default_factory=dict)  # by dotted key: all that matters but the seed
     trained_on: str | None = None  # the name of the corpus
     training_fingerprint: str | None = None
     recipe: str = "standard"
+    role: str = ""  # its `model.name`, by which `controls` name it. With a user's encoding, that only picks the labels
     tuned: tuple[str, ...] = ()  # the keys at whose best value `tune=` has taken it; they set no two models apart
 
     @property

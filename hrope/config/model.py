@@ -19,6 +19,11 @@ from hrope.core.settings import Fraction, Settings
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Length = Annotated[int, Field(ge=2, le=2**20)]  # of a window, in tokens
 RuleName = Literal["auto", "real", "random", "resampled", "periodic", "constant", "reading_order", "none"]
+# The models that only choose the labels of a user's encoding, and what they put before its name.
+_TITLE_PREFIXES = {
+    **dict.fromkeys(("hierarchical", "hierarchical_nested", "rope", "partial_rope"), ""),
+    **{f"{kind}_axial": f"{kind}_" for kind in ("random", "periodic", "sentence")},
+}
 
 
 class AxisSettings(Settings):
@@ -70,7 +75,7 @@ class GraftSettings(Settings):
 
 
 class ModelSettings(Settings):
-    name: str = "hierarchical"  # what folders and reports call this model
+    name: str = "hierarchical"  # by which other models name it as their control
     controls: tuple[str, ...] = ()  # the names of the models that an evaluation compares it with
     scheme: Literal["rotary", "learned", "sinusoidal", "alibi", "none"] = "rotary"  # a classic encoding
     encoding: Plugin | None = None  # a subclass of hrope.Encoding, with its arguments, in place of the scheme
@@ -182,6 +187,13 @@ class ModelSettings(Settings):
             if not self.encoding or self.encoding.target == f"hrope.encodings.{self.encoding.name}"
             else self.encoding
         )
+
+    @property
+    def title(self) -> str:
+        """What folders and reports call this model. A user's encoding goes by its own name."""
+        if self.outside_encoding and self.name in _TITLE_PREFIXES:
+            return _TITLE_PREFIXES[self.name] + self.outside_encoding.name
+        return self.name
 
     @property
     def plugins(self) -> list[Plugin]:

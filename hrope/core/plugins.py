@@ -1,6 +1,5 @@
 """A user's own code, named by `_target_` in a config."""
 
-import hashlib
 import importlib
 import sys
 from collections.abc import Iterator
@@ -12,10 +11,12 @@ import psutil
 from pydantic import ConfigDict, Field
 
 from hrope.core.errors import HropeError
+from hrope.core.files import file_digest
 from hrope.core.seeds import digest
 from hrope.core.settings import Settings
+from hrope.core.user_code import Sources, digest_of, is_pinning, read_sources, serve_copy
 
-_loaded_sources: dict[str, str] = {}  # by top-level module, the hash of the source that it was last loaded from
+_loaded_digests: dict[str, str] = {}  # by module, the hash of the source that it was last loaded from
 
 
 class Plugin(Settings):
@@ -24,15 +25,22 @@ class Plugin(Settings):
     model_config = ConfigDict(extra="allow", serialize_by_alias=True)
 
     target: str = Field(alias="_target_")
+    _copy: str = ""  # the package that holds a run's own copy of this code, while that is to be used
 
     @property
     def name(self) -> str:
         return self.target.rpartition(".")[2]
 
+    @property
+    def module(self) -> str:
+        return self.target.rpartition(".")[0]
+
     def load(self) -> partial[Any]:
-        module, _, name = self.target.rpartition(".")
+        module = f"{self._copy}.{self.module}" if self._copy else self.module
+        if module not in sys.modules and not self._copy:
+            self.sources()
         try:
-            function = getattr(importlib.import_module(module), name)
+            function = getattr(importlib.import_module(module), self.name)
         except (ImportError, AttributeError, ValueError, SyntaxError, TypeError) as error:
             raise HropeError(
                 f"Could not load _target_ {self.target} ({type(error).__name__}: {error}). Write it as "
@@ -42,37 +50,59 @@ class Plugin(Settings):
             raise HropeError(f"_target_ {self.target} is neither a function nor a class.")
         return partial(function, **(self.model_extra or {}))
 
-    def source_digest(self) -> str:
-        """A hash of the target's whole top-level module or package, since it may call any of it.
+    def sources(self) -> Sources:
+        """The target's module and the local modules that it imports, as `load` will run them.
 
-        If that source has been edited since its import, as happens in a notebook, it is imported again. The hash is
-        thus that of the code which runs.
+        Outside a command, as in a notebook, modules that have been edited since their import are imported again.
         """
-        was_loaded = (name := self.target.partition(".")[0]) in sys.modules
+        sources = read_sources(self.module)
+        if not is_pinning():
+            found, started = digest_of(sources), psutil.Process().create_time()
+            was_saved = any(each.text and each.path.stat().st_mtime > started for each in sources.values())
+            if _loaded_digests.get(self.module) != found and (self.module in _loaded_digests or was_saved):
+                for name in sources:
+                    sys.modules.pop(name, None)
+            _loaded_digests[self.module] = found
+        return sources
+
+    def source_digest(self) -> str:
+        """A hash of the code that `load` runs."""
+        sources = self.sources()
         self.load()
-        top = sys.modules[name]
+        return digest_of(sources) if self.module in sources else self.package_digest()
+
+    def package_digest(self) -> str:
+        """A hash of the target's whole top-level module or package. It stands for an installed one, and in exports."""
+        self.load()
+        top = sys.modules[self.target.partition(".")[0]]
         if hasattr(top, "__path__"):
             files = [file for folder in top.__path__ for file in sorted(Path(folder).rglob("*.py"))]
         elif file := getattr(top, "__file__", None):
             files = [Path(file)]
         else:
             raise HropeError(f"{self.target} has no source file, so edits could not be noticed. Put it in one.")
-        found = digest([hashlib.sha256(file.read_bytes()).hexdigest() for file in files])[:16]
-        is_own = name not in ("hrope", "__main__") and not any("site-packages" in file.parts for file in files)
-        if name in _loaded_sources:
-            is_edited = _loaded_sources[name] != found
-        else:
-            is_edited = any(file.stat().st_mtime > psutil.Process().create_time() for file in files)
-        if was_loaded and is_own and is_edited:
-            for module in [module for module in sys.modules if module.partition(".")[0] == name]:
-                del sys.modules[module]
-            self.load()
-        _loaded_sources[name] = found
-        return found
+        return digest([file_digest(file) for file in files])[:16]
+
+    def use_version(self, wanted: str, copy: Path) -> Sources:
+        """Make `load` run the code with the hash `wanted`: the user's own if that is unchanged, or else the `copy`."""
+        self._copy, copied = "", read_sources(self.module, copy)
+        if digest_of(copied) == wanted != digest_of(read_sources(self.module)):
+            self._copy = serve_copy(copied, copy)
+            return copied
+        if wanted not in (self.source_digest(), self.package_digest()):  # formats 1 to 3 have the latter
+            raise HropeError(
+                f"The source of {self.target} has changed since {copy.parent.name} was trained, and that run has no "
+                "whole copy of it. Restore that source, or train again."
+            )
+        return self.sources()
 
 
-def not_allowed(who: str, plugin: Plugin) -> HropeError:
-    return HropeError(
+class NotAllowed(HropeError):
+    """A run or a checkpoint needs outside code, and the user has not agreed to run it."""
+
+
+def not_allowed(who: str, plugin: Plugin) -> NotAllowed:
+    return NotAllowed(
         f"{who} needs {plugin.target}, which is not part of hrope. If you trust that code, allow it with "
         "allow_code=true (in Python: allow_code=True)."
     )

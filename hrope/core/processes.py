@@ -8,10 +8,25 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from enum import IntEnum
 from typing import Any, TypeVar
+
+from hrope.core.user_code import Sources, pin_sources
 
 T = TypeVar("T")
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR2)  # submitit warns of a time limit with USR2
+GRACE_SECONDS = 20  # for a process to save, once its parent has died
+ECHO_SECONDS = 1  # one Ctrl-C reaches a job twice within this time: from the terminal, and from its sweep
+
+
+class Urgency(IntEnum):
+    NONE = 0
+    SAVE_AND_STOP = 1
+    END_NOW = 2
+
+
+class Interrupted(BaseException):
+    """Leaves a training loop. It is no Exception, so that a user's code does not catch it."""
 
 
 def within_deadline(call: Callable[[], T], seconds: float = 10) -> T:
@@ -47,33 +62,46 @@ def postpone_collections() -> None:
     atexit.register(gc.freeze)
 
 
-def when_orphaned(parent: int, react: Callable[[], object]) -> None:
-    """Call `react` in a thread once `parent` has died, however it died."""
+def end_with(parent: int, grace: float = GRACE_SECONDS) -> None:
+    """Once `parent` has died, however it died, send this process a SIGTERM, and end it after `grace` seconds."""
 
     def watch() -> None:
         while os.getppid() == parent:
             time.sleep(0.2)
-        react()
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(grace)
+        os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
 
 
-def serve(parent: int) -> None:
+def serve(parent: int, sources: Sources | None = None) -> None:
     """Set up a worker process: its parent answers Ctrl-C, and it does not outlive that parent."""
     postpone_collections()
+    pin_sources(sources)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    when_orphaned(parent, lambda: os._exit(1))
+    end_with(parent, grace=0)
 
 
 class StopRequest:
-    """While it is entered, a stop signal is only noted in `signal`, to be acted on between two steps."""
+    """While it is entered, a stop signal is only noted in `signal`, to be acted on between two steps.
 
-    def __init__(self) -> None:
-        self.signal = 0
+    A second signal makes it urgent. With `can_break_off`, that raises `Interrupted`, which also ends a step that hangs.
+    """
+
+    def __init__(self, can_break_off: bool = False) -> None:
+        self.signal, self.urgency, self.can_break_off = 0, Urgency.NONE, can_break_off
+        self._first_at = 0.0
         self._previous: dict[int, Any] = {}
 
     def _record(self, number: int, _frame: object) -> None:
         self.signal = self.signal or number
+        if not self.urgency:
+            self.urgency, self._first_at = Urgency.SAVE_AND_STOP, time.monotonic()
+        elif time.monotonic() - self._first_at > ECHO_SECONDS:
+            self.urgency = Urgency.END_NOW
+            if self.can_break_off:
+                raise Interrupted
 
     def __enter__(self) -> "StopRequest":
         if threading.current_thread() is threading.main_thread():

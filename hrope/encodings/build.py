@@ -71,9 +71,11 @@ def with_declared_axes(settings: ModelSettings) -> ModelSettings:
     """
     if settings.encoding is None:
         return settings
-    declared, name = build_encodings(settings, None, 0)[0].axes, settings.encoding.name
-    if not isinstance(declared, tuple | list) or not all(isinstance(axis, str) for axis in declared):
-        raise HropeError(f'{name}.axes must be a tuple of names, such as ("token",), but is {declared!r}.')
+    by_layer, name = [encoding.axes for encoding in build_encodings(settings, None, 0)], settings.encoding.name
+    for own in by_layer:
+        if not isinstance(own, tuple | list) or not all(isinstance(axis, str) for axis in own):
+            raise HropeError(f'{name}.axes must be a tuple of names, such as ("token",), but is {own!r}.')
+    declared = list(dict.fromkeys(axis for own in by_layer for axis in own))
     rules: dict[str, Any] = dict.fromkeys(declared, "real") | {axis: own.rule for axis, own in settings.axes.items()}
     structure = [axis for axis in declared if axis != "token"]
     if "paragraph" not in declared and structure:

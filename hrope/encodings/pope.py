@@ -27,7 +27,8 @@ class Pope(Encoding):
         # The offsets start at their upper bound, where they must get a gradient.
         offset = widened(self.offset).where(self.offset <= 0, 0).clamp(min=-2 * math.pi)[:, None]
         rotation = self.rotary.rotation(coords["token"][..., None])
-        query, key = softplus(widened(q)), softplus(widened(k))
+        # On older macOS, softplus scrambles a tensor that is not contiguous.
+        query, key = softplus(widened(q).contiguous()), softplus(widened(k).contiguous())
         query = torch.stack((query * offset.cos(), -query * offset.sin()), dim=-1).flatten(-2)
         key = torch.stack((key, torch.zeros_like(key)), dim=-1).flatten(-2)
         return rotation(query).to(q.dtype), rotation(key).to(k.dtype)

@@ -1,5 +1,6 @@
 """One pass through the model serves every measurement of a text: a(i, j), the losses, and the keys for edits."""
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
@@ -13,27 +14,34 @@ from torch.nn.utils.rnn import pad_sequence
 from data_modules.heldout import HeldOutDocument, Window
 from data_modules.store.stream import TokenStream
 from data_modules.windows import document_windows
+from hrope.core.errors import HropeError
 from hrope.evaluation.measurement import Arrays, PerDocument
 from hrope.model.capture import KVCache
 from hrope.model.subject import Subject
 
-_FLOOR = 1e-37  # where attention has underflowed, and above the diagonal, the log stays finite
+# A mask is minus infinity, or a number such as -1e4 or -1e9. No bias by distance comes near this log attention.
+_HIDDEN = -9000
 _GPU_WEIGHTS = 2**26  # of one layer's attention, in a batch of windows
 
 
-def floored_log(attention: Tensor) -> Tensor:
-    return attention.clamp(min=_FLOOR).log_()
+def is_hidden(log_attention: Tensor) -> Tensor:
+    """Where a mask hides the key from the query. Such a pair is no data, and every analysis leaves it out."""
+    return log_attention < _HIDDEN
+
+
+def visible_change(after: Tensor, before: Tensor) -> Tensor:
+    """Stack the change of log attention, and a 1 for each pair that is visible both times. Other pairs have zeros."""
+    visible = ~(is_hidden(after) | is_hidden(before))
+    return torch.stack(((after - before).where(visible, 0), visible.to(after.dtype)))
 
 
 def log_mean_attention(layers: Iterator[Tensor]) -> Tensor:
-    """a(i, j) as [batch, queries, keys]: the log of the attention, after averaging it over layers and heads."""
-    first = next(layers)
-    total, heads, count = first.sum(dim=1), first.shape[1], 1
-    del first
+    """a(i, j) as [batch, queries, keys]: the log of the mean attention, from each layer's log attention."""
+    total, heads = torch.tensor(-math.inf), 0
     for layer in layers:
-        total += layer.sum(dim=1)
-        count += 1
-    return floored_log(total.div_(heads * count))
+        total = torch.logaddexp(layer.logsumexp(dim=1), total)
+        heads += layer.shape[1]
+    return total - math.log(heads)
 
 
 def labels_of(subject: Subject, window: Window, axis: str) -> Tensor:
@@ -58,7 +66,7 @@ class WindowOutputs:
 
 
 class WindowHooks(NamedTuple):
-    """Measures one window: `layer` gets each layer's attention [heads, time, time], and `finish` gives the arrays."""
+    """Measures one window: `layer` gets each log attention [heads, time, time], and `finish` gives the arrays."""
 
     finish: Callable[[WindowOutputs], Arrays]
     layer: Callable[[Tensor], None] | None = None
@@ -165,7 +173,7 @@ def _run_model(subject: Subject, batch: list[_Job]) -> None:
     lengths, cache = [len(window.tokens) for window in windows], KVCache("cache" in needs, "losses" in needs)
 
     def layers() -> Iterator[Tensor]:
-        for attention in subject.attention_by_layer(tokens, coords, 0, cache):
+        for attention in subject.log_attention_by_layer(tokens, coords, 0, cache):
             for row, (job, length) in enumerate(zip(batch, lengths, strict=True)):
                 for reader in job.readers.values():
                     if reader.layer:
@@ -175,7 +183,17 @@ def _run_model(subject: Subject, batch: list[_Job]) -> None:
     if needs & {"attention", "cache"}:
         for row, (job, length, a) in enumerate(zip(batch, lengths, log_mean_attention(layers()), strict=True)):
             job.outputs.log_attention, job.outputs.cache = a[:length, :length], cache.of_window(row)
+            _require_numbers(subject, job, a[:length, 0])  # a softmax spreads a NaN over its row
     if "losses" in needs:
         losses = subject.token_losses(tokens, coords) if cache.losses is None else cache.losses
         for job, length, own in zip(batch, lengths, losses.cpu(), strict=True):
             job.outputs.losses = own[: length - 1]
+            _require_numbers(subject, job, job.outputs.losses)
+
+
+def _require_numbers(subject: Subject, job: _Job, values: Tensor) -> None:
+    if values.isnan().any():
+        raise HropeError(
+            f"The logits of {subject.name} are NaN in the document {job.document.name}, so it has no score. "
+            "Mend its encoding, or leave it out of runs=."
+        )

@@ -39,7 +39,7 @@ class Editor:
         column = self.subject.axes.index(self.axis)
         until = next((restart for restart in self._restarts if restart > at), None)
         coords = torch.stack([set_displacement(self.coords[:stop], column, at, d, until) for d in displacements])
-        return self.subject.attention_by_layer(self.tokens[:stop], coords, at, self._cache)
+        return self.subject.log_attention_by_layer(self.tokens[:stop], coords, at, self._cache)
 
     def log_attention(self, at: int, displacements: list[int]) -> Iterator[Tensor]:
         """a(i, j) of the queries from `at`, in batches that take no more memory than those of whole windows."""

@@ -19,7 +19,7 @@ def contrast_rows(study: Study, analysis: Analysis, rows: list[ResultRow]) -> It
         stands_alone = row.x is None or analysis.x_title
         if not row.single and stands_alone and row.status != "not_applicable" and analysis.compares(row.quantity):
             model, *control = row.groups
-            names = (other.first.description.model for other in control)
+            names = (other.first.description.role for other in control)
             by_group.setdefault(model.key, {})[row.quantity, row.x, *names] = row
     for comparison in study.comparisons:
         variant, baseline = by_group.get(comparison.variant, {}), by_group.get(comparison.baseline, {})

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
 import pandas as pd
@@ -26,7 +27,8 @@ from hrope.evaluation.workers import choose_devices, measure_all
 from hrope.model.subject import Subject
 from hrope.pretrained.model import Pretrained
 from hrope.runs.discovery import find_runs
-from hrope.runs.manifest import METRICS_FILE
+from hrope.runs.listing import run_folders
+from hrope.runs.manifest import METRICS_FILE, read_manifest
 from hrope.runs.run import Run
 from hrope.stats.intervals import Estimate
 
@@ -69,6 +71,7 @@ class Results:
 def evaluate(settings: EvaluateSettings, analyses: Mapping[str, Analysis], by_default: bool = False) -> Results:
     """`by_default`: the user has named no analyses, so those that suit none of the models are left out."""
     devices = choose_devices(settings.device, settings.workers)
+    settings, notices = _with_checkpoint(settings)
     places, text = settings.run_folders, (settings.pretrained_context, settings.corpus, settings.cache_dir)
     runs, left_out = find_runs(places, settings.main_checkpoint, settings.allow_code) if places else ([], {})
     runs, searches = tune(runs, left_out, settings) if settings.tuned else (runs, [])
@@ -99,8 +102,23 @@ def evaluate(settings: EvaluateSettings, analyses: Mapping[str, Analysis], by_de
     rows = pd.concat(judged)
     earlier_rows = _frame(record for other in earlier for record in _records(other, over_steps))
     training = _training_curves(study)
-    notices = [f"{run.name}: {caveat}." for run in runs for caveat in run.caveats()] + study.notices
+    notices += [f"{run.name}: {caveat}." for run in runs for caveat in run.caveats()] + study.notices
     return Results(rows, earlier_rows, findings, study, training, runs, palette, notices, left_out, settings)
+
+
+def _with_checkpoint(settings: EvaluateSettings) -> tuple[EvaluateSettings, list[str]]:
+    """Decide `checkpoint=auto`, and give any notice of that. All runs get the same rule, so that none is favoured."""
+    if settings.checkpoint != "auto":
+        return settings, []
+    checkpoint, notices = "last", []
+    for folder in run_folders(settings.run_folders):
+        with suppress(HropeError):  # `find_runs` reports a damaged run
+            manifest = read_manifest(folder)
+            if manifest.status == "finished" and manifest.overfitting():
+                checkpoint = "best"
+                notices = [f"{folder.name} has overfitted, so each run is measured at its lowest validation loss."]
+                break
+    return settings.model_copy(update={"checkpoint": checkpoint}), notices
 
 
 def measured_rows(study: Study, analyses: Mapping[str, Analysis], devices: list[str]) -> pd.DataFrame:
@@ -159,18 +177,14 @@ def _search_records(study: Study) -> Iterator[dict[str, object]]:
 
 
 def _questions(analysis: Analysis, rows: pd.DataFrame, compared: tuple[str, ...]) -> list[Question]:
-    """An analysis's own questions, and under `compare=` one about each of its main quantities."""
-    return [
-        *analysis.asks(rows),
-        *(
-            Question(
-                f"Does {', '.join(compared)} change the {analysis.title_of(q)}?",
-                re.escape(f"{q}_contrast"),
-                "either side",
-            )
-            for q in (analysis.main_quantities(rows) if compared else ())
-        ),
+    """Under `compare=` a question about each of an analysis's main quantities, and then its own questions."""
+    contrasts = [
+        Question(
+            f"Does {', '.join(compared)} change the {analysis.title_of(q)}?", re.escape(f"{q}_contrast"), "either side"
+        )
+        for q in (analysis.main_quantities(rows) if compared else ())
     ]
+    return [*contrasts, *analysis.asks(rows)]
 
 
 def _frame(records: Iterable[dict[str, object]]) -> pd.DataFrame:

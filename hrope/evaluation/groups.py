@@ -87,7 +87,7 @@ def form_groups(subjects: Sequence[Subject], labels: Labels | None = None) -> li
     def key(subject: Subject) -> str:
         d = subject.description
         return digest(
-            [d.model, d.settings, d.training_fingerprint, subject.has_corpus and subject.corpus.info.fingerprint]
+            [d.role, d.settings, d.training_fingerprint, subject.has_corpus and subject.corpus.info.fingerprint]
         )
 
     pools = [sorted(pool, key=lambda subject: subject.seed) for pool in partition(subjects, key)]
@@ -121,6 +121,8 @@ def model_label(subject: Subject, everyone: list[Subject], labels: Labels) -> st
     differences = [assignment(key, getattr(own, key)) for key in varying([other.presets for other in namesakes])]
     alike = [other.untuned for other in namesakes if other.presets == own.presets]
     differences += [assignment(key, own.settings.get(key)) for key in varying(alike)]
+    if len({other.role for other in namesakes}) > 1:
+        differences.append(f"model={own.role}")
     if own.training_fingerprint and own.training_fingerprint != subject.corpus.info.fingerprint:
         versions = {other.training_fingerprint for other in namesakes if other.trained_on == own.trained_on}
         differences.append(
@@ -134,7 +136,7 @@ def form_pairs(groups: list[Group]) -> tuple[list[Pair], list[str]]:
     pairs, notices = [], []
     for group in groups:
         for name in group.first.description.controls:
-            named = [g for g in groups if g.first.description.model == name and g is not group]
+            named = [g for g in groups if g.first.description.role == name and g is not group]
             # Paired statistics need the same windows of the same documents.
             candidates = [g for g in named if g.corpus == group.corpus and g.first.context == group.first.context]
             if not candidates:
@@ -163,7 +165,8 @@ def form_pairs(groups: list[Group]) -> tuple[list[Pair], list[str]]:
 def _pair(model: Group, control: Group) -> Pair:
     differing = mismatches(model.first, control.first)
     same_steps = [s.step for s in model.subjects] == [s.step for s in control.subjects]
-    if not (differing or same_steps or "steps" in model.first.description.tuned):
+    is_best = model.first.checkpoint == "best"  # one rule has stopped both, as `tune=steps` does
+    if not (differing or same_steps or is_best or "steps" in model.first.description.tuned):
         differing = ["the checkpoint's step"]
     return Pair(model, control, tuple(differing))
 

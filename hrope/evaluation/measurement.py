@@ -22,7 +22,7 @@ Arrays = dict[str, np.ndarray]
 TOTAL = "total_"  # arrays with this prefix are summed over the documents; the others get a row for each
 
 # Raise this when a change to the model or to any measurement changes the numbers.
-_REVISION = 1
+_REVISION = 2
 _DOCUMENTS_PER_PART = 16
 _PART_FILE = "{:04}.npz"
 

@@ -67,6 +67,12 @@ class ResultRow:
         """The model's group, and its control's if the row is about a pair."""
         return [self.about.model, self.about.control] if isinstance(self.about, Pair) else [self.about]
 
+    @property
+    def sides(self) -> frozenset[tuple[str, str]]:
+        """The groups that a difference sets against each other. A control that two gaps share cancels."""
+        keys = [group.key for group in self.arms or self.groups]
+        return frozenset(key for key in keys if keys.count(key) == 1 < len(keys))
+
     def record(self, study: Study) -> dict[str, object]:
         """The `COLUMNS` of results.csv, and beside them the flags and bare names that the report decides by."""
         pair = self.about if isinstance(self.about, Pair) else None
@@ -105,6 +111,7 @@ class ResultRow:
             **{"comparison": comparison, "baseline_value": baseline_value},
             "is_gap": bool(comparison and self.groups[1].key != comparison.baseline),
             **{"question": "", "verdict": "", "p_value": math.nan, "p_holm": math.nan, "p": e.p},
+            "sides": self.sides,
             "is_matched": NOT_MATCHED not in flags,
             # A verdict on a pretrained model is about that very model, so it needs no other seed.
             "needs_seeds": seeds == 1 and bool(group.first.description.trained_on),

@@ -154,7 +154,7 @@ def find_searches(manifests: Mapping[Path, Manifest], names: Sequence[str], at_b
     def model(folder: Path) -> str:
         own = described[folder]
         fixed = {key: value for key, value in own.settings.items() if key not in free and value is not None}
-        return digest([own.model, own.training_fingerprint, fixed])
+        return digest([own.role, own.training_fingerprint, fixed])
 
     models = partition(manifests, model)
     # A setting that only sets one model apart from another was not searched, so it still makes them not comparable.

@@ -18,6 +18,7 @@ _COMMAND_DEFAULTS = {
     "encoding": "rotary",
     "model.indexing": "global",
 }
+_TITLE = "the title"  # a key for the name that a model goes by
 _TEXT = "the text"  # a key for what was trained on and measured on, beyond the corpus's settings
 
 
@@ -32,6 +33,7 @@ class Comparison:
     model: str
     value: str
     baseline_value: str
+    is_one_model: bool  # whether both go by the name `model`
     control: str = ""  # of a gap that is compared
 
 
@@ -41,7 +43,7 @@ def _settings_of(group: Group) -> dict[str, Any]:
     table = own.untuned | flatten({"corpus": corpus.settings.model_dump(mode="json", include=_CORPUS_KEYS)})
     table["trainer.precision"] = table.pop("precision", None)
     encoding = table.get("model.encoding.class") or table["model.scheme"]
-    named = own.presets | {"encoding": encoding, "model.name": own.model}
+    named = own.presets | {"encoding": encoding, "model.name": own.role, _TITLE: own.model}
     return table | named | {_TEXT: (own.training_fingerprint, corpus.fingerprint)}
 
 
@@ -57,13 +59,13 @@ def form_comparisons(
 
     def value(table: dict[str, Any]) -> str:
         shown = [key for key in ("model.name", "corpus.name", *PRESETS) if key in keys] or keys
-        if shown == ["model.name"] and "model.encoding.source" in table:  # a user's, whose model names only its labels
-            return f"{table['model.name']}+{table['encoding']}"
+        if shown == ["model.name"]:
+            return table.get(_TITLE, table["model.name"])
         parts = (assignment(key.removeprefix("corpus."), table.get(key)) for key in shown)
         return ", ".join(parts) if len(shown) > 1 else as_written(table.get(shown[0]))
 
     def other_differences(a: Group, b: Group) -> list[str]:
-        differing = [key for key in varying([tables[a], tables[b]]) if key not in (*keys, *PRESETS)]
+        differing = [key for key in varying([tables[a], tables[b]]) if key not in (*keys, *PRESETS, _TITLE)]
         return [key for key in differing if not (key == _TEXT and of_corpus)]
 
     values = {group: value(table) for group, table in tables.items()}
@@ -85,13 +87,14 @@ def form_comparisons(
         corpus, model = corpus_label(nearest.first, firsts, labels), model_label(nearest.first, firsts, labels)
         own, its = labels(values[group]), labels(base)
         own = ", ".join([own, *(assignment(key, tables[group].get(key)) for key in others if key != _TEXT)])
-        comparisons.append(Comparison(group.key, nearest.key, tuple(others), corpus, model, own, its))
+        is_one_model = tables[group][_TITLE] == tables[nearest][_TITLE]
+        comparisons.append(Comparison(group.key, nearest.key, tuple(others), corpus, model, own, its, is_one_model))
     return comparisons, notices
 
 
 def _compared_keys(names: tuple[str, ...], tables: dict[Group, dict[str, Any]]) -> list[str]:
     """The settings that vary, among those named, those below them, and those that a named preset gives."""
-    everything = [key for key in varying(list(tables.values())) if key != _TEXT]
+    everything = [key for key in varying(list(tables.values())) if key not in (_TEXT, _TITLE)]
     keys = []
     for name in names:
         below = [key for key in everything if key == name or key.startswith(f"{name}.")]

@@ -1,16 +1,16 @@
 """The one path from an estimate to a verdict. An analysis only declares its questions."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from hrope.evaluation.rows import Flag, caveat
 from hrope.evaluation.tables import TableLine
-from hrope.stats.intervals import LEVEL, holm
+from hrope.stats.intervals import LEVEL, chance_of_a_clean_split, holm, seeds_for_a_task
 
 Verdict = Literal["yes", "no", "not significant", "too little data", "not comparable"]
 Side = Literal["below", "above", "either side"]
@@ -18,7 +18,11 @@ MORE_TEXT = "split=both max_documents=all max_windows=all"
 
 ONE_SEED = caveat("one_seed", "one seed cannot show the noise of training: train with -m seed=0,1,2")
 TOO_LITTLE = caveat("too_little", "for more data, set {}")
-CORRECTED = caveat("corrected", "this interval is not corrected for the question's {} tests, but p and the verdict are")
+FEW_SEEDS_ON_A_TASK = caveat(
+    "few_seeds", "a run either solves a task or does not, so this verdict needs {} seeds: train with -m seed={}"
+)
+TESTED_ONCE = caveat("tested_once", "the same difference is tested once, under '{}'")
+CORRECTED = caveat("corrected", "this interval is not corrected for its family's {} tests, but p and the verdict are")
 
 
 @dataclass(frozen=True)
@@ -69,27 +73,75 @@ def _subject(row: TableLine) -> tuple[str, str, str]:
     return row.corpus, row.model, row.control
 
 
+Test = tuple[Question, TableLine]
+
+
 def judge(rows: pd.DataFrame, questions: Iterable[Question]) -> pd.DataFrame:
     """One analysis's rows, with the question, p-values and verdict of each that answers a question.
 
-    The tests of a question are one family for Holm's correction, whatever their corpus, model and control.
+    The tests of a question are one family for Holm's correction, whatever their corpus, model and control. A
+    difference that answers several questions is tested under the first, and joins their families into one.
     """
     rows, lines = rows.copy(), list(rows.itertuples())
+
+    def record(question: Question, row: TableLine, verdict: Verdict, *flags: Flag) -> None:
+        flags = (*row.flags, *flags)
+        found = {"question": question.text, "verdict": verdict, "flags": flags, "note": "; ".join(map(str, flags))}
+        for column, value in found.items():
+            rows.at[row.Index, column] = value
+
+    families: list[dict[Hashable, list[Test]]] = []
     for question in questions:
-        answers = question.answers(lines)
-        tested = {
-            row.Index: 1.0 if row.status == "no_well" else row.p for row in answers if not _obstacle(question, row)
-        }
-        corrected = dict(zip(tested, holm(np.array(list(tested.values()))), strict=True))
-        for row in answers:
-            p_value, p_holm = tested.get(row.Index, np.nan), corrected.get(row.Index, np.nan)
-            verdict, flags = _obstacle(question, row) or (question.verdict(row.quantity, row.value, p_holm), ())
-            excludes = row.ci_low > question.null or row.ci_high < question.null
-            flags = (*row.flags, *flags, *[CORRECTED(len(tested))] * bool(excludes and p_holm >= 1 - LEVEL))
-            found = {"question": question.text, "verdict": verdict, "p_value": p_value, "p_holm": p_holm}
-            for column, value in (found | {"flags": flags, "note": "; ".join(map(str, flags))}).items():
-                rows.at[row.Index, column] = value
+        family: dict[Hashable, list[Test]] = {}
+        for row in question.answers(lines):
+            if obstacle := _obstacle(question, row):
+                record(question, row, obstacle[0], *obstacle[1])
+            else:
+                family.setdefault(_what_is_tested(row), []).append((question, row))
+        for earlier in [other for other in families if other.keys() & family.keys()]:
+            families.remove(earlier)
+            family = {key: earlier.get(key, []) + family.get(key, []) for key in earlier | family}
+        families.append(family)
+
+    for family in families:
+        needed = seeds_for_a_task(len(family))
+        seeds = ",".join(map(str, range(needed)))
+        firsts = [tests[0][1] for tests in family.values()]
+        for tests, decision in zip(family.values(), decide(firsts), strict=True):
+            first_question, first = tests[0]
+            for question, row in tests:
+                if decision is None:
+                    record(question, row, "too little data", FEW_SEEDS_ON_A_TASK(needed, seeds))
+                    continue
+                flags = [] if row is first else [TESTED_ONCE(first_question.text)]
+                if decision.p_holm >= 1 - LEVEL and (row.ci_low > question.null or row.ci_high < question.null):
+                    flags.append(CORRECTED(len(family)))
+                record(question, row, question.verdict(row.quantity, row.value, decision.p_holm), *flags)
+            if decision:
+                rows.at[first.Index, "p_value"], rows.at[first.Index, "p_holm"] = decision
     return rows
+
+
+class Decision(NamedTuple):
+    p_value: float
+    p_holm: float
+
+
+def decide(family: Sequence[TableLine]) -> list[Decision | None]:
+    """The p-values of a family's rows. A row on a task gets None if it has too few seeds for a valid one."""
+    needed, tested = seeds_for_a_task(len(family)), {}
+    for place, row in enumerate(family):
+        if not row.is_task:
+            tested[place] = 1.0 if row.status == "no_well" else row.p
+        elif row.n_seeds >= needed:
+            tested[place] = max(row.p, chance_of_a_clean_split(row.n_seeds))
+    corrected = dict(zip(tested, holm(np.array(list(tested.values()))), strict=True))
+    return [Decision(tested[place], corrected[place]) if place in tested else None for place in range(len(family))]
+
+
+def _what_is_tested(row: TableLine) -> Hashable:
+    """Equal for rows that give one difference between the same models, in either order and under any name."""
+    return (row.sides, row.at, round(abs(row.value), 9)) if row.sides and row.status == "ok" else row.Index
 
 
 def _obstacle(question: Question, row: TableLine) -> tuple[Verdict, tuple[Flag, ...]] | None:
@@ -97,5 +149,7 @@ def _obstacle(question: Question, row: TableLine) -> tuple[Verdict, tuple[Flag, 
     if not row.is_matched:
         return "not comparable", ()
     lacks_text = row.status != "no_well" and (np.isnan(row.value) or np.isnan(row.p))
-    advice = (ONE_SEED,) * row.needs_seeds + (TOO_LITTLE(question.more),) * bool(lacks_text)
+    advice = (ONE_SEED,) if row.needs_seeds and not row.is_task else ()  # `judge` names the seeds that a task needs
+    if lacks_text:
+        return "too little data", (*advice, TOO_LITTLE(question.more))
     return ("too little data", advice) if advice else None

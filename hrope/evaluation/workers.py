@@ -10,6 +10,7 @@ from joblib.externals.loky import ProcessPoolExecutor
 from hrope.core.devices import choose_device, cuda_devices
 from hrope.core.processes import asked_threads, serve
 from hrope.core.threads import sharing_cores
+from hrope.core.user_code import Sources, pinned_sources
 from hrope.evaluation.measurement import MissingPart, Task, measure_missing, missing_parts
 from hrope.runs.differences import partition
 
@@ -35,7 +36,7 @@ def measure_all(tasks: list[Task], devices: list[str]) -> None:
         return
     devices = devices[: max(1, sum(map(len, jobs)) // _PARTS_PER_WORKER)]
     log.info("Measuring %d model(s) on %s", len(jobs), ", ".join(devices))
-    setup = os.getpid(), asked_threads() or max(1, cpu_count() // len(devices))
+    setup = os.getpid(), pinned_sources(), asked_threads() or max(1, cpu_count() // len(devices))
     workers = [ProcessPoolExecutor(1, initializer=_serve, initargs=setup) for _ in devices] if len(devices) > 1 else []
     try:
         shares = [
@@ -53,8 +54,8 @@ def measure_all(tasks: list[Task], devices: list[str]) -> None:
             worker.shutdown(kill_workers=True)
 
 
-def _serve(parent: int, threads: int) -> None:
-    serve(parent)
+def _serve(parent: int, sources: Sources, threads: int) -> None:
+    serve(parent, sources)
     torch.set_num_threads(threads)
 
 

@@ -1,14 +1,14 @@
 """Run one model over one text, and keep the numbers that the page shows."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from hrope.analyses.heads import head_curves, head_products
-from hrope.evaluation.attention import floored_log, log_mean_attention
+from hrope.evaluation.attention import log_mean_attention
 from hrope.model.capture import KVCache
 from hrope.model.scores import ScoreFactors
 from hrope.report.attention import paragraph_map
@@ -35,24 +35,16 @@ class PassResults:
     curves: np.ndarray | None  # [layers, heads, displacements]: the within-query curve, as far as the text decides it
     is_right: Tensor | None  # on a task: for each token but the first, whether it was the model's likeliest
 
-    def row(self, query: int, head: Head) -> tuple[Tensor, dict[str, Tensor]]:
-        """Return one query's attention to the tokens up to itself, and each axis's part of its attention logits."""
-        parts = {name: part[:, :, 0, : query + 1] for name, part in self.factors.parts(slice(query, query + 1)).items()}
-        return of_head(self.factors.attention(query), head), {name: of_head(part, head) for name, part in parts.items()}
+    def logit_parts(self, query: int, head: Head) -> dict[str, Tensor]:
+        """Return each axis's part of one query's attention logits, for the tokens up to itself."""
+        parts = self.factors.parts(range(query, query + 1))
+        return {name: of_head(part[:, :, 0, : query + 1], head) for name, part in parts.items()}
 
     def log_rows(self, queries: range, head: Head) -> Tensor:
         """Return the log attention [queries, keys] of some queries, to the tokens up to the first of them."""
         if head is None:
             return self.log_attention[queries.start : queries.stop, : queries.start + 1]
-        whole, own = self.factors, (*head, None, None)
-        factors = replace(
-            whole,
-            queries=whole.queries[own],
-            keys=whole.keys[own],
-            start_keys=None if whole.start_keys is None else whole.start_keys[own],
-            added=whole.added and (whole.added[0], whole.added[1][own]),
-        )
-        return floored_log(torch.stack([factors.attention(query)[0, 0, : queries.start + 1] for query in queries]))
+        return self.factors.log_attention(head[0], queries)[head[1], :, : queries.start + 1]
 
 
 def read(run: Run, tokens: Tensor, coords: Tensor, paragraph: Tensor, with_curves: bool) -> PassResults:
@@ -60,11 +52,11 @@ def read(run: Run, tokens: Tensor, coords: Tensor, paragraph: Tensor, with_curve
     cache, maps, sums = KVCache(keeps_losses=True, keeps_logits=True), [], []
 
     def layers() -> Iterator[Tensor]:
-        for attention in run.attention_by_layer(tokens, coords[None], 0, cache):
-            maps.append(paragraph_map(attention[0], paragraph))
+        for layer in run.log_attention_by_layer(tokens, coords[None], 0, cache):
+            maps.append(paragraph_map(layer[0].exp(), paragraph))
             if with_curves:
-                sums.append(head_products(attention[0], paragraph, run.device))
-            yield attention
+                sums.append(head_products(layer[0], paragraph, run.device))
+            yield layer
 
     log_attention = log_mean_attention(layers())[0]
     assert cache.losses is not None

@@ -1,5 +1,6 @@
 """The page's requests and their answers. A request names all that it depends on, so the server keeps no state."""
 
+import math
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Annotated, Any, get_args
@@ -19,9 +20,10 @@ from data_modules.store.stream import TokenStream
 from data_modules.tasks.examples import SIZES
 from hrope.core.errors import HropeError
 from hrope.core.settings import Settings
-from hrope.evaluation.attention import floored_log
+from hrope.evaluation.attention import visible_change
 from hrope.evaluation.groups import form_groups, form_pairs
 from hrope.evaluation.plots import Palette
+from hrope.evaluation.reach import FAULTS, long_losses
 from hrope.explorer.reading import Head, PassResults, of_head, read
 from hrope.positions.edits import Site, edit_boundary
 from hrope.report.attention import check_head
@@ -163,14 +165,16 @@ class Explorer:
         """Return, for each model, one token's attention, its change by the edits, and the parts of its logits."""
         if query.token >= len(self._text(query.source).stream):
             raise HropeError(f"The text has no token {query.token}.")
-        models = []
+        models, pointed = [], range(query.token, query.token + 1)
         for _, before, now in self._passes(query):
-            attention, parts = now.row(query.token, query.head)
-            change = None
+            row, change = now.log_rows(pointed, query.head)[0], None
             if now is not before:
-                change = floored_log(attention) - floored_log(before.row(query.token, query.head)[0])
-            named = {name: _numbers(part) for name, part in parts.items()}
-            models.append({"attention": _numbers(attention), "change": _numbers(change), "parts": named})
+                change = visible_change(row, before.log_rows(pointed, query.head)[0])[0]
+            parts = {  # a masked key has no logit
+                name: [value if math.isfinite(value) else None for value in part.tolist()]
+                for name, part in now.logit_parts(query.token, query.head).items()
+            }
+            models.append({"attention": _numbers(row.exp()), "change": _numbers(change), "parts": parts})
         return {"models": models}
 
     def _run(self, number: int) -> Run:
@@ -214,10 +218,13 @@ class Explorer:
         else:
             layout = None if run.task else source.layout or _layout_of(source.text, run.corpus.info.layout)
             text = Text(run.read(source.text, layout), layout=layout)
-        longest = min(longest, run.traits.position_limit or longest)
         if not 2 <= (length := len(text.stream)) <= longest:
             advice = "Add some words." if length < 2 else f"Keep about {longest / length:.0%} of it."
             raise HropeError(f"This model reads 2 to {longest:,} tokens, and the text has {length:,}. {advice}")
+        if length > run.context:
+            window = run.window(text.stream, "text", 0, length)
+            if fault := long_losses(run, window.tokens, window.coords)[1]:
+                raise HropeError(f"This model cannot read {length:,} tokens: {FAULTS[fault]}. Choose a shorter text.")
         return text
 
     def _window(self, run: Run, source: Source, edits: tuple[int, ...]) -> Window:
@@ -244,11 +251,9 @@ class Explorer:
         return 1.5 * difference.square().mean().sqrt().item()
 
 
-def _effect(before: PassResults, now: PassResults, labels: Tensor, at: int, head: Head) -> float:
+def _effect(before: PassResults, now: PassResults, labels: Tensor, at: int, head: Head) -> float | None:
     """Return the mean change of log attention across the place of the last edit, as `interventions` measures it."""
     start, stop = int((labels < labels[at - 1]).sum()), int((labels <= labels[at]).sum())
-    return (
-        Site(start, at, stop)
-        .across(now.log_rows(range(at, stop), head) - before.log_rows(range(at, stop), head))
-        .item()
-    )
+    after, original = (each.log_rows(range(at, stop), head) for each in (now, before))
+    change, visible = Site(start, at, stop).across(visible_change(after, original))
+    return _numbers(change / visible)

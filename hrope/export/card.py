@@ -56,7 +56,7 @@ def limits(run: Run) -> Iterator[str]:
 
 def model_card(run: Run, needs: list[str]) -> str:
     info, manifest = run.training_corpus.info, run.manifest
-    settings = {"model.name": run.settings.model.name, **run.description.settings, "seed": run.seed}
+    settings = {"model.name": run.settings.model.title, **run.description.settings, "seed": run.seed}
     if "callbacks" in settings:  # their arguments may be paths
         settings["callbacks"] = [plugin.name for plugin in plugins_in(run.settings.active_callbacks)]
     corpus = info.settings.model_dump(include={"name", "headings", "separators"})
@@ -64,7 +64,7 @@ def model_card(run: Run, needs: list[str]) -> str:
     settings |= {f"corpus.{key}": value for key, value in corpus.items()}
     settings |= {"identity": manifest.identity, "commit": manifest.commit}
     return _CARD.format(
-        name=safe_name(run.settings.model.name),
+        name=safe_name(run.settings.model.title),
         parameters=sum(weight.numel() for weight in run.model.parameters()),
         step=run.step,
         steps=run.settings.steps,

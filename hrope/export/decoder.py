@@ -34,7 +34,7 @@ def settings_with_code(description: dict[str, Any], copies: dict[str, str]) -> M
             return value
         if (target := value["_target_"]) in copies:
             return value | {"_target_": copies[target]}
-        if Plugin(**value).source_digest() != description["code"][target]:
+        if Plugin(**value).package_digest() != description["code"][target]:
             raise HropeError(f"The source of {target} is not that with which this model was trained. Install that.")
         return value
 

@@ -13,10 +13,12 @@ from transformers.dynamic_module_utils import get_imports
 
 from hrope.core.errors import HropeError
 from hrope.core.files import atomic_write, file_digest, write_error, write_json
+from hrope.core.user_code import digest_of
 from hrope.export.card import model_card
 from hrope.export.coordinates import SEGMENTER_FILE, Segmenter
 from hrope.export.decoder import describe_decoder
 from hrope.export.model import FORMAT_VERSION, HropeConfig
+from hrope.runs.manifest import CODE_FOLDER
 from hrope.runs.run import Run
 
 _INDEX_FILE = ".exported.json"  # the SHA-256 of each file that we wrote, by name
@@ -43,7 +45,7 @@ def export(run: Run, out: Path) -> list[str]:
             f"{run.name} was trained on task={run.task}, so it has no tokenizer, and its token ids do not show its "
             "paragraphs. Only a run on text can be exported. Use this one through hrope.load_run."
         )
-    _ = run.model, run.labeller  # these refuse code that is not allowed, or has changed
+    _ = run.model, run.labeller  # these refuse code that is not allowed
     out = out.expanduser().resolve()
     try:
         _check_replaceable(out)
@@ -86,7 +88,7 @@ def _write(run: Run, folder: Path) -> list[str]:
     decoder, settings, store = run.model, run.settings.model, run.training_corpus
     end = int(store.split("validation").stream.tokens[-1])
     special = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), end)
-    code = {plugin.target: run.manifest.code[plugin.target] for plugin in settings.plugins}
+    files, code, needs = _code_files(run)
     config = HropeConfig(
         architectures=["HropeForCausalLM"],
         auto_map={
@@ -107,7 +109,6 @@ def _write(run: Run, folder: Path) -> list[str]:
     generation = GenerationConfig(use_cache=False, suppress_tokens=spare or None, **special)
     weights = dict(decoder.named_parameters()) | decoder.state_dict()  # a graft's own state leaves out its base
     tensors = {f"decoder.{name}": weight.detach().cpu().contiguous() for name, weight in weights.items()}
-    files, needs = _code_files(list(code))
     files |= {
         "config.json": config.to_json_string().encode(),
         "generation_config.json": generation.to_json_string().encode(),
@@ -130,21 +131,31 @@ def _write(run: Run, folder: Path) -> list[str]:
     return needs
 
 
-def _code_files(targets: list[str]) -> tuple[dict[str, bytes], list[str]]:
-    """Return the folder's Python files, and what they import. A user's file is copied; a package is only named."""
-    files, copies, needs = {}, {}, set()
-    for target in targets:
-        module = sys.modules[top := target.partition(".")[0]]
-        if hasattr(module, "__path__"):
+def _code_files(run: Run) -> tuple[dict[str, bytes], dict[str, str], list[str]]:
+    """Return the folder's Python files, the hash of each target's source, and the modules that they need.
+
+    A user's file is copied. A package, and whatever that file imports, is only named.
+    """
+    files, copies, code, needs = {}, {}, {}, set()
+    for plugin in run.settings.model.plugins:
+        target, sources = plugin.target, run.allow(plugin)
+        top, code[target] = target.partition(".")[0], run.manifest.code[target]
+        if len(sources) > 1 and digest_of(sources) != digest_of(plugin.sources()):
+            raise HropeError(
+                f"An export needs {', '.join(sources)} to be installed, and they have changed since training. Put the "
+                f"run's own copy first: set PYTHONPATH={run.folder / CODE_FOLDER} here and wherever it is loaded."
+            )
+        path = sources[top].path if top in sources else Path(sys.modules[top].__file__ or "__init__.py")
+        if path.name == "__init__.py":
             needs.add(top)
+            code[target] = plugin.package_digest()
         else:
-            source = Path(str(module.__file__))
             # The hash keeps Python from reusing another version of this file, from a model that it loaded earlier.
-            name = re.sub(r"\W", "_", f"own_{top}_{file_digest(source)[:8]}")
-            files[f"{name}.py"] = source.read_bytes()
+            name = re.sub(r"\W", "_", f"own_{top}_{file_digest(path)[:8]}")
+            files[f"{name}.py"] = path.read_bytes()
             copies[target] = f".{name}{target.removeprefix(top)}"
-            needs.update(get_imports(source))
+            needs.update(get_imports(path))
     # transformers carries along the files that this one imports in this form.
     imports = "".join("from {} import {}\n".format(*copy.rsplit(".", 1)) for copy in copies.values())
     files["modeling_hrope.py"] = _MODULE.format(imports=imports, copies=copies).encode()
-    return files, sorted(needs - _ALWAYS_THERE)
+    return files, code, sorted(needs - _ALWAYS_THERE)

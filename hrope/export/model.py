@@ -10,17 +10,27 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import cached_file, can_return_tuple
 
 from data_modules.windows import IGNORED
 from hrope.core.errors import HropeError
 from hrope.export.coordinates import SEGMENTER_FILE, Coordinates, Segmenter
 from hrope.export.decoder import build_decoder, settings_with_code
-from hrope.model.capture import attention_by_layer
+from hrope.model.capture import log_attention_by_layer
 from hrope.model.decoder import prepend_start
 
 FORMAT_VERSION = 1
 _HUB_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
+# Unlike `to(dtype)`, these keep the imaginary part of a complex buffer.
+_CASTS = {
+    torch.float64: nn.Module.double,
+    torch.float32: nn.Module.float,
+    torch.float16: nn.Module.half,
+    torch.bfloat16: nn.Module.bfloat16,
+}
+# Under label smoothing, transformers' Trainer predicts the next token only with the classes in this table.
+MODEL_FOR_CAUSAL_LM_MAPPING_NAMES["hrope"] = "HropeForCausalLM"
 
 
 class HropeConfig(PreTrainedConfig):
@@ -43,7 +53,7 @@ class HropeForCausalLM(PreTrainedModel, GenerationMixin):
         if config.format_version > FORMAT_VERSION:
             raise HropeError("This model was exported by a newer hrope. Upgrade hrope to load it.")
         self.settings = settings_with_code(config.hrope, self.copies)
-        self.decoder = build_decoder(config.hrope, self.settings).to(config.dtype)
+        self.decoder = _CASTS[config.dtype](build_decoder(config.hrope, self.settings))
         self.post_init()
 
     # transformers builds a model without memory, and fills in only what was saved. An encoding may also have tensors
@@ -123,8 +133,8 @@ class HropeForCausalLM(PreTrainedModel, GenerationMixin):
         if self.config.output_attentions if output_attentions is None else output_attentions:
             seen = real[:, None, :, None] & real[:, None, None, :]
             attentions = tuple(
-                layer[rows[..., None], :, moved_to[..., None], moved_to[:, None]].movedim(-1, 1) * seen
-                for layer in attention_by_layer(decoder, tokens, coords)
+                layer[rows[..., None], :, moved_to[..., None], moved_to[:, None]].movedim(-1, 1).exp() * seen
+                for layer in log_attention_by_layer(decoder, tokens, coords)
             )
         if self.config.output_hidden_states if output_hidden_states is None else output_hidden_states:
             *earlier, _ = decoder.residual_stream(*prepend_start(decoder.start_token, tokens, coords))

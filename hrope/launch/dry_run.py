@@ -19,6 +19,7 @@ def show(jobs: list[tuple[str, TrainSettings]]) -> int:
     from hrope.training.hardware import (
         H100_FLOAT32_FLOPS,
         H100_FLOPS,
+        H100_MEMORY,
         USABLE_MEMORY,
         choose_hardware,
         estimated_hours,
@@ -41,7 +42,9 @@ def show(jobs: list[tuple[str, TrainSettings]]) -> int:
             ("32-true", H100_FLOAT32_FLOPS) if settings.precision == "32-true" else ("bf16-mixed", H100_FLOPS)
         )
         hours = estimated_hours(flops, peak, hardware.accelerator), estimated_hours(flops, rated, "cuda")
-        micro = micro_batch_size(settings, replace(hardware, device=torch.device("cuda")))
+        micro = micro_batch_size(
+            settings, replace(hardware, device=torch.device("cuda"), precision=precision), vocab, H100_MEMORY
+        )
         rows.append(
             (name, settings.tokens, flops, disk, *hours, training_bytes(settings.model, vocab, micro, precision))
         )
@@ -63,7 +66,7 @@ def show(jobs: list[tuple[str, TrainSettings]]) -> int:
         ),
     )
     print(
-        "Hours are estimated from a matrix product timed just now. The H100's are computed, at 35% of its peak, "
+        "Hours are estimated from a matrix product timed just now. The H100's are computed, at 18% of its peak, "
         "and its memory with all activations kept and room to spare. A corpus store adds about 6 bytes a token."
     )
     return 0

@@ -19,7 +19,8 @@ from joblib import cpu_count
 from hrope.config import TrainSettings
 from hrope.core.console import show_messages
 from hrope.core.errors import HropeError
-from hrope.core.processes import STOP_SIGNALS, StopRequest, asked_threads, when_orphaned
+from hrope.core.processes import STOP_SIGNALS, StopRequest, Urgency, asked_threads, end_with
+from hrope.core.user_code import Sources, pin_sources, pinned_sources
 from hrope.training.job import train
 from hrope.training.options import TrainerOptions
 from hrope.training.plan import Outcome
@@ -62,12 +63,12 @@ def launch(
     settings: TrainSettings,
     environment: Mapping[str, str] | None = None,
     jobs_at_once: int = 1,
-    told_to_stop: Callable[[], bool] = lambda: False,
+    told_to_stop: Callable[[], Urgency] = lambda: Urgency.NONE,
 ) -> tuple[Outcome, int]:
     """Train in child processes. Gives the outcome, and the signal that this process received meanwhile, or 0."""
     with StopRequest() as stop:
         processes = JobProcesses(settings, environment or {}, jobs_at_once)
-        while not (outcome := processes.poll(stopping=bool(stop.signal) or told_to_stop())):
+        while not (outcome := processes.poll(max(stop.urgency, told_to_stop()))):
             time.sleep(POLL_SECONDS)
     stopped = outcome.status == "interrupted" and stop.signal
     return replace(outcome, exit_code=128 + stop.signal) if stopped else outcome, stop.signal
@@ -94,7 +95,8 @@ class JobProcesses:
         self._children: dict[Any, Connection] = {}
         for variables in environments:
             receiver, sender = context.Pipe(duplex=False)
-            child = context.Process(target=_serve, args=(settings, variables, threads, os.getpid(), sender, forwards))  # type: ignore[attr-defined]
+            arguments = settings, pinned_sources(), variables, threads, os.getpid(), sender, forwards
+            child = context.Process(target=_serve, args=arguments)  # type: ignore[attr-defined]
             signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # until the child has dropped our handlers
             child.start()
             signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
@@ -109,14 +111,15 @@ class JobProcesses:
         messages, self._messages = self._messages, []
         return messages
 
-    def poll(self, stopping: bool) -> Outcome | None:
-        """Return the job's outcome once all its ranks have ended. `stopping` asks them to save and stop."""
+    def poll(self, urgency: Urgency) -> Outcome | None:
+        """Return the job's outcome once all its ranks have ended. Any `urgency` stops them."""
         rank_zero, alive = next(iter(self._children)), [child for child in self._children if child not in self._ended]
-        for child in alive if stopping and not self._asked else ():
-            child.terminate()
-        self._asked |= stopping
+        if urgency and not self._asked:
+            self._asked = True
+            for child in alive:
+                child.terminate()
         for child in alive:
-            if time.monotonic() > self._deadline:  # it waits for a partner that is gone
+            if urgency == Urgency.END_NOW or time.monotonic() > self._deadline:  # it hangs, or its partner is gone
                 child.kill()
             code = child.exitcode  # first, so that all that it sent before its end is read
             self._receive(child)
@@ -182,7 +185,13 @@ class _Forward(logging.Handler):
 
 
 def _serve(
-    settings: TrainSettings, environment: dict[str, str], threads: int, parent: int, sender: Connection, forwards: bool
+    settings: TrainSettings,
+    sources: Sources,
+    environment: dict[str, str],
+    threads: int,
+    parent: int,
+    sender: Connection,
+    forwards: bool,
 ) -> None:
     """The life of a child: train, send the outcome, and end at once, whatever threads a library has left behind."""
     outcome = Outcome("failed", "the job ended unexpectedly", 1)
@@ -197,7 +206,8 @@ def _serve(
             sys.stdout, sys.stderr = (getattr(each, "rich_proxied_file", each) for each in (sys.stdout, sys.stderr))
             log.handlers = [_Forward(sender)]
             log.setLevel(logging.DEBUG)
-        when_orphaned(parent, lambda: os.kill(os.getpid(), signal.SIGTERM))
+        end_with(parent)
+        pin_sources(sources)
         import torch
 
         torch.set_num_threads(threads)
@@ -218,6 +228,6 @@ def _serve(
 def _silent_outcome(code: int, stopping: bool) -> Outcome:
     """That of a process that ended without sending one."""
     if stopping:
-        return Outcome("interrupted", "before training began", 128 + signal.SIGTERM)
+        return Outcome("interrupted", "it ended without saving; the same command continues it", 128 + signal.SIGTERM)
     cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with the code {code}"
     return Outcome("failed", f"its process {cause}. If memory ran out, lower micro_batch_size", 1)

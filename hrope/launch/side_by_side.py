@@ -23,7 +23,7 @@ from hrope.model.base_models import with_base
 from hrope.model.cost import training_bytes
 from hrope.runs.identity import identity
 from hrope.runs.manifest import Inputs
-from hrope.training.hardware import fits_in_memory, largest_micro_batch
+from hrope.training.hardware import choose_hardware, fits_in_memory, micro_batch_size
 from hrope.training.options import TrainerOptions
 from hrope.training.plan import Outcome
 
@@ -43,8 +43,9 @@ def room_for(settings: TrainSettings) -> int:
         if device != "cpu":
             return max(1, torch.cuda.device_count() // options.device_count)
         sized = with_base(settings, pin=False)
-        micro = settings.micro_batch_size or largest_micro_batch(sized, settings.batch_size, "cpu")
-        size = _PROCESS_BYTES + training_bytes(sized.model, vocab_size(sized), micro, "32-true")
+        vocab = vocab_size(sized)
+        micro = micro_batch_size(sized, choose_hardware(sized), vocab)
+        size = _PROCESS_BYTES + training_bytes(sized.model, vocab, micro, "32-true")
     except HropeError:  # that job will fail at its start, and say why
         return cpu_count()
     processes = range(1, cpu_count() // (asked_threads() or 1) + 1)
@@ -81,7 +82,7 @@ def train_all(jobs: list[tuple[str, TrainSettings]]) -> tuple[list[Outcome], int
                 continue
             time.sleep(POLL_SECONDS)
             for slot, (number, _, processes) in list(running.items()):
-                outcome = processes.poll(stopping=bool(stop.signal))
+                outcome = processes.poll(stop.urgency)
                 display.show(jobs[number][0], processes.take_messages(), outcome)
                 if outcome:
                     outcomes[number] = outcome

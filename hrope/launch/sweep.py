@@ -4,6 +4,7 @@ import logging
 import os
 import shutil
 import signal
+import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,7 +18,8 @@ from hrope.config import TrainSettings
 from hrope.core.console import print_table, show_messages
 from hrope.core.errors import HropeError
 from hrope.core.files import write_json
-from hrope.core.processes import postpone_collections
+from hrope.core.processes import ECHO_SECONDS, GRACE_SECONDS, Urgency, postpone_collections
+from hrope.core.user_code import Sources, pin_sources
 from hrope.launch.processes import launch, own_gpus
 from hrope.runs.manifest import read_manifest
 from hrope.training.options import TrainerOptions
@@ -35,17 +37,29 @@ class Sweep:
     launcher: str  # basic, joblib or submitit
     jobs_at_once: int
     pid: int
+    sources: Sources  # the user's code, as the command first read it
 
     def outcome(self, number: int) -> Outcome | None:
         file = self.folder / f"outcome-{number}.json"
         return Outcome(**loads(file.read_bytes())) if file.exists() else None
 
     def stop(self, number: int, _frame: object = None) -> None:
+        """Tell the jobs to save and stop, or on a second signal to end at once."""
         if not (self.folder / "stop").exists():
             write_json(self.folder / "stop", number)
+        elif self._seconds_stopping() > ECHO_SECONDS:
+            (self.folder / "end").touch()
 
-    def is_stopping(self) -> bool:
-        return (self.folder / "stop").exists() or self._is_orphaned()
+    def _seconds_stopping(self) -> float:
+        return time.time() - (self.folder / "stop").stat().st_mtime
+
+    def urgency(self) -> Urgency:
+        if not (self.folder / "stop").exists():
+            if not self._is_orphaned():
+                return Urgency.NONE
+            self.stop(signal.SIGTERM)
+        is_overdue = self._is_orphaned() and self._seconds_stopping() > GRACE_SECONDS
+        return Urgency.END_NOW if is_overdue or (self.folder / "end").exists() else Urgency.SAVE_AND_STOP
 
     def _is_orphaned(self) -> bool:
         return self.launcher == "joblib" and self.pid not in (os.getpid(), os.getppid())
@@ -54,12 +68,13 @@ class Sweep:
         """Called wherever the launcher has placed the job."""
         show_messages()
         postpone_collections()
+        pin_sources(self.sources)
         if self.launcher == "joblib":  # Ctrl-C reaches its workers too, and must not kill them
             signal.signal(signal.SIGINT, self.stop)
-        if self.outcome(number) is None and not self.is_stopping():
+        if self.outcome(number) is None and not self.urgency():
             log.info("Job %d of %d: %s", number + 1, len(self.names), self.names[number])
             with self.own_devices(TrainerOptions.of(settings).device_count) as environment:
-                outcome, received = launch(settings, environment, self.jobs_at_once, self.is_stopping)
+                outcome, received = launch(settings, environment, self.jobs_at_once, self.urgency)
             if outcome.status == "failed":
                 log.error("%s", outcome.detail)
             if self.launcher == "submitit" and received and outcome.status == "interrupted":
@@ -67,7 +82,7 @@ class Sweep:
                 raise SystemExit(outcome.exit_code)  # a preempted job must leave no result: it will run again
             if int(os.environ.get("SLURM_PROCID", 0)) == 0:
                 write_json(self.folder / f"outcome-{number}.json", asdict(outcome))
-            if received and self.launcher != "submitit":
+            if received and self.launcher != "submitit" and not self.urgency():
                 self.stop(received)
         if self._is_orphaned():
             os._exit(1)

@@ -20,6 +20,7 @@ class Logits(NamedTuple):
     bias: Tensor | None = None  # [batch, heads, queries, keys], added to their product
     formed: Tensor | None = None  # [batch, heads, queries, keys], in place of all that
     unrotated: tuple[Tensor, Tensor] | None = None  # the queries and keys before the encoding saw them
+    is_rotated: bool = True  # false in a layer whose encoding gives no rotation
 
     def block(self, rows: slice = slice(None), keys: int | None = None) -> Tensor:
         """Return a new tensor with the logits of the queries in `rows` for the first `keys` keys, without a mask."""
@@ -87,7 +88,7 @@ def attend(
     formed = encoding.logits(queries, keys, x, coords) if overrides(encoding, "logits") else None
 
     if observer is not None:
-        return observer(Logits(queries * scale, keys, bias, formed, (q, k)), v)
+        return observer(Logits(queries * scale, keys, bias, formed, (q, k), queries is not q), v)
     if formed is not None:
         return mask_later_keys(formed).softmax(dim=-1, dtype=torch.float32).to(v.dtype) @ v
     return causal_attention(queries, keys, v, bias, scale)

@@ -46,10 +46,12 @@ class KVCache:
 
 
 @torch.no_grad()
-def attention_by_layer(
+def log_attention_by_layer(
     model: Decoder, tokens: Tensor, coords: Tensor, first_query: int = 0, cache: KVCache | None = None
 ) -> Iterator[Tensor]:
-    """Each layer's weights [batch, heads, queries, keys], for the queries from `first_query` on.
+    """Each layer's log attention [batch, heads, queries, keys], for the queries from `first_query` on.
+
+    It comes from the logits, so it is exact where the weights would underflow. A masked pair has minus infinity.
 
     tokens: [time] or [batch, time]; coords: [batch, time, axes]. From query 0, an empty `cache` is filled; from a
     later one it supplies the earlier tokens. Every layer overwrites the same tensor. A start token has no row or
@@ -59,9 +61,9 @@ def attention_by_layer(
     tokens, cache = tokens.expand(len(coords), -1), cache or KVCache(keeps_keys=False)
     with_losses, queries = cache.keeps_losses and not first_query, coords.shape[1] - skipped - first_query
     layers = _forward(model, tokens, coords, first_query and first_query + skipped, cache, with_losses)
-    for state, weights in islice(layers, 1, None):
+    for state, log_weights in islice(layers, 1, None):
         last = state
-        yield weights[:, :, weights.shape[2] - queries :, skipped:]
+        yield log_weights[:, :, log_weights.shape[2] - queries :, skipped:]
     if with_losses:
         cache.losses = next_token_losses(model.final_norm(last[:, skipped:-1]), model.head, tokens[:, skipped:])
 
@@ -89,14 +91,15 @@ def after_prefix(model: Decoder, prefix_tokens: Tensor, prefix_coords: Tensor) -
 def _forward(
     model: Decoder, tokens: Tensor, coords: Tensor, cached: int, cache: KVCache, needs_output: bool
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yield the embeddings and then each block's output, each with the attention weights of the latest block.
+    """Yield the embeddings and then each block's output, each with the log attention of the latest block.
 
     `cache` has the first `cached` tokens, which are not run again if the encoding allows. With none, it is filled.
     """
     first, (batch, length, _) = cached if model.allows_cache else 0, coords.shape
-    weights, layers = model.head.new_zeros(batch, model.settings.heads, length - first, length), count()
-    size = _CPU_QUERY_BLOCK if weights.is_cpu else length - first
-    later = weights.new_ones(size, size).triu(1).bool()
+    log_weights = model.head.new_full((batch, model.settings.heads, length - first, length), -math.inf)
+    layers = count()
+    size = _CPU_QUERY_BLOCK if log_weights.is_cpu else length - first
+    later = log_weights.new_ones(size, size).triu(1).bool()
 
     def observe(logits: Logits, values: Tensor) -> Tensor | None:
         layer, keys = next(layers), logits.keys
@@ -113,13 +116,13 @@ def _forward(
             rows, visible = slice(start, start + size), min(first + start + size, length)
             block = logits.block(rows, visible)
             block[..., first + start :].masked_fill_(later[: block.shape[2], : block.shape[2]], -math.inf)
-            weights[:, :, rows, :visible] = torch.softmax(block, dim=-1, out=block)
+            log_weights[:, :, rows, :visible] = block.log_softmax(dim=-1)
             if needs_output or layer < model.settings.layers - 1:
-                attended.append(block @ values[:, :, :visible])
+                attended.append(block.softmax(dim=-1) @ values[:, :, :visible])
         return torch.cat(attended, dim=2) if attended else None
 
     for state in model.residual_stream(tokens[:, first:], coords, observe):
-        yield state, weights
+        yield state, log_weights
 
 
 def next_token_losses(hidden: Tensor, head: Tensor, tokens: Tensor) -> Tensor:

@@ -71,12 +71,16 @@ class Decoder(nn.Module):
         raise NotImplementedError
 
     def frequencies(self) -> dict[str, Tensor]:
-        """The rotary frequencies of each axis that has some."""
-        return self.encoding().frequencies()
+        """The rotary frequencies of each axis that has some. Layers that differ in theirs each add their own."""
+        ladders: dict[str, dict[tuple[float, ...], Tensor]] = {}
+        for layer in range(self.settings.layers):
+            for axis, ladder in self.encoding(layer).frequencies().items():
+                ladders.setdefault(axis, {})[tuple(ladder.tolist())] = ladder
+        return {axis: torch.cat(list(distinct.values())) for axis, distinct in ladders.items()}
 
-    def channel_axes(self) -> list[str] | None:
+    def channel_axes(self, layer: int) -> list[str] | None:
         """For each channel of a query, the axis that rotates it, or "unrotated"; None if the logits do not split so."""
-        encoding = self.encoding()
+        encoding = self.encoding(layer)
         has_other_bias = overrides(encoding, "bias") and tuple(encoding.axes) != ("token",)
         return encoding.channel_axes() if self.allows_cache and not has_other_bias else None
 

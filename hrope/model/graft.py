@@ -101,10 +101,10 @@ class Graft(Decoder):
     def frequencies(self) -> dict[str, Tensor]:
         return super().frequencies() | {"token": self.own_rotary.inv_freq}
 
-    def channel_axes(self) -> list[str]:
+    def channel_axes(self, layer: int) -> list[str]:
         assert self.settings.graft and self.settings.graft.shape
         rotated, own = 2 * len(self.own_rotary.inv_freq), self.settings.graft.shape.channels
-        return ["token"] * rotated + [UNROTATED] * (own - rotated) + (super().channel_axes() or [])
+        return ["token"] * rotated + [UNROTATED] * (own - rotated) + (super().channel_axes(layer) or [])
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """A cast to half precision leaves out the base's rotary frequencies, as it does those of the new axes."""

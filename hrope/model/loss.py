@@ -82,18 +82,23 @@ def _through_head(
     return torch.cat(losses)
 
 
+def _reused(logits: Tensor) -> Tensor | None:
+    """Where a softmax may write its result. Only the CPU's kernel is known to take its own input for that."""
+    return logits if logits.is_cpu else None
+
+
 def _loss_alone(logits: Tensor, targets: Tensor) -> Tensor:
-    """Each row's loss. Logits in full precision are overwritten."""
+    """Each row's loss. Logits in full precision may be overwritten."""
     wide = logits if logits.itemsize >= 4 else logits.float()
-    return -torch.log_softmax(wide, dim=1, out=wide).gather(1, targets.clamp(min=0))
+    return -torch.log_softmax(wide, dim=1, out=_reused(wide)).gather(1, targets.clamp(min=0))
 
 
 def _step_in_place(logits: Tensor, targets: Tensor, vocab: int) -> tuple[Tensor, Tensor]:
-    """Each row's loss, and its gradient for the logits, written over them."""
+    """Each row's loss, and its gradient for the logits, which it may overwrite."""
     targets = targets.clamp(min=0)
     # Read off the largest probability, which cannot underflow as the target's can.
     below_top = logits.amax(dim=1, keepdim=True) - logits.gather(1, targets)
-    probabilities = torch.softmax(logits, dim=1, out=logits)
+    probabilities = torch.softmax(logits, dim=1, out=_reused(logits))
     loss = below_top - probabilities.amax(dim=1, keepdim=True).log()
     return loss, probabilities.scatter_add_(1, targets, torch.full_like(loss, -1))
 

@@ -5,59 +5,58 @@ A rotary logit is a sum over pairs of channels, so it has a part for each axis. 
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from hrope.encodings.interface import UNROTATED
+from hrope.model.attention import Logits, mask_later_keys
 from hrope.model.capture import KVCache
 from hrope.model.decoder import Decoder
 
 
 @dataclass(frozen=True)
 class ScoreFactors:
-    """The scaled queries and the keys of one text. They are far smaller than the logits that they give."""
+    """Each layer's logits for one text. As queries and keys, they are far smaller than their products."""
 
-    queries: Tensor  # [layers, heads, time, head_dim]
-    keys: Tensor
-    owners: list[str]  # for each channel, the part that it belongs to
-    start_keys: Tensor | None = None  # [layers, heads, 1, head_dim], of the start token if the model has one
-    added: tuple[str, Tensor] | None = None  # a part that has no factors, and its logits [layers, heads, time, time]
-
-    @classmethod
-    def of_text(cls, queries: Tensor, keys: Tensor, start_length: int, owners: list[str]) -> "ScoreFactors":
-        """Set any start token apart from the queries and keys of the text that follows it."""
-        start_keys = keys[:, :, :start_length] if start_length else None
-        return cls(queries[:, :, start_length:], keys[:, :, start_length:], owners, start_keys)
+    layers: list[Logits]
+    owners: list[list[str] | None]  # by layer, the part that each channel belongs to; None if they do not split so
+    start_length: int  # 1 if the first query and key are those of a start token
 
     @classmethod
     def left_by(cls, cache: KVCache, model: Decoder) -> "ScoreFactors":
         """Take the factors from a forward pass over one text that has kept its logits."""
-        layers = cache.logits
-        if owners := model.channel_axes():
-            queries, keys = torch.cat([each.queries for each in layers]), torch.cat([each.keys for each in layers])
-            biases = [each.bias.expand(-1, queries.shape[1], -1, -1) for each in layers if each.bias is not None]
-            added = ("token", torch.cat(biases)) if biases else None
-            return replace(cls.of_text(queries, keys, model.start_length, owners), added=added)
-        queries, keys = map(torch.cat, zip(*(each.unrotated or () for each in layers), strict=True))
-        queries = queries / math.sqrt(queries.shape[-1])
-        position = torch.cat([each.block() for each in layers]).sub_(queries @ keys.mT)
-        return cls(queries, keys, ["content"] * keys.shape[-1], added=("position", position))
+        return cls(cache.logits, [model.channel_axes(layer) for layer in range(len(cache.logits))], model.start_length)
 
-    def attention(self, query: int) -> Tensor:
-        """One query's weights [layers, heads, keys] up to itself. They lack the share of any start token."""
-        logits = sum(self.parts(slice(query, query + 1)).values(), torch.zeros(()))[:, :, 0, : query + 1]
-        if self.start_keys is not None:
-            logits = torch.cat((logits, (self.start_keys * self.queries[:, :, query, None]).sum(dim=-1)), dim=-1)
-        return logits.softmax(dim=-1)[..., : query + 1]
+    def log_attention(self, layer: int, queries: range) -> Tensor:
+        """One layer's log attention [heads, queries, keys]. It lacks the share of any start token."""
+        first = self.start_length + queries.start
+        logits = self.layers[layer].block(slice(first, first + len(queries)), first + len(queries))
+        return mask_later_keys(logits).log_softmax(dim=-1)[0, :, :, self.start_length :]
 
-    def parts(self, rows: slice = slice(None)) -> dict[str, Tensor]:
-        """By axis, the attention logits [layers, heads, queries, keys] of the queries in `rows`."""
-        queries, axes = self.queries[:, :, rows], list(dict.fromkeys(self.owners))
-        apart = [queries * queries.new_tensor([owner == axis for owner in self.owners]) for axis in axes]
-        logits = torch.cat(apart, dim=2) @ self.keys.mT  # one product, since reading the keys is most of the work
-        parts = dict(zip(axes, logits.chunk(len(axes), dim=2), strict=True))
-        if self.added:
-            name, logits = self.added
-            parts[name] = logits[:, :, rows] + parts.get(name, 0)
-        return parts
+    def parts(self, queries: range | None = None) -> dict[str, Tensor]:
+        """By part, the attention logits [layers, heads, queries, keys]. A layer without that part has zeros."""
+        skipped = self.start_length
+        rows = slice(skipped, None) if queries is None else slice(skipped + queries.start, skipped + queries.stop)
+        layers = [_parts(logits, owners, rows) for logits, owners in zip(self.layers, self.owners, strict=True)]
+        zeros = torch.zeros_like(next(iter(layers[0].values())))
+        names = dict.fromkeys(name for parts in layers for name in parts)
+        return {name: torch.cat([parts.get(name, zeros) for parts in layers])[..., skipped:] for name in names}
+
+
+def _parts(logits: Logits, owners: list[str] | None, rows: slice) -> dict[str, Tensor]:
+    if not owners:
+        assert logits.unrotated
+        queries, keys = logits.unrotated
+        content = queries[:, :, rows] @ keys.mT / math.sqrt(keys.shape[-1])
+        return {"content": content, "position": logits.block(rows) - content}
+    if not logits.is_rotated:
+        owners = [UNROTATED] * len(owners)
+    queries, axes = logits.queries[:, :, rows], list(dict.fromkeys(owners))
+    apart = [queries * queries.new_tensor([owner == axis for owner in owners]) for axis in axes]
+    products = torch.cat(apart, dim=2) @ logits.keys.mT  # one product, since reading the keys is most of the work
+    parts = dict(zip(axes, products.chunk(len(axes), dim=2), strict=True))
+    if logits.bias is not None:
+        parts["token"] = parts.get("token", torch.zeros_like(parts[axes[0]])) + logits.bias[:, :, rows]
+    return parts

@@ -20,6 +20,7 @@ class Subject(TextModel, Protocol):
     """A `TextModel` with held-out text to measure it on, and the facts about it that the analyses need."""
 
     seed: int
+    checkpoint: str | int = "last"
     context: int  # the length of the windows that it is measured on
     training_context: int | None  # None where that is not known
     task: str | None = None  # the one that it was trained on; its `corpus` then holds examples

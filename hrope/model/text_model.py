@@ -32,10 +32,10 @@ class TextModel(Protocol):
     def sees(self, axis: str) -> bool:
         """Whether that coordinate can change the model's output."""
 
-    def attention_by_layer(
+    def log_attention_by_layer(
         self, tokens: Tensor, coords: Tensor, first_query: int = 0, cache: KVCache | None = None
     ) -> Iterator[Tensor]:
-        """Each layer's weights [batch, heads, queries, keys], for coords [batch, time, axes] and their tokens.
+        """Each layer's log attention [batch, heads, queries, keys], for coords [batch, time, axes] and their tokens.
 
         The tokens are [time] if the whole batch shares them. A model that expects a start token reads one first. It
         has no row or column, so each row lacks the share of attention that goes to it.
@@ -46,7 +46,7 @@ class TextModel(Protocol):
 
     def attention(self, tokens: Tensor, coords: Tensor) -> Tensor:
         """All attention weights [layers, heads, time, time], for tokens [time] and coords [time, axes]."""
-        return torch.stack([layer[0].clone() for layer in self.attention_by_layer(tokens, coords[None])])
+        return torch.stack([layer[0].exp() for layer in self.log_attention_by_layer(tokens, coords[None])])
 
     def score_factors(self, tokens: Tensor, coords: Tensor) -> ScoreFactors:
         """The queries and keys of every head, for tokens [time] and coords [time, axes]."""

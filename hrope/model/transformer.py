@@ -82,12 +82,13 @@ class Transformer(Decoder):
         return self.embedding.weight
 
     def residual_stream(self, tokens: Tensor, coords: Tensor, observer: Observer | None = None) -> Iterator[Tensor]:
-        named, time = named_coords(self.encoding(), list(self.settings.axes), coords), tokens.shape[1]
-        x, added = self.embedding(tokens), self.encoding().embed(dict(named))
+        axes, time = list(self.settings.axes), tokens.shape[1]
+        x, added = self.embedding(tokens), self.encoding().embed(named_coords(self.encoding(), axes, coords))
         x = self.dropout(x if added is None else x + added[..., -time:, :].to(x.dtype))
         yield x
         for layer, block in enumerate(self.blocks):
             if layer == 0 or not self.encoding().shared:
-                positions = prepare(self.encoding(layer), dict(named), time, is_fused=observer is None)
+                encoding = self.encoding(layer)
+                positions = prepare(encoding, named_coords(encoding, axes, coords), time, is_fused=observer is None)
             x = self._run(block, x, positions, observer)
             yield x

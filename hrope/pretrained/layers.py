@@ -9,6 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from hrope.model.attention import Logits
+from hrope.model.base_models import import_transformers
+
 # By model_type: the attribute that holds the layers, and a layer's attention module.
 FAMILIES = {
     "llama": ("layers", "self_attn"),
@@ -18,13 +21,27 @@ FAMILIES = {
 }
 
 
+ATTENTION = "hrope_logits"  # the name under which transformers knows `_attention`
+
+
+def _attention(
+    _module: Any, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, **options: Any
+) -> tuple[Tensor, Logits]:
+    """Give the logits where transformers expects the weights, which may have underflowed."""
+    keys, values = (part.repeat_interleave(queries.shape[1] // part.shape[1], dim=1) for part in (keys, values))
+    queries = queries * (options.get("scaling") or queries.shape[-1] ** -0.5)
+    read = scaled_dot_product_attention(queries, keys, values, mask, scale=1)
+    return read.transpose(1, 2), Logits(queries, keys, mask)
+
+
 @torch.no_grad()
-def walk(model: Any, tokens: Tensor, positions: Tensor, cache: Any = None) -> Iterator[tuple[Tensor, Tensor | None]]:
-    """The embeddings, then each layer's output with its attention weights. tokens, positions: [batch, time]
+def walk(model: Any, tokens: Tensor, positions: Tensor, cache: Any = None) -> Iterator[tuple[Tensor, Logits | None]]:
+    """The embeddings, then each layer's output with its attention logits. tokens, positions: [batch, time]
 
     transformers would keep every layer's weights, and would return the last state only after the
     final norm. So it only prepares each layer's arguments here, and we call the layers.
     """
+    import_transformers().AttentionInterface.register(ATTENTION, _attention)
     layers_name, attention_name = FAMILIES[model.config.model_type]
     layers = getattr(model.base_model, layers_name)
     calls = []
@@ -46,33 +63,14 @@ def walk(model: Any, tokens: Tensor, positions: Tensor, cache: Any = None) -> It
     state = calls[0][1]
     yield state, None
     for layer, _, arguments, keywords in calls:
-        weights: list[Tensor] = []
-        with getattr(layer, attention_name).register_forward_hook(partial(_keep_weights, weights)):
-            state = layer(state, *arguments, **keywords)
-        yield state, weights.pop()
-
-
-@torch.no_grad()
-def queries_and_keys(model: Any, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-    """The rotated queries and keys [layers, heads, time, head_dim] of one text, with the queries scaled."""
-    from transformers import AttentionInterface
-
-    kept = []
-
-    def attend(_module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any) -> tuple[Tensor, None]:
-        key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (key, value))
-        kept.append((query := query * (options.get("scaling") or query.shape[-1] ** -0.5), key))
-        return scaled_dot_product_attention(query, key, value, is_causal=True, scale=1).transpose(1, 2), None
-
-    AttentionInterface.register("hrope_keeping", attend)
-    model.set_attn_implementation("hrope_keeping")
-    try:
-        model.base_model(tokens, position_ids=positions, use_cache=False)
-    finally:
-        model.set_attn_implementation("eager")
-    queries, keys = zip(*kept, strict=True)
-    kept.clear()  # transformers holds on to `attend`
-    return torch.cat(queries), torch.cat(keys)
+        logits: list[Logits] = []
+        model.set_attn_implementation(ATTENTION)
+        try:
+            with getattr(layer, attention_name).register_forward_hook(partial(_keep_logits, logits)):
+                state = layer(state, *arguments, **keywords)
+        finally:
+            model.set_attn_implementation("eager")
+        yield state, logits.pop()
 
 
 def _cache_arguments(model: Any, cache: Any) -> dict[str, Any]:
@@ -83,5 +81,5 @@ def _cache_arguments(model: Any, cache: Any) -> dict[str, Any]:
     return {name: cache, "use_cache": True}
 
 
-def _keep_weights(weights: list[Tensor], _module: Any, _inputs: Any, outputs: tuple[Tensor, Tensor]) -> None:
-    weights.append(outputs[1])
+def _keep_logits(logits: list[Logits], _module: Any, _inputs: Any, outputs: tuple[Tensor, Logits]) -> None:
+    logits.append(outputs[1])

@@ -26,7 +26,7 @@ from hrope.model.capture import Continuation, KVCache, next_token_losses
 from hrope.model.decoder import prepend_start
 from hrope.model.scores import ScoreFactors
 from hrope.model.subject import Subject
-from hrope.pretrained.layers import FAMILIES, queries_and_keys, walk
+from hrope.pretrained.layers import FAMILIES, walk
 
 
 class Pretrained(Subject):
@@ -133,16 +133,18 @@ class Pretrained(Subject):
         return tokens, positions
 
     def score_factors(self, tokens: Tensor, coords: Tensor) -> ScoreFactors:
-        queries, keys = queries_and_keys(self.model, *self._inputs(tokens, coords))
+        layers = [logits._replace(bias=None) for _, logits in walk(self.model, *self._inputs(tokens, coords)) if logits]
         rotated = 2 * len(self.frequencies().get("token", ()))  # the first channels of a head
-        owners = ["token"] * rotated + [UNROTATED] * (keys.shape[-1] - rotated)
-        return ScoreFactors.of_text(queries, keys, self._start_length, owners)
+        owners = ["token"] * rotated + [UNROTATED] * (layers[0].keys.shape[-1] - rotated)
+        return ScoreFactors(layers, [owners for _ in layers], self._start_length)
 
-    def attention_by_layer(
+    def log_attention_by_layer(
         self, tokens: Tensor, coords: Tensor, first_query: int = 0, cache: KVCache | None = None
     ) -> Iterator[Tensor]:
-        layers, skipped = walk(self.model, *self._inputs(tokens, coords)), self._start_length
-        return (weights[:, :, skipped + first_query :, skipped:] for _, weights in layers if weights is not None)
+        skipped = self._start_length
+        for _, logits in walk(self.model, *self._inputs(tokens, coords)):
+            if logits:
+                yield logits.block(slice(skipped + first_query, None)).log_softmax(dim=-1)[..., skipped:]
 
     @torch.no_grad()
     def token_losses(self, tokens: Tensor, coords: Tensor) -> Tensor:

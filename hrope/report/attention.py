@@ -57,7 +57,9 @@ def plot_attention(
     """
     check_head(run.attention_shape, layer, head)
     heads = slice(None) if head is None else [head]
-    layers = torch.stack([each[0, heads].mean(dim=0).cpu() for each in run.attention_by_layer(tokens, coords[None])])
+    layers = torch.stack(
+        [each[0, heads].exp().mean(dim=0).cpu() for each in run.log_attention_by_layer(tokens, coords[None])]
+    )
     attention, labels = layers.mean(dim=0) if layer is None else layers[layer], coords[:, 0].cpu()
     if not run.sees("paragraph") and not labels.any():
         labels = torch.from_numpy(run.structure_of(tokens).coordinates(0, len(tokens), "global")["paragraph"])

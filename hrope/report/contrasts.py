@@ -18,13 +18,19 @@ def setting(results: Results) -> str:
     return ", ".join(results.settings.compared)
 
 
+def _model(row: TableLine) -> str:
+    """The model that a variant and its baseline share, or the variant's own if they are different models."""
+    comparison = row.comparison
+    return comparison.model if comparison.is_one_model else row.model
+
+
 def numbers(results: Results) -> pd.DataFrame:
     keys = "variant baseline baseline_value value ci_low ci_high n_seeds verdict note n_documents p_value p_holm unit x"
     table = pd.DataFrame(
         {"corpus": row.comparison.corpus, "quantity": row.quantity, "model": name}
         | {key: getattr(row, key) for key in keys.split()}
         for row in _judged(results)
-        for name in [" less ".join(filter(None, (row.comparison.model, row.comparison.control)))]
+        for name in [" less ".join(filter(None, (_model(row), row.comparison.control)))]
     )
     return table.astype({"n_documents": "Int64"}) if len(table) else table
 

@@ -30,7 +30,10 @@ def subject(results: Results, row: TableLine) -> str:
     controls = len({pair.control.first.description.model for pair in study.pairs})
     if c:
         corpus, model = c.corpus, f"{c.model} less {c.control}" if row.is_gap and controls > 1 else c.model
-        model = f"{model}, " * (model != c.baseline_value) + f"{c.value} against {c.baseline_value}"
+        model = (
+            f"{model}, " * (model != c.baseline_value and (c.is_one_model or row.is_gap))
+            + f"{c.value} against {c.baseline_value}"
+        )
     elif not row.model:
         return " less ".join(filter(None, (row.corpus, row.control)))
     else:
@@ -52,7 +55,7 @@ def findings_table(results: Results, shown: list[Block], name: str = "findings",
             label += f" ({row.unit})" * (len(units) > 1 and bool(row.unit))
             answers = row.question == question
             lines.append([label, row, p_value(row.p_holm) * answers, row.verdict * answers])
-    note = "Each p is two-sided, and corrected by Holm's method for the number of tests under its question."
+    note = "Each p is two-sided, and corrected by Holm's method for the number of tests in its family."
     notes = [note] * any(line[2] for line in lines if not isinstance(line, str))
     notes += ["A baseline's own value follows its name."] * any(row.comparison for _, rows in shown for row in rows)
     header = ["", "estimate [95% interval]", "p", "verdict"]

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from data_modules.settings import SPLITS
 from hrope.core.errors import HropeError
+from hrope.core.plugins import NotAllowed
 from hrope.core.seeds import digest
-from hrope.runs.integrity import check_weights
 from hrope.runs.listing import run_folders
 from hrope.runs.manifest import read_manifest
 from hrope.runs.run import Run
@@ -45,11 +45,13 @@ def find_runs(places: Sequence[str], checkpoint: str | int, allow_code: bool) ->
             run = _open_finished(folder, checkpoint, allow_code)
             # Equal settings can have two identities: one run may name the precision that the other got by default.
             own = run.description
-            keys = run.manifest.identity, digest([own.model, own.settings, own.training_fingerprint, run.seed])
+            keys = run.manifest.identity, digest([own.role, own.settings, own.training_fingerprint, run.seed])
             for key in seen.keys() & keys:
                 raise HropeError(f"It has the same settings and seed as {seen[key].folder}, and would count twice.")
             seen |= dict.fromkeys(keys, run)
             runs.append(run)
+        except NotAllowed:  # a report without these runs would answer another question
+            raise
         except HropeError as error:
             left_out[str(folder)] = str(error)
     if not runs:
@@ -72,9 +74,6 @@ def _open_finished(folder: Path, checkpoint: str | int, allow_code: bool) -> Run
     # Each of these raises if its files are damaged or its code is not allowed.
     store = run.corpus
     _ = run.step, run.labeller, [store.split(name).origins for name in SPLITS[1:] if store.has(name)]
-    if run.weights_path:
-        check_weights(run.weights_path)
-    if "callbacks" in run.description.settings and manifest.code:  # outside code may have changed the model
-        _ = run.model
-        run.release()
+    _ = run.model  # it must still give the outputs that its stored measurements came from
+    run.release()
     return run

@@ -76,9 +76,11 @@ def name_parts(settings: TrainSettings) -> list[str]:
     """The model, corpus and scale, then any base model or encoding, any recipe but the standard one, and any tag."""
     recipe = settings.recipe_name if settings.recipe_name != "standard" else None
     model = settings.model
-    is_unnamed = model.encoding and model.encoding.name.lower() not in model.name.replace("_", "")
+    is_unnamed = (
+        model.encoding and model.encoding.name.replace("_", "").lower() not in model.title.replace("_", "").lower()
+    )
     further = *(part.name for part in (model.graft, is_unnamed and model.encoding) if part), recipe, settings.tag
-    return list(filter(None, (settings.model.name, settings.corpus.name, settings.scale_name, *further)))
+    return list(filter(None, (model.title, settings.corpus.name, settings.scale_name, *further)))
 
 
 def readable_name(settings: TrainSettings, *more: str) -> str:
@@ -147,7 +149,10 @@ def describe(manifest: Manifest) -> Description:
     if encoding := config.model.encoding:
         source = {"source": manifest.code[encoding.target][:8]} if config.model.outside_encoding else {}
         chosen["model"]["encoding"] = {"class": encoding.name, **(encoding.model_extra or {}), **source}
+        del chosen["model"]["scheme"]
     for name, axis in config.model.axes.items():
+        if config.model.encoding or config.model.scheme != "rotary":  # then an axis's rotary settings do not act
+            chosen["model"]["axes"][name] = {"rule": chosen["model"]["axes"][name]["rule"]}
         if not isinstance(axis.rule, str):
             chosen["model"]["axes"][name]["rule"]["source"] = manifest.code[axis.rule.target][:8]
     if config.optim.target in manifest.code:
@@ -156,11 +161,12 @@ def describe(manifest: Manifest) -> Description:
         sources = [manifest.code[p.target][:8] for p in plugins_in(callbacks) if p.target in manifest.code]
         chosen["callbacks"] = " ".join([*map(in_short, callbacks), *sources])
     return Description(
-        config.model.name,
+        config.model.title,
         config.scale_name,
         config.model.controls,
         flatten(chosen),
         config.corpus.name,
         manifest.corpus_fingerprint,
         config.recipe_name,
+        config.model.name,
     )

@@ -44,7 +44,7 @@ class Listed:
         if self.manifest is None:
             return dict.fromkeys(NAMED)
         config = self.manifest.config
-        names = config.model.name, config.corpus.name, config.scale_name, config.recipe_name, config.seed
+        names = config.model.title, config.corpus.name, config.scale_name, config.recipe_name, config.seed
         return dict(zip(NAMED, names, strict=True))
 
 

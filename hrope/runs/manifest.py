@@ -7,19 +7,21 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 
 from hrope.config import TrainSettings
 from hrope.core.errors import HropeError, refuse_if_newer
 from hrope.core.files import write_json
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MANIFEST_FILE = "run.json"
 METRICS_FILE = "metrics.csv"
 RESUME_FILE = "resume.pt"
 LOCK_FILE = ".lock"
 CORPUS_FOLDER = "corpus"
+CODE_FOLDER = "code"
 _OVERFIT_NATS = 0.05
+MOST_REPEATS = 0.02  # of a task's test examples that training draws too
 
 
 class Inputs(BaseModel):
@@ -36,6 +38,7 @@ class Manifest(Inputs):
     status: Literal["running", "interrupted", "failed", "finished"] = "running"
     step: int = 0
     error: str | None = None
+    has_diverged: bool = False  # whether it failed because its loss or its weights became infinite
     config: TrainSettings
     auto_bases: dict[str, float] = {}
     parameters: int
@@ -50,19 +53,21 @@ class Manifest(Inputs):
     commit: str | None = None
     wandb_id: str | None = None  # of the online wandb run that a resumed job continues
 
-    @property
-    def has_diverged(self) -> bool:
-        """Whether it failed because its loss or its weights became infinite. Only the error's text records that."""
-        return self.status == "failed" and "no longer finite" in (self.error or "")
+    @model_validator(mode="after")
+    def _names_its_code(self) -> "Manifest":
+        if any(plugin.target not in self.code for plugin in self.config.model.plugins):
+            raise ValueError("it lacks the hash of its code")
+        return self
 
     def overfitting(self) -> str | None:
         """A warning, if the last validation loss is well above the best."""
         last, best = self.last_validation_loss, self.best_validation_loss
-        if last is None or best is None or last - best <= _OVERFIT_NATS:
+        has_fresh_examples = self.config.task and self.repeated_share <= MOST_REPEATS
+        if has_fresh_examples or last is None or best is None or last - best <= _OVERFIT_NATS:
             return None
         return (
             f"The last validation loss ({last:.3f}) is well above the best ({best:.3f}, step {self.best_step}): "
-            "the model has overfitted. The analyses use the last weights unless you give checkpoint=best."
+            "the model has overfitted. So evaluate.py measures its best weights."
         )
 
     def write(self, folder: Path) -> None:
@@ -88,6 +93,8 @@ def read_manifest(folder: Path) -> Manifest:
 
 def _migrated(data: dict[str, Any]) -> dict[str, Any]:
     """An older run.json with the settings that today's would have. Format 3 changed other files than this one."""
+    if data["format_version"] < 4:  # only the error's text recorded a divergence
+        data["has_diverged"] = "no longer finite" in (data.get("error") or "")
     if data["format_version"] == 1:
         logger = data["config"]["logger"]
         if logger["project"] == "hrope":  # format 1 wrote that where the user had named none

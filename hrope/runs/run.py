@@ -19,10 +19,11 @@ from hrope.core.errors import HropeError
 from hrope.core.files import file_digest
 from hrope.core.plugins import Plugin, not_allowed
 from hrope.core.seeds import digest
+from hrope.core.user_code import Sources
 from hrope.encodings.build import encoding_maker, shape_of
 from hrope.encodings.traits import Traits, find_traits
 from hrope.model.build import build_model
-from hrope.model.capture import Continuation, KVCache, after_prefix, attention_by_layer, next_token_losses
+from hrope.model.capture import Continuation, KVCache, after_prefix, log_attention_by_layer, next_token_losses
 from hrope.model.decoder import Decoder
 from hrope.model.scores import ScoreFactors
 from hrope.model.subject import Subject
@@ -30,7 +31,7 @@ from hrope.positions.labels import Labeller
 from hrope.runs.checkpoints import Checkpoints
 from hrope.runs.generation import generate
 from hrope.runs.identity import describe
-from hrope.runs.manifest import CORPUS_FOLDER, read_manifest
+from hrope.runs.manifest import CODE_FOLDER, CORPUS_FOLDER, read_manifest
 from hrope.runs.training_text import overlaps
 from hrope.runs.weights import load_trained, weights_step
 
@@ -74,20 +75,16 @@ class Run(Subject):
             )
         return store
 
-    def _check_code(self, plugin: Plugin | None) -> None:
-        """Refuse outside code that has not been allowed, before it is imported, or that has changed since training."""
+    def allow(self, plugin: Plugin | None) -> Sources:
+        """Let some outside code of this run load in the version that it was trained with, and return its sources."""
         if plugin and not self.allow_code:
             raise not_allowed(self.name, plugin)
-        if plugin and plugin.source_digest() != self.manifest.code[plugin.target]:
-            raise HropeError(
-                f"The source of {plugin.target} has changed since {self.name} was trained, so the model might not "
-                "be the one that was trained. Restore that source, or train again."
-            )
+        return plugin.use_version(self.manifest.code[plugin.target], self.folder / CODE_FOLDER) if plugin else {}
 
     @cached_property
     def traits(self) -> Traits:
         model = self.settings.model
-        self._check_code(model.outside_encoding)
+        self.allow(model.outside_encoding)
         traits = find_traits(encoding_maker(model, self.manifest.auto_bases), shape_of(model))
         if not model.graft:
             return traits
@@ -122,11 +119,11 @@ class Run(Subject):
 
     @cached_property
     def model(self) -> Decoder:
-        self._check_code(self.settings.model.outside_encoding)
+        self.allow(self.settings.model.outside_encoding)
         vocab_size = self.training_corpus.info.vocab_size
         model = build_model(self.settings.model, vocab_size, self.manifest.auto_bases, self.seed)
         if self.weights_path:
-            load_trained(model, self.weights_path)
+            load_trained(model, self.weights_path, self.manifest.device)
         return model.to(self.device).eval()
 
     def use_corpus(self, store: Store, cache_dir: str | None = None) -> None:
@@ -165,7 +162,7 @@ class Run(Subject):
     @cached_property
     def labeller(self) -> Labeller:
         for plugin in self.settings.model.plugins:
-            self._check_code(plugin)
+            self.allow(plugin)
         return Labeller(self.settings.model, self.training_corpus.info.lengths, self.seed)
 
     def read(self, text: str, layout: Layout | None = None) -> TokenStream:
@@ -200,7 +197,7 @@ class Run(Subject):
 
     def score_factors(self, tokens: Tensor, coords: Tensor) -> ScoreFactors:
         cache = KVCache(keeps_logits=True)
-        for _ in self.attention_by_layer(tokens, coords[None], 0, cache):
+        for _ in self.log_attention_by_layer(tokens, coords[None], 0, cache):
             pass
         return ScoreFactors.left_by(cache, self.model)
 
@@ -236,10 +233,10 @@ class Run(Subject):
     def after_prefix(self, prefix_tokens: Tensor, prefix_coords: Tensor) -> Continuation:
         return after_prefix(self.model, prefix_tokens, prefix_coords)
 
-    def attention_by_layer(
+    def log_attention_by_layer(
         self, tokens: Tensor, coords: Tensor, first_query: int = 0, cache: KVCache | None = None
     ) -> Iterator[Tensor]:
-        return attention_by_layer(self.model, tokens.to(self.device), coords.to(self.device), first_query, cache)
+        return log_attention_by_layer(self.model, tokens.to(self.device), coords.to(self.device), first_query, cache)
 
     @torch.no_grad()
     def token_losses(self, tokens: Tensor, coords: Tensor) -> Tensor:

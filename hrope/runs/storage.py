@@ -44,9 +44,9 @@ def share_held_out(folder: Path, peers: list[Path]) -> int:
     freed = 0
     with suppress(OSError, ValueError, KeyError, TypeError):  # a run that cannot share keeps its own copy
         checksums = json.loads((folder / CORPUS_FOLDER / INFO_FILE).read_bytes())["checksums"]
-        for path, stat in files_below(folder / CORPUS_FOLDER):
-            if checksum := checksums.get(path.relative_to(folder / CORPUS_FOLDER).as_posix()):
-                originals = (peer / path.relative_to(folder) for peer in peers)
+        for path, stat in files_below(folder):  # from the run's own folder, since its corpus may be a link
+            if checksum := checksums.get(os.path.relpath(path, folder / CORPUS_FOLDER)):
+                originals = (peer.resolve() / path.relative_to(folder) for peer in peers)
                 freed += stat.st_size * (_link(path, checksum, originals) and stat.st_nlink == 1)
     return freed
 
@@ -57,7 +57,7 @@ def _link(path: Path, checksum: str, originals: Iterable[Path]) -> bool:
         with suppress(OSError):  # the peer may be gone, another user's, or on another file system
             if original.samefile(path):
                 break
-            if not original.is_symlink() and file_digest(original) == checksum == file_digest(path):
+            if original == original.resolve() and file_digest(original) == checksum == file_digest(path):
                 link.hardlink_to(original)
                 link.replace(path)
                 return True

@@ -12,9 +12,8 @@ from data_modules.store import Store
 from data_modules.store.stream import TokenStream
 from data_modules.tasks.examples import TaskExamples, read_examples
 from hrope.core.errors import HropeError
+from hrope.runs.manifest import MOST_REPEATS
 from hrope.runs.run import Run
-
-_MOST_REPEATS = 0.02
 
 
 class TaskRun(Run):
@@ -35,8 +34,8 @@ class TaskRun(Run):
 
     def caveats(self) -> Iterator[str]:
         yield from super().caveats()
-        if self.manifest.repeated_share > _MOST_REPEATS:
-            yield f"over {_MOST_REPEATS:.0%} of the test examples of size 1 also occur in training, as the task has few"
+        if self.manifest.repeated_share > MOST_REPEATS:
+            yield f"over {MOST_REPEATS:.0%} of the test examples of size 1 also occur in training, as the task has few"
 
     def windows_of(self, document: TokenStream, name: str, rule: tuple[str, str] | None = None) -> Iterator[Window]:
         yield self.window(document, name, 0, len(document), rule)

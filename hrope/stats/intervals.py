@@ -6,16 +6,21 @@ unit left out, then the bootstrap draws. The results, per seed, are its replicat
 
 import math
 from dataclasses import dataclass, field, replace
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import stdtr, stdtrit
+from scipy.optimize import brentq
+from scipy.special import stdtrit
 
 from hrope.core.seeds import derive_rng
 
 LEVEL = 0.95
 _POWER = 0.8
 _ENOUGH_SOURCES = 10
+_ROUNDING = 1e-12  # relative to the terms of a sum
+_SMALLEST_P = 1e-100
+_FEWEST_SEEDS_THAT_SPLIT = 5
 _MOST_GROWTH = 1000
 _RATIOS = np.concatenate(([0, 1], np.geomspace(1e-2, 1e3, 1200)))
 
@@ -40,7 +45,7 @@ class Estimate:
     n_units: int = 0
     document_variance: float = math.nan  # of the mean over seeds
     seed_variance: float = math.nan  # of one seed's estimate
-    p: float = math.nan  # two-sided, against zero (a ratio's: against one), from the t statistic of the interval
+    p: float = math.nan  # two-sided, against zero (a ratio's: against one), at which the interval would just reach it
     # Its replicates without the bootstrap's, so that it can be paired with another estimate later.
     jackknife: tuple[Sampled, np.ndarray] | None = field(default=None, compare=False, repr=False)
 
@@ -105,17 +110,24 @@ def difference(a: Estimate, b: Estimate, seeds_of_a: list[bool], seeds_of_b: lis
     parts = [(first, of_a[:, seeds_of_a]), (second, -of_b[:, seeds_of_b])]
     if first.population == second.population:
         units = np.union1d(first.units, second.units)
-        total = np.zeros((1 + len(units), sum(seeds_of_a)))
-        for sampled, replicates in parts:  # leaving out a unit that does not contribute changes nothing
-            total += replicates[0]
-            total[1 + np.searchsorted(units, sampled.units)] += replicates[1:] - replicates[0]
-        parts = [(Sampled(first.population, first.contributes | second.contributes, units), total)]
+        aligned = []
+        for sampled, replicates in parts:
+            own = np.tile(replicates[0], (1 + len(units), 1))  # leaving out a unit that it lacks changes nothing
+            own[1 + np.searchsorted(units, sampled.units)] = replicates[1:]
+            aligned.append(own)
+        parts = [(Sampled(first.population, first.contributes | second.contributes, units), net_sum(aligned))]
     return estimate_sum([(Resampling(np.empty(0), sampled), replicates) for sampled, replicates in parts])
+
+
+def net_sum(terms: list[np.ndarray]) -> np.ndarray:
+    """Add up terms that may cancel. What only rounding leaves of a tie is zero, or it would pass for a finding."""
+    total = np.sum(terms, axis=0)
+    return np.where(np.abs(total) < _ROUNDING * np.abs(terms).sum(axis=0), 0, total)
 
 
 def estimate_sum(parts: list[tuple[Resampling, np.ndarray]]) -> Estimate:
     """The sum of statistics of separate samples of documents, such as corpora, on the same seeds."""
-    per_seed = np.sum([replicates[0] for _, replicates in parts], axis=0)
+    per_seed = net_sum([replicates[0] for _, replicates in parts])
     seeds, units = len(per_seed), min(part.n_units for part, _ in parts)
     documents = sum(part.n_documents for part, _ in parts)
     counts = Estimate(float(per_seed.mean()), n_documents=documents, n_seeds=seeds, n_units=units)
@@ -125,7 +137,7 @@ def estimate_sum(parts: list[tuple[Resampling, np.ndarray]]) -> Estimate:
     # A jackknife variance is (n - 1) / n times the sum of squares, which is (n - 1) times np.var.
     document_variance = float(sum((p.n_units - 1) * r[1 : 1 + p.n_units].mean(axis=1).var() for p, r in parts))
     seed_variance = float(per_seed.var(ddof=1)) if seeds > 1 else 0.0
-    half = _margin(document_variance, units, seed_variance, seeds, (1 + LEVEL) / 2)
+    half = _margin(document_variance, units, seed_variance, seeds, 1 - LEVEL)
     draws = np.sum([replicates[1 + part.n_units :].mean(axis=1) for part, replicates in parts], axis=0)
     draws = draws[np.isfinite(draws)]
     boot = np.quantile(draws, [(1 - LEVEL) / 2, (1 + LEVEL) / 2]) if len(draws) else (math.nan, math.nan)
@@ -156,28 +168,47 @@ def across_seeds(values: list[float]) -> Estimate:
     """The mean of a number that depends on the seed alone, with Student's interval."""
     mean, seeds = float(np.mean(values)), len(values)
     spread = 0.0, 2, float(np.var(values, ddof=1)) if seeds > 1 else math.nan, seeds
-    half = _margin(*spread, (1 + LEVEL) / 2)
+    half = _margin(*spread, 1 - LEVEL)
     return Estimate(mean, mean - half, mean + half, n_seeds=seeds, p=_p_value(mean, *spread))
 
 
-def _standard_error(document_variance: float, units: int, seed_variance: float, seeds: int) -> tuple[float, float]:
-    """The standard error, and Satterthwaite's degrees of freedom."""
-    from_seeds = seed_variance / seeds
-    variance = document_variance + from_seeds
-    if not variance > 0:
-        return variance, 1
-    freedom = 1 / ((document_variance / variance) ** 2 / (units - 1) + (from_seeds / variance) ** 2 / max(seeds - 1, 1))
-    return math.sqrt(variance), freedom
+def _margin(document_variance: float, units: int, seed_variance: float, seeds: int, alpha: float) -> float:
+    """Half the width of Banerjee's interval, which misses the truth with a chance of at most `alpha`.
 
-
-def _margin(document_variance: float, units: int, seed_variance: float, seeds: int, quantile: float) -> float:
-    error, freedom = _standard_error(document_variance, units, seed_variance, seeds)
-    return float(stdtrit(freedom, quantile)) * error
+    Each variance gets the t quantile of its own degrees of freedom, so seeds that agree by luck gain none.
+    """
+    for_documents, for_seeds = stdtrit([units - 1, max(seeds - 1, 1)], alpha / 2)
+    return math.sqrt(for_documents**2 * document_variance + for_seeds**2 * seed_variance / seeds)
 
 
 def _p_value(value: float, document_variance: float, units: int, seed_variance: float, seeds: int) -> float:
-    error, freedom = _standard_error(document_variance, units, seed_variance, seeds)
-    return float(value == 0) if error == 0 else 2 * float(stdtr(freedom, -abs(value) / error))
+    """The smallest `alpha` at which the interval excludes zero."""
+
+    def overlap(log_alpha: float) -> float:
+        return _margin(document_variance, units, seed_variance, seeds, math.exp(log_alpha)) - abs(value)
+
+    if math.isnan(value + document_variance + seed_variance):
+        return math.nan
+    if overlap(0) >= 0:
+        return 1.0
+    if overlap(math.log(_SMALLEST_P)) <= 0:
+        return _SMALLEST_P
+    return math.exp(brentq(overlap, math.log(_SMALLEST_P), 0))
+
+
+def chance_of_a_clean_split(seeds: int) -> float:
+    """The lowest p on a task, where a run either finds the solution or does not.
+
+    Of two equal models, one solves the task at every seed and the other at none with at most this chance.
+    """
+    return 2 * 0.25**seeds
+
+
+def seeds_for_a_task(tests: int) -> int:
+    """The fewest seeds that give a valid verdict on a task, in a family of that many tests."""
+    return next(
+        seeds for seeds in count(_FEWEST_SEEDS_THAT_SPLIT) if tests * chance_of_a_clean_split(seeds) < 1 - LEVEL
+    )
 
 
 def holm(p: np.ndarray) -> np.ndarray:
@@ -203,7 +234,7 @@ def shortfall(estimate: Estimate, size: float) -> Shortfall:
 
     def suffices(units: int, seeds: int) -> bool:
         spread = e.document_variance * e.n_units / units, units, e.seed_variance, seeds
-        return _margin(*spread, (1 + LEVEL) / 2) + _margin(*spread, _POWER) <= size
+        return _margin(*spread, 1 - LEVEL) + _margin(*spread, 2 * (1 - _POWER)) <= size
 
     alone = (False, True) if limited_by == "seeds" else (True, False)
     for grow_documents, grow_seeds in (alone, (True, True)):
@@ -236,7 +267,7 @@ def estimate_terms(per_seed: list[list[Term]], sampling: Sampling) -> Estimate:
     resampling = sampling.resample(np.any([term.counts > 0 for terms in per_seed for term in terms], axis=0))
     weights = resampling.weights
     replicates = [
-        np.sum([term.factor * divide(weights @ term.sums, weights @ term.counts) for term in terms], axis=0)
+        net_sum([term.factor * divide(weights @ term.sums, weights @ term.counts) for term in terms])
         for terms in per_seed
     ]
     return resampling.estimate(np.stack(replicates, axis=1))

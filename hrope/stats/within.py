@@ -6,15 +6,18 @@ and an indicator for each displacement. The indicators' coefficients, W(k), are 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from hrope.stats.intervals import Estimate, Sampling
 
 REACH = 12  # the displacements with an indicator of their own; one more gathers all others but 0
 DEPTH_RANGE = 3  # the depth is the mean of W(1) to W(3)
 SIZE = REACH + 2  # the indicators, then the log attention
+_RIDGE = 1e-11
 _NEGLIGIBLE = 1e-12  # of the pairs: an eigenvalue this small is rounding
 
 
@@ -58,6 +61,43 @@ def window_products(sums: AttentionSums, labellings: Sequence[np.ndarray]) -> tu
             products[skip, number] = raw - (effects.T @ effects)[own[:, :, None], own[:, None]]
             pairs[skip, number] = counts[:REACH]
     return products, pairs
+
+
+def masked_products(
+    log_attention: np.ndarray, hidden: np.ndarray, labellings: Sequence[np.ndarray]
+) -> tuple[np.ndarray, np.ndarray]:
+    """`window_products` for the pairs of [heads, time, time] that no mask hides. The pairs are any head's most."""
+    heads, length, _ = hidden.shape
+    products, pairs = np.empty((2, len(labellings), heads, SIZE, SIZE)), np.zeros((2, len(labellings), REACH))
+    sharing_a_mask = [range(heads)] if (hidden == hidden[0]).all() else [[head] for head in range(heads)]
+    for peers, skip, (number, labels) in product(sharing_a_mask, range(2), enumerate(labellings)):
+        query, key = np.nonzero(np.tril(~hidden[peers[0]], -1) & (np.arange(length) >= skip))
+        indicators = np.eye(SIZE)[_column(labels[query] - labels[key]), 1:]
+        variables = np.column_stack((indicators, *(log_attention[head, query, key] for head in peers)))
+        residual = _without_effects(variables, query, query - key)
+        for place, head in enumerate(peers):
+            own = [*range(SIZE - 1), SIZE - 1 + place]
+            products[skip, number, head] = residual[np.ix_(own, own)]
+        pairs[skip, number] = np.maximum(pairs[skip, number], indicators.sum(axis=0)[:REACH])
+    return products, pairs
+
+
+def _without_effects(variables: np.ndarray, query: np.ndarray, distance: np.ndarray) -> np.ndarray:
+    """The cross products of `variables` [pairs, columns], less what the queries and the distances explain."""
+    of_query, of_distance = (_membership(groups) for groups in (query, distance))
+    keys_of_query = of_query.sum(axis=1)[:, None]
+    centred = variables - of_query.T @ (of_query @ variables / keys_of_query)
+    both = (of_query @ of_distance.T).toarray()
+    # The distances' effects are decided only up to a constant, which a tiny ridge settles.
+    normal = np.diag(of_distance.sum(axis=1) + _RIDGE) - both.T @ (both / keys_of_query)
+    by_distance = of_distance @ centred
+    return centred.T @ centred - by_distance.T @ np.linalg.solve(normal, by_distance)
+
+
+def _membership(groups: np.ndarray) -> csr_array:
+    """A matrix [groups, pairs] with a 1 for the group of each pair."""
+    names, group = np.unique(groups, return_inverse=True)
+    return csr_array((np.ones(len(group)), (group, np.arange(len(group)))), shape=(len(names), len(group)))
 
 
 def _by_indicator(column: np.ndarray, heads: np.ndarray) -> np.ndarray:

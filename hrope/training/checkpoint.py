@@ -26,7 +26,7 @@ class RunState(TypedDict):
     finished: bool  # at the last step, or where a callback such as EarlyStopping ended the run
     totals: Tensor  # see LanguageModel.totals
     rows: list[MetricsRow]
-    sample: tuple[float, ...]  # of a finished run's last weights; see `Weights`. Formats 1 and 2 lack it
+    sample: tuple[float, ...]  # of the weights in `state_dict`; see `Weights`. Formats 1 and 2 lack it
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):

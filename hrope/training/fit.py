@@ -17,12 +17,13 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from hrope.core.errors import HropeError
 from hrope.core.plugins import instantiate
-from hrope.core.processes import StopRequest
+from hrope.core.processes import Interrupted, StopRequest
 from hrope.core.threads import sharing_cores
 from hrope.model.cost import flops_per_token
 from hrope.runs.manifest import METRICS_FILE, RESUME_FILE, Manifest, installed_versions, source_commit
 from hrope.runs.run import Run
 from hrope.runs.tracking import Tracker, wandb_description
+from hrope.runs.weights import check_sample, load_weights
 from hrope.training.checkpoint import AtomicCheckpointIO, MetricsRow, read_checkpoint
 from hrope.training.hardware import Hardware, estimated_hours, micro_batch_size, peak_flops
 from hrope.training.loggers import MetricsFile, TrackerLogger, check_tensorboard, tensorboard_logger
@@ -32,7 +33,7 @@ from hrope.training.plan import Job, Outcome
 from hrope.training.precision import fastest_precision
 from hrope.training.probe import Probe
 from hrope.training.progress import ProgressDisplay, warn_of_budget
-from hrope.training.recorder import Interrupted, Outputs, Recorder, RunFiles
+from hrope.training.recorder import Diverged, Outputs, Recorder, RunFiles
 from hrope.training.validated import weights_in
 
 log = logging.getLogger("hrope")
@@ -70,7 +71,11 @@ class Training:
         step, rows, totals = (state["step"], state["rows"], state["totals"]) if state else (0, [], None)
         # A run can be over by its checkpoint alone: it was killed before it wrote its manifest, or lost its weights.
         self.final_weights = weights_in(state) if state and (state["finished"] or step == job.settings.steps) else None
-        self.module, self.data = build_parts(job, micro_batch_size(job.settings, hardware), hardware.world_size, totals)
+        micro_batch = micro_batch_size(job.settings, hardware, job.store.info.vocab_size)
+        self.module, self.data = build_parts(job, micro_batch, hardware.world_size, totals)
+        if state and (saved := weights_in(state)).sample:  # training must not go on under other code
+            load_weights(self.module.model, saved.tensors, job.folder / RESUME_FILE)
+            check_sample(self.module.model, saved.sample, job.folder / RESUME_FILE, is_exact=False)
         self.module.reports_itself = False
         self.tracker = Tracker(self.settings.logger, job.folder.parent)
         build_optimizer(self.module.model, self.settings.optim)  # raises if it rejects its settings
@@ -146,14 +151,14 @@ class Training:
                 if not stop.signal or self.hardware.world_size > 1:  # ranks can only agree to stop once they have met
                     self._fit()
             except Exception as error:
-                outcome = Outcome("failed", str(error), 1)
+                outcome = Outcome("failed", str(error), 1, isinstance(error, Diverged))
                 raise
             outcome = self._outcome(stop)
         return outcome
 
     def _open_files(self) -> RunFiles:
         job, earlier = self.job, self.job.earlier_manifest()
-        job.copy_held_out()
+        job.copy_inputs()
         manifest = Manifest(
             **job.inputs.model_dump(),
             identity=job.identity,

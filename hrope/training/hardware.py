@@ -1,17 +1,18 @@
 """The device and micro-batch of a job, and the peak speed that its MFU is a share of."""
 
-import os
 import re
 import time
 from dataclasses import dataclass
 from typing import Any
 
+import psutil
 import torch
 from pytorch_lightning.plugins.environments import LightningEnvironment, SLURMEnvironment
 
 from hrope.config import TrainSettings
 from hrope.core.devices import choose_device, cuda_devices
 from hrope.core.errors import HropeError
+from hrope.model.cost import training_bytes
 from hrope.model.kernels import product
 from hrope.training.options import TrainerOptions
 from hrope.training.precision import choose_precision
@@ -19,7 +20,7 @@ from hrope.training.precision import choose_precision
 _CPU_TOKENS, _GPU_TOKENS = 4096, 16_384  # in a micro-batch at width 512
 USABLE_MEMORY = 0.7  # the rest is for the loss's chunks, the allocator and the driver
 DTYPES = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
-H100_FLOPS, H100_FLOAT32_FLOPS = 989.4e12, 67e12
+H100_FLOPS, H100_FLOAT32_FLOPS, H100_MEMORY = 989.4e12, 67e12, 85e9
 # The maker's dense FLOP/s in half precision, by the GPU's whole name. Lightning's table matches parts of names,
 # and so takes an L40S for an L4, and an RTX A4000 for an A40.
 _RATED_FLOPS = {
@@ -31,8 +32,8 @@ _RATED_FLOPS = {
     r"Tesla V100-SXM2-\d+GB": 125e12,
     r"Tesla T4": 65e12,
 }
-# The share of the peak that training reaches. For the CPU it is measured; for a GPU it is the aim.
-_EFFICIENCY = {"cpu": 0.6, "cuda": 0.35, "mps": 0.35}
+# The share of the peak that training reaches. It is measured, on CUDA at scale=paper; for MPS it is a guess.
+_EFFICIENCY = {"cpu": 0.6, "cuda": 0.18, "mps": 0.35}
 
 
 @dataclass(frozen=True)
@@ -88,24 +89,36 @@ def _own_device(options: TrainerOptions, local_rank: int) -> torch.device:
     return torch.device("cuda", index)
 
 
-def micro_batch_size(settings: TrainSettings, hardware: Hardware) -> int:
-    """The size that is asked for, or the largest that divides this rank's share and suits its memory."""
-    share = settings.batch_size // hardware.world_size
+def micro_batch_size(settings: TrainSettings, hardware: Hardware, vocab_size: int, memory: float | None = None) -> int:
+    """The size that is asked for, or the largest that divides this rank's share and suits the device's `memory`."""
+    share, model = settings.batch_size // hardware.world_size, settings.model
     if settings.micro_batch_size or hardware.options.accumulate_grad_batches:
         return settings.micro_batch_size or share // (hardware.options.accumulate_grad_batches or 1)
-    return largest_micro_batch(settings, share, hardware.accelerator)
+    most = (
+        (_GPU_TOKENS if hardware.accelerator == "cuda" else _CPU_TOKENS) * 512 / max(512, model.width) / model.context
+    )
+    if not settings.activation_checkpointing:
+        weights, with_one = (training_bytes(model, vocab_size, windows, hardware.precision) for windows in (0, 1))
+        most = min(most, (USABLE_MEMORY * (memory or _least_memory(hardware)) - weights) / (with_one - weights))
+    return max(size for size in range(1, share + 1) if share % size == 0 and size <= max(1, most))
 
 
-def largest_micro_batch(settings: TrainSettings, share: int, accelerator: str) -> int:
-    tokens = (_GPU_TOKENS if accelerator == "cuda" else _CPU_TOKENS) * 512 // max(512, settings.model.width)
-    return max(n for n in range(1, share + 1) if share % n == 0 and (n == 1 or n * settings.model.context <= tokens))
+def _least_memory(hardware: Hardware) -> int:
+    """That of the job's smallest device, since all ranks must take the same micro-batch."""
+    devices = hardware.options.devices
+    indices = devices if isinstance(devices, list) else range(hardware.options.device_count)
+    return min(_memory(torch.device(hardware.accelerator, index)) for index in indices)
+
+
+def _memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return psutil.virtual_memory().total
 
 
 def fits_in_memory(size: int, device: torch.device) -> bool:
     """Whether a device has room to train with that many bytes."""
-    if device.type == "cuda":
-        return size < USABLE_MEMORY * torch.cuda.get_device_properties(device).total_memory
-    return size < USABLE_MEMORY * os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return size < USABLE_MEMORY * _memory(device)
 
 
 def matmul_flops(device: torch.device, precision: str) -> float:

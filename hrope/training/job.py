@@ -64,7 +64,8 @@ def _try_out(settings: TrainSettings, probe: "Callable[[Run], dict[str, float]] 
     from hrope.training.hardware import choose_hardware, micro_batch_size
 
     hardware = choose_hardware(settings)
-    steps, micro = int(hardware.options.fast_dev_run), micro_batch_size(settings, hardware)
+    steps = int(hardware.options.fast_dev_run)
+    micro = micro_batch_size(settings, hardware, settings.corpus.vocab_size)
     with tempfile.TemporaryDirectory() as scratch:
         brief = {
             "steps": steps,
@@ -82,8 +83,9 @@ def _try_out(settings: TrainSettings, probe: "Callable[[Run], dict[str, float]] 
 
 
 def _skipped(job: Job) -> Outcome:
+    job.copy_inputs()  # in case they have been damaged
+    job.check_outputs()
     log.info("Already finished: %s (tag=<name> starts a separate run)", job.folder)
-    job.copy_held_out()  # in case it has been damaged
     missing = [step for step in job.settings.snapshots if not weights_file(job.folder, step).exists()]
     if missing:
         log.warning("That run kept no snapshot of the steps %s. Train again with tag=<name> to get them.", missing)

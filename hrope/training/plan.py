@@ -12,12 +12,13 @@ from data_modules.tasks.examples import TaskExamples, draw_examples
 from data_modules.windows import check_trainable
 from hrope.config import TrainSettings
 from hrope.core.errors import HropeError
+from hrope.core.files import atomic_write
+from hrope.core.user_code import relative_path
 from hrope.model.base_models import with_base
 from hrope.positions.labels import with_sentence_rule
 from hrope.runs.identity import identity, inputs_of, run_folder, weights_file
-from hrope.runs.integrity import check_weights
-from hrope.runs.manifest import CORPUS_FOLDER, MANIFEST_FILE, Inputs, Manifest, read_manifest
-from hrope.training.earlier import mention_earlier_runs
+from hrope.runs.integrity import check_weights, weights_metadata
+from hrope.runs.manifest import CODE_FOLDER, CORPUS_FOLDER, MANIFEST_FILE, Inputs, Manifest, read_manifest
 
 log = logging.getLogger("hrope")
 
@@ -27,6 +28,7 @@ class Outcome:
     status: Literal["finished", "skipped", "interrupted", "failed", "not started"]
     detail: str = ""
     exit_code: int = 0
+    has_diverged: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,14 @@ class Job:
             raise HropeError(f"{self.folder} holds a run with other settings. Move it away, or use tag=<name>.")
         return manifest
 
-    def copy_held_out(self) -> None:
-        """Give the run's folder all that an evaluation needs of the corpus or the task."""
+    def copy_inputs(self) -> None:
+        """Give the run's folder the user's code, and all that an evaluation needs of the corpus or the task."""
+        for plugin in self.settings.outside_code:
+            for name, source in plugin.sources().items():
+                path = self.folder / CODE_FOLDER / relative_path(name, source)
+                if not path.is_file() or path.read_bytes() != source.text:
+                    with atomic_write(path) as file:
+                        file.write(source.text)
         self.store.copy_held_out(self.folder if self.settings.task else self.folder / CORPUS_FOLDER)
 
     def is_finished(self) -> bool:
@@ -60,10 +68,19 @@ class Job:
             return False
         return True
 
+    def check_outputs(self) -> None:
+        """Raise a HropeError if today's code gives a finished run's weights other outputs than they had."""
+        if "sample" in weights_metadata(weights_file(self.folder, "last")):
+            from hrope.runs.discovery import load_run  # here, since it needs torch
+
+            load_run(self.folder, allow_code=True)
+
 
 def plan_job(settings: TrainSettings) -> Job:
     """Prepares the corpus, since its content is part of the run's identity."""
     settings = with_base(settings)
+    for plugin in settings.outside_code:
+        plugin.sources()  # first, since it drops any version from before an edit
     if settings.model.encoding:
         from hrope.encodings.build import with_declared_axes  # here, since it needs torch
 
@@ -72,10 +89,7 @@ def plan_job(settings: TrainSettings) -> Job:
     settings = settings.model_copy(update={"model": with_sentence_rule(settings.model, store.info.lengths)})
     inputs = inputs_of(settings, store.info.fingerprint)
     key = _identity_by_precision(settings, inputs)
-    job = Job(settings, store, inputs, key, run_folder(settings, key))
-    if not job.folder.exists() and not settings.task:
-        mention_earlier_runs(settings, inputs, job.folder.parent)
-    return job
+    return Job(settings, store, inputs, key, run_folder(settings, key))
 
 
 def _with_corpus(settings: TrainSettings) -> tuple[TrainSettings, Store]:

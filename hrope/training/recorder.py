@@ -13,10 +13,10 @@ from pytorch_lightning.callbacks import Checkpoint, Timer, WeightAveraging
 from torch import distributed
 
 from hrope.core.errors import HropeError
-from hrope.core.processes import StopRequest
+from hrope.core.processes import Interrupted, StopRequest
 from hrope.runs.identity import in_short, weights_file
 from hrope.runs.manifest import RESUME_FILE, Manifest
-from hrope.runs.weights import save_weights
+from hrope.runs.weights import sample_output, save_weights
 from hrope.training.checkpoint import MetricsRow, RunState
 from hrope.training.loggers import MetricsFile
 from hrope.training.module import LanguageModel
@@ -27,8 +27,8 @@ from hrope.training.validated import Weights, check_reproducible, copy_weights, 
 _SECONDS_BETWEEN_SAVES = 300  # where `checkpoint_every` names no steps
 
 
-class Interrupted(Exception):
-    """Leaves the fit once the checkpoint is saved. `trainer.should_stop` would add a validation to the run."""
+class Diverged(HropeError):
+    """The loss or the weights are no longer finite."""
 
 
 class RunFiles:
@@ -71,6 +71,7 @@ class RunFiles:
         if outcome.status in ("interrupted", "failed") and self.manifest.status != "finished":
             self.manifest.status = outcome.status
             self.manifest.error = outcome.detail if outcome.status == "failed" else None
+            self.manifest.has_diverged = outcome.has_diverged
             with suppress(HropeError):  # on a full disk the first error is the one to report
                 self.manifest.write(self.folder)
                 self.save_best()
@@ -89,7 +90,7 @@ class Recorder(Checkpoint):
     """Lightning calls a `Checkpoint` after the other callbacks, so this one saves their state and sees them stop."""
 
     def __init__(self, job: Job, module: LanguageModel, metrics: MetricsFile, saved_step: int) -> None:
-        self.job, self.module, self.metrics, self.stop = job, module, metrics, StopRequest()
+        self.job, self.module, self.metrics, self.stop = job, module, metrics, StopRequest(can_break_off=True)
         self.outputs: Outputs | None = None
         self.saved_step, self.finished = saved_step, False  # as the checkpoint on disk has them
         self._ending = False  # whether a callback has asked to end the run, which waits for the end of the step
@@ -134,7 +135,7 @@ class Recorder(Checkpoint):
 
     def on_validation_batch_end(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
         if not (self._validated or trainer.sanity_checking) and (self.outputs or self._suspects):
-            self._validated = copy_weights(self.module, with_sample=bool(self._suspects))
+            self._validated = copy_weights(self.module)
 
     def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if trainer.sanity_checking:
@@ -157,7 +158,11 @@ class Recorder(Checkpoint):
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
             if isinstance(callback, WeightAveraging):
                 callback.on_save_checkpoint(trainer, self.module, checkpoint)
-        return weights_in(checkpoint | {"step": self.module.global_step})
+        return weights_in(checkpoint | {"step": self.module.global_step, "sample": self._live_sample()})
+
+    def _live_sample(self) -> tuple[float, ...]:
+        """That of the weights being trained. There is none if a callback may save other weights in their place."""
+        return () if self.job.settings.active_callbacks else tuple(sample_output(self.module.model))
 
     def _end_step(self, trainer: pl.Trainer) -> None:
         settings, step = self.job.settings, self.module.global_step
@@ -176,7 +181,7 @@ class Recorder(Checkpoint):
         if self.outputs:
             self.outputs.display.advance(step, self._row)
         if interrupted and not self.finished:
-            raise Interrupted
+            raise Interrupted  # `trainer.should_stop` would add a validation to the run
 
     def _save_is_due(self, trainer: pl.Trainer) -> bool:
         if every := self.job.settings.checkpoint_every:
@@ -238,7 +243,7 @@ class Recorder(Checkpoint):
                 finished=trainer.should_stop,
                 totals=self._totals,
                 rows=self.metrics.rows,
-                sample=self._validated.sample if self._validated else (),
+                sample=self._validated.sample if self._validated and trainer.should_stop else self._live_sample(),
             )
             if trainer.should_stop and self._validated:  # no step follows, and lost weights are restored from here
                 checkpoint["state_dict"] = {f"model.{name}": t for name, t in self._validated.tensors.items()}
@@ -251,9 +256,9 @@ class Recorder(Checkpoint):
             raise self._diverged("training loss or its gradient")
         return totals
 
-    def _diverged(self, what: str) -> HropeError:
+    def _diverged(self, what: str) -> Diverged:
         kept = f"last.safetensors keeps the weights of step {self.saved_step}"
-        return HropeError(
+        return Diverged(
             f"The {what} was no longer finite at step {self.module.global_step}, so the run has stopped; "
             f"{kept if self.saved_step else 'no weights had been saved yet'}. "
             "Lower optim.lr or raise optim.warmup_steps."

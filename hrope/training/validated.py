@@ -25,7 +25,7 @@ class Weights:
 
     tensors: dict[str, Tensor]
     step: int
-    sample: tuple[float, ...] = ()  # the model's `sample_output`, where outside code could have changed it
+    sample: tuple[float, ...] = ()  # the model's `sample_output`
 
 
 def weights_in(checkpoint: dict[str, Any]) -> Weights:
@@ -33,9 +33,9 @@ def weights_in(checkpoint: dict[str, Any]) -> Weights:
     return Weights(tensors, checkpoint["step"], tuple(checkpoint.get("sample", ())))
 
 
-def copy_weights(module: LanguageModel, with_sample: bool) -> Weights:
+def copy_weights(module: LanguageModel) -> Weights:
     tensors = {name: weight.to("cpu", copy=True) for name, weight in module.model.state_dict().items()}
-    return Weights(tensors, module.global_step, tuple(sample_output(module.model)) if with_sample else ())
+    return Weights(tensors, module.global_step, tuple(sample_output(module.model)))
 
 
 def check_reproducible(module: LanguageModel, weights: Weights, suspects: str) -> None:

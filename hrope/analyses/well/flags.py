@@ -21,6 +21,7 @@ NO_RETURN = caveat("no_return", "the curve {} is not shown to come back by a fif
 BEYOND_RANGE = caveat("beyond_range", "U is lowest at k = {}, beyond the fit range; analysis.well.fit_range={} fits it")
 NO_LONG_RANGE = caveat("no_long_range", "under nested indexing the control has no long-range position signal")
 LEAK = caveat("leak", "the control sees where true paragraphs begin, in its other coordinates")
+PACKED = caveat("packed", "the token index of only one of the two restarted at each packed document in training")
 GRAFT = Flag("graft", "a graft's base already dips at true boundaries, so only gaps by true labels are given")
 
 
@@ -67,4 +68,11 @@ def control_flags(pair: Pair, axis: str) -> tuple[Flag, ...]:
     sentences_restart = nested and rule("sentence") not in (None, "constant", "reading_order")
     one_sentence_each = all(c.sentences == c.paragraphs for c in control.corpus.info.splits.values())
     leaks = sentences_restart or (one_sentence_each and (rule("sentence") == "real" or tokens_restart))
-    return (LEAK,) * (leaks and axis == "paragraph") + (NO_LONG_RANGE,) * tokens_restart
+    token_rules = {pair.model.first.description.settings.get("model.axes.token.rule"), rule("token")}
+    is_packed = not control.task and pair.model.first.description.settings.get("model.indexing") == "global"
+    applies = {
+        LEAK: leaks and axis == "paragraph",
+        NO_LONG_RANGE: tokens_restart,
+        PACKED: is_packed and token_rules == {"real", "reading_order"},
+    }
+    return tuple(flag for flag in applies if applies[flag])

@@ -13,10 +13,10 @@ from hrope.evaluation.verdicts import MORE_TEXT, Question
 
 _of_u = partial(Question, yes="below", more=f"{MORE_TEXT}, or lower analysis.well.min_pairs")
 QUESTIONS = (
-    Question("Is attention lower across the boundaries that a model is told of?", "depth_within", "below"),
+    Question("Is attention lower across boundaries than within them?", "depth_within", "below"),
     Question("Does the model's attention dip further than its control's?", "gap_within", "below"),
     Question("Across the true boundaries too, does it dip further than its control's?", "gap_true", "below"),
-    _of_u("Does the paper's curve U have a well: a dip that ends?", "u_star", fallback="u_min", asks_for_well=True),
+    _of_u("Does the paper's fit find a well in its curve U?", "u_star", fallback="u_min", asks_for_well=True),
     _of_u("Does the model's curve U go deeper than its control's?", "gap", fallback="gap_u_min"),
     _of_u("Does U vary more between corpora than the control's?", "spread_ratio.*", yes="above", null=1, main=False),
 )
@@ -35,7 +35,7 @@ TITLES = {
 }
 TERMS = {
     "Displacement, k": "How many boundaries lie between a token and an earlier one that it attends to, by the labels "
-    "that the model was fed. Within one paragraph it is 0.",
+    "that the model was fed, or the true ones if it reads none. Within one paragraph it is 0.",
     "Depth": "The mean of W(1) to W(3). The within-query curve W(k) compares the log attention at displacement k with "
     "that at 0, for the same query and at the same distance in tokens. A depth of -0.3 is 26% less attention.",
     "The shared part, and the coordinate's": "A control also attends less across true boundaries, because of the text "

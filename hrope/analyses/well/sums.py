@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from hrope.core.devices import widest_float
-from hrope.evaluation.attention import WindowMeasurement, WindowOutputs, labels_of
+from hrope.evaluation.attention import WindowMeasurement, WindowOutputs, is_hidden, labels_of
 from hrope.evaluation.measurement import Arrays
 from hrope.model.subject import Subject
-from hrope.stats.within import REACH, SIZE, AttentionSums, run_starts, window_products
+from hrope.stats.within import REACH, SIZE, AttentionSums, masked_products, run_starts, window_products
 
 
 def summing_device(device: str) -> str:
@@ -50,9 +50,6 @@ class PairCells:
         sums = values.new_zeros(rows, self.shape[0] * self.shape[1])
         return sums.scatter_add_(1, self._cells.expand(rows, -1), values).view(rows, *self.shape)
 
-    def counts(self) -> np.ndarray:
-        return torch.bincount(self._cells, minlength=self.shape[0] * self.shape[1]).cpu().numpy().reshape(self.shape)
-
 
 class WellCells(WindowMeasurement):
     """The summed log attention and the number of pairs in each cell: one token distance at one displacement."""
@@ -67,14 +64,26 @@ class WellCells(WindowMeasurement):
     def read(self, subject: Subject, outputs: WindowOutputs) -> Arrays:
         labels = labels_of(subject, outputs.window, self.axis)
         cells = PairCells(labels, subject.context, self.displacements, subject.device)
-        sums = cells.add_up(cells.pairs_of(outputs.log_attention[None]))
-        return {"sums": sums.cpu().numpy()[0], "counts": cells.counts()}
+        log_attention = cells.pairs_of(outputs.log_attention[None])
+        visible = ~is_hidden(log_attention)
+        sums, counts = cells.add_up(torch.cat((log_attention.where(visible, 0), visible))).cpu().numpy()
+        return {"sums": sums, "counts": counts}
 
 
 def within_products(log_attention: Tensor, labellings: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """The `window_products` of a(i, j). Every pair is read on its device, and few numbers leave it."""
+    """The `window_products` of a(i, j)."""
     *heads, length, _ = log_attention.shape  # it is one matrix, or one for each head
     a = log_attention.to(torch.float64, copy=True).contiguous().view(-1, length, length).tril_(-1)
+    if (hidden := is_hidden(a)).any():
+        products, pairs = masked_products(a.cpu().numpy(), hidden.cpu().numpy(), labellings)
+    else:
+        products, pairs = window_products(_attention_sums(a, labellings), labellings)
+    return products.reshape(2, len(labellings), *heads, SIZE, SIZE), pairs
+
+
+def _attention_sums(a: Tensor, labellings: Sequence[np.ndarray]) -> AttentionSums:
+    """Overwrites `a` [heads, time, time]. Every pair is read on its device, and few numbers leave it."""
+    length = a.shape[-1]
     flat, ends = a.flatten(1), [np.append(run_starts(labels)[1:], length) - 1 for labels in labellings]
     # In rows that are one longer, each distance falls into a column of its own, the longest first.
     columns = flat[:, :-1].view(len(a), length - 1, length + 1).sum(dim=1)
@@ -82,9 +91,7 @@ def within_products(log_attention: Tensor, labellings: Sequence[np.ndarray]) -> 
     up_to_ends = a.cumsum_(dim=2)[:, :, torch.from_numpy(np.concatenate(ends))].cpu().numpy()
     by_column, squares, first_key = np.split(small.cpu().numpy(), [length + 1, length + 2], axis=1)
     by_runs = [np.diff(part, prepend=0) for part in np.split(up_to_ends, np.cumsum(list(map(len, ends))), axis=2)[:-1]]
-    sums = AttentionSums(np.c_[np.zeros(len(a)), by_column[:, :1:-1]], squares[:, 0], first_key, by_runs)
-    products, pairs = window_products(sums, labellings)
-    return products.reshape(2, len(labellings), *heads, SIZE, SIZE), pairs
+    return AttentionSums(np.c_[np.zeros(len(a)), by_column[:, :1:-1]], squares[:, 0], first_key, by_runs)
 
 
 class WithinProducts(WindowMeasurement):

@@ -1,14 +1,14 @@
 """The rows of the within-query curve: by the labels that a model was fed, and by the true ones."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from hrope.analyses.well.flags import TOO_FEW_DOCUMENTS, control_flags
 from hrope.analyses.well.sums import WithinProducts
 from hrope.evaluation.groups import Group, Pair
 from hrope.evaluation.measurement import Arrays
-from hrope.evaluation.rows import ResultRow, pooled_and_single
+from hrope.evaluation.rows import NOT_APPLICABLE, ResultRow, pooled_and_single
 from hrope.evaluation.study import Study
 from hrope.stats.shape import find_dip
 from hrope.stats.within import DEPTH_RANGE, REACH, Products, WithinCurves
@@ -47,7 +47,11 @@ class WithinFit:
                 yield ResultRow(group, f"depth_{binning}", curves.depth(), flags=flags, single=single)
             for pair in pairs:
                 curves = self.curves(study, [self.in_order(pair.model), self.in_order(pair.control)], binning, True)
-                yield ResultRow(pair, f"gap_{binning}", curves.depth([1, -1]), flags=control_flags(pair, self.axis))
+                row = ResultRow(pair, f"gap_{binning}", curves.depth([1, -1]), flags=control_flags(pair, self.axis))
+                if binning == "true" and not pair.model.first.sees(self.axis):
+                    why = NOT_APPLICABLE(f"the model has no {self.axis} coordinate")
+                    row = replace(row, estimate=row.estimate.blank(), status="not_applicable", flags=(why,))
+                yield row
 
     def comes_back(self, study: Study, group: Group) -> bool:
         """False if the curve has a significant dip that is not shown to end."""

@@ -90,7 +90,7 @@ export class Panel {
     let news = `The mean loss is ${(sum(losses) / losses.length).toFixed(3)} nats.`;
     if (lossChange) {
       const reached = this.tokens.length - Math.min(...edits);
-      news = `Across the last edit, log attention (${this.whose}) changes by ${signed(effect)}. ` +
+      news = `Across the last edit, log attention (${this.whose}) ${effect === null ? "is masked" : `changes by ${signed(effect)}`}. ` +
         `The summed loss changes by ${changeOfLoss(sum(lossChange), rounding * Math.sqrt(reached))} nats.`;
       this.lossLimit = Math.max(this.limit("lossChange"), ...this.view.models.map((model) => 20 * model.rounding)); // noise stays pale
       lossChange.forEach((change, at) => (this.tokens[at + 1].style.borderColor = diverging(change, this.lossLimit)));
@@ -163,7 +163,8 @@ export class Panel {
   // The parts of the attention logit from the query to `key`, and their sum.
   partsAt(key) {
     const parts = key === null || key > this.query ? [] : Object.entries(this.row.parts).map(([axis, values]) => [axis, values[key]]);
-    return parts.length ? [...parts, ["sum", sum(parts.map(([, value]) => value))]] : [];
+    const isMasked = parts.some(([, value]) => value === null);
+    return parts.length && !isMasked ? [...parts, ["sum", sum(parts.map(([, value]) => value))]] : [];
   }
 
   // A token without text holds some bytes of the character that a later one completes.

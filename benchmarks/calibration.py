@@ -1,4 +1,4 @@
-"""Do the intervals cover? Planted wells on synthetic documents, through the product's own statistics."""
+"""Do the intervals cover, and do the verdicts hold their level? All goes through the product's own statistics."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from joblib import Parallel, delayed
 
+from benchmarks import false_findings
 from benchmarks.harness import Finding
 from hrope.analyses.well.sums import within_products
 from hrope.report.corpus import pair_counts
@@ -151,16 +152,16 @@ def summarise(outcomes: list[dict[str, float]]) -> dict[str, float]:
 
 
 def run(scratch: Path) -> Iterator[Finding]:
+    yield from false_findings.findings()
     for documents in (60, 120):
         mean = summarise(Parallel(n_jobs=-1)(delayed(replicate)(number, documents) for number in range(1000)))
         for deviation in SEED_DEVIATIONS:
             case, small = f"{documents} documents, seed deviation {deviation:g}", deviation <= 0.03
             for name in ("U*", "gap"):
-                bounds = (0.90, 0.98) if small else (0.88, np.inf)
-                yield Finding(f"Coverage of {name}, {case}", [mean[f"{name} covered {deviation}"]], *bounds)
+                yield Finding(f"Coverage of {name}, {case}", [mean[f"{name} covered {deviation}"]], low=0.93)
                 if small:
                     yield Finding(f"Bias of {name}, {case}", [abs(mean[f"{name} error {deviation}"])], high=0.005)
             for name in WITHIN:
-                yield Finding(f"Coverage of {name}, {case}", [mean[f"{name} covered {deviation}"]], 0.90, 0.98)
+                yield Finding(f"Coverage of {name}, {case}", [mean[f"{name} covered {deviation}"]], low=0.93)
         yield Finding(f"`ok` on a flat curve, {documents} documents", [mean["flat ok"]], high=0.04)
         yield Finding(f"Coverage of the pooled bootstrap, {case}", [mean["bootstrap covered"]], high=0.72)

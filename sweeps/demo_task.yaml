@@ -1,5 +1,5 @@
 # @package _global_
-# A task on which structure pays, in under a minute: 2D-RoPE and RoPE learn to copy, and then copy longer paragraphs.
+# A task on which structure pays, in about a minute: 2D-RoPE and RoPE learn to copy, and then copy longer paragraphs.
 hydra:
   mode: MULTIRUN
   sweeper:
@@ -8,5 +8,5 @@ hydra:
       steps: 400
       batch_size: 16
       validate_every: 400
-      seed: 0,1,2
+      seed: 0,1,2,3,4
       model: rope_2d,rope

@@ -33,6 +33,13 @@ def private_folders(tmp_path_factory):
         os.environ[name] = str(tmp_path_factory.mktemp(name.lower()))
 
 
+@pytest.fixture(autouse=True)
+def unpinned_sources(monkeypatch):
+    """A test may call a command in this process, which then keeps to the user's files as it first read them."""
+    monkeypatch.setattr("hrope.core.user_code._importer.is_pinning", False)
+    monkeypatch.setattr("hrope.core.user_code._importer.served", {})
+
+
 @pytest.fixture(scope="session")
 def real_data():
     folder = Path(os.environ.get("HROPE_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))

@@ -42,7 +42,7 @@ def test_a_contrast_is_paired_by_seed_and_document(indexings):
         per_seed = sums.sum(axis=1) / tokens.sum()
         left_out = (sums.sum(axis=1, keepdims=True) - sums).mean(axis=0) / (tokens.sum() - tokens)
         documents, seeds = 7 * left_out.var(), per_seed.var(ddof=1) / 2
-        half = stats.t.ppf(0.975, (documents + seeds) ** 2 / (documents**2 / 7 + seeds**2)) * (documents + seeds) ** 0.5
+        half = (stats.t.ppf(0.975, 7) ** 2 * documents + stats.t.ppf(0.975, 1) ** 2 * seeds) ** 0.5
         return pytest.approx([per_seed.mean() - half, per_seed.mean(), per_seed.mean() + half], rel=1e-6)
 
     rows = table[table["quantity"].isin(["loss_contrast", "loss_gap_contrast"])].sort_values(["quantity", "model"])

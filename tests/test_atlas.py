@@ -106,7 +106,7 @@ def test_the_atlas_of_a_folder(cli, tiny, tmp_path):
     (last / "run.json").write_text(json.dumps(manifest(last) | {"best_validation_loss": 1, "last_validation_loss": 9}))
 
     chosen = "analysis=[well,corpus_stats]", "analysis.well.min_documents=2", "bootstrap_draws=0", "workers=1"
-    output = cli("evaluate", *chosen, "max_windows=2", "logger=none").succeeded()
+    output = cli("evaluate", *chosen, "max_windows=2", "logger=none", "checkpoint=last").succeeded()
     table = pd.read_csv(tmp_path / "reports/latest/results.csv").query("run.isna()")
     gaps, text = values(table, "gap_within"), values(table.query("model == 'random_axial'"), "depth_true")
     assert values(table, "atlas_gap") == pytest.approx(gaps) and values(table, "atlas_text") == pytest.approx(text)

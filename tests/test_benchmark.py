@@ -11,7 +11,7 @@ import pytest
 from scipy import stats
 
 from helpers import Commands, manifest, wait_for
-from hrope.benchmark import report
+from hrope.benchmark import report, timing
 from hrope.cli.arguments import parse_arguments
 from hrope.cli.benchmark import DEFAULTS, Request
 from hrope.core.errors import HropeError
@@ -26,6 +26,8 @@ def first_of_paragraph(rng, size):
     lengths = rng.integers(2, 5 * size, 2)
     first, second = (rng.integers(1, 9, n).tolist() for n in lengths)
     return [first, [*second, 0, second[0]]], [len(first) + len(second) + 1]
+
+copy = first_of_paragraph
 
 class ReadsFirst(hrope.Encoding):
     "Sends all attention to the first token of the query's paragraph."
@@ -73,13 +75,13 @@ def planted(tmp_path_factory):
 
 def test_a_planted_winner_is_found_and_its_control_is_not(planted):
     folder, first, second = planted
-    assert first.index("no fault found") < first.index("15 runs") < first.index("Search")
-    assert 0 < int(re.search(r"(\d+) are left", " ".join(second.split()))[1]) < 15
+    assert first.index("no fault found") < first.index("21 runs") < first.index("Search")
+    assert 0 < int(re.search(r"(\d+) are left", " ".join(second.split()))[1]) < 21
 
     table = read(folder)
     assert tuple(table.columns) == COLUMNS
     gaps = table.query("verdict != ''").set_index(["model", "control"])
-    assert set(gaps["quantity"]) == {"mean_accuracy_gap"} and set(gaps["n_seeds"]) == {3}
+    assert set(gaps["quantity"]) == {"mean_accuracy_gap"} and set(gaps["n_seeds"]) == {5}
     assert gaps["verdict"]["ReadsFirst", "rope"] == gaps["verdict"]["ReadsFirst", "random_ReadsFirst"] == "yes"
     assert gaps["verdict"]["random_ReadsFirst", "rope"] != "yes" and len(gaps) == 3
     assert re.search(r"\n  ReadsFirst +0\.02\* .*\n    less rope +\+0\.\d+ \[.*\] .* better\n", second)
@@ -88,9 +90,9 @@ def test_a_planted_winner_is_found_and_its_control_is_not(planted):
     # The score is the mean over the sizes and the fresh seeds, and never holds the seed of the search.
     runs = {path.name: manifest(path)["config"] for path in (folder / "benchmark_runs").iterdir()}
     trained = sorted((config["seed"], config["optim"]["lr"]) for config in runs.values())
-    assert trained == sorted(3 * [*((100, rate) for rate in RATES), *((seed, RATES[1]) for seed in range(3))])
+    assert trained == sorted(3 * [*((100, rate) for rate in RATES), *((seed, RATES[1]) for seed in range(5))])
     each = table.query("quantity == 'accuracy' and run != ''")
-    assert {runs[name]["seed"] for name in each["run"]} == {0, 1, 2}
+    assert {runs[name]["seed"] for name in each["run"]} == {0, 1, 2, 3, 4}
     scores = table.query("quantity == 'mean_accuracy' and run == ''").set_index("model")["value"]
     assert scores.to_dict() == pytest.approx(each.groupby("model")["value"].mean().to_dict())
     assert scores["ReadsFirst"] > 0.9 > 0.5 > scores["rope"]
@@ -101,8 +103,8 @@ def test_a_planted_winner_is_found_and_its_control_is_not(planted):
 
 def test_finished_runs_are_reused_and_a_diverged_learning_rate_is_not_chosen(planted, cli, tmp_path):
     shutil.copytree(planted[0], tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".log*"))
-    for path in tmp_path.glob("benchmark_runs/random_axial-*-seed100-*"):
-        diverged = {"status": "failed", "error": "The validation loss was no longer finite at step 4"}
+    for path in tmp_path.glob("benchmark_runs/random_ReadsFirst-*-seed100-*"):
+        diverged = {"status": "failed", "has_diverged": True}
         (path / "run.json").write_text(json.dumps(manifest(path) | diverged))
     before = {path: path.stat().st_mtime_ns for path in tmp_path.glob("benchmark_runs/*/*.safetensors")}
     output = cli("benchmark", *PLANTED).succeeded()
@@ -115,8 +117,11 @@ def test_finished_runs_are_reused_and_a_diverged_learning_rate_is_not_chosen(pla
 def test_a_damaged_run_is_named_and_not_left_out(planted, cli, tmp_path):
     shutil.copytree(planted[0], tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".log*"))
     (damaged,) = tmp_path.glob("benchmark_runs/rope-*-seed1-*")
-    (damaged / "examples.zlib").write_bytes(b"")
-    assert f"{damaged.name} cannot be measured" in cli("benchmark", *PLANTED).failed()
+    (damaged / "best.safetensors").rename(damaged / "last.safetensors")
+    data = manifest(damaged)
+    data["config"]["model"]["axes"]["token"]["base"] = 3
+    (damaged / "run.json").write_text(json.dumps(data))
+    assert f"{damaged.name}/last.safetensors, the model does not give" in cli("benchmark", *PLANTED).failed()
 
 
 def test_on_text_the_losses_are_corrected_as_one_family(cli, tmp_path, prose):
@@ -129,7 +134,7 @@ def test_on_text_the_losses_are_corrected_as_one_family(cli, tmp_path, prose):
     assert set(zip(tested["model"], tested["quantity"], strict=True)) == pairs and "3 with RoPE" in output
     by_hand = np.maximum.accumulate(tested["p_value"] * [3, 2, 1]).clip(upper=1)
     assert tested["p_holm"].tolist() == pytest.approx(by_hand.tolist())
-    assert re.search(r"learned +\S+ +not applicable", output) and "no such position" in output
+    assert re.search(r"learned +\S+ +not applicable", output) and "no positions that far" in output
     losses = table.query("analysis == quantity == 'loss' and run != ''").groupby("model")["value"].agg(list)
     gap = tested.query("model == 'learned'").iloc[0]
     assert gap.value == pytest.approx(np.mean(losses["learned"]) - np.mean(losses["rope"]))
@@ -179,8 +184,18 @@ def test_an_encodings_own_settings_reach_only_it_and_all_others_reach_every_arm(
         (("model=fox", "optim.lr=0.1"), "two learning rates"),
         (("model=fox", "seed=0,100"), "without the search's 100"),
         (("model=rope", "model.axes.token.base=10000"), "would be the same runs"),
+        (("model=fox", "scale=laptop"), "no effect with corpus=null"),
+        (("model=fox", "task=copy,arm_ideas.copy"), "the same short name"),
     ],
 )
 def test_a_trial_that_would_mislead_is_refused(entries, words, message):
     with pytest.raises(HropeError, match=message):
         entries(*words)
+
+
+def test_steps_on_a_gpu_are_timed_in_another_process(entries, monkeypatch):
+    found = entries("encoding=arm_ideas.Flat", *SMALL)
+    monkeypatch.setattr(timing, "choose_device", lambda *_: "cuda")
+    monkeypatch.setattr(timing, "build_parts", None)  # so this process can time nothing
+    rope, flat = timing.speeds(found).values()
+    assert rope.value == 1 and 0 < flat.low < flat.high

@@ -16,6 +16,7 @@ from helpers import callbacks, logged_step, manifest, metrics, settings_of, stop
 from hrope.analyses import NAMES
 from hrope.analyses.well.sums import PairCells
 from hrope.config import TrainSettings
+from hrope.encodings import pope
 from hrope.evaluation import attention
 from hrope.launch.processes import probe
 from hrope.model.cost import training_bytes
@@ -74,7 +75,10 @@ def check_against_the_cpu(kind, tiny, sharp, tmp_path):
     )
     assert metrics(folder)["well_u_min"].count() == metrics(folder)["well_depth_within"].count() == 2
     np.testing.assert_allclose(metrics(folder)[LEARNED], metrics(reference)[LEARNED], atol=0.02 if half else 1e-4)
-    torch.testing.assert_close(weights(folder), weights(reference), atol=0.03 if half else 1e-3, rtol=0)
+    untrained = hrope.load_run(reference, checkpoint=0).model.state_dict()
+    for name, expected in weights(reference).items():  # against how far training has moved each tensor
+        error = (weights(folder)[name] - expected).norm() / (expected - untrained[name]).norm()
+        assert error < (0.2 if half else 0.01), name
     assert set(table.dropna(subset="value")["analysis"]) == set(NAMES) - {"task"}  # see test_tasks.py
     assert gpu_check.largest_difference(table, analyses_on("cpu", folders, tmp_path / "cpu analyses")) < 1e-3
 
@@ -83,6 +87,22 @@ def check_against_the_cpu(kind, tiny, sharp, tmp_path):
 def test_default_training_a_resume_and_every_analysis_match_the_cpu(kind, tiny, sharp, tmp_path, messages):
     check_against_the_cpu(kind, tiny, sharp, tmp_path)
     assert ("Training eagerly" in messages.text) == (kind == "cuda")  # the mock has no compiler
+
+
+def test_a_device_on_which_one_matrix_does_not_learn_fails_that_test(tiny, sharp, tmp_path, monkeypatch):
+    step = torch.optim.AdamW.step
+
+    def without_one_gradient(optimizer, closure):
+        loss = closure()
+        if not (matrix := optimizer.param_groups[0]["params"][-4]).is_cpu:
+            matrix.grad = None
+        step(optimizer)
+        return loss
+
+    monkeypatch.setattr(torch.optim.AdamW, "step", without_one_gradient)
+    monkeypatch.setattr(np.testing, "assert_allclose", lambda *_, **__: None)  # the weights alone must show it
+    with pytest.raises(AssertionError, match=r"blocks\.1\."):
+        check_against_the_cpu("cuda", tiny, sharp, tmp_path)
 
 
 def sums_on_the_device(self, matrices):
@@ -193,7 +213,7 @@ def test_the_large_scales_recompute_only_what_would_not_fit(scale, memory, fits)
         size = training_bytes(
             settings.model,
             50_257,
-            micro_batch_size(settings, choose_hardware(settings)),
+            micro_batch_size(settings, choose_hardware(settings), 50_257),
             "bf16-mixed",
         )
         assert settings.activation_checkpointing == "auto" and fits_in_memory(size, torch.device("cuda")) == fits
@@ -223,7 +243,7 @@ def test_gpu_check_notices_a_graft_in_half_precision(tiny, tmp_path, monkeypatch
     assert not check.passed and check.detail.startswith("bf16-mixed"), check
 
 
-def test_a_graft_that_once_got_half_precision_by_default_is_named_and_not_reused(tiny, tmp_path, monkeypatch, messages):
+def test_a_graft_that_once_got_half_precision_by_default_is_not_reused(tiny, tmp_path, monkeypatch):
     base = save_model(tmp_path / "base", "gpt_neox", llama2_tokenizer(), eos_token_id=2)
     options = *tiny, f"graft={base}", "corpus.max_tokens=2000", "steps=1", f"run_root={tmp_path}/runs"
     with mock_gpu("cuda"):
@@ -232,7 +252,6 @@ def test_a_graft_that_once_got_half_precision_by_default_is_named_and_not_reused
             old = train(settings_of(*options)).detail
         new = train(settings_of(*options)).detail
         assert [manifest(Path(folder))["precision"] for folder in (old, new)] == ["bf16-mixed", "32-true"]
-        assert f"{old}, trained in bf16-mixed" in messages.text and "trainer.precision=bf16-mixed" in messages.text
         assert train(settings_of(*options)) == Outcome("skipped", new)
         assert train(settings_of(*options, "trainer.precision=bf16-mixed")) == Outcome("skipped", old)
 
@@ -270,8 +289,30 @@ def test_a_spawned_loader_maps_the_corpus_instead_of_getting_a_copy(tiny):
 
 
 def test_gpu_check_notices_a_device_that_computes_wrongly(tiny, tmp_path, monkeypatch):
-    log_of = attention.floored_log
-    monkeypatch.setattr(attention, "floored_log", lambda weights: log_of(weights * (1 if weights.is_cpu else weights)))
+    log_mean = attention.log_mean_attention
+
+    def wrong_on_the_device(layers):
+        return log_mean(layer * (1 if layer.is_cpu else 2) for layer in layers)
+
+    monkeypatch.setattr(attention, "log_mean_attention", wrong_on_the_device)
     with mock_gpu("mps"):
         checks = gpu_check.run_checks(tmp_path, tiny, 2)
         assert [next(checks).passed, next(checks).passed] == [True, False]
+
+
+def test_no_operation_gets_an_input_that_apples_gpu_may_scramble(tiny, tmp_path, monkeypatch):
+    seen = []
+
+    def watched(function, is_safe):
+        def call(x, *arguments, **options):
+            seen.append(is_safe(x, options))
+            return function(x, *arguments, **options)
+
+        return call
+
+    for name in ("softmax", "log_softmax"):
+        monkeypatch.setattr(torch, name, watched(getattr(torch, name), lambda x, o: x.is_cpu or o.get("out") is None))
+    monkeypatch.setattr(pope, "softplus", watched(pope.softplus, lambda x, _: x.is_contiguous()))
+    with mock_gpu("mps"):
+        train(settings_of(*tiny, "model=pope", f"run_root={tmp_path}"))
+    assert seen and all(seen)

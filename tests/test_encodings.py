@@ -125,7 +125,7 @@ def test_every_path_through_attention_equals_the_encodings_three_methods(choice)
     close(torch.cat([layer.exp() for layer in log_attention_by_layer(model, tokens, coords, 0, cache)]), attention)
     factors = ScoreFactors.left_by(cache, model)
     close(sum(factors.parts().values()).tril(), logits)
-    close(factors.attention(70), attention[:, :, 70, :71])
+    close(factors.log_attention(1, range(70, 73)).exp(), attention[1, :, 70:73, :73])
 
     edited = coords + torch.tensor([2, 1, 0]) * (torch.arange(150) >= 15)[:, None]
     states, _, attention = map(torch.cat, zip(*reference(edited), strict=True))
@@ -139,10 +139,10 @@ def test_every_path_through_attention_equals_the_encodings_three_methods(choice)
     ("choice", "traits"),
     [
         ("model=sentence_axial", Traits(("sentence", "token"), ("sentence", "token"), is_scalable=True)),
-        ("model=learned", Traits((), ("token",), True, 256)),
+        ("model=learned", Traits((), ("token",), True)),
         ("model=sinusoidal", Traits((), ("token",), True)),
         ("model=nope", Traits()),
-        (own("Everything"), Traits(("token",), ("token",), False, 256, interpolates=False, is_scalable=True)),
+        (own("Everything"), Traits(("token",), ("token",), indexes_a_table=True, is_scalable=True)),
         (own("Penalty"), Traits(interpolates=False)),
     ],
 )
@@ -185,7 +185,6 @@ def test_an_edit_of_its_source_gives_another_run_and_ddp_gives_the_same_weights(
     cli("train", *tiny, "encoding=mine.Penalty").succeeded()
     with (tmp_path / "mine.py").open("a") as file:
         file.write("# an edit\n")
-    assert "has changed since" in cli("evaluate", "analysis=loss", "allow_code=true").failed()
     assert "Already finished" not in cli("train", *tiny, "encoding=mine.Penalty").succeeded()
 
     (tmp_path / "mine.py").write_text(Path(__file__).read_text().replace("Dropout(0.1)", "Dropout(0)"))
@@ -288,9 +287,9 @@ def test_every_analysis_measures_an_encoding_or_says_why_not_and_classes_can_be_
     assert set(skipped.query("analysis == 'geometry'")["model"]) == {"t5"}
     beyond = table[table["quantity"].str.fullmatch("loss_beyond(_interpolated|_ntk|_yarn)?")]
     measured = beyond.dropna(subset="value").groupby("model")["value"].nunique()
-    assert measured["rope"] == 4 and measured["t5"] == 1 and len(measured) == 3  # one table ends at the context
+    assert measured.to_dict() == {"rope": 4, "t5": 1, "BySentence": 4, "Everything": 4}  # its table has room
     compared = table[table["quantity"].isin(["loss_gap", "loss_contrast"])]
-    assert set(compared["variant"]) == {"", "t5", "hierarchical+Everything", "hierarchical+BySentence"}
+    assert set(compared["variant"]) == {"", "t5", "Everything", "BySentence"}
     assert len(compared) == 6 and "not comparable" not in set(compared["verdict"])
     by_class = analyze(runs[:2], "loss", allow_code=True, max_documents=3, compare="encoding")
     assert by_class.query("quantity == 'loss_contrast'")[["variant", "verdict"]].to_numpy().tolist() == [

@@ -1,5 +1,6 @@
 """hrope-export, judged by the real transformers and lm-evaluation-harness against the run that was exported."""
 
+import inspect
 import json
 import random
 import shutil
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from test_causality import encoder_of, random_texts, table
-from transformers import AutoModelForCausalLM, AutoTokenizer, dynamic_module_utils
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments, dynamic_module_utils
 
 import hrope
 from data_modules.build.tokenizer import train_bpe
@@ -303,3 +304,29 @@ def token_by_token(encoder, layout, axes, tokens):
     for token in tokens:
         text.append(token)
     return text.stream
+
+
+class Phases(hrope.Encoding):
+    def __init__(self, shape):
+        super().__init__(shape)
+        self.register_buffer("turn", torch.polar(torch.ones(512), 0.3 * torch.arange(512.0)), persistent=False)
+
+    def bias(self, coords):
+        turn = self.turn[coords["token"]][:, None]
+        return 3 * (turn[..., :, None] * turn[..., None, :].conj()).real
+
+
+def test_a_complex_buffer_keeps_its_imaginary_part(cli, tiny, tmp_path):
+    (tmp_path / "phases.py").write_text("import hrope, torch\n" + inspect.getsource(Phases))
+    cli("train", *tiny, "encoding=phases.Phases").succeeded()
+    run = sharpened(cli.runs()[0], allow_code=True)  # from its own copy, since this process cannot import the file
+    assert_same(run, *exported(run, tmp_path / "out"))
+    assert load(tmp_path / "out", dtype=torch.bfloat16).decoder.encoding().turn.is_complex()
+
+
+def test_with_label_smoothing_transformers_trainer_scores_the_next_token(pair, tmp_path):
+    _, model, tokenizer = pair
+    tokens = tokenizer(TEXT, return_tensors="pt").input_ids
+    trainer = Trainer(model, TrainingArguments(tmp_path, label_smoothing_factor=0.1, use_cpu=True, report_to=[]))
+    expected = torch.nn.functional.cross_entropy(model(tokens).logits[0, :-1], tokens[0, 1:], label_smoothing=0.1)
+    close(trainer.compute_loss(model, {"input_ids": tokens, "labels": tokens}), expected)

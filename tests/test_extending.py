@@ -52,7 +52,7 @@ def test_the_example_runs_and_edited_code_is_never_stale(cli, extension, tmp_pat
 
     extension.write_text(extension.read_text().replace("// size", "// (size + 1)"))
     assert "Training" in cli(*train).succeeded() and len(cli.runs()) == 2
-    assert "has changed since" in cli(*evaluate, "allow_code=true").succeeded()
+    assert cli(*evaluate, "allow_code=true").succeeded().count("coarse [paragraph.rule.source=") >= 2
 
 
 def test_an_edited_analysis_or_corpus_is_computed_again(cli, trained, tmp_path):

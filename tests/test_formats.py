@@ -1,7 +1,6 @@
 """Every later release must open the folders in tests/formats. Add new ones; never rewrite these."""
 
 import json
-import re
 import shutil
 
 import pandas as pd
@@ -10,6 +9,7 @@ import torch
 from safetensors.torch import load, load_file
 
 import hrope
+from data_modules.build.cache import cached_stores
 from helpers import ROOT, as_text, made_up_documents, manifest, metrics, weights, write_lines
 from hrope.config import TrainSettings
 from hrope.runs.manifest import read_manifest
@@ -84,17 +84,16 @@ def test_a_released_run_keeps_the_rules_that_cut_its_text(trained):
     assert sentences == [0, 1]
 
 
-def test_a_run_on_the_old_segments_is_named_and_can_be_finished(cli, tmp_path):
+def test_a_run_on_the_old_segments_can_be_finished_from_its_store(cli, tmp_path):
     rows = [{"text": as_text(document).replace(". ", ".[1] ")} for document in made_up_documents(40)]
     command = ["train", "scale=tiny", "corpus=text", "logger=none", "steps=4", "probe_documents=0", "cache_dir=cache"]
     corpus = f"corpus.path={write_lines(tmp_path / 'a.jsonl', rows)}"
     cli(*command, corpus, before=as_released_and_stopped).failed()
     (earlier,) = cli.runs()
-    output = cli(*command, corpus).succeeded()
-    assert f"{earlier.name}, used the old segments" in output and len(cli.runs()) == 2
-    assert "Resuming" in cli(*command, re.search(r"corpus\.store=\S+", output).group()).succeeded()
+    assert "Resuming" not in cli(*command, corpus).succeeded() and len(cli.runs()) == 2
+    (store,) = cached_stores(manifest(earlier)["corpus_fingerprint"], tmp_path / "cache")
+    assert "Resuming" in cli(*command, f"corpus.store={store}").succeeded()
     assert manifest(earlier)["status"] == "finished"
-    assert "old segments" not in cli(*command, corpus, "seed=1").succeeded()
 
 
 def as_released_and_stopped():
@@ -107,18 +106,14 @@ def as_released_and_stopped():
     LanguageModel.configure_callbacks = lambda _: [StopAt(2)]
 
 
-def test_a_run_that_format_1_left_in_mid_step_is_named_and_resumes_as_the_message_says(cli, tmp_path):
+def test_a_run_that_format_1_left_in_mid_step_resumes_as_the_changelog_says(cli, tmp_path):
     """It was killed at step 9, two steps after its checkpoint, with gradient accumulation."""
     shutil.copytree(ROOT / "tests/formats/1", tmp_path, dirs_exist_ok=True)
     command = """train model=random_axial scale=tiny corpus=text corpus.store=store logger=none run_root=killed
         model.layers=1 model.heads=1 model.width=16 model.context=64 steps=14 micro_batch_size=2 validate_every=4
         checkpoint_every=7 log_every=3 probe_documents=0"""
     (folder,), expected = (tmp_path / "killed").iterdir(), tmp_path / "killed_expected"
-    advice = re.search(
-        rf"{folder.name}, used the defaults.* finish that one, give (.*)", cli(*command.split()).succeeded()
-    )
-    assert advice[1] == "model.indexing=nested"
-    assert "Resuming at step 7" in cli(*command.split(), advice[1]).succeeded()
+    assert "Resuming at step 7" in cli(*command.split(), "model.indexing=nested").succeeded()
     torch.testing.assert_close(weights(folder), weights(expected), atol=1e-4, rtol=0)
     columns = ["step", "train_loss", "learning_rate", "grad_norm", "val_loss"]
     pd.testing.assert_frame_equal(metrics(folder)[columns], metrics(expected)[columns], rtol=1e-4)

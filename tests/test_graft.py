@@ -137,7 +137,7 @@ def test_a_graft_reads_its_bases_start_token_in_every_path(trained, tmp_path):
     losses = functional.cross_entropy(hidden[:-1] @ run.model.head.T, tokens[1:], reduction="none")
     explored, attention = read(run, tokens, coords, coords[:, 0], False), run.attention(tokens, coords)
     close(explored.losses, losses)
-    close(explored.row(20, (1, 2))[0], attention[1, 2, 20, :21])
+    close(explored.log_rows(range(20, 21), (1, 2))[0].exp(), attention[1, 2, 20, :21])
     list(run.log_attention_by_layer(tokens, coords[None], 0, cache := KVCache()))
     at = int((coords[:, 0] == 0).sum())
     merged = run.merge(coords, at)
@@ -287,7 +287,7 @@ def test_a_changed_or_lost_base_is_refused_and_a_moved_one_is_the_same_run(base,
     changed.save_pretrained(first)
     with pytest.raises(HropeError, match="has changed"):
         hrope.load_run(folder)
-    assert train(settings).detail != folder and "This is a new run" in caplog.text
+    assert train(settings).detail != folder
     shutil.rmtree(first)
     with pytest.raises(HropeError, match="is gone"):
         hrope.load_run(folder)

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 import torch
 
+import hrope
 from data_modules.datamodule import BatchPlan, CorpusDataModule, MicroBatches
 from data_modules.store.stream import TokenStream
 from data_modules.windows import document_windows, training_start
-from helpers import build, made_up_documents, settings_of, write_lines
+from helpers import analyze, build, made_up_documents, settings_of, write_lines
 from hrope import load_run
 from hrope.positions.edits import DISPLACEMENT_AFTER, set_displacement
 from hrope.positions.labels import Labeller
@@ -147,3 +148,18 @@ def test_an_automatic_base_keeps_the_slowest_plane_from_wrapping_and_is_shared_w
     for axis in ("paragraph", "token"):
         span = max(np.ptp(window.true[axis].numpy()) for window in real.windows("test"))
         assert math.pi / 2 < span * real.frequencies()[axis][-1] < 1.2 * math.pi
+
+
+@pytest.mark.parametrize("model", ["hierarchical", "random_axial", "sentence_axial", "partial_rope"])
+def test_distances_run_on_across_packed_documents_as_in_rope(tiny, model):
+    _, data = hrope.build(*tiny, f"model={model}", "model.context=1024")
+    batch, end = data.training[0], data.store.split("train").stream.tokens[-1]
+    steps = batch.coords.diff(dim=1)
+    assert (batch.tokens[:, :-1] == int(end)).any() and (steps[..., 2] == 1).all() and steps.min() == 0
+
+
+def test_runs_whose_token_index_restarted_are_not_taken_for_matched(trained):
+    restarted = trained("model.axes.token.rule=real")
+    table = analyze([restarted, trained("model=random_axial"), trained("model=rope")], "loss")
+    gaps = table.query("quantity == 'loss_gap'").set_index("control")
+    assert gaps["status"]["random_axial"] == "not_comparable" and "restarted at each packed" in gaps["note"]["rope"]

@@ -154,3 +154,22 @@ def test_runs_share_their_held_out_text_and_none_can_spoil_another_unnoticed(cop
     shutil.rmtree(first)
     for folder in (second, moved):
         assert (hrope.load_run(folder).folder / TOKENS).read_bytes() == held_out[second / TOKENS]
+
+
+def test_cleaning_follows_no_link_out_of_a_run(copy, listed, tmp_path, tmp_path_factory):
+    folders, outside = [copy(name) for name in "abc"], tmp_path_factory.mktemp("outside")
+    for folder in folders[:2]:
+        shutil.move(folder / "corpus", outside / folder.name)
+        (folder / "corpus").symlink_to(outside / folder.name)
+    before = {file: file.stat().st_ino for file in outside.rglob("*") if file.is_file()}
+    assert all("resume.pt" in record["removed"] for record in listed("clean=true").values())
+    assert all((file.stat().st_ino, file.stat().st_nlink) == (inode, 1) for file, inode in before.items())
+
+
+def test_a_status_comes_from_what_the_manifest_records_and_not_from_words(copy, listed):
+    words = {"status": "failed", "error": "My data were no longer finite"}
+    copy("failed", **words)
+    copy("diverged", status="failed", has_diverged=True)
+    copy("diverged in format 3", **words, format_version=3)
+    copy("damaged", "encoding=test_masks.Uneven", code={})
+    assert all(record["status"] == name.split()[0] for name, record in listed().items())

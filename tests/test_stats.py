@@ -5,6 +5,7 @@ import pytest
 from scipy import stats
 
 from benchmarks import calibration
+from benchmarks.false_findings import false_findings
 from hrope.stats import persistence
 from hrope.stats.curves import Cells
 from hrope.stats.intervals import (
@@ -12,7 +13,9 @@ from hrope.stats.intervals import (
     Sampling,
     Term,
     across_seeds,
+    difference,
     estimate_terms,
+    p_on_a_task,
     range_ratio,
     shortfall,
     value_range,
@@ -39,16 +42,43 @@ def test_the_interval_follows_the_formula():
     values = np.random.default_rng(0).normal(size=(3, 20)) + np.array([[0.0], [0.5], [0.2]])
     e = estimate_terms([[Term(seed, np.ones(20))] for seed in values], SAMPLING)
     documents, seeds = values.mean(axis=0).var(ddof=1) / 20, values.mean(axis=1).var(ddof=1) / 3
-    freedom = (documents + seeds) ** 2 / (documents**2 / 19 + seeds**2 / 2)
-    assert (e.low, e.high) == pytest.approx(
-        stats.t.interval(0.95, freedom, values.mean(), math.sqrt(documents + seeds))
-    )
+
+    def half_width(alpha):
+        return math.sqrt(stats.t.isf(alpha / 2, 19) ** 2 * documents + stats.t.isf(alpha / 2, 2) ** 2 * seeds)
+
+    assert (e.low, e.high) == pytest.approx((values.mean() - half_width(0.05), values.mean() + half_width(0.05)))
     assert e.boot_high - e.boot_low == pytest.approx(2 * 1.96 * math.sqrt(documents), rel=0.2)
     one = estimate_terms([[Term(values[0], np.ones(20))]], SAMPLING)
     assert (one.low, one.high) == pytest.approx(stats.ttest_1samp(values[0], 0).confidence_interval())
-    assert e.p == pytest.approx(2 * stats.t.sf(abs(values.mean()) / math.sqrt(documents + seeds), freedom))
+    assert half_width(e.p) == pytest.approx(abs(values.mean()))
     assert one.p == pytest.approx(stats.ttest_1samp(values[0], 0).pvalue) == across_seeds(list(values[0])).p
     assert across_seeds(list(values[0])).low == pytest.approx(one.low)
+
+
+@pytest.mark.parametrize(("seeds", "solved", "ratio"), [(3, None, 10), (3, 0.5, 100), (5, 0.5, 100)])
+def test_verdicts_hold_their_level_where_satterthwaites_rule_does_not(seeds, solved, ratio):
+    rates = false_findings(seeds, solved, ratio, tests=8400)
+    decided = [size for size, (ours, _) in rates.items() if ours is not None]
+    assert decided == ({3: [], 5: [1, 7]}[seeds] if solved else [1, 7, 30])
+    assert all(ours is None or ours < 0.07 for ours, _ in rates.values())
+    assert seeds == 5 or rates[7][1] > 0.12
+
+
+@pytest.mark.parametrize("seeds", [5, 7, 12, 15, 30])
+def test_on_a_task_the_level_holds_over_every_way_in_which_seeds_can_split(seeds):
+    splits = [(won, lost, seeds - won - lost) for won in range(seeds + 1) for lost in range(seeds + 1 - won)]
+    chance = stats.multinomial.pmf(splits, seeds, [0.25, 0.25, 0.5])
+    p = np.array([p_on_a_task(across_seeds(np.repeat([1, -1, 0], split)).p, seeds) for split in splits])
+    assert max(1 - (1 - chance[p < 0.05 / tests].sum()) ** tests for tests in range(1, 101)) < 0.055
+
+
+def test_what_rounding_leaves_of_a_tie_is_no_difference():
+    ones = np.ones(20)
+    thirds, whole = [Term(ones, ones, share) for share in (0.1, 0.2)], [Term(ones, ones, 0.3)]
+    gap = estimate_terms([[*thirds, -whole[0]]] * 3, SAMPLING)
+    contrast = difference(*(estimate_terms([terms] * 3, SAMPLING) for terms in (thirds, whole)), [True] * 3, [True] * 3)
+    assert (gap.value, gap.p, contrast.value, contrast.p) == (0, 1, 0, 1)
+    assert estimate_terms([[Term(1e-20 * ones, ones)]] * 3, SAMPLING).p < 0.001
 
 
 def test_only_contributing_documents_count_and_a_source_is_one_unit():

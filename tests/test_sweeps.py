@@ -137,7 +137,7 @@ def test_jobs_side_by_side_get_their_own_gpus(tmp_path, monkeypatch):
     from hrope.launch.sweep import Sweep
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
-    sweep = Sweep(tmp_path, [], "joblib", 2, os.getpid())
+    sweep = Sweep(tmp_path, [], "joblib", 2, os.getpid(), {})
     with sweep.own_devices(2) as first:
         with sweep.own_devices(2) as second:
             assert [first, second] == [{"CUDA_VISIBLE_DEVICES": "4,5"}, {"CUDA_VISIBLE_DEVICES": "6,7"}]

@@ -18,6 +18,7 @@ from data_modules.tasks.batches import step_examples
 from data_modules.tasks.examples import draw_examples
 from helpers import ROOT, callbacks, manifest, metrics, settings_of, stop_at, weights
 from hrope.explorer.views import Explorer, Query
+from hrope.runs.manifest import read_manifest
 from hrope.stats.intervals import Estimate, as_share
 from hrope.training.job import train
 from mock_gpu import mock_gpu
@@ -131,12 +132,14 @@ def echo(rng, size):
 def test_noise_stays_at_chance_and_a_planted_share_is_found(on_task):
     longer = "steps=60", "optim.warmup_steps=5", "optim.lr=0.03", "batch_size=16"
     runs = [
-        on_task(f"task={__name__}.{task}", *longer, f"seed={seed}") for task in ("noise", "echo") for seed in (0, 1)
+        on_task(f"task={__name__}.{task}", *longer, f"seed={seed}") for task in ("noise", "echo") for seed in range(5)
     ]
     table = hrope.analyze(runs, **QUICK).query("run == ''").set_index(["corpus", "quantity", "x"]).sort_index()
     for quantity in ("accuracy", "chance"):
         assert table.loc["noise", quantity]["value"].tolist() == pytest.approx([0.25] * 3, abs=0.025)
     assert set(table.loc["noise", "accuracy_minus_chance"]["verdict"]) == {"not significant"}
+    four = hrope.analyze(runs[5:9], **QUICK).query("verdict != ''")
+    assert set(four["verdict"]) == {"too little data"} and four["note"].str.contains("needs 5 seeds").all()
     assert table.loc["echo", "accuracy", 1]["value"] == pytest.approx((1 + 1 / 8) / 2, abs=0.03)
     assert table.loc["echo", "exact_match", 1]["value"] == pytest.approx(1 / 64, abs=0.015)
     assert table.loc["echo", "accuracy_minus_chance", 1]["verdict"] == "yes"
@@ -177,7 +180,7 @@ def test_a_users_task_gets_verdicts_from_the_commands_without_its_code(cli, tmp_
     Path(source).unlink()
     output = cli("evaluate", "logger=none", "workers=2", "max_documents=50", "compare=model").succeeded()
     assert "the task reverse" in output and "Examples: 50" in output and "would count twice" in output
-    assert "Not applicable to learned. The encoding has no positions for the examples of size 2." in output
+    assert "Not applicable to learned. The encoding has no positions that far." in output
     table = pd.read_csv(tmp_path / "reports/latest/results.csv")
     assert set(table["analysis"]) == {"task"} and (tmp_path / "reports/latest/figures/task.pdf").exists()
     for quantity, sizes in (("accuracy_gap", [1, 2, 4]), ("exact_match_gap", [1, 2, 4]), ("accuracy_contrast", [1, 1])):
@@ -291,3 +294,8 @@ def test_a_task_in_a_browser(on_task, cli):
         answers = hrope.load_run(folder).corpus.example("test/0", 1).answers
         assert page.locator(".right, .wrong").count() == len(answers)
         assert f"of {len(answers)} answer tokens are right" in page.locator(".effect").text_content()
+
+
+def test_only_a_task_whose_examples_repeat_can_have_overfitted(on_task):
+    rising = read_manifest(on_task("task=copy")).model_copy(update={"best_validation_loss": 0.0})
+    assert not rising.overfitting() and "overfitted" in rising.model_copy(update={"repeated_share": 0.5}).overfitting()

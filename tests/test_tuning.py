@@ -15,7 +15,7 @@ from hrope.runs.weights import save_weights
 from hrope.training.job import train
 
 MODELS = ("hierarchical", "random_axial")
-DIVERGED = {"status": "failed", "error": "The validation loss was no longer finite at step 4"}
+DIVERGED = {"status": "failed", "has_diverged": True}
 
 
 @pytest.fixture(scope="module")
@@ -159,7 +159,7 @@ def test_several_settings_are_searched_together(plant, tuned):
         for lr, steps in ((0.001, 4), (0.001, 8), (0.01, 4)):
             loss = 1 if (lr, steps) == best else 2
             plant(model, lr, 0, loss, config={"steps": steps}, step=steps, best_validation_loss=lr * steps)
-    table = tuned(tune=["optim.lr", "steps"])
+    table = tuned(tune=["optim.lr", "steps"], checkpoint="last")
     assert one(table, "loss_gap").status == "ok"
     chosen = table.query("quantity == 'best_validation_loss'")["variant"].tolist()
     assert chosen == ["optim.lr=0.001, steps=8", "optim.lr=0.01, steps=4"]

@@ -1,19 +1,22 @@
 """Random measurements go through the real statistics and the real report, and all outputs must agree."""
 
 import html
+import json
 import re
+import shutil
 from functools import cache
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from helpers import analyze
+from helpers import analyze, manifest
 from hrope import HropeError
 from hrope.analyses import choose_analyses
 from hrope.config import EvaluateSettings
 from hrope.evaluation.engine import evaluate
 from hrope.evaluation.study import Study
+from hrope.evaluation.verdicts import Question, judge
 from hrope.report.outputs import write_report
 from hrope.report.terminal import print_report
 from hrope.stats.within import REACH, SIZE
@@ -57,7 +60,11 @@ def page_tables(source):
 
 
 def check_verdicts(table):
+    repeats = table[table["note"].str.contains("tested once", na=False)]
+    joined = {*repeats["question"], *repeats["note"].str.extract("tested once, under '(.*?\\?)'")[0]}
     for question, rows in table.groupby("question"):
+        if question in joined:  # their family is tested in `test_a_difference_is_tested_once`
+            continue
         tested = sorted(rows["p_value"].dropna())
         for row in rows.itertuples():
             if row.verdict == "not comparable":
@@ -159,3 +166,39 @@ def test_a_users_own_analysis_gets_verdicts(trained):
     gap = analyze(runs, {"mine": {"_target_": "test_verdicts.by_model"}}).set_index("quantity").loc["score_gap"]
     assert (gap["question"], gap["verdict"]) == ("Does score differ from the control's?", "yes")
     assert gap["p_value"] == pytest.approx(2 / np.pi * np.arctan(0.005 / 2.005), rel=1e-3)  # Student's t with 1 degree
+
+
+def test_a_difference_is_tested_once_and_only_where_its_question_applies(trained):
+    runs = [trained(f"model={model}", f"seed={seed}") for model in ("hierarchical", "rope", "t5") for seed in (0, 1)]
+    table = analyze(runs, ["loss", "well"], compare="model", baseline="rope", min_documents=3)
+    judged = table[table["verdict"] != ""].assign(size=table["value"].abs().round(10))
+    tested = judged[judged["p_holm"].notna() & judged["value"].notna()]
+    assert tested["size"].is_unique and len(tested) < len(judged)
+    losses = judged.query("analysis == 'loss'")
+    assert losses.dropna(subset="p_holm")["quantity"].tolist() == ["loss_contrast"] * 2
+    assert losses.query("quantity == 'loss_gap'")["note"].str.contains("tested once, under 'Does model change").all()
+    assert (judged["verdict"] == "not significant").groupby(judged["size"]).nunique().max() == 1
+    parts = table.query("quantity == 'gap_true'").set_index("model")
+    assert parts["status"].to_dict() == {"hierarchical": "ok", "t5": "not_applicable"} and parts["verdict"]["t5"] == ""
+
+
+def test_questions_that_share_a_difference_are_corrected_as_one_family():
+    rows = pd.DataFrame({"quantity": list("aabb"), "sides": ["x", "y", "x", "z"], "value": [1, 2, -1, 3.0]})
+    rows = rows.assign(p=[0.02, 0.3, 0.02, 0.001], status="ok", stands_alone=True, is_matched=True, flags=[()] * 4)
+    rows = rows.assign(**dict.fromkeys(("run", "at", "corpus", "model", "control", "note", "question", "verdict"), ""))
+    rows = rows.assign(**dict.fromkeys(("x", "ci_low", "ci_high", "p_value", "p_holm"), np.nan))
+    found = judge(rows.assign(is_task=False, needs_seeds=False), [Question(name, name, "above") for name in "ab"])
+    assert found["p_holm"].tolist() == pytest.approx([0.04, 0.3, np.nan, 0.003], nan_ok=True)
+    assert found["verdict"].tolist() == ["yes", "not significant", "no", "yes"]
+
+
+def test_if_any_run_has_overfitted_all_are_measured_at_their_best(trained, tmp_path, messages):
+    for model, step in (("hierarchical", 2), ("random_axial", 4)):
+        original = trained(f"model={model}", "snapshots=[2]", "tag=early")
+        folder = shutil.copytree(original, tmp_path / original.name)
+        if step == 2:
+            shutil.copy(folder / "snapshots/step-2.safetensors", folder / "best.safetensors")
+            (folder / "run.json").write_text(json.dumps(manifest(folder) | {"best_validation_loss": 1}))
+    table = analyze(tmp_path, "loss").query("quantity in ('loss', 'loss_gap')")
+    assert table["step"].tolist()[:2] == [2, 4] and set(table["status"]) == {"ok"} and "overfitted" in messages.text
+    assert set(analyze(tmp_path, "loss", checkpoint="last")["step"]) == {4}

@@ -18,7 +18,7 @@ from hrope.core.settings import Fraction, Settings
 
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Length = Annotated[int, Field(ge=2, le=2**20)]  # of a window, in tokens
-RuleName = Literal["auto", "real", "random", "resampled", "periodic", "constant", "reading_order", "none"]
+RuleName = Literal["auto", "real", "continued", "random", "resampled", "periodic", "constant", "reading_order", "none"]
 # The models that only choose the labels of a user's encoding, and what they put before its name.
 _TITLE_PREFIXES = {
     **dict.fromkeys(("hierarchical", "hierarchical_nested", "rope", "partial_rope"), ""),
@@ -33,7 +33,7 @@ class AxisSettings(Settings):
     top: PositiveFloat = 1.0  # the fastest frequency, in radians per unit of the coordinate
     # How its labels are made from the true ones; see positions/labels.py. For the sentence axis, "auto" is "real",
     # but "none" in a corpus whose sentences are its paragraphs, where it would show a control those. For the token
-    # axis it is "reading_order", which counts on across packed documents, or "real" under nested indexing.
+    # axis it is "real" under nested indexing, and else "continued": tokens and sentences count on across documents.
     rule: RuleName | Plugin = "real"
     learnable: bool = False  # whether its frequencies are trained
 
@@ -99,10 +99,11 @@ class ModelSettings(Settings):
     def _fixed_order(cls, axes: dict[str, AxisSettings], info: ValidationInfo) -> dict[str, AxisSettings]:
         """Put the axes in the order of the coordinates' columns: the built-in ones, then any others by name."""
         if "token" in axes and axes["token"].rule == "auto":
-            rule = "reading_order" if info.data.get("indexing") == "global" else "real"
+            rule = "continued" if info.data.get("indexing") == "global" else "real"
             axes = axes | {"token": axes["token"].model_copy(update={"rule": rule})}
-        if others := [name for name, axis in axes.items() if axis.rule == "auto" and name != "sentence"]:
-            raise ValueError(f"rule=auto is for sentences and tokens. Give model.axes.{others[0]}.rule=real")
+        for name, axis in axes.items():
+            if (axis.rule == "auto" and name != "sentence") or (axis.rule == "continued" and name != "token"):
+                raise ValueError(f"rule={axis.rule} is not for this axis. Give model.axes.{name}.rule=real")
         absent = AxisSettings(share=0, rule="none")
         return {name: axes.get(name, absent) for name in (*BUILT_IN_AXES, *sorted(axes))}
 

@@ -86,7 +86,7 @@ def with_declared_axes(settings: ModelSettings) -> ModelSettings:
             f"{name} reads no paragraphs or sentences, so model={settings.name} has no labels to replace. Train it "
             "with model=hierarchical, and model=rope without encoding= as its control."
         )
-    if rules["token"] == "real" and settings.indexing == "global":
+    if rules["token"] in ("real", "continued") and settings.indexing == "global":
         rules["token"] = "reading_order"
     axes = {
         axis: AxisSettings(share=axis in declared, rule=rule if axis in (*declared, "token") else "none")

@@ -116,7 +116,10 @@ def _with_checkpoint(settings: EvaluateSettings) -> tuple[EvaluateSettings, list
             manifest = read_manifest(folder)
             if manifest.status == "finished" and manifest.overfitting():
                 checkpoint = "best"
-                notices = [f"{folder.name} has overfitted, so each run is measured at its lowest validation loss."]
+                notices = [
+                    f"{folder.name} has overfitted, so each run is measured at its lowest validation loss. "
+                    "For the weights at the end of training, give checkpoint=last."
+                ]
                 break
     return settings.model_copy(update={"checkpoint": checkpoint}), notices
 

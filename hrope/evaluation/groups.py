@@ -194,7 +194,7 @@ def mismatches(model: Subject, control: Subject) -> list[str]:
         if key.startswith("model.encoding") or (key.startswith("model.axes.") and against_flat):
             return against_flat
         if not key.startswith("model.axes."):
-            return key == "model.scheme" or (key == "model.indexing" and flat)
+            return key == "model.scheme" or (key in ("model.indexing", "model.packing") and flat)
         axis, setting = key.split(".")[2:4]
         one_rule = setting == "rule" and (flat or len(rules | (either - both)) == 1)
         return axis not in both or one_rule or (setting == "share" and both != either)

@@ -40,7 +40,8 @@ class Comparison:
 def _settings_of(group: Group) -> dict[str, Any]:
     subject = group.first
     own, corpus = subject.description, subject.corpus.info
-    table = own.untuned | flatten({"corpus": corpus.settings.model_dump(mode="json", include=_CORPUS_KEYS)})
+    table = {"model.scheme": "rotary"} | own.untuned
+    table |= flatten({"corpus": corpus.settings.model_dump(mode="json", include=_CORPUS_KEYS)})
     table["trainer.precision"] = table.pop("precision", None)
     encoding = table.get("model.encoding.class") or table["model.scheme"]
     named = own.presets | {"encoding": encoding, "model.name": own.role, _TITLE: own.model}
@@ -66,7 +67,8 @@ def form_comparisons(
 
     def other_differences(a: Group, b: Group) -> list[str]:
         differing = [key for key in varying([tables[a], tables[b]]) if key not in (*keys, *PRESETS, _TITLE)]
-        return [key for key in differing if not (key == _TEXT and of_corpus)]
+        implied = {_TEXT: of_corpus, "model.packing": "model.indexing" in keys}
+        return [key for key in differing if not implied.get(key)]
 
     values = {group: value(table) for group, table in tables.items()}
     in_order = sorted(tables, key=lambda group: [sort_key(tables[group].get(key)) for key in keys])

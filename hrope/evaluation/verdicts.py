@@ -10,7 +10,7 @@ import pandas as pd
 
 from hrope.evaluation.rows import Flag, caveat
 from hrope.evaluation.tables import TableLine
-from hrope.stats.intervals import LEVEL, chance_of_a_clean_split, holm, seeds_for_a_task
+from hrope.stats.intervals import LEVEL, holm, p_on_a_task, seeds_for_a_task
 
 Verdict = Literal["yes", "no", "not significant", "too little data", "not comparable"]
 Side = Literal["below", "above", "either side"]
@@ -134,7 +134,7 @@ def decide(family: Sequence[TableLine]) -> list[Decision | None]:
         if not row.is_task:
             tested[place] = 1.0 if row.status == "no_well" else row.p
         elif row.n_seeds >= needed:
-            tested[place] = max(row.p, chance_of_a_clean_split(row.n_seeds))
+            tested[place] = p_on_a_task(row.p, row.n_seeds)
     corrected = dict(zip(tested, holm(np.array(list(tested.values()))), strict=True))
     return [Decision(tested[place], corrected[place]) if place in tested else None for place in range(len(family))]
 

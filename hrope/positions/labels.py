@@ -108,9 +108,11 @@ class Labeller:
     def __call__(self, stream: Structured, start: int, stop: int, key: tuple[int | str, ...]) -> np.ndarray:
         """[time, axes] for the tokens `start` to `stop`. Random labels depend on the seed and `key` alone."""
         true = stream.coordinates(start, stop, self.settings.indexing)
-        in_reading_order = self.settings.encoding or self.settings.axes["token"].rule == "reading_order"
-        if in_reading_order and self.settings.indexing == "global":
+        if self.settings.indexing == "global" and self.settings.encoding:
             true = _from_the_window_start(true)
+        elif self.settings.indexing == "global" and self.settings.axes["token"].rule == "continued":
+            counted = _from_the_window_start(true) | {"token": np.arange(stop - start)}
+            true |= {axis: true[axis][:1] + counted[axis] for axis in ("sentence", "token")}
         tokens = np.array(stream.tokens[start:stop])
         return np.stack([self._label(axis, tokens, true, key) for axis in self.settings.axes], axis=-1)
 
@@ -119,7 +121,7 @@ class Labeller:
     ) -> np.ndarray:
         rule = self.settings.axes[axis].rule
         # The first three cases need no random numbers, and seeding a generator would take longer than they do.
-        if rule == "real":
+        if rule in ("real", "continued"):
             return true[axis]
         if rule in ("constant", "none"):
             return np.zeros(len(tokens), np.int64)

@@ -7,7 +7,7 @@ T = TypeVar("T")
 
 # The settings that an encoding, a recipe or a scale gives, by how their keys begin.
 PRESETS = {
-    "encoding": ("model.encoding", "model.scheme", "model.axes"),
+    "encoding": ("model.encoding", "model.scheme", "model.axes", "model.packing"),
     "recipe": ("model.activation", "model.zero_init", "optim.schedule", "optim.stable", "optim.final", "optim.muon"),
     "scale": (
         *("model.layers", "model.heads", "model.width", "model.context", "model.dropout", "steps", "batch_size"),

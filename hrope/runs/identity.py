@@ -150,6 +150,10 @@ def describe(manifest: Manifest) -> Description:
         source = {"source": manifest.code[encoding.target][:8]} if config.model.outside_encoding else {}
         chosen["model"]["encoding"] = {"class": encoding.name, **(encoding.model_extra or {}), **source}
         del chosen["model"]["scheme"]
+    if config.model.axes["token"].rule == "continued":
+        chosen["model"]["axes"]["token"]["rule"] = "real"
+    elif (config.model.axes["token"].rule, config.model.indexing, config.task) == ("real", "global", None):
+        chosen["model"]["packing"] = "restarted"  # the token index, at each document of a training window
     for name, axis in config.model.axes.items():
         if config.model.encoding or config.model.scheme != "rotary":  # then an axis's rotary settings do not act
             chosen["model"]["axes"][name] = {"rule": chosen["model"]["axes"][name]["rule"]}

@@ -196,19 +196,18 @@ def _p_value(value: float, document_variance: float, units: int, seed_variance: 
     return math.exp(brentq(overlap, math.log(_SMALLEST_P), 0))
 
 
-def chance_of_a_clean_split(seeds: int) -> float:
-    """The lowest p on a task, where a run either finds the solution or does not.
+def p_on_a_task(p: float, seeds: int) -> float:
+    """Make a p valid where a run either finds the solution or does not.
 
-    Of two equal models, one solves the task at every seed and the other at none with at most this chance.
+    The t distribution understates the tails of such seeds, by up to a half. And of two equal models, one solves the
+    task at every seed and the other at none with a chance of up to `2 / 4 ** seeds`, however steady that looks.
     """
-    return 2 * 0.25**seeds
+    return min(1.0, max(2 * p, 2 * 0.25**seeds))
 
 
 def seeds_for_a_task(tests: int) -> int:
     """The fewest seeds that give a valid verdict on a task, in a family of that many tests."""
-    return next(
-        seeds for seeds in count(_FEWEST_SEEDS_THAT_SPLIT) if tests * chance_of_a_clean_split(seeds) < 1 - LEVEL
-    )
+    return next(seeds for seeds in count(_FEWEST_SEEDS_THAT_SPLIT) if tests * p_on_a_task(0, seeds) < 1 - LEVEL)
 
 
 def holm(p: np.ndarray) -> np.ndarray:

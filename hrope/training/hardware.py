@@ -1,11 +1,11 @@
 """The device and micro-batch of a job, and the peak speed that its MFU is a share of."""
 
+import os
 import re
 import time
 from dataclasses import dataclass
 from typing import Any
 
-import psutil
 import torch
 from pytorch_lightning.plugins.environments import LightningEnvironment, SLURMEnvironment
 
@@ -113,7 +113,7 @@ def _least_memory(hardware: Hardware) -> int:
 def _memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    return psutil.virtual_memory().total
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def fits_in_memory(size: int, device: torch.device) -> bool:

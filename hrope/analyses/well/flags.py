@@ -68,11 +68,10 @@ def control_flags(pair: Pair, axis: str) -> tuple[Flag, ...]:
     sentences_restart = nested and rule("sentence") not in (None, "constant", "reading_order")
     one_sentence_each = all(c.sentences == c.paragraphs for c in control.corpus.info.splits.values())
     leaks = sentences_restart or (one_sentence_each and (rule("sentence") == "real" or tokens_restart))
-    token_rules = {pair.model.first.description.settings.get("model.axes.token.rule"), rule("token")}
-    is_packed = not control.task and pair.model.first.description.settings.get("model.indexing") == "global"
+    packings = {group.first.description.settings.get("model.packing") for group in (pair.model, pair.control)}
     applies = {
         LEAK: leaks and axis == "paragraph",
         NO_LONG_RANGE: tokens_restart,
-        PACKED: is_packed and token_rules == {"real", "reading_order"},
+        PACKED: len(packings) > 1,
     }
     return tuple(flag for flag in applies if applies[flag])

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+_ARITHMETIC = {"add", "sub", "mul", "div", "foreach_mul", "foreach_sub", "fused_adamw"}
 _CROSS_DEVICES = {Tensor.copy_, Tensor.__setitem__, Tensor.data.__set__, torch._has_compatible_shallow_copy_type}
 
 
@@ -47,8 +48,11 @@ class _Rules(TorchFunctionMode):
     def _check(self, function, arguments, keywords, tensors):
         if function in (Tensor.numpy, Tensor.__array__):
             raise TypeError(f"a tensor on {self.gpu} cannot become a NumPy array")
-        # A GPU tensor may be indexed from the CPU, and may meet a single number from there.
-        operands = arguments[:1] if function == Tensor.__getitem__ else [t for t in tensors if t.ndim]
+        # A GPU tensor may be indexed from the CPU, and in plain arithmetic may meet a single number from there.
+        takes_scalars = function.__name__.strip("_") in _ARITHMETIC
+        operands = (
+            arguments[:1] if function == Tensor.__getitem__ else [t for t in tensors if t.ndim or not takes_scalars]
+        )
         if not all(map(_on_gpu, operands)) or keywords.get("generator"):
             raise RuntimeError(f"{function.__name__} mixes {self.gpu} and cpu")
         if function is torch.bincount and len(tensors) > 1 and torch.are_deterministic_algorithms_enabled():

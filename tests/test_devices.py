@@ -316,3 +316,17 @@ def test_no_operation_gets_an_input_that_apples_gpu_may_scramble(tiny, tmp_path,
     with mock_gpu("mps"):
         train(settings_of(*tiny, "model=pope", f"run_root={tmp_path}"))
     assert seen and all(seen)
+
+
+@pytest.mark.parametrize("kind", ["cuda", "mps"])
+def test_masks_and_tables_that_run_out_give_the_cpus_results(kind, trained, tmp_path):
+    own = ("encoding=test_masks.Planted", "+model.encoding.window=30"), ("encoding=test_reach.Short",)
+    chosen = {name: EVERY_ANALYSIS[name] for name in ("well", "dose", "interventions", "heads")} | {"length": {}}
+    tables = []
+    for device in (kind, "cpu"):
+        for folder in (trained(*each, "model.context=64") for each in own):
+            shutil.copytree(folder, tmp_path / device / folder.name, ignore=shutil.ignore_patterns("measurements"))
+        with mock_gpu(kind):
+            few = {"max_documents": 3, "bootstrap_draws": 0, "workers": 1, "allow_code": True}
+            tables.append(hrope.analyze(tmp_path / device, chosen, device=device, **few))
+    assert gpu_check.largest_difference(*tables) < 1e-3 and "no positions" in " ".join(tables[0]["note"])

@@ -26,7 +26,7 @@ def test_every_local_link_leads_to_a_file_and_a_heading():
 def test_the_leaderboards_parts_are_corrected_together(tmp_path):
     script, file = runpy.run_path(str(ROOT / "docs/study/publish.py")), tmp_path / "leaderboard.csv"
     part = pd.read_csv(ROOT / "docs/study/convolution.csv").query("model in ('rope', 'fox')")
-    part = part.assign(p_value=part["p_value"].mask(part["p_value"].notna(), 0.03))
+    part = part.assign(p_value=part["p_value"].mask(part["question"].notna(), 0.03), n_seeds=5)
     verdicts = []
     for corpus in ("first", "first", "second"):  # a part that is added again replaces itself
         script["_add_part"](part.assign(corpus=corpus), file)

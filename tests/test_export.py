@@ -330,3 +330,11 @@ def test_with_label_smoothing_transformers_trainer_scores_the_next_token(pair, t
     trainer = Trainer(model, TrainingArguments(tmp_path, label_smoothing_factor=0.1, use_cpu=True, report_to=[]))
     expected = torch.nn.functional.cross_entropy(model(tokens).logits[0, :-1], tokens[0, 1:], label_smoothing=0.1)
     close(trainer.compute_loss(model, {"input_ids": tokens, "labels": tokens}), expected)
+
+
+def test_an_export_of_a_released_version_gives_its_runs_logits():
+    expected = json.loads((ROOT / "tests/formats/3/expected.json").read_text())
+    tokens, coords = (torch.tensor([expected[key]]) for key in ("tokens", "coords"))
+    close(
+        load(ROOT / "tests/formats/3/export")(tokens, coords=coords).logits[0, -1, :8], torch.tensor(expected["logits"])
+    )

@@ -137,3 +137,25 @@ def test_a_file_from_a_newer_release_is_not_called_damaged(old, file, edit):
     with pytest.raises(hrope.HropeError, match="written by a newer hrope") as caught:
         hrope.load_run(folder)
     assert "damaged" not in str(caught.value) and "delete" not in str(caught.value)
+
+
+def logits_of(run):
+    tokens, coords = run.encode(json.loads((ROOT / "tests/formats/3/expected.json").read_text())["text"])
+    return run.model(tokens[None], coords[None])[0, -1, :8].tolist()
+
+
+def test_a_stored_run_loads_from_its_own_copy_of_the_code():
+    (folder,), expected = (ROOT / "tests/formats/4/own_code").iterdir(), ROOT / "tests/formats/4/expected.json"
+    found = logits_of(hrope.load_run(folder, allow_code=True))
+    assert found == pytest.approx(json.loads(expected.read_text())["own_code_logits"], abs=1e-5)
+
+
+def test_a_run_of_format_3_loads_with_the_users_unchanged_files(tmp_path, monkeypatch):
+    (folder,) = (ROOT / "tests/formats/3/own_code").glob("*/")
+    (code,) = (ROOT / "tests/formats/4/own_code").glob("*/code")  # both were trained with these files
+    monkeypatch.syspath_prepend(mine := shutil.copytree(code, tmp_path / "mine"))
+    expected = json.loads((folder.parent / "logits.json").read_text())
+    assert logits_of(hrope.load_run(folder, allow_code=True)) == pytest.approx(expected, abs=1e-5)
+    (mine / "tilted.py").write_text((mine / "tilted.py").read_text() + "# an edit\n")
+    with pytest.raises(hrope.HropeError, match="has changed since"):
+        hrope.load_run(folder, allow_code=True)

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import hrope
+from benchmarks.gpu_check import StopAt
 from helpers import callbacks, logged_step, manifest, settings_of, wait_for, weights
 from hrope.encodings import Alibi
 from hrope.training.job import train
@@ -95,8 +96,10 @@ def test_an_edit_during_a_sweep_reaches_none_of_its_jobs(cli, tiny, lab, tmp_pat
 
 def test_a_changed_built_in_encoding_is_neither_skipped_nor_resumed_nor_measured(tiny, tmp_path, monkeypatch):
     finished = settings_of(*tiny, "model=alibi", f"run_root={tmp_path}/finished")
-    stopped = settings_of(*tiny, "model=alibi", f"run_root={tmp_path}/stopped", "+trainer.max_time='00:00:00:00'")
-    assert [train(finished).status, train(stopped).status] == ["finished", "interrupted"]
+    stopped = settings_of(*tiny, "model=alibi", f"run_root={tmp_path}/stopped")
+    assert train(finished).status == "finished"
+    monkeypatch.setattr(hrope.LanguageModel, "configure_callbacks", lambda _: [StopAt(2)])
+    assert train(stopped).status == "interrupted"
     hrope.analyze(tmp_path / "finished", "loss", max_documents=2)
     bias = Alibi.bias
 

@@ -62,7 +62,7 @@ def contents(folder):
 
 def test_500_runs_of_every_format_are_listed_without_torch(copy, tmp_path):
     first = copy("first")
-    for number in range(494):
+    for number in range(493):
         (folder := tmp_path / f"run-{number}").mkdir()
         for name in ("run.json", "last.safetensors", "corpus"):
             (folder / name).symlink_to(first / name)

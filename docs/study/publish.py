@@ -17,10 +17,10 @@ from hrope.benchmark.report import Scores
 from hrope.benchmark.report import figure as benchmark_figure
 from hrope.benchmark.scores import AGAINST_CONTROL, QUESTIONS, SCORES
 from hrope.evaluation.plots import RC, Palette, draw_curves, panels
-from hrope.evaluation.tables import estimate, p_value
+from hrope.evaluation.tables import estimate
 from hrope.evaluation.verdicts import CORRECTED
 from hrope.report import published
-from hrope.stats.intervals import holm
+from hrope.stats.intervals import holm, seeds_for_a_task
 
 HERE = Path(__file__).parent
 PAGES = [HERE.parent / f"{name}.md" for name in ("leaderboard", "results", "pretrained")]
@@ -100,11 +100,14 @@ def _add_part(part: pd.DataFrame, file: Path) -> None:
         table = pd.concat([earlier[~earlier["corpus"].isin(part["corpus"])], table], ignore_index=True)
     costs = table[table["analysis"] == "cost"]["corpus"].tolist()
     table = table[(table["analysis"] != "cost") | (table["corpus"] == (_PICTURED if _PICTURED in costs else costs[-1]))]
+    table = table.astype({"verdict": "string"})
     table = table.assign(note=table["note"].astype("string").str.replace(_PARTS_CORRECTION, "", regex=True))
     for question in QUESTIONS:
         tested = table[(table["question"] == question.text) & table["p_value"].notna()]
         table.loc[tested.index, "p_holm"] = corrected = holm(tested["p_value"].to_numpy())
         table.loc[tested.index, "verdict"] = list(map(question.verdict, tested["quantity"], tested["value"], corrected))
+        few_seeds = (tested["analysis"] == "task") & (tested["n_seeds"] < seeds_for_a_task(len(tested)))
+        table.loc[tested.index[few_seeds], "verdict"] = "too little data"
     table.convert_dtypes().to_csv(file, index=False, float_format="%.8g")
 
 
@@ -153,6 +156,19 @@ def _beside_the_paper(found: Results, *lines: tuple[str, str, str]) -> str:
     return markdown(["Quantity", "Model", *CORPORA], rows)
 
 
+def _full_size(*lines: tuple[str, str, str]) -> str:
+    """A line for each title, quantity and model, at the best and at the last checkpoint."""
+    theirs = {(each.quantity, each.model): each.values[CORPORA.index("wikitext2")] for each in published.FIGURES}
+    found = Results("full_size_best"), Results("full_size_last")
+    for each in found:
+        each.rows = each.rows[each.rows["run"].isna()]
+    rows = (
+        [title, *(each.cell(quantity, model=model) for each in found), theirs.get((quantity, model), "")]
+        for title, quantity, model in lines
+    )
+    return markdown(["", "Best validation loss, step 1,250", "Last, step 5,000", "Published"], rows)
+
+
 def _sentences(paper: Results, ablation: Results) -> str:
     cases = {
         "the true paragraphs and sentences (`hierarchical`)": (paper, REAL),
@@ -168,7 +184,8 @@ def _sentences(paper: Results, ablation: Results) -> str:
 
 
 def _scores(name: str) -> Scores:
-    return Scores(pd.read_csv(HERE / f"{name}.csv").fillna(dict.fromkeys(("run", "control", "verdict"), "")))
+    texts = "run", "control", "verdict"
+    return Scores(pd.read_csv(HERE / f"{name}.csv", dtype=dict.fromkeys(texts, str)).fillna(dict.fromkeys(texts, "")))
 
 
 def _leaderboard(scores: Scores) -> str:
@@ -203,11 +220,11 @@ def _against_controls(scores: Scores) -> str:
 def _convolution(scores: Scores) -> str:
     def line(arm: str) -> list[str]:
         sizes = (f"{value:.2f}" for value in scores.where(model=arm, quantity="accuracy")["value"])
-        gaps = [(estimate(gap), p_value(gap.p_holm)) for gap in scores.gaps(arm, "flip_flop", "mean_accuracy")]
+        gaps = [estimate(gap) for gap in scores.gaps(arm, "flip_flop", "mean_accuracy")]
         mean = estimate(scores.one(model=arm, quantity="mean_accuracy"), False)
-        return [f"`{arm}`", scores.learning_rate(arm, "flip_flop"), ", ".join(sizes), mean, *(gaps or [("", "")])[0]]
+        return [f"`{arm}`", scores.learning_rate(arm, "flip_flop"), ", ".join(sizes), mean, "".join(gaps)]
 
-    header = ["Encoding", "Learning rate", "At sizes 1, 2, 4", "Their mean", "Less `rope`'s", "Corrected p"]
+    header = ["Encoding", "Learning rate", "At sizes 1, 2, 4", "Their mean", "Less `rope`'s"]
     return markdown(header, map(line, scores.arms))
 
 
@@ -281,6 +298,19 @@ def tables() -> Mapping[str, Callable[[], str]]:
             *((edit, model, "") for edit in ("merge", "split") for model in (REAL, RANDOM)),
             *((f"{rule}_minus_real", REAL, "") for rule in ("periodic", "random", "constant")),
             ("depth_within_change", REAL, ""),
+        ),
+        "full_size": lambda: _full_size(
+            ("U* of `hierarchical`", "u_star", REAL),
+            ("U* of `random_axial`", "u_star", RANDOM),
+            ("Gap in U*", "gap", REAL),
+            ("Gap in the lowest U", "gap_u_min", REAL),
+            ("Depth of `hierarchical`", "depth_within", REAL),
+            ("Gap in depth", "gap_within", REAL),
+            ("Coordinate's part", "gap_true", REAL),
+            ("Effect of a merge", "merge", REAL),
+            ("Effect of a split", "split", REAL),
+            ("Loss of `hierarchical`", "loss", REAL),
+            ("Gap in loss", "loss_gap", REAL),
         ),
         "sentences": lambda: _sentences(paper, Results("sentences")),
         "planted": lambda: _planted(planted, "repeat_well", "gap_within", "loss_gap"),

@@ -112,9 +112,9 @@ def figure(scores: Scores) -> Figure:
         ax.locator_params(axis="x", nbins=5)
         if quantity == "mean_accuracy":
             ax.set_xlim(0, 1.04)
-    verdicts = {name: mark for name, mark in _MARKS.values() if name}
-    handles = [Line2D([], [], markersize=5, **mark) for mark in verdicts.values()]
-    drawn.legend(handles, list(verdicts), loc="outside lower center", ncols=len(verdicts), frameon=False)
+    if verdicts := dict(_MARKS[verdict] for verdict in _MARKS if verdict and verdict in set(scores.rows["verdict"])):
+        handles = [Line2D([], [], markersize=5, **mark) for mark in verdicts.values()]
+        drawn.legend(handles, list(verdicts), loc="outside lower center", ncols=len(verdicts), frameon=False)
     return drawn
 
 

@@ -37,9 +37,11 @@ def visible_change(after: Tensor, before: Tensor) -> Tensor:
 
 def log_mean_attention(layers: Iterator[Tensor]) -> Tensor:
     """a(i, j) as [batch, queries, keys]: the log of the mean attention, from each layer's log attention."""
-    total, heads = torch.tensor(-math.inf), 0
+    first = next(layers)
+    total, heads = first.logsumexp(dim=1), first.shape[1]
+    del first
     for layer in layers:
-        total = torch.logaddexp(layer.logsumexp(dim=1), total)
+        total = torch.logaddexp(total, layer.logsumexp(dim=1))
         heads += layer.shape[1]
     return total - math.log(heads)
 

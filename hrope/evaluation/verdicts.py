@@ -22,7 +22,7 @@ FEW_SEEDS_ON_A_TASK = caveat(
     "few_seeds", "a run either solves a task or does not, so this verdict needs {} seeds: train with -m seed={}"
 )
 TESTED_ONCE = caveat("tested_once", "the same difference is tested once, under '{}'")
-CORRECTED = caveat("corrected", "this interval is not corrected for its family's {} tests, but p and the verdict are")
+CORRECTED = caveat("corrected", "this interval is not corrected as p and the verdict are, in a family of {}")
 
 
 @dataclass(frozen=True)
@@ -141,7 +141,9 @@ def decide(family: Sequence[TableLine]) -> list[Decision | None]:
 
 def _what_is_tested(row: TableLine) -> Hashable:
     """Equal for rows that give one difference between the same models, in either order and under any name."""
-    return (row.sides, row.at, round(abs(row.value), 9)) if row.sides and row.status == "ok" else row.Index
+    if not row.sides or row.status != "ok":
+        return row.Index
+    return row.sides, row.at, f"{abs(row.value):.6g}", f"{row.p:.4g}"
 
 
 def _obstacle(question: Question, row: TableLine) -> tuple[Verdict, tuple[Flag, ...]] | None:

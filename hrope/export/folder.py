@@ -140,7 +140,8 @@ def _code_files(run: Run) -> tuple[dict[str, bytes], dict[str, str], list[str]]:
     for plugin in run.settings.model.plugins:
         target, sources = plugin.target, run.allow(plugin)
         top, code[target] = target.partition(".")[0], run.manifest.code[target]
-        if len(sources) > 1 and digest_of(sources) != digest_of(plugin.sources()):
+        is_only_named = len(sources) > 1 or any(source.is_package for source in sources.values())
+        if is_only_named and digest_of(sources) != digest_of(plugin.sources()):
             raise HropeError(
                 f"An export needs {', '.join(sources)} to be installed, and they have changed since training. Put the "
                 f"run's own copy first: set PYTHONPATH={run.folder / CODE_FOLDER} here and wherever it is loaded."

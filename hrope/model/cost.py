@@ -54,7 +54,7 @@ def _attention_cost(encodings: Sequence[Encoding], settings: ModelSettings, time
 
     def keep(tensor: Tensor) -> Tensor:
         kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-        return tensor
+        return tensor.detach()
 
     def observe(logits: Logits, _values: Tensor) -> None:
         block = logits.block()

@@ -20,6 +20,7 @@ def show(jobs: list[tuple[str, TrainSettings]]) -> int:
         H100_FLOAT32_FLOPS,
         H100_FLOPS,
         H100_MEMORY,
+        LOSS_BYTES,
         USABLE_MEMORY,
         choose_hardware,
         estimated_hours,
@@ -45,9 +46,9 @@ def show(jobs: list[tuple[str, TrainSettings]]) -> int:
         micro = micro_batch_size(
             settings, replace(hardware, device=torch.device("cuda"), precision=precision), vocab, H100_MEMORY
         )
-        rows.append(
-            (name, settings.tokens, flops, disk, *hours, training_bytes(settings.model, vocab, micro, precision))
-        )
+        kept = training_bytes(settings.model, vocab, micro, precision)
+        needed = max(kept / USABLE_MEMORY, kept + LOSS_BYTES * vocab)
+        rows.append((name, settings.tokens, flops, disk, *hours, needed))
     *summed, memory = list(zip(*rows, strict=True))[1:]
     rows.append((f"all {len(jobs)}, one after another", *map(sum, summed), max(memory)))
     print_table(
@@ -60,7 +61,7 @@ def show(jobs: list[tuple[str, TrainSettings]]) -> int:
                 f"{flops:.2e}",
                 f"{disk / 1e6:,.0f} MB",
                 f"{here:,.2f}",
-                f"{gpu:,.2f} h, {size / USABLE_MEMORY / 1e9:,.1f} GB",
+                f"{gpu:,.2f} h, {size / 1e9:,.1f} GB",
             )
             for name, tokens, flops, disk, here, gpu, size in rows
         ),

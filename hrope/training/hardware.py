@@ -19,7 +19,7 @@ from hrope.training.precision import choose_precision
 
 _CPU_TOKENS, _GPU_TOKENS = 4096, 16_384  # in a micro-batch at width 512
 USABLE_MEMORY = 0.7  # the rest is for the loss's chunks, the allocator and the driver
-_LOSS_BYTES = 100_000  # of an uncompiled chunk on a GPU, for each token of the vocabulary
+LOSS_BYTES = 100_000  # of an uncompiled chunk on a GPU, for each token of the vocabulary
 DTYPES = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 H100_FLOPS, H100_FLOAT32_FLOPS, H100_MEMORY = 989.4e12, 67e12, 85e9
 # The maker's dense FLOP/s in half precision, by the GPU's whole name. Lightning's table matches parts of names,
@@ -101,7 +101,7 @@ def micro_batch_size(settings: TrainSettings, hardware: Hardware, vocab_size: in
     if not settings.activation_checkpointing:
         weights, with_one = (training_bytes(model, vocab_size, windows, hardware.precision) for windows in (0, 1))
         memory = memory or _least_memory(hardware)
-        room = min(USABLE_MEMORY * memory, memory - _LOSS_BYTES * vocab_size * (hardware.accelerator != "cpu"))
+        room = min(USABLE_MEMORY * memory, memory - LOSS_BYTES * vocab_size * (hardware.accelerator != "cpu"))
         most = min(most, (room - weights) / (with_one - weights))
     return max(size for size in range(1, share + 1) if share % size == 0 and size <= max(1, most))
 

@@ -32,7 +32,7 @@ from hrope.cli.compose import compose, plain, sweep_axes
         ("train steps=0", "steps=0 should be greater than 0"),
         ("train steps=many", "valid integer"),
         ("train model.indexing=flat", "'nested' or 'global'"),
-        ("train model.axes.paragraph.rule=rand", "'real', 'random'"),
+        ("train model.axes.paragraph.rule=rand", "'real', 'continued', 'random'"),
         ("train model.heads=7", "model.heads can be: 1, 2, 4, 8"),
         ("train model.axes.token.share=0.75", "add up to more than 1"),
         ("train model.axes.token.share=0.4", "multiple of 0.03125"),

@@ -147,7 +147,7 @@ def test_an_empty_prompt_starts_a_document_after_an_end_of_text_token(trained, m
     assert run.generate(prompt, 1, temperature=0) == prompt + run.decode(first[first != window.tokens[0]])
     fed = dictate(run, [*window.tokens[1:], window.tokens[0]], monkeypatch)
     assert run.generate(prompt, 100, temperature=0) == prompt + run.decode(window.tokens[1:])
-    assert fed[-1][1:].equal(window.coords[1:] - torch.tensor([window.coords[0, 0], 0, 0]))
+    assert fed[-1][1:].equal(window.coords[1:] - window.coords[0])
     dictate(run, [*run.tokenise("\n\nBane."), window.tokens[0]], monkeypatch)
     assert run.generate(prompt, temperature=0) == prompt + "\n\nBane."
 

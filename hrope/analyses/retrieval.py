@@ -38,7 +38,8 @@ class RepeatSavings(PerDocument):
 
     def measure(self, subject: Subject, document: HeldOutDocument) -> Arrays:
         text = document.load_whole()
-        starts, (saved, counts, faults) = text.paragraph_starts, np.zeros((3, 2, len(self.stretches)))
+        starts = text.paragraph_starts
+        saved, counts, faults = np.zeros((3, 2, len(self.stretches)))
         later = starts[(starts >= max(self.stretches)) & (np.diff(starts, append=len(text)) >= self.span)]
         if len(later) >= 2:
             span, decoy = (text.span(start, start + self.span) for start in (later[0], later[-1]))

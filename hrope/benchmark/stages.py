@@ -36,8 +36,7 @@ def train(entries: list[Entry]) -> None:
 def _train_stage(title: str, jobs: list[tuple[Entry, Job]]) -> None:
     for _, job in jobs:
         if job.is_finished():
-            job.copy_inputs()
-            job.check_outputs()
+            job.reuse()
     if not (left := [(entry, job) for entry, job in jobs if not is_over(job)]):
         return
     log.info("%s", title)

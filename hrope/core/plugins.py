@@ -86,10 +86,10 @@ class Plugin(Settings):
     def use_version(self, wanted: str, copy: Path) -> Sources:
         """Make `load` run the code with the hash `wanted`: the user's own if that is unchanged, or else the `copy`."""
         self._copy, copied = "", read_sources(self.module, copy)
-        if digest_of(copied) == wanted != digest_of(read_sources(self.module)):
+        if digest_of(copied) == wanted and digest_of(read_sources(self.module)) != wanted:
             self._copy = serve_copy(copied, copy)
             return copied
-        if wanted not in (self.source_digest(), self.package_digest()):  # formats 1 to 3 have the latter
+        if self.source_digest() != wanted and self.package_digest() != wanted:  # formats 1 to 3 have the latter
             raise HropeError(
                 f"The source of {self.target} has changed since {copy.parent.name} was trained, and that run has no "
                 "whole copy of it. Restore that source, or train again."

@@ -110,18 +110,15 @@ def _with_checkpoint(settings: EvaluateSettings) -> tuple[EvaluateSettings, list
     """Decide `checkpoint=auto`, and give any notice of that. All runs get the same rule, so that none is favoured."""
     if settings.checkpoint != "auto":
         return settings, []
-    checkpoint, notices = "last", []
     for folder in run_folders(settings.run_folders):
         with suppress(HropeError):  # `find_runs` reports a damaged run
             manifest = read_manifest(folder)
             if manifest.status == "finished" and manifest.overfitting():
-                checkpoint = "best"
-                notices = [
+                return settings.model_copy(update={"checkpoint": "best"}), [
                     f"{folder.name} has overfitted, so each run is measured at its lowest validation loss. "
                     "For the weights at the end of training, give checkpoint=last."
                 ]
-                break
-    return settings.model_copy(update={"checkpoint": checkpoint}), notices
+    return settings.model_copy(update={"checkpoint": "last"}), []
 
 
 def measured_rows(study: Study, analyses: Mapping[str, Analysis], devices: list[str]) -> pd.DataFrame:

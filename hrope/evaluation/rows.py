@@ -71,7 +71,7 @@ class ResultRow:
     def sides(self) -> frozenset[tuple[str, str]]:
         """The groups that a difference sets against each other. A control that two gaps share cancels."""
         keys = [group.key for group in self.arms or self.groups]
-        return frozenset(key for key in keys if keys.count(key) == 1 < len(keys))
+        return frozenset(key for key in keys if len(keys) > 1 and keys.count(key) == 1)
 
     def record(self, study: Study) -> dict[str, object]:
         """The `COLUMNS` of results.csv, and beside them the flags and bare names that the report decides by."""

@@ -79,7 +79,8 @@ def name_parts(settings: TrainSettings) -> list[str]:
     is_unnamed = (
         model.encoding and model.encoding.name.replace("_", "").lower() not in model.title.replace("_", "").lower()
     )
-    further = *(part.name for part in (model.graft, is_unnamed and model.encoding) if part), recipe, settings.tag
+    encoding = model.encoding if is_unnamed else None  # the title already names it otherwise
+    further = *(part.name for part in (model.graft, encoding) if part), recipe, settings.tag
     return list(filter(None, (model.title, settings.corpus.name, settings.scale_name, *further)))
 
 

@@ -18,7 +18,7 @@ from hrope.training.options import TrainerOptions
 from hrope.training.precision import choose_precision
 
 _CPU_TOKENS, _GPU_TOKENS = 4096, 16_384  # in a micro-batch at width 512
-USABLE_MEMORY = 0.7  # the rest is for the loss's chunks, the allocator and the driver
+USABLE_MEMORY = 0.7  # the rest is for the allocator, the driver and, if it suffices, the loss's chunks
 LOSS_BYTES = 100_000  # of an uncompiled chunk on a GPU, for each token of the vocabulary
 DTYPES = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 H100_FLOPS, H100_FLOAT32_FLOPS, H100_MEMORY = 989.4e12, 67e12, 85e9

@@ -83,8 +83,7 @@ def _try_out(settings: TrainSettings, probe: "Callable[[Run], dict[str, float]] 
 
 
 def _skipped(job: Job) -> Outcome:
-    job.copy_inputs()  # in case they have been damaged
-    job.check_outputs()
+    job.reuse()
     log.info("Already finished: %s (tag=<name> starts a separate run)", job.folder)
     missing = [step for step in job.settings.snapshots if not weights_file(job.folder, step).exists()]
     if missing:

@@ -68,8 +68,9 @@ class Job:
             return False
         return True
 
-    def check_outputs(self) -> None:
-        """Raise a HropeError if today's code gives a finished run's weights other outputs than they had."""
+    def reuse(self) -> None:
+        """Restore a finished run's inputs, and raise a HropeError if today's code gives its weights other outputs."""
+        self.copy_inputs()
         if "sample" in weights_metadata(weights_file(self.folder, "last")):
             from hrope.runs.discovery import load_run  # here, since it needs torch
 

@@ -57,5 +57,11 @@ def safe_name(name: str) -> str:
 
 
 def file_digest(path: Path) -> str:
+    """The checksum of a file: the SHA-256 of its bytes."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def has_checksum(path: Path, checksum: str | None) -> bool:
+    """Whether the file exists and has this checksum."""
+    return path.is_file() and file_digest(path) == checksum

@@ -1,4 +1,4 @@
-"""Signals and deadlines: stop at a good moment, and do not wait for ever on a service or on a parent that is gone."""
+"""Processes: a pool of workers, the signals that ask a job to stop, and deadlines for calls that may hang."""
 
 import atexit
 import gc
@@ -6,12 +6,14 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from enum import IntEnum
+from functools import partial
 from typing import Any, TypeVar
 
-from hrope.core.user_code import Sources, pin_sources
+from hrope.core.user_code import Sources, pin_sources, pinned_sources
 
 T = TypeVar("T")
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR2)  # submitit warns of a time limit with USR2
@@ -81,6 +83,43 @@ def serve(parent: int, sources: Sources | None = None) -> None:
     pin_sources(sources)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     end_with(parent, grace=0)
+
+
+class Pool:
+    """`size` worker processes, which end with the `with` block. A pool of size 0 makes every call in this process.
+
+    The workers import the user's code as this process has read it.
+    """
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        if size:
+            from joblib.externals.loky import ProcessPoolExecutor  # here, since every command imports this module
+
+            self._executor = ProcessPoolExecutor(size, initializer=serve, initargs=(os.getpid(), pinned_sources()))
+
+    def __enter__(self) -> "Pool":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.size:
+            self._executor.shutdown(kill_workers=True)
+
+    def submit(self, function: Callable[..., T], *arguments: Any) -> Callable[[], T]:
+        """Start a call, and return a function that waits for the result. Without workers, that function calls."""
+        if self.size:
+            return self._executor.submit(function, *arguments).result
+        return partial(function, *arguments)
+
+    def map(self, function: Callable[..., T], items: Iterable[Any]) -> Iterator[T]:
+        """Yield the results in order. Only two items for each worker are read ahead, so memory stays bounded."""
+        pending: deque[Callable[[], T]] = deque()
+        for item in items:
+            pending.append(self.submit(function, item))
+            if len(pending) > 2 * self.size:
+                yield pending.popleft()()
+        for result in pending:
+            yield result()
 
 
 class StopRequest:

@@ -8,7 +8,7 @@ import pandas as pd
 
 from hrope.core.settings import Settings
 from hrope.evaluation.findings import Findings
-from hrope.evaluation.groups import Group, Pair
+from hrope.evaluation.groups import Group
 from hrope.evaluation.measurement import Measurement
 from hrope.evaluation.plots import ReportFigure
 from hrope.evaluation.rows import ResultRow
@@ -46,6 +46,9 @@ class Analysis(Settings):
     def suits(self, subject: Subject) -> bool:
         return ("a task" if subject.task else "text") in self.reads
 
+    def applies(self, subject: Subject) -> bool:
+        return self.obstacle(subject) is None
+
     def obstacle(self, subject: Subject) -> str | None:
         if not self.suits(subject):
             other = "analysis=task" if subject.task else "another analysis, such as loss"
@@ -60,8 +63,8 @@ class Analysis(Settings):
         """What the model must be run for. The engine does that in its workers, and keeps the arrays on disk."""
         raise NotImplementedError
 
-    def summarise(self, study: Study, groups: list[Group], pairs: list[Pair]) -> Iterator[ResultRow]:
-        """The rows of results.csv, from `study.data`, for the groups and pairs that this analysis applies to."""
+    def summarise(self, study: Study) -> Iterator[ResultRow]:
+        """The rows of results.csv, from `study.data`. The study has only the models that this analysis applies to."""
         raise NotImplementedError
 
     def asks(self, rows: pd.DataFrame) -> Sequence[Question]:

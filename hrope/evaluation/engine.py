@@ -1,5 +1,6 @@
 """One evaluation: open the subjects, measure what is missing, and gather the results."""
 
+import inspect
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,7 +16,6 @@ from hrope.core.errors import HropeError
 from hrope.evaluation.analysis import LOG_ATTENTION, NATS, Analysis
 from hrope.evaluation.contrasts import contrast_rows
 from hrope.evaluation.findings import Findings
-from hrope.evaluation.groups import Group
 from hrope.evaluation.held_out import share_documents
 from hrope.evaluation.measurement import Task
 from hrope.evaluation.plots import Palette
@@ -95,7 +95,7 @@ def evaluate(settings: EvaluateSettings, analyses: Mapping[str, Analysis], by_de
         own = rows[rows["analysis"] == name]
         questions = _questions(analysis, own, settings.compared)
         judged.append(own := judge(own, questions))
-        plain, groups = own["baseline"] == "", _applicable(study.groups, analysis)
+        plain, groups = own["baseline"] == "", study.where(analysis.applies).groups
         lines = list(own[own["run"] == ""].itertuples())
         asked = [(question, shown) for question in questions if (shown := question.shown(lines))]
         findings.append((analysis, Findings(own[plain], study, groups, palette, name, asked)))
@@ -131,20 +131,17 @@ def search_rows(study: Study) -> pd.DataFrame:
     return _frame(_search_records(study))
 
 
-def _applicable(groups: list[Group], analysis: Analysis) -> list[Group]:
-    return [group for group in groups if analysis.obstacle(group.first) is None]
-
-
 def _tasks(study: Study, analyses: Mapping[str, Analysis]) -> Iterator[Task]:
     for analysis in analyses.values():
-        for subject in (subject for group in _applicable(study.groups, analysis) for subject in group.subjects):
+        for subject in (subject for group in study.where(analysis.applies).groups for subject in group.subjects):
             yield from (study.task(subject, measurement) for measurement in analysis.measurements(subject))
 
 
 def _records(study: Study, analyses: Mapping[str, Analysis]) -> Iterator[dict[str, object]]:
     for name, analysis in analyses.items():
-        pairs = [pair for pair in study.pairs if len(_applicable([pair.model, pair.control], analysis)) == 2]
-        rows = list(analysis.summarise(study, _applicable(study.groups, analysis), pairs))
+        own = study.where(analysis.applies)
+        old = (own.groups, own.pairs) if "pairs" in inspect.signature(analysis.summarise).parameters else ()  # FORWARD
+        rows = list(analysis.summarise(own, *old))
         skipped = [
             ResultRow(group, "", Estimate(), status="not_applicable", flags=(NOT_APPLICABLE(why),))
             for group in study.groups

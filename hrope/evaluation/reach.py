@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from functools import lru_cache
 from typing import TypeVar
 
@@ -57,5 +56,5 @@ def without_faulty(study: Study, rows: Iterable[ResultRow], fault_of: Callable[[
         for name in (name for name, fault in faults.items() if fault == NOT_FINITE):
             study.notify(f"The logits of {name} are not finite on some long inputs, so it has no score on those.")
         if fault := max(faults.values()):
-            row = replace(row, estimate=row.estimate.blank(), status="not_applicable", flags=(FAULTS[fault],))
+            row = row.withheld(FAULTS[fault])
         yield row

@@ -73,6 +73,10 @@ class ResultRow:
         keys = [group.key for group in self.arms or self.groups]
         return frozenset(key for key in keys if len(keys) > 1 and keys.count(key) == 1)
 
+    def withheld(self, why: Flag) -> "ResultRow":
+        """This row without its value, and with the reason."""
+        return replace(self, estimate=self.estimate.blank(), status="not_applicable", flags=(why,))
+
     def record(self, study: Study) -> dict[str, object]:
         """The `COLUMNS` of results.csv, and beside them the flags and bare names that the report decides by."""
         pair = self.about if isinstance(self.about, Pair) else None

@@ -71,6 +71,13 @@ class Study:
         """Under `tune=`, what must be said beside a result about these groups."""
         return caveats_of(self._searches_of(groups), self.settings.split)
 
+    def where(self, applies: Callable[[Subject], bool]) -> "Study":
+        """This study, with only the groups and pairs whose models all pass a test."""
+        other = copy.copy(self)
+        other.groups = [group for group in self.groups if applies(group.first)]
+        other.pairs = [pair for pair in self.pairs if applies(pair.model.first) and applies(pair.control.first)]
+        return other
+
     def with_subjects(self, replacements: Mapping[Subject, Subject]) -> "Study":
         """The same groups under the same labels, made of these subjects in place of those: at another checkpoint."""
         other = copy.copy(self)

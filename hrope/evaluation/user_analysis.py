@@ -12,7 +12,6 @@ from data_modules.heldout import HeldOutDocument
 from hrope.core.errors import HropeError
 from hrope.core.plugins import Plugin
 from hrope.evaluation.analysis import Analysis
-from hrope.evaluation.groups import Group, Pair
 from hrope.evaluation.measurement import Arrays, Measurement, PerDocument
 from hrope.evaluation.rows import ResultRow, gap_rows, mean_rows
 from hrope.evaluation.study import Study
@@ -62,10 +61,10 @@ class UserAnalysis(Analysis):
     def compares(self, quantity: str) -> bool:
         return True
 
-    def summarise(self, study: Study, groups: list[Group], pairs: list[Pair]) -> Iterator[ResultRow]:
+    def summarise(self, study: Study) -> Iterator[ResultRow]:
         totals = {
             subject.fingerprint: list(map(json.loads, study.data(subject, *self.measurements(subject))["totals"]))
-            for group in groups
+            for group in study.groups
             for subject in group.subjects
         }
 
@@ -73,5 +72,5 @@ class UserAnalysis(Analysis):
             return [Term(*np.array([document.get(name, (0, 0)) for document in totals[subject.fingerprint]]).T)]
 
         for name in dict.fromkeys(name for documents in totals.values() for d in documents for name in d):
-            yield from mean_rows(study, groups, name, partial(terms, name))
-            yield from gap_rows(study, pairs, f"{name}_gap", partial(terms, name))
+            yield from mean_rows(study, study.groups, name, partial(terms, name))
+            yield from gap_rows(study, study.pairs, f"{name}_gap", partial(terms, name))

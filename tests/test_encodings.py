@@ -12,9 +12,8 @@ import hrope
 from helpers import ROOT, analyze, callbacks, manifest, settings_of, stop_at, values, weights
 from hrope.analyses import NAMES
 from hrope.encodings import Rope, Shape
-from hrope.encodings.build import encoding_maker, shape_of
-from hrope.encodings.extension import extended
-from hrope.encodings.traits import Traits, find_traits
+from hrope.encodings.build import Traits, encoding_maker, find_traits, shape_of
+from hrope.encodings.rotary import extended
 from hrope.model.capture import KVCache, after_prefix, log_attention_by_layer
 from hrope.model.scores import ScoreFactors
 from hrope.model.transformer import Transformer

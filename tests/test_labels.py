@@ -13,8 +13,8 @@ from data_modules.store.stream import TokenStream
 from data_modules.windows import document_windows, training_start
 from helpers import analyze, build, made_up_documents, settings_of, write_lines
 from hrope import load_run
-from hrope.positions.edits import DISPLACEMENT_AFTER, set_displacement
-from hrope.positions.labels import Labeller
+from hrope.model.edits import DISPLACEMENT_AFTER, set_displacement
+from hrope.model.labels import Labeller
 
 # Two documents. The first: paragraphs of (2, 3) and (2) tokens. The second: (1, 2).
 STREAM = TokenStream(

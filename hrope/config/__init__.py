@@ -5,10 +5,11 @@ release add settings, and it means that these defaults never change: change `con
 """
 
 from hrope.config.evaluation import Checkpoint, Description, EvaluateSettings
-from hrope.config.model import AxisSettings, BaseShape, GraftSettings, ModelSettings
+from hrope.config.model import BOUNDARY_RULES, AxisSettings, BaseShape, GraftSettings, ModelSettings
 from hrope.config.training import EvaluationDefaults, LoggerSettings, MuonSettings, OptimSettings, TrainSettings
 
 __all__ = [
+    "BOUNDARY_RULES",
     "AxisSettings",
     "BaseShape",
     "Checkpoint",

@@ -4,12 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    Field,
-    NonNegativeInt,
-    PositiveInt,
-    model_validator,
-)
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from data_modules.settings import CorpusSettings, Workers
 from hrope.config.model import Length
@@ -20,6 +15,8 @@ Checkpoint = Literal["last", "best"] | NonNegativeInt
 
 
 class EvaluateSettings(Settings):
+    """The settings of evaluate.py."""
+
     runs: str | tuple[str, ...] | None = None  # folders or globs; None: runs/, unless `pretrained` is given
     pretrained: str | None = None  # the Hub id or folder of a transformers model
     pretrained_context: Length = 512  # the length of that model's windows
@@ -44,21 +41,13 @@ class EvaluateSettings(Settings):
     logger: LoggerSettings = LoggerSettings()
 
     @model_validator(mode="after")
-    def _logger_takes_tables(self) -> "EvaluateSettings":
+    def _settings_agree(self) -> "EvaluateSettings":
         if self.logger.name == "tensorboard":
             raise ValueError("logger=tensorboard is for training. An evaluation takes logger=wandb or logger=none")
-        return self
-
-    @model_validator(mode="after")
-    def _nothing_is_ignored(self) -> "EvaluateSettings":
         if not self.compared and self.baseline is not None:
             raise ValueError("baseline= belongs to a comparison. Add compare=<setting>")
         if self.checkpoint == ():
             raise ValueError("checkpoint=[] names no weights. List some steps, or give checkpoint=all")
-        return self
-
-    @model_validator(mode="after")
-    def _can_be_tuned(self) -> "EvaluateSettings":
         for name in self.tuned:
             if re.fullmatch(r"corpus(\..*)?|task|graft|model\.context|validation_windows", name):
                 raise ValueError(
@@ -73,45 +62,57 @@ class EvaluateSettings(Settings):
 
     @property
     def tuned(self) -> tuple[str, ...]:
-        return (self.tune,) if isinstance(self.tune, str) else self.tune or ()
+        return _as_tuple(self.tune)
 
     @property
     def compared(self) -> tuple[str, ...]:
-        return (self.compare,) if isinstance(self.compare, str) else self.compare or ()
+        return _as_tuple(self.compare)
 
     @property
     def main_checkpoint(self) -> Checkpoint:
-        """The one that the verdicts are about: of several, the latest."""
+        """The checkpoint that the verdicts are about. Of several, that is the latest."""
         asked = self.checkpoint
+        if asked == "all" or asked == "auto":
+            return "last"
         if not isinstance(asked, tuple):
-            return "last" if asked == "all" or asked == "auto" else asked
-        return "last" if "last" in asked else "best" if "best" in asked else max(asked)
+            return asked
+        if "last" in asked:
+            return "last"
+        return "best" if "best" in asked else max(asked)
 
     @property
     def run_folders(self) -> tuple[str, ...]:
-        if self.runs is None:
-            return () if self.pretrained else ("runs",)
-        return (self.runs,) if isinstance(self.runs, str) else self.runs
+        if self.runs is None and not self.pretrained:
+            return ("runs",)
+        return _as_tuple(self.runs)
+
+
+def _as_tuple(names: str | tuple[str, ...] | None) -> tuple[str, ...]:
+    if isinstance(names, str):
+        return (names,)
+    return names or ()
 
 
 @dataclass(frozen=True)
 class Description:
     """What decides whether two models may be pooled or paired, and how they are labelled."""
 
-    model: str  # the name that it goes by
+    model: str  # the name in folders and reports
     scale: str
     controls: tuple[str, ...] = ()
     settings: dict[str, Any] = field(default_factory=dict)  # by dotted key: all that matters but the seed
     trained_on: str | None = None  # the name of the corpus
     training_fingerprint: str | None = None
     recipe: str = "standard"
-    role: str = ""  # its `model.name`, by which `controls` name it. With a user's encoding, that only picks the labels
-    tuned: tuple[str, ...] = ()  # the keys at whose best value `tune=` has taken it; they set no two models apart
+    role: str = ""  # the `model.name`, which `controls` refer to. With a user's encoding, it only picks the labels
+    tuned: tuple[str, ...] = ()  # the keys whose best value `tune=` has chosen; they set no two models apart
 
     @property
     def untuned(self) -> dict[str, Any]:
+        """The settings, without the tuned ones."""
         return {key: value for key, value in self.settings.items() if key not in self.tuned}
 
     @property
     def presets(self) -> dict[str, str]:
+        """The names of the scale and the recipe, unless they are tuned."""
         return {key: getattr(self, key) for key in ("scale", "recipe") if key not in self.tuned}

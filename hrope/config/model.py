@@ -2,15 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import (
-    Field,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from data_modules.settings import BUILT_IN_AXES, Indexing
 from hrope.core.plugins import Plugin
@@ -19,49 +11,58 @@ from hrope.core.settings import Fraction, Settings
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Length = Annotated[int, Field(ge=2, le=2**20)]  # of a window, in tokens
 RuleName = Literal["auto", "real", "continued", "random", "resampled", "periodic", "constant", "reading_order", "none"]
+BOUNDARY_RULES = ("random", "resampled", "periodic")  # the rules that put fake boundaries in place of the true ones
 # The models that only choose the labels of a user's encoding, and what they put before its name.
 _TITLE_PREFIXES = {
-    **dict.fromkeys(("hierarchical", "hierarchical_nested", "rope", "partial_rope"), ""),
-    **{f"{kind}_axial": f"{kind}_" for kind in ("random", "periodic", "sentence")},
+    "hierarchical": "",
+    "hierarchical_nested": "",
+    "rope": "",
+    "partial_rope": "",
+    "random_axial": "random_",
+    "periodic_axial": "periodic_",
+    "sentence_axial": "sentence_",
 }
 
 
 class AxisSettings(Settings):
-    share: Fraction  # of a head's pairs of channels, which this axis rotates; with an encoding, 1 if it reads the axis
+    """One coordinate of a model: the block of channels that it rotates, and the labels that it is fed."""
+
+    # The share of a head's pairs of channels that the axis rotates. With `encoding`, it is 1 if the axis is read.
+    share: Fraction
     # Plane k of n has the frequency top * base ** (-k / n).
     base: Annotated[float, Field(ge=1)] | Literal["auto"] = 100.0
     top: PositiveFloat = 1.0  # the fastest frequency, in radians per unit of the coordinate
-    # How its labels are made from the true ones; see positions/labels.py. For the sentence axis, "auto" is "real",
+    # How the labels are made from the true ones; see model/labels.py. For the sentence axis, "auto" is "real",
     # but "none" in a corpus whose sentences are its paragraphs, where it would show a control those. For the token
     # axis it is "real" under nested indexing, and else "continued": tokens and sentences count on across documents.
     rule: RuleName | Plugin = "real"
-    learnable: bool = False  # whether its frequencies are trained
+    learnable: bool = False  # whether the frequencies are trained
 
 
 class BaseShape(Settings):
     """What a graft takes from its base model's config.json, under the names that it has there."""
 
-    model_type: str  # its family
+    model_type: str  # the model's family
     num_hidden_layers: PositiveInt  # blocks
     num_attention_heads: PositiveInt  # in each block
     num_key_value_heads: PositiveInt | None = None  # None: one for each head
     hidden_size: PositiveInt  # the width of the residual stream
     head_dim: PositiveInt | None = None  # None: the width over the heads
     intermediate_size: PositiveInt  # the width inside an MLP
-    vocab_size: PositiveInt  # its embeddings, which may outnumber its tokens
-    max_position_embeddings: PositiveInt  # its longest context
+    vocab_size: PositiveInt  # the number of embeddings, which may exceed that of the tokens
+    max_position_embeddings: PositiveInt  # the longest context
     tie_word_embeddings: bool = False  # whether the head shares the embeddings
 
     @property
     def channels(self) -> int:
-        """Of a head."""
+        """The number of channels in each attention head."""
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
 
 class GraftSettings(Settings):
     """New planes on each head of a pretrained model."""
 
-    source: str  # its Hub id or folder
+    source: str  # the pretrained model's Hub id or folder
     revision: str | None = None  # a branch or commit. A run pins the commit, or the hash of a folder's files
     planes: dict[str, Annotated[int, Field(ge=0, le=256)]] = {"paragraph": 8, "sentence": 0}  # by axis
     train_base: bool = False  # whether the pretrained weights are trained too
@@ -75,6 +76,8 @@ class GraftSettings(Settings):
 
 
 class ModelSettings(Settings):
+    """The settings under `model`."""
+
     name: str = "hierarchical"  # by which other models name it as their control
     controls: tuple[str, ...] = ()  # the names of the models that an evaluation compares it with
     scheme: Literal["rotary", "learned", "sinusoidal", "alibi", "none"] = "rotary"  # a classic encoding
@@ -113,12 +116,14 @@ class ModelSettings(Settings):
             return self
         if self.activation != "gelu" or self.zero_init:
             raise ValueError("a graft keeps the blocks of its base model. Use recipe=standard")
-        axes = [name for name, axis in self.axes.items() if axis.share and name != "token"]
         if self.encoding:
             raise ValueError("a graft adds rotary channels to its base model, and takes no other encoding")
+        axes = [name for name, axis in self.axes.items() if axis.share and name != "token"]
         if self.scheme != "rotary" or not axes:
-            choices = "hierarchical, random_axial, periodic_axial or sentence_axial"
-            raise ValueError(f"model={self.name} has no axis to graft. Use model={choices}")
+            raise ValueError(
+                f"model={self.name} has no axis to graft. "
+                "Use model=hierarchical, random_axial, periodic_axial or sentence_axial"
+            )
         wanted = {name for name, planes in self.graft.planes.items() if planes}
         if not wanted or not wanted <= set(axes):
             raise ValueError(f"model.graft.planes must give planes to some of {', '.join(axes)}, and to nothing else")
@@ -153,7 +158,7 @@ class ModelSettings(Settings):
         if sum(self.planes) > available:
             shares = ", ".join(f"{name} {axis.share:g}" for name, axis in self.axes.items())
             raise ValueError(f"the axes' shares ({shares}) add up to more than 1. Lower a model.axes.<axis>.share")
-        if self.indexing == "global" and self.axes["token"].rule in ("random", "resampled", "periodic"):
+        if self.indexing == "global" and self.axes["token"].rule in BOUNDARY_RULES:
             raise ValueError("a global token index has no boundaries to replace. Use model.indexing=nested")
         return self
 
@@ -168,26 +173,30 @@ class ModelSettings(Settings):
 
     @property
     def planes(self) -> list[int]:
+        """The number of pairs of channels that each axis rotates."""
         if self.graft:
             return [self.graft.planes.get(name, 0) for name in self.axes]
         return [round(axis.share * self.head_dim / 2) for axis in self.axes.values()]
 
     def sees(self, axis: str) -> bool:
-        """Whether that coordinate can change the model's output."""
+        """Whether the axis's coordinate can change the model's output."""
         if self.scheme != "rotary":
             return axis == "token" and self.scheme != "none"
         if self.graft and not self.graft.planes.get(axis):
             return axis == "token"
         return axis in self.axes and self.axes[axis].share > 0 and self.axes[axis].rule != "none"
 
+    def with_rule(self, axis: str, rule: str) -> "ModelSettings":
+        """Return a copy in which one axis has another label rule."""
+        changed = self.axes[axis].model_copy(update={"rule": rule})
+        return self.model_copy(update={"axes": self.axes | {axis: changed}})
+
     @property
     def outside_encoding(self) -> Plugin | None:
         """The encoding, unless it is one of hrope's own."""
-        return (
-            None
-            if not self.encoding or self.encoding.target == f"hrope.encodings.{self.encoding.name}"
-            else self.encoding
-        )
+        if self.encoding and self.encoding.target != f"hrope.encodings.{self.encoding.name}":
+            return self.encoding
+        return None
 
     @property
     def title(self) -> str:

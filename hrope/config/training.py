@@ -24,8 +24,14 @@ Seed = Annotated[int, Field(ge=0, lt=2**63)]
 _SHORT_PRECISIONS = {"32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 # Lightning's callbacks that only watch. Any other may change a run's result, so it is part of its identity.
 _WATCHING_CALLBACKS = {
-    *("DeviceStatsMonitor", "LearningRateMonitor", "ModelCheckpoint", "Timer"),
-    *("ModelSummary", "RichModelSummary", "RichProgressBar", "TQDMProgressBar"),
+    "DeviceStatsMonitor",
+    "LearningRateMonitor",
+    "ModelCheckpoint",
+    "ModelSummary",
+    "RichModelSummary",
+    "RichProgressBar",
+    "TQDMProgressBar",
+    "Timer",
 }
 
 
@@ -84,6 +90,8 @@ class EvaluationDefaults(Settings):
 
 
 class LoggerSettings(Settings):
+    """Where metrics and reports go, besides their own folders."""
+
     name: Literal["wandb", "tensorboard", "none"] = "none"  # metrics.csv is written with each
     project: str | None = None  # None: wandb's own setting, or else "hrope"
     entity: str | None = None  # a wandb user or team; None: wandb's own setting
@@ -92,6 +100,8 @@ class LoggerSettings(Settings):
 
 
 class TrainSettings(Settings):
+    """The settings of train.py, for one job."""
+
     model: ModelSettings = ModelSettings()
     corpus: CorpusSettings = CorpusSettings()
     task: str | None = None  # a built-in task, or a function's dotted name, in place of the corpus
@@ -111,7 +121,7 @@ class TrainSettings(Settings):
     run_root: str = "runs"  # the folder that holds the run folders
     cache_dir: str | None = None  # for corpus stores; None: $HROPE_CACHE, else ~/.cache/hrope
     micro_batch_size: PositiveInt | None = None  # windows on a device at once; None: what suits it
-    activation_checkpointing: bool | Literal["auto"] = False  # saves memory; auto: if they would not fit
+    activation_checkpointing: bool | Literal["auto"] = False  # saves memory; auto: if activations would not fit
     compile: bool | Literal["auto"] = "auto"  # whether to use torch.compile; auto: on CUDA, if it works
     checkpoint_every: PositiveInt | None = 250  # steps between saves of resume.pt; None: five minutes
     snapshots: tuple[NonNegativeInt, ...] = ()  # steps whose weights are kept
@@ -156,15 +166,17 @@ class TrainSettings(Settings):
         """
         task = {"_target_": self.task} if self.task and "." in self.task else None
         named = plugins_in([task, self.optim.model_dump(), self.active_callbacks])
-        return [*self.model.plugins, *(p for p in named if not p.target.startswith(("torch.", "pytorch_lightning.")))]
+        outside = [plugin for plugin in named if not plugin.target.startswith(("torch.", "pytorch_lightning."))]
+        return self.model.plugins + outside
 
     @field_validator("trainer")
     @classmethod
     def _one_spelling(cls, trainer: dict[str, Any]) -> dict[str, Any]:
         """Equal settings must give one identity: precisions get their long names, and callbacks become a list."""
         trainer = dict(trainer)
-        if str(trainer.get("precision")) in _SHORT_PRECISIONS:
-            trainer["precision"] = _SHORT_PRECISIONS[str(trainer["precision"])]
+        precision = str(trainer.get("precision"))
+        if precision in _SHORT_PRECISIONS:
+            trainer["precision"] = _SHORT_PRECISIONS[precision]
         callbacks = trainer.pop("callbacks", None) or []
         if isinstance(callbacks, dict):  # a single one, or several by name
             callbacks = [callbacks] if "_target_" in callbacks else list(filter(None, callbacks.values()))
@@ -173,10 +185,13 @@ class TrainSettings(Settings):
                 "each of trainer.callbacks needs a _target_, as in "
                 "'+trainer.callbacks=[{_target_:pytorch_lightning.callbacks.EarlyStopping,monitor:val_loss}]'"
             )
-        return trainer | ({"callbacks": callbacks} if callbacks else {})
+        if callbacks:
+            trainer["callbacks"] = callbacks
+        return trainer
 
     @model_validator(mode="after")
     def _snapshots_are_reached(self) -> "TrainSettings":
-        if late := [step for step in self.snapshots if step > self.steps]:
+        late = [step for step in self.snapshots if step > self.steps]
+        if late:
             raise ValueError(f"the snapshots {late} lie beyond steps={self.steps}. Remove them or train longer")
         return self

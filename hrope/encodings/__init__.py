@@ -1,4 +1,4 @@
-"""Position encodings: the interface, one encoding in each file, and the audit."""
+"""Position encodings: the interface, the rotary blocks, and one encoding in each file."""
 
 from hrope.encodings.alibi import Alibi
 from hrope.encodings.bipe import Bipe

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from hrope.config import ModelSettings
-from hrope.encodings.interface import UNROTATED, Coords, Encoding, Shape
-from hrope.positions.rotary import HierarchicalRotary, Rotation
+from hrope.encodings.interface import UNROTATED, Coords, Encoding, Rotation, Shape
+from hrope.encodings.rotary import HierarchicalRotary
 
 
 class Axial(Encoding):
@@ -18,7 +18,8 @@ class Axial(Encoding):
 
     def __init__(self, shape: Shape, settings: ModelSettings, auto_bases: Mapping[str, float]) -> None:
         super().__init__(shape)
-        self.axes, self.planes = tuple(settings.axes), settings.planes
+        self.axes = tuple(settings.axes)
+        self.planes = settings.planes
         self.rotated = [name for name in self.axes if settings.sees(name)]
         axes = settings.axes.items()
         self.rotary = HierarchicalRotary(
@@ -43,5 +44,5 @@ class Axial(Encoding):
 
 
 def unwrapped_base(planes: int, top: float, span: int) -> float:
-    """The smallest base, from 2 up, at which the slowest pair of channels makes half a turn at most over `span`."""
+    """Return the smallest base, from 2 up, at which the slowest plane makes at most half a turn over `span`."""
     return max(2.0, (top * span / math.pi) ** (planes / max(planes - 1, 1)))

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from hrope.encodings.common import check_setting, index_in_segment
-from hrope.encodings.interface import INIT_STD, Coords, Encoding, Shape
-from hrope.positions.rotary import HierarchicalRotary, Rotation
+from hrope.encodings.interface import INIT_STD, Coords, Encoding, Rotation, Shape
+from hrope.encodings.rotary import HierarchicalRotary
 
 
 class Bipe(Encoding):

@@ -1,47 +1,51 @@
-"""From a model's settings to its encoding, and from an encoding's declared axes back to the settings."""
+"""Build a model's encodings from its settings, and find out which coordinates they read and accept."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from hrope.config import AxisSettings, ModelSettings
+from hrope.config import BOUNDARY_RULES, AxisSettings, ModelSettings
 from hrope.core.errors import HropeError
 from hrope.core.seeds import derive_seed
 from hrope.encodings.alibi import Alibi
 from hrope.encodings.axial import Axial
-from hrope.encodings.interface import Encoding, Shape
+from hrope.encodings.interface import Coords, Encoding, Shape
 from hrope.encodings.learned import Learned
 from hrope.encodings.nope import Nope
+from hrope.encodings.rotary import scalable_blocks
 from hrope.encodings.sinusoidal import Sinusoidal
-from hrope.positions.labels import BOUNDARY_RULES
 
 Maker = Callable[[Shape], Encoding]
 _SCHEMES: dict[str, Maker] = {"learned": Learned, "sinusoidal": Sinusoidal, "alibi": Alibi, "none": Nope}
+_SAMPLE_LENGTH = 16  # the tokens on which `find_traits` runs an encoding
 
 
-def shape_of(settings: ModelSettings, layer: int = 0) -> Shape:
-    """The shape that a layer's encoding is given. A graft's encoding has only the channels that the graft adds."""
-    return Shape(layer, settings.layers, settings.heads, settings.rotary_dim, settings.width, settings.context)
+def shape_of(settings: ModelSettings) -> Shape:
+    """Return the shape of the first layer's encoding. A graft's encoding has only the channels that the graft adds."""
+    return Shape(0, settings.layers, settings.heads, settings.rotary_dim, settings.width, settings.context)
 
 
 def encoding_maker(settings: ModelSettings, auto_bases: Mapping[str, float] | None = None) -> Maker:
-    """Return what makes an instance of a model's encoding. This imports a user's code.
+    """Return the function that makes an instance of a model's encoding. This imports a user's code.
 
     Without `auto_bases`, an axis with `base=auto` gets the default base, which serves for counting and checking.
     """
     if settings.encoding is None:
         bases = defaultdict(lambda: 100.0) if auto_bases is None else auto_bases
         return _SCHEMES.get(settings.scheme) or partial(Axial, settings=settings, auto_bases=bases)
-    make, name = settings.encoding.load(), settings.encoding.target
+    make = settings.encoding.load()
+    name = settings.encoding.target
     if not (isinstance(make.func, type) and issubclass(make.func, Encoding)):
         raise HropeError(f"encoding={name} is no subclass of hrope.Encoding. See docs/encodings.md.")
 
     def checked(shape: Shape) -> Encoding:
         try:
-            encoding: Encoding = make(shape)
+            encoding = make(shape)
         except Exception as error:  # whatever that code raises for arguments that it does not like
             raise HropeError(f"{name} rejects its settings ({type(error).__name__}: {error}).") from error
         if not hasattr(encoding, "shape"):
@@ -52,14 +56,21 @@ def encoding_maker(settings: ModelSettings, auto_bases: Mapping[str, float] | No
 
 
 def build_encodings(settings: ModelSettings, auto_bases: Mapping[str, float] | None, seed: int) -> list[Encoding]:
-    """Make one instance for each layer, or a single one if it is shared. Each initialises itself, from the seed."""
-    make, encodings = encoding_maker(settings, auto_bases), list[Encoding]()
-    while len(encodings) < (1 if not encodings or encodings[0].shared else settings.layers):
+    """Return a model's encodings: one for each layer, or a single one if it is shared."""
+    return make_layers(encoding_maker(settings, auto_bases), shape_of(settings), seed)
+
+
+def make_layers(make: Maker, shape: Shape, seed: int) -> list[Encoding]:
+    """Make an instance for each layer, or a single shared one. Each initialises itself, from a seed of its own."""
+    encodings = []
+    for layer in range(shape.layers):
         # The first seed has the name of `Learned`'s parameter, as the seed of each of the model's matrices has.
-        name = f"positions.{len(encodings) or 'table'}"
+        name = f"positions.{layer or 'table'}"
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derive_seed(seed, "weights", name))
-            encodings.append(make(shape_of(settings, len(encodings))))
+            encodings.append(make(replace(shape, layer=layer)))
+        if encodings[0].shared:
+            break
     return encodings
 
 
@@ -71,17 +82,18 @@ def with_declared_axes(settings: ModelSettings) -> ModelSettings:
     """
     if settings.encoding is None:
         return settings
-    by_layer, name = [encoding.axes for encoding in build_encodings(settings, None, 0)], settings.encoding.name
+    name = settings.encoding.name
+    by_layer = [encoding.axes for encoding in build_encodings(settings, None, 0)]
     for own in by_layer:
         if not isinstance(own, tuple | list) or not all(isinstance(axis, str) for axis in own):
             raise HropeError(f'{name}.axes must be a tuple of names, such as ("token",), but is {own!r}.')
-    declared = list(dict.fromkeys(axis for own in by_layer for axis in own))
+    declared = [axis for own in by_layer for axis in own]
     rules: dict[str, Any] = dict.fromkeys(declared, "real") | {axis: own.rule for axis, own in settings.axes.items()}
     structure = [axis for axis in declared if axis != "token"]
     if "paragraph" not in declared and structure:
         if rules[structure[0]] in ("real", "auto"):
             rules[structure[0]] = rules["paragraph"]
-    elif not structure and rules["paragraph"] in tuple(BOUNDARY_RULES):
+    elif not structure and rules["paragraph"] in BOUNDARY_RULES:
         raise HropeError(
             f"{name} reads no paragraphs or sentences, so model={settings.name} has no labels to replace. Train it "
             "with model=hierarchical, and model=rope without encoding= as its control."
@@ -93,3 +105,75 @@ def with_declared_axes(settings: ModelSettings) -> ModelSettings:
         for axis, rule in rules.items()
     }
     return ModelSettings.model_validate(dict(settings) | {"axes": axes})
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What the analyses need to know of a model's position encoding."""
+
+    rotary_axes: tuple[str, ...] = ()  # the axes that have rotary frequencies
+    continuous_axes: tuple[str, ...] = ()  # the axes whose coordinates may be fractions, and are not rounded
+    is_additive: bool = False  # whether the encoding adds a vector for each token position to the embeddings
+    position_limit: int | None = None  # how many positions a pretrained model has
+    indexes_a_table: bool = False  # whether a long text may make the encoding index out of bounds
+    interpolates: bool = True  # whether a longer text can be made to fit by shrinking the continuous axes
+    is_scalable: bool = False  # whether NTK-aware scaling and YaRN can change the frequencies
+
+
+@torch.no_grad()
+@torch.random.fork_rng(devices=[])
+def find_traits(make: Maker, shape: Shape) -> Traits:
+    """Run an encoding on inputs beyond those of training, so that it need not declare which of them it accepts.
+
+    A trait of any layer is a trait of the model.
+    """
+    torch.default_generator.manual_seed(0)
+    encodings = make_layers(make, shape, 0)
+    for encoding in encodings:
+        for weight in encoding.eval().parameters():
+            weight.add_(torch.randn_like(weight), alpha=0.1)  # a weight that starts at zero would hide a coordinate
+    axes = dict.fromkeys(axis for encoding in encodings for axis in encoding.axes)
+    length = min(_SAMPLE_LENGTH, shape.context - 1)
+    steps = torch.arange(length)[None]
+    coords = {axis: steps if axis == "token" else steps // 3 for axis in axes}
+
+    def is_continuous(axis: str) -> bool:
+        stretched = coords | {axis: 1.01 * coords[axis]}
+        try:
+            return not _outputs(encodings, coords, length).equal(_outputs(encodings, stretched, length))
+        except Exception:  # a user's code may fail in any way
+            return False
+
+    indexes_a_table = False
+    try:
+        _outputs(encodings, {axis: values * 100 * shape.context for axis, values in coords.items()}, length)
+        # A window of twice the context. A short context keeps that cheap.
+        longer = dict.fromkeys(axes, torch.arange(2 * _SAMPLE_LENGTH)[None])
+        _outputs([make(replace(shape, context=_SAMPLE_LENGTH)).eval()], longer, 2 * _SAMPLE_LENGTH)
+    except Exception as error:
+        indexes_a_table = not isinstance(error, HropeError)  # an HropeError comes from a check before the lookup
+
+    continuous_axes = tuple(filter(is_continuous, axes))
+    return Traits(
+        rotary_axes=tuple(dict.fromkeys(axis for encoding in encodings for axis in encoding.frequencies())),
+        continuous_axes=continuous_axes,
+        is_additive=tuple(encodings[0].axes) == ("token",) and encodings[0].embed(coords) is not None,
+        indexes_a_table=indexes_a_table,
+        interpolates=bool(continuous_axes or not axes),
+        is_scalable=any(map(scalable_blocks, encodings)),
+    )
+
+
+def _outputs(encodings: list[Encoding], coords: Coords, length: int) -> Tensor:
+    """Return the causal logits and any embeddings of all the encodings as one vector, for fixed queries and keys."""
+    shape = encodings[0].shape
+    outputs = []
+    for encoding in encodings:
+        generator = torch.Generator().manual_seed(0)
+        q, k = torch.randn(2, 1, shape.heads, length, shape.head_dim, generator=generator)
+        x = torch.randn(1, length, shape.width, generator=generator)
+        declared = {axis: coords[axis] for axis in encoding.axes}
+        outputs.append(encoding.embed(declared))
+        q, k = encoding.rotate(q, k, x, declared)
+        outputs.append(encoding.logits(q, k, x, declared).tril())
+    return torch.cat([output.flatten() for output in outputs if output is not None])

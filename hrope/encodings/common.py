@@ -6,8 +6,10 @@ from torch import Tensor
 
 def check_setting(name: str, value: float, low: float, high: float, whole: bool = False) -> None:
     """Refuse a hyperparameter that is not a number from `low` to `high`."""
-    if type(value) not in ((int,) if whole else (int, float)) or not low <= value <= high:
-        raise ValueError(f"{name}={value} should be a {'whole ' * whole}number from {low:g} to {high:g}")
+    types = (int,) if whole else (int, float)
+    if type(value) not in types or not low <= value <= high:
+        kind = "whole number" if whole else "number"
+        raise ValueError(f"{name}={value} should be a {kind} from {low:g} to {high:g}")
 
 
 def widened(tensor: Tensor) -> Tensor:

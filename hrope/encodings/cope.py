@@ -24,7 +24,8 @@ class Cope(Encoding):
         self.table = nn.Parameter(torch.zeros(positions, shape.head_dim))
 
     def logits(self, q: Tensor, k: Tensor, x: Tensor, coords: Coords) -> Tensor:
-        content, last = widened(super().logits(q, k, x, coords)), len(self.table) - 1
+        content = widened(super().logits(q, k, x, coords))
+        last = len(self.table) - 1
         position = content.sigmoid().tril().flip(-1).cumsum(-1).flip(-1).clamp(max=last)
         by_row = widened(q @ self.table.T) / math.sqrt(self.shape.head_dim)
         below = position.long().clamp(0, last - 1)  # also keeps the NaN of a diverged run from indexing out of bounds

@@ -26,7 +26,8 @@ class Fire(Encoding):
         self.mlp_out = nn.Linear(hidden, shape.heads, bias=False)  # the softmax would cancel a bias
 
     def bias(self, coords: Coords) -> Tensor:
-        position, c = coords["token"], widened(self.c).abs()
+        position = coords["token"]
+        c = widened(self.c).abs()
         threshold = widened(self.threshold_factor).abs() * self.initial_threshold
         reach = (c * torch.maximum(widened(position), threshold)).log1p() + 1e-6
         return self._mlp((c * causal_distance(position)).log1p() / reach[:, :, None])
@@ -36,10 +37,12 @@ class Fire(Encoding):
 
         A ReLU network of one input is linear between the points at which its units switch on or off.
         """
-        weight, bias = widened(self.mlp_in.weight[:, 0]), widened(self.mlp_in.bias)
+        weight = widened(self.mlp_in.weight[:, 0])
+        bias = widened(self.mlp_in.bias)
         switches, order = (-bias / weight).detach().nan_to_num().sort()
         has_switched = order.argsort() < torch.arange(len(order) + 1, device=order.device)[:, None]
         active = widened(self.mlp_out.weight)[:, None] * (has_switched == (weight >= 0))  # [heads, pieces, hidden]
-        slopes, intercepts = (active * weight).sum(-1), (active * bias).sum(-1)
+        slopes = (active * weight).sum(-1)
+        intercepts = (active * bias).sum(-1)
         piece = torch.bucketize(inputs.detach(), switches)
         return look_up(slopes, piece) * inputs[:, None] + look_up(intercepts, piece)

@@ -4,12 +4,13 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar
 
+import torch
 from torch import Tensor, nn
 
-from hrope.positions.rotary import Rotation
+from hrope.core.errors import HropeError
 
 Coords = dict[str, Tensor]  # for each axis that the encoding declares, its coordinates [batch, time]
-UNROTATED = "unrotated"
+UNROTATED = "unrotated"  # what `channel_axes` calls a channel that no axis rotates
 INIT_STD = 0.02  # of the transformer's initial weights, and so of its token embeddings
 
 
@@ -23,6 +24,49 @@ class Shape:
     head_dim: int
     width: int  # of the residual stream
     context: int  # the tokens in a training window
+
+
+class Rotation:
+    """The rotation of one batch's queries and keys. Layers with the same encoding reuse it."""
+
+    def __init__(self, cos: Tensor, sin: Tensor) -> None:
+        """`cos` and `sin` are [..., 1, time, planes]. Plane k is the pair of channels 2k and 2k + 1."""
+        self.cos = cos
+        self.sin = sin
+        # One complex product is the fastest form without a compiler. The compiler and MPS need real arithmetic.
+        takes_complex = cos.device.type in ("cpu", "cuda") and not torch.compiler.is_compiling()
+        self._complex = torch.complex(cos, sin) if takes_complex else None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """Rotate x [..., heads, time, head_dim]."""
+        self._check_shape(x)
+        pairs = x.unflatten(-1, (-1, 2))
+        if not torch.compiler.is_compiling() and self._complex is not None:
+            pairs = pairs.to(torch.promote_types(x.dtype, self.cos.dtype))
+            # Only memory with this layout can be viewed as complex numbers.
+            if pairs.stride(-1) == 1 and all(n % 2 == 0 for n in (pairs.storage_offset(), *pairs.stride()[:-1])):
+                return torch.view_as_real(torch.view_as_complex(pairs) * self._complex).flatten(-2).to(x.dtype)
+        first, second = pairs.unbind(-1)
+        rotated = (first * self.cos - second * self.sin, first * self.sin + second * self.cos)
+        return torch.stack(rotated, dim=-1).flatten(-2).to(x.dtype)
+
+    def last(self, count: int) -> "Rotation":
+        """Return the rotation of the last `count` tokens alone."""
+        if count == self.cos.shape[-2]:
+            return self
+        return Rotation(self.cos[..., -count:, :], self.sin[..., -count:, :])
+
+    def _check_shape(self, x: Tensor) -> None:
+        """Heads and batch rows may share their angles. Any other broadcast would multiply `x`, or misplace it."""
+        *batch, _, time, planes = self.cos.shape
+        rows = x.shape[-3 - len(batch) : -3]
+        fits = x.ndim >= self.cos.ndim and x.shape[-2] == time and x.shape[-1] == 2 * planes
+        if not fits or any(ours != 1 and ours != theirs for ours, theirs in zip(batch, rows, strict=True)):
+            raise HropeError(
+                f"Queries or keys of the shape {list(x.shape)} do not fit coords for {[*batch, time]} tokens and "
+                f"head_dim={2 * planes}. Give [batch, heads, time, head_dim], and coords [batch, time, axes] with "
+                "a row for each key."
+            )
 
 
 class Encoding(nn.Module):
@@ -41,9 +85,9 @@ class Encoding(nn.Module):
     ('token',)
     """
 
-    axes: tuple[str, ...] = ("token",)  # the coordinates that it reads
+    axes: tuple[str, ...] = ("token",)  # the coordinates that the encoding reads
     shared: ClassVar[bool] = False  # whether all layers use one instance, and so the same parameters
-    decays: ClassVar[bool] = False  # whether its matrices get weight decay
+    decays: ClassVar[bool] = False  # whether the encoding's matrices get weight decay
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
@@ -60,7 +104,8 @@ class Encoding(nn.Module):
 
     def logits(self, q: Tensor, k: Tensor, x: Tensor, coords: Coords) -> Tensor:
         """Return the attention logits [batch, heads, time, time] of the rotated `q` and `k`, without a causal mask."""
-        logits, bias = (q / math.sqrt(self.shape.head_dim)) @ k.mT, self.bias(coords)
+        logits = (q / math.sqrt(self.shape.head_dim)) @ k.mT
+        bias = self.bias(coords)
         return logits if bias is None else logits + bias
 
     def rotation(self, coords: Coords) -> Rotation | None:

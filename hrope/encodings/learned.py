@@ -20,7 +20,8 @@ class Learned(Nope):
 
     def embed(self, coords: Coords) -> Tensor:
         """A fractional position lies on the line between its two neighbours."""
-        position, last = coords["token"], len(self.table) - 1
+        position = coords["token"]
+        last = len(self.table) - 1
         if not (self.training or torch.compiler.is_compiling()) and not 0 <= position.min() <= position.max() <= last:
             raise HropeError(
                 f"A learned table has the positions 0 to {last}, but was asked for {position.min().item():g} to "

@@ -5,7 +5,7 @@ from torch import Tensor
 from hrope.encodings.common import check_setting
 from hrope.encodings.interface import UNROTATED, Shape
 from hrope.encodings.rope import Rope
-from hrope.positions.rotary import HierarchicalRotary
+from hrope.encodings.rotary import HierarchicalRotary
 
 
 class PRope(Rope):

@@ -26,7 +26,8 @@ class Path(Encoding):
         check_setting("rank", rank, 1, 4096, whole=True)
         check_setting("convolution", convolution, 1, 64, whole=True)
         channels = shape.heads * shape.head_dim
-        self.down, self.up = nn.Linear(shape.width, rank, bias=False), nn.Linear(rank, channels, bias=False)
+        self.down = nn.Linear(shape.width, rank, bias=False)
+        self.up = nn.Linear(rank, channels, bias=False)
         self.convolution = nn.Conv1d(channels, channels, convolution, groups=channels, bias=False)
         self.beta = nn.Linear(shape.width, shape.heads)
 
@@ -41,17 +42,21 @@ class Path(Encoding):
 
 def _transformed_products(q: Tensor, k: Tensor, w: Tensor, beta: Tensor) -> Tensor:
     """Return the product of each query `i` with each key `j`, after the tokens `j + 1` to `i` have transformed it."""
-    time, keys, rows = q.shape[-2], k[..., :0, :], []
+    time = q.shape[-2]
+    keys = k[..., :0, :]  # those of the earlier blocks, transformed by all the tokens so far
+    rows = []
     for block_q, block_k, block_w, block_beta in zip(*(t.split(_BLOCK, dim=-2) for t in (q, k, w, beta)), strict=True):
         # Token t takes (taken[t] . key) * w[t] from a key before the block, and removed[t, j] * w[t] from the block's
         # own key j. Both depend on what the tokens before it took, hence the triangular system.
-        scaled, size = block_beta * block_w, block_w.shape[-2]
+        scaled = block_beta * block_w
+        size = block_w.shape[-2]
         overlaps = (scaled @ block_w.mT).tril(-1) + torch.eye(size, device=w.device)
         alone = torch.cat((scaled, (scaled @ block_k.mT).tril(-1)), dim=-1)
         taken, removed = torch.linalg.solve_triangular(overlaps, alone, upper=False).split((w.shape[-1], size), dim=-1)
         along = (block_q @ block_w.mT).tril()
         later = q.new_zeros(*along.shape[:-1], time - keys.shape[-2] - size)
-        earlier, own = (block_q - along @ taken) @ keys.mT, block_q @ block_k.mT - along @ removed
+        earlier = (block_q - along @ taken) @ keys.mT
+        own = block_q @ block_k.mT - along @ removed
         rows.append(torch.cat((earlier, own, later), dim=-1))
         keys = torch.cat((keys - keys @ (taken.mT @ block_w), block_k - removed.mT @ block_w), dim=-2)
     return torch.cat(rows, dim=-2)

@@ -8,7 +8,7 @@ from torch.nn.functional import softplus
 
 from hrope.encodings.common import check_setting, widened
 from hrope.encodings.interface import Coords, Encoding, Shape
-from hrope.positions.rotary import HierarchicalRotary
+from hrope.encodings.rotary import HierarchicalRotary
 
 
 class Pope(Encoding):
@@ -28,7 +28,8 @@ class Pope(Encoding):
         offset = widened(self.offset).where(self.offset <= 0, 0).clamp(min=-2 * math.pi)[:, None]
         rotation = self.rotary.rotation(coords["token"][..., None])
         # On older macOS, softplus scrambles a tensor that is not contiguous.
-        query, key = softplus(widened(q).contiguous()), softplus(widened(k).contiguous())
+        query = softplus(widened(q).contiguous())
+        key = softplus(widened(k).contiguous())
         query = torch.stack((query * offset.cos(), -query * offset.sin()), dim=-1).flatten(-2)
         key = torch.stack((key, torch.zeros_like(key)), dim=-1).flatten(-2)
         return rotation(query).to(q.dtype), rotation(key).to(k.dtype)

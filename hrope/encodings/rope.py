@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from hrope.encodings.interface import Coords, Encoding, Shape
-from hrope.positions.rotary import HierarchicalRotary, Rotation
+from hrope.encodings.interface import Coords, Encoding, Rotation, Shape
+from hrope.encodings.rotary import HierarchicalRotary
 
 
 class Rope(Encoding):

@@ -3,8 +3,8 @@
 import torch
 
 from hrope.encodings.common import check_setting, index_in_segment
-from hrope.encodings.interface import Coords, Encoding, Shape
-from hrope.positions.rotary import HierarchicalRotary, Rotation
+from hrope.encodings.interface import Coords, Encoding, Rotation, Shape
+from hrope.encodings.rotary import HierarchicalRotary
 
 
 class Rope2d(Encoding):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hrope.encodings.interface import INIT_STD, Coords, Shape
 from hrope.encodings.nope import Nope
-from hrope.positions.rotary import frequency_ladder
+from hrope.encodings.rotary import frequency_ladder
 
 
 class Sinusoidal(Nope):

@@ -22,11 +22,13 @@ class T5(Encoding):
         super().__init__(shape)
         check_setting("buckets", buckets, 2, 4096, whole=True)
         check_setting("max_distance", max_distance, buckets // 2 + 1, 1e9, whole=True)
-        self.buckets, self.max_distance = buckets, max_distance
+        self.buckets = buckets
+        self.max_distance = max_distance
         self.table = nn.Parameter(torch.empty(shape.heads, buckets).normal_(std=shape.width**-0.5))
 
     def bias(self, coords: Coords) -> Tensor:
-        distance, exact = causal_distance(coords["token"]), self.buckets // 2
+        distance = causal_distance(coords["token"])
+        exact = self.buckets // 2
         share = (distance.clamp(min=exact) / exact).log() / math.log(self.max_distance / exact)
         bucket = distance.clamp(max=exact).long() + (share * (self.buckets - exact)).long()
         return look_up(widened(self.table), bucket.clamp(max=self.buckets - 1))

@@ -12,15 +12,14 @@ from torch import Tensor
 
 from hrope.core.errors import HropeError
 from hrope.encodings import interface
-from hrope.encodings.interface import Coords, Encoding, overrides
-from hrope.positions.rotary import Rotation
+from hrope.encodings.interface import Coords, Encoding, Rotation, overrides
 
 _HROPE = Path(interface.__file__).parents[1]
 _NOT_THE_ENCODINGS = (
     *(Path(module.__file__ or "").parent for module in (torch, importlib)),
     Path(contextlib.__file__),
     *(_HROPE / part for part in ("cli", "core", "positions", "encodings/audit")),
-    *(_HROPE / "encodings" / file for file in ("build.py", "interface.py")),
+    *(_HROPE / "encodings" / file for file in ("build.py", "interface.py", "rotary.py")),
 )
 
 

@@ -6,8 +6,7 @@ from torch.nn import functional
 import hrope
 from helpers import build
 from hrope.analyses.embeddings import describe_table
-from hrope.analyses.geometry import Geometry
-from hrope.analyses.geometry.displacement import Displacements
+from hrope.analyses.geometry import Displacements, Geometry, fit_layers, transport_layers
 from hrope.evaluation.measurement import Sample
 from hrope.evaluation.rows import Key
 from hrope.pretrained.model import Pretrained
@@ -57,8 +56,6 @@ def test_a_planted_anisotropic_transport_is_recovered_and_noise_is_not():
 
 def test_held_out_displacements_never_reach_a_basis_or_a_fit():
     """The held-out rows point where no training row does. Any leak would explain some of them."""
-    from hrope.analyses.geometry import fit_layers, transport_layers
-
     rng, held_out = np.random.default_rng(0), MASKS["random"]
     p = np.where(held_out[:, None] == (np.arange(40) < 20), rng.normal(size=(251, 40)), 0)
     ((_, fit),) = fit_layers({1: p}, [DESIGN, DESIGN], {"random": held_out})

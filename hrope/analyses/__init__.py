@@ -1,4 +1,4 @@
-"""The built-in analyses, one question each. A module here is found by its name, and needs no other registration."""
+"""The built-in analyses. An `Analysis` in any module here is found by its `name`, and needs no other registration."""
 
 import pkgutil
 from collections.abc import Mapping
@@ -11,19 +11,27 @@ from hrope.core.settings import parse_settings
 from hrope.evaluation.analysis import Analysis
 from hrope.evaluation.user_analysis import UserAnalysis
 
-NAMES = [module.name for module in pkgutil.iter_modules(__path__)]
+
+def _classes_by_name() -> dict[str, type[Analysis]]:
+    return {
+        member.name: member
+        for module in pkgutil.iter_modules(__path__, f"{__name__}.")
+        for member in vars(import_module(module.name)).values()
+        if isinstance(member, type(Analysis)) and "name" in vars(member)
+    }
+
+
+NAMES = sorted(_classes_by_name())
 
 
 def analysis_class(name: str) -> type[Analysis]:
-    """The class with that `name` in the module of that name."""
     if name not in NAMES:
         raise unknown_choice("analysis", name, NAMES)
-    members = vars(import_module(f"{__name__}.{name}")).values()
-    return next(kind for kind in members if isinstance(kind, type) and vars(kind).get("name") == name)
+    return _classes_by_name()[name]
 
 
 def choose_analyses(chosen: Mapping[str, Mapping[str, Any]]) -> dict[str, Analysis]:
-    """The analyses for the settings under `analysis`. One with a `_target_` is a user's own function."""
+    """Build the analyses from the settings under `analysis`. An entry with a `_target_` is a user's own function."""
     analyses = {
         name: UserAnalysis(plugin=parse_settings(Plugin, settings, f"analysis.{name}"))
         if "_target_" in settings

@@ -1,6 +1,7 @@
 """Which layers and heads carry the well and the merge effect? This is exploratory, so it gives no intervals."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -8,14 +9,12 @@ import torch
 from torch import Tensor
 
 from data_modules.heldout import Window
-from hrope.analyses.well import AnalysisOfWells
-from hrope.analyses.well.flags import TOO_FEW_DOCUMENTS
-from hrope.analyses.well.sums import summing_device, within_products
-from hrope.evaluation.analysis import LOG_ATTENTION
-from hrope.evaluation.attention import WindowHooks, WindowMeasurement, WindowOutputs, labels_of, visible_change
+from hrope.analyses.interventions import mean_change
+from hrope.analyses.well.fits import TOO_FEW_DOCUMENTS, AnalysisOfWells, summing_device, within_products
+from hrope.evaluation.attention import WindowHooks, WindowMeasurement, WindowOutputs, labels_of
 from hrope.evaluation.boundaries import Editor, choose_sites
 from hrope.evaluation.findings import Findings
-from hrope.evaluation.groups import Group, Pair
+from hrope.evaluation.groups import Group
 from hrope.evaluation.measurement import Arrays, Measurement
 from hrope.evaluation.plots import ReportFigure, panels
 from hrope.evaluation.rows import Flag, ResultRow, mark_without_axis
@@ -56,15 +55,21 @@ class HeadProducts(WindowMeasurement):
         return "cache"
 
     def zeros(self, subject: Subject) -> Arrays:
-        products, merge = np.zeros((*subject.attention_shape, SIZE, SIZE)), np.zeros(subject.attention_shape)
-        merges = {"total_merge": merge, "total_visible": merge, "merges": np.array(0)}
-        return {"total_products": products, "pairs": np.zeros(REACH)} | merges
+        shape = subject.attention_shape
+        return {
+            "total_products": np.zeros((*shape, SIZE, SIZE)),
+            "pairs": np.zeros(REACH),
+            "total_merge": np.zeros(shape),
+            "total_visible": np.zeros(shape),
+            "merges": np.array(0),
+        }
 
     def reader(self, subject: Subject, window: Window) -> WindowHooks:
         labels = labels_of(subject, window, self.axis)
         sites = choose_sites(subject, window, self.axis, "merge", 1)
         site = sites[0] if sites and subject.sees(self.axis) else None
-        sums, before = [], []
+        sums = []  # of each layer
+        before = []  # each layer's log attention across the site
 
         def layer(log_attention: Tensor) -> None:
             sums.append(head_products(log_attention, labels, subject.device, self.drop_first_token))
@@ -73,66 +78,64 @@ class HeadProducts(WindowMeasurement):
 
         def finish(outputs: WindowOutputs) -> Arrays:
             products, pairs = zip(*sums, strict=True)
-            arrays = {"total_products": np.stack(products), "pairs": np.max(pairs, axis=0)}
+            arrays = {
+                "total_products": np.stack(products),
+                "pairs": np.max(pairs, axis=0),
+                "merges": np.array(len(sites)),
+            }
             if site:
                 edited = Editor(subject, window, self.axis, outputs.cache).edited(site.at, [0], site.stop)
                 after = torch.cat([site.box(log_attention).clone() for log_attention in edited])
-                change, visible = visible_change(after, torch.stack(before)).sum(dim=(-2, -1)).cpu().numpy()
-                arrays |= {"total_merge": divide(change, visible, 0), "total_visible": visible > 0}
-            return arrays | {"merges": np.array(len(sites))}
+                arrays["total_merge"], arrays["total_visible"] = mean_change(after, torch.stack(before))
+            return arrays
 
         return WindowHooks(finish, layer)
 
 
 class Heads(AnalysisOfWells):
     name = "heads"
-    title, units = "Which layers and heads carry the effects?", {"": LOG_ATTENTION}
+    title = "Which layers and heads carry the effects?"
 
     def measurements(self, subject: Subject) -> list[Measurement]:
         return [HeadProducts(axis=self.axis, drop_first_token=self.well.first_token == "drop")]
 
-    def summarise(self, study: Study, groups: list[Group], pairs: list[Pair]) -> Iterator[ResultRow]:
-        for whole in groups:
-            for subject in whole.subjects:
-                group, data = whole.at_seeds([subject.seed]), study.data(subject, *self.measurements(subject))
-                curves, present = head_curves(data["total_products"], data["pairs"]), data["pairs"] > 0
-                curves[..., present.sum(axis=0) < self.well.min_documents] = np.nan
-                fitted, merged = present.any(axis=1), data["merges"] > 0
-                quantities = {
-                    "depth_within": (curves[..., :DEPTH_RANGE].mean(axis=-1), fitted),
-                    "u_min": (np.fmin.reduce(curves[..., : self.well.rules(group).fit_range], axis=-1), fitted),
-                    "merge": (divide(data["total_merge"], data["total_visible"]), merged),
-                }
-                for layer, head in np.ndindex(subject.attention_shape):
-                    for quantity, (values, documents) in quantities.items():
-                        estimate = Estimate(float(values[layer, head]), n_documents=int(documents.sum()))
-                        flags: tuple[Flag, ...] = (EXPLORATORY,)
-                        if quantity != "merge" and np.isnan(estimate.value):
-                            flags += (TOO_FEW_DOCUMENTS(self.well.min_documents),)
-                        row = ResultRow(group, quantity, estimate, head, flags=flags, single=True, layer=layer)
-                        yield from mark_without_axis([row], self.axis) if quantity == "merge" else [row]
+    def summarise(self, study: Study) -> Iterator[ResultRow]:
+        for group in study.groups:
+            for subject in group.subjects:
+                yield from self._rows(group.at_seeds([subject.seed]), study.data(subject, *self.measurements(subject)))
+
+    def _rows(self, run: Group, data: Arrays) -> Iterator[ResultRow]:
+        """Give each head's numbers for a group of one run."""
+        present = data["pairs"] > 0  # [documents, REACH]
+        curves = head_curves(data["total_products"], data["pairs"])
+        curves[..., present.sum(axis=0) < self.well.min_documents] = np.nan
+        for (layer, head), merge in np.ndenumerate(divide(data["total_merge"], data["total_visible"])):
+            row = partial(ResultRow, run, x=head, single=True, layer=layer)
+            curve = curves[layer, head]
+            lowest = np.fmin.reduce(curve[: self.well.last_fitted(run.first)])
+            for quantity, value in (("depth_within", curve[:DEPTH_RANGE].mean()), ("u_min", lowest)):
+                flags = (EXPLORATORY, TOO_FEW_DOCUMENTS(self.well.min_documents)) if np.isnan(value) else (EXPLORATORY,)
+                yield row(quantity, Estimate(value, n_documents=int(present.any(axis=1).sum())), flags=flags)
+            estimate = Estimate(merge, n_documents=np.count_nonzero(data["merges"]))
+            yield from mark_without_axis([row("merge", estimate, flags=(EXPLORATORY,))], self.axis)
 
     def figures(self, findings: Findings) -> Iterator[ReportFigure]:
+        by_run = findings.rows.groupby(["quantity", "corpus", "model", "run"])
         for quantity, name in _NAMES.items():
-            rows, maps = findings.rows[findings.rows["quantity"] == quantity], {}
+            maps = {}
             for group in findings.groups:
-                own = rows[
-                    (rows["run"] == group.first.name)
-                    & (rows["model"] == group.label)
-                    & (rows["corpus"] == group.corpus)
-                ]
-                if own["value"].fillna(0).any():
-                    maps[f"{group.corpus}: {group.label}"] = own.pivot(
-                        index="layer", columns="x", values="value"
-                    ).to_numpy(float)
-            if maps:
-                # The scale has a floor, so that values near zero stay pale.
-                limit = max(SMALL_DEPTH, *(np.nanmax(np.abs(values)) for values in maps.values()))
-                figure, axes = panels(list(maps), size=(3.3, 2.9))
-                for ax, values in zip(axes, maps.values(), strict=True):
-                    image = ax.imshow(values, cmap="RdBu_r", vmin=-limit, vmax=limit, aspect="auto", origin="lower")
-                    ax.set(xlabel="head", ylabel="layer")
-                    ax.locator_params(nbins="auto", integer=True, min_n_ticks=1)
-                figure.colorbar(image, ax=axes, label=name, aspect=25)
-                caption = f"The {name} of each head, at each model's first seed. It is exploratory."
-                yield ReportFigure(f"heads_{quantity}", caption, figure)
+                values = by_run.get_group((quantity, *group.key, group.first.name))["value"]
+                if values.fillna(0).any():
+                    maps[": ".join(group.key)] = values.to_numpy().reshape(group.first.attention_shape)
+            if not maps:
+                continue
+            # The scale has a floor, so that values near zero stay pale.
+            limit = max(SMALL_DEPTH, *(np.nanmax(abs(values)) for values in maps.values()))
+            figure, axes = panels(list(maps), size=(3.3, 2.9))
+            for ax, values in zip(axes, maps.values(), strict=True):
+                image = ax.imshow(values, cmap="RdBu_r", vmin=-limit, vmax=limit, aspect="auto", origin="lower")
+                ax.set(xlabel="head", ylabel="layer")
+                ax.locator_params(nbins="auto", integer=True, min_n_ticks=1)
+            figure.colorbar(image, ax=axes, label=name, aspect=25)
+            caption = f"The {name} of each head, at each model's first seed. It is exploratory."
+            yield ReportFigure(f"heads_{quantity}", caption, figure)

@@ -1,7 +1,11 @@
-"""What do a fake merge and a fake split do to the attention across that boundary?"""
+"""Edits of one boundary's displacement, with the words unchanged.
+
+`interventions` makes a fake merge and a fake split, and `dose` sets the displacement to 0, 1, 2 and so on. Both
+measure the change of a(i, j), the log of the mean attention, over the pairs of tokens across that boundary.
+"""
 
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Literal
 
@@ -11,34 +15,49 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from data_modules.heldout import Window
+from hrope.analyses.common import FirstWindows, rule_of
+from hrope.core.settings import Count
 from hrope.evaluation.analysis import LOG_ATTENTION, AxisAnalysis
 from hrope.evaluation.attention import WindowMeasurement, WindowOutputs, is_hidden, log_mean_attention, visible_change
 from hrope.evaluation.boundaries import Editor, choose_sites
 from hrope.evaluation.findings import Findings
-from hrope.evaluation.groups import Group, Pair
 from hrope.evaluation.measurement import Arrays, Measurement, Sample
-from hrope.evaluation.plots import ReportFigure, panels
+from hrope.evaluation.plots import ReportFigure, curves_by_corpus, panels
 from hrope.evaluation.rows import ResultRow, gap_rows, mark_without_axis, mean_rows
 from hrope.evaluation.study import Study
 from hrope.evaluation.verdicts import Question
 from hrope.model.capture import KVCache
 from hrope.model.subject import Subject
 from hrope.positions.edits import DISPLACEMENT_AFTER, Site
-from hrope.stats.intervals import Term
+from hrope.stats.intervals import Term, divide
+from hrope.stats.within import DEPTH_RANGE
 
-FORMS = ("", "_anchored", "_residual")
-_PASSAGE_TOKENS = 48
+FORMS = ("", "_anchored", "_residual")  # the endings of the quantities, in the order of `effects`
+_PASSAGE_TOKENS = 48  # on each side of the boundary
 _TITLES = {"": "effect of a {}", "_anchored": "anchored effect of a {}", "_true": "effect of a {} at true labels"}
 
 
-def effects(after: Tensor, before: Tensor, site: Site) -> Tensor:
-    """Raw, anchored and residual, from a(i, j) before an edit, and after it in the rows from `site.at` on.
+def mean_change(after: Tensor, before: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    """Return the mean change of log attention [..., queries, keys] over the pairs that are visible both times.
 
-    The result is empty if no pair across the site is visible both times.
+    The second array says whether there is any such pair. Where there is none, the mean is 0.
+    """
+    change, visible = visible_change(after, before).sum(dim=(-2, -1)).cpu().numpy()
+    return divide(change, visible, 0), visible > 0
+
+
+def effects(after: Tensor, before: Tensor, site: Site) -> Tensor:
+    """Return an edit's raw, anchored and residual effect, or nothing if no pair across the site is visible both times.
+
+    `before` is the whole a(i, j), and `after` has the rows from `site.at` on. The raw effect is the mean change across
+    the site. The anchored one subtracts the change within the later part, and the residual one subtracts the change of
+    a straight line against token distance.
     """
     change, visible = visible_change(torch.cat((before[: site.at], after)), before).tril(-1)
-    later_change, later_visible = change[site.at :], visible[site.at :]
-    if not (share := site.across(later_visible)):
+    later_change = change[site.at :]
+    later_visible = visible[site.at :]
+    share = site.across(later_visible)
+    if not share:
         return torch.empty(0)
     raw = site.across(later_change) / share
     within = site.within(later_change) / site.within(later_visible)
@@ -51,19 +70,29 @@ def effects(after: Tensor, before: Tensor, site: Site) -> Tensor:
     return torch.stack((raw, raw - within, raw - line))
 
 
-class EditEffects(WindowMeasurement):
+class Edits(WindowMeasurement):
+    """A measurement that edits up to `boundaries` places in each window.
+
+    No edit reaches a model that lacks the axis. Such a model is not run, and each of its effects is 0.
+    """
+
     axis: str
     boundaries: int
 
     def needs(self, subject: Subject) -> Literal["cache"] | None:
-        return "cache" if subject.sees(self.axis) else None  # then no edit reaches the model, and each effect is 0
+        return "cache" if subject.sees(self.axis) else None
+
+
+class EditEffects(Edits):
+    """The summed `effects` of the merges and of the splits, and the number of each."""
 
     def zeros(self, subject: Subject) -> Arrays:
         counts = {f"{kind}_count": np.array(0) for kind in DISPLACEMENT_AFTER}
         return {kind: np.zeros(len(FORMS)) for kind in DISPLACEMENT_AFTER} | counts
 
     def read(self, subject: Subject, outputs: WindowOutputs) -> Arrays:
-        arrays, editor = self.zeros(subject), Editor(subject, outputs.window, self.axis, outputs.cache)
+        arrays = self.zeros(subject)
+        editor = Editor(subject, outputs.window, self.axis, outputs.cache)
         for kind, displacement in DISPLACEMENT_AFTER.items():
             for site in choose_sites(subject, outputs.window, self.axis, kind, self.boundaries):
                 found = torch.zeros(len(FORMS))
@@ -84,7 +113,7 @@ class TrueEditEffects(EditEffects):
 
 
 class Passage(Measurement):
-    """The first boundary that can be merged, with a(i, j) around it before and after."""
+    """a(i, j) around the first boundary that can be merged, before the merge and after it. Hidden pairs are NaN."""
 
     axis: str
 
@@ -99,15 +128,14 @@ class Passage(Measurement):
         return [first_passage]
 
     def _measure(self, subject: Subject, window: Window, site: Site) -> Arrays:
-        start, stop = max(site.start, site.at - _PASSAGE_TOKENS), min(site.stop, site.at + _PASSAGE_TOKENS)
-        editor = Editor(subject, window, self.axis, cache := KVCache(), stop)
+        start = max(site.start, site.at - _PASSAGE_TOKENS)
+        cache = KVCache()
+        editor = Editor(subject, window, self.axis, cache, min(site.stop, site.at + _PASSAGE_TOKENS))
         before = log_mean_attention(subject.log_attention_by_layer(editor.tokens, editor.coords[None], 0, cache))[0]
         after = torch.cat((before[: site.at], next(editor.log_attention(site.at, [0]))[0]))
-        return {
-            "before": before.masked_fill(is_hidden(before), np.nan)[start:, start:].cpu().numpy(),
-            "after": after.masked_fill(is_hidden(after), np.nan)[start:, start:].cpu().numpy(),
-            "at": np.array([site.at - start]),
-        }
+        both = torch.stack((before, after))[:, start:, start:]
+        shown = both.masked_fill(is_hidden(both), np.nan).cpu().numpy()
+        return {"before": shown[0], "after": shown[1], "at": np.array([site.at - start])}
 
 
 class Interventions(AxisAnalysis):
@@ -119,8 +147,11 @@ class Interventions(AxisAnalysis):
         Question("Does a merge raise attention more than in the control?", "merge_true_gap", "above", main=False),
     )
     titles = {kind + ending: words.format(kind) for kind in DISPLACEMENT_AFTER for ending, words in _TITLES.items()}
-    units, table = {"": LOG_ATTENTION}, ("merge", "split", "merge_anchored", "split_anchored")
-    main, compared, effects = ("merge", "merge_true_gap"), "split|(merge|split)(_true)?_gap", ("merge", "split")
+    units = {"": LOG_ATTENTION}
+    table = ("merge", "split", "merge_anchored", "split_anchored")
+    main = ("merge", "merge_true_gap")
+    compared = "split|(merge|split)(_true)?_gap"
+    effects = ("merge", "split")
     terms = {
         "Merge, split": "Two neighbouring paragraphs get one label, or one paragraph gets two, and the words stay. The "
         "effect is the change of log attention across that place. "
@@ -130,37 +161,39 @@ class Interventions(AxisAnalysis):
     boundaries: PositiveInt = 1  # how many merges, and how many splits, are made in each window
 
     def measurements(self, subject: Subject) -> list[Measurement]:
-        passage = [Passage(axis=self.axis)] if subject.sees(self.axis) else []
-        return [self._edits(subject, False), *[self._edits(subject, True)] * self._takes_true(subject), *passage]
+        measurements: list[Measurement] = [self._edits(subject, False)]
+        if self._takes_true_labels(subject):
+            measurements.append(self._edits(subject, True))
+        if subject.sees(self.axis):
+            measurements.append(Passage(axis=self.axis))
+        return measurements
 
-    def _takes_true(self, subject: Subject) -> bool:
+    def _takes_true_labels(self, subject: Subject) -> bool:
         return subject.sees(self.axis) and self.axis in subject.corpus.info.segment_axes
 
-    def _edits(self, subject: Subject, true: bool) -> EditEffects:
-        differs = true and subject.description.settings.get(f"model.axes.{self.axis}.rule") != "real"
-        return (TrueEditEffects if differs else EditEffects)(axis=self.axis, boundaries=self.boundaries)
+    def _edits(self, subject: Subject, true_labels: bool) -> EditEffects:
+        if true_labels and rule_of(subject, self.axis) != "real":
+            return TrueEditEffects(**self.model_dump())
+        return EditEffects(**self.model_dump())
 
-    def summarise(self, study: Study, groups: list[Group], pairs: list[Pair]) -> Iterator[ResultRow]:
-        def terms(kind: str, form: int, true: bool, subject: Subject) -> list[Term]:
-            data = study.data(subject, self._edits(subject, true))
+    def summarise(self, study: Study) -> Iterator[ResultRow]:
+        for kind in DISPLACEMENT_AFTER:
+            for form, ending in enumerate(FORMS):
+                yield from self._rows(study, kind + ending, kind, form, true_labels=False)
+            yield from self._rows(study.where(self._takes_true_labels), f"{kind}_true", kind, 0, true_labels=True)
+
+    def _rows(self, study: Study, quantity: str, kind: str, form: int, true_labels: bool) -> Iterator[ResultRow]:
+        """Give each group's mean effect of one kind of edit in one of its `FORMS`, and each pair's gap."""
+
+        def terms(subject: Subject) -> list[Term]:
+            data = study.data(subject, self._edits(subject, true_labels))
             return [Term(data[kind][:, form], data[f"{kind}_count"])]
 
-        fed = [group for group in groups if self._takes_true(group.first)]
-        both_fed = [
-            pair for pair in pairs if self._takes_true(pair.model.first) and self._takes_true(pair.control.first)
-        ]
-        for kind in DISPLACEMENT_AFTER:
-            for form, suffix in enumerate(FORMS):
-                own = partial(terms, kind, form, False)
-                rows = (
-                    *mean_rows(study, groups, kind + suffix, own),
-                    *gap_rows(study, pairs, f"{kind}{suffix}_gap", own),
-                )
-                yield from mark_without_axis(rows, self.axis)
-            yield from mean_rows(study, fed, f"{kind}_true", partial(terms, kind, 0, True))
-            yield from gap_rows(study, both_fed, f"{kind}_true_gap", partial(terms, kind, 0, True))
+        yield from mark_without_axis(mean_rows(study, study.groups, quantity, terms), self.axis)
+        yield from mark_without_axis(gap_rows(study, study.pairs, f"{quantity}_gap", terms), self.axis)
 
     def figures(self, findings: Findings) -> Iterator[ReportFigure]:
+        """Show the passage of the first model that has one."""
         for group in findings.groups:
             if group.first.sees(self.axis) and (data := findings.study.data(group.first, Passage(axis=self.axis))):
                 yield _passage_figure(data, f"{group.corpus}: {group.label}")
@@ -168,8 +201,8 @@ class Interventions(AxisAnalysis):
 
 
 def _passage_figure(data: Arrays, title: str) -> ReportFigure:
-    at, future = int(data["at"][0]), np.triu(np.ones_like(data["before"], dtype=bool))
-    before, after = (np.ma.array(data[key], mask=future | np.isnan(data[key])) for key in ("before", "after"))
+    key_is_earlier = np.tri(len(data["before"]), k=-1)
+    before, after = np.ma.masked_invalid(np.where(key_is_earlier, [data["before"], data["after"]], np.nan))
     figure, axes = panels(["before the merge", "after the merge", "after less before"], size=(3.6, 3.1))
     low, high = np.quantile(before.compressed(), [0.01, 0.99])
     for ax, values in zip(axes, (before, after), strict=False):
@@ -178,9 +211,67 @@ def _passage_figure(data: Arrays, title: str) -> ReportFigure:
     limit = float(np.abs(after - before).max()) or 1.0
     image = axes[2].imshow(after - before, cmap="RdBu_r", vmin=-limit, vmax=limit)
     figure.colorbar(image, ax=axes[2], label="change", shrink=0.85)
+    edge = data["at"][0] - 0.5
     for ax in axes:
-        ax.plot([-0.5, at - 0.5, at - 0.5], [at - 0.5, at - 0.5, len(before) - 0.5], color="black", linewidth=0.8)
+        ax.plot([-0.5, edge, edge], [edge, edge, len(before) - 0.5], color="black", linewidth=0.8)
         ax.set(xlabel="key token", ylabel="query token")
     figure.suptitle(textwrap.shorten(title, 140))
-    caption = "One passage. The box holds the pairs across the boundary that is merged."
-    return ReportFigure("passage", caption, figure)
+    return ReportFigure("passage", "One passage. The box holds the pairs across the boundary that is merged.", figure)
+
+
+class DoseResponse(Edits, FirstWindows):
+    """At each displacement up to `displacements`, the summed change from displacement 0 and the number of edits."""
+
+    displacements: int
+
+    def zeros(self, subject: Subject) -> Arrays:
+        return dict.fromkeys(("sums", "counts"), np.zeros(self.displacements + 1))
+
+    def read(self, subject: Subject, outputs: WindowOutputs) -> Arrays:
+        doses = list(range(self.displacements + 1))
+        sums, counts = np.zeros((2, len(doses)))
+        sites = choose_sites(subject, outputs.window, self.axis, "merge", self.boundaries)
+        if not subject.sees(self.axis):
+            return {"sums": sums, "counts": counts + len(sites)}
+        for site in sites:
+            editor = Editor(subject, outputs.window, self.axis, outputs.cache, site.stop)
+            boxes = torch.cat([site.box(batch) for batch in editor.log_attention(site.at, doses)])
+            change, is_visible = mean_change(boxes, boxes[0])
+            sums += change
+            counts += is_visible
+        return {"sums": sums, "counts": counts}
+
+
+class Dose(AxisAnalysis):
+    name = "dose"
+    title = "What does the displacement alone do?"
+    questions = (Question("Does displacement alone lower attention to the same tokens?", "dose_depth", "below"),)
+    titles = {"dose_depth": "dose curve's depth"}
+    units = {"": LOG_ATTENTION}
+    terms = {"Dose curve": "One boundary's displacement is set to 0, 1, 2 and so on. Its depth is the mean at 1 to 3."}
+
+    boundaries: PositiveInt = 1  # that are edited in each window
+    displacements: Count = 12  # the largest that is set
+    windows: PositiveInt | None = 1  # of each document; None: all that max_windows allows
+
+    def measurements(self, subject: Subject) -> list[Measurement]:
+        return [DoseResponse(**self.model_dump())]
+
+    def summarise(self, study: Study) -> Iterator[ResultRow]:
+        def terms(doses: Sequence[int], subject: Subject) -> list[Term]:
+            data = study.data(subject, *self.measurements(subject))
+            return [Term(data["sums"][:, dose], data["counts"][:, dose], 1 / len(doses)) for dose in doses]
+
+        rows: list[ResultRow] = []
+        for dose in range(self.displacements + 1):
+            rows += mean_rows(study, study.groups, "dose", partial(terms, [dose]), dose)
+        rows += mean_rows(study, study.groups, "dose_depth", partial(terms, range(1, 1 + DEPTH_RANGE)))
+        return mark_without_axis(rows, self.axis)
+
+    def figures(self, findings: Findings) -> Iterator[ReportFigure]:
+        rows = findings.plotted("dose")
+        if len(rows):
+            x_label = f"{self.axis} displacement, as set"
+            figure, _ = curves_by_corpus(rows, findings.palette, x_label, "change of log attention")
+            caption = "The same pairs of tokens across one boundary, with only the displacement changed."
+            yield ReportFigure("dose", caption, figure)

@@ -1,17 +1,19 @@
-"""What happens to the loss beyond the training context, as the model is and with its positions stretched?"""
+"""Texts beyond the training context: the loss on them (`length`), and how far back a model copies (`retrieval`)."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import product
-from typing import get_args
+from typing import Annotated, ClassVar, get_args
 
 import numpy as np
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from data_modules.heldout import HeldOutDocument, Window
+from data_modules.store.stream import TokenStream, join_paragraphs
+from hrope.analyses.common import restarts
 from hrope.core.settings import Count
 from hrope.encodings.extension import Scaling, extended
 from hrope.evaluation.analysis import NATS, Analysis
@@ -19,8 +21,8 @@ from hrope.evaluation.findings import Findings
 from hrope.evaluation.groups import Group, Pair
 from hrope.evaluation.measurement import Arrays, Measurement, PerDocument
 from hrope.evaluation.plots import ReportFigure, quantity_figure
-from hrope.evaluation.reach import attempt, without_faulty
-from hrope.evaluation.rows import Flag, ResultRow, Terms, caveat, gap_rows, mean_rows
+from hrope.evaluation.reach import attempt, long_losses, without_faulty
+from hrope.evaluation.rows import Flag, ResultRow, caveat, gap_rows, mean_rows
 from hrope.evaluation.study import Study
 from hrope.evaluation.verdicts import gap_question
 from hrope.model.subject import Subject
@@ -30,86 +32,98 @@ from hrope.stats.intervals import Estimate, Term
 NOT_STRETCHED = Flag("not_stretched", "its encoding does not allow {}")
 TOO_SHORT = caveat("too_short", "no held-out document is long enough")
 _BINS_PER_CONTEXT = 4
+_STRETCHES = 6  # between the two copies of a span; each is twice as long as the one before
+# The ways to read a longer text, by the ending of their quantities.
+_WAYS = {"": "unchanged positions", "_interpolated": "interpolation", "_ntk": "NTK scaling", "_yarn": "YaRN"}
 
-Reading = tuple[Tensor, Scaling | None]  # the coordinates that a model is fed, and any scaling of its frequencies
-
-
-def growing_axes(subject: Subject) -> list[str]:
-    """The axes whose coordinates grow with a text. A nested index restarts instead."""
-    settings = subject.description.settings
-    nested = ("sentence", "token") if settings.get("model.indexing") == "nested" else ()
-    return [a for a in subject.axes if a not in nested or settings.get(f"model.axes.{a}.rule") == "reading_order"]
+# For one model, the sums, the counts and the faults [documents, columns] that a result is about.
+Columns = Callable[[Subject], list[np.ndarray]]
 
 
-def interpolated(subject: Subject, coords: Tensor) -> Tensor:
+def _allows(way: str, subject: Subject) -> bool:
+    if way == "_interpolated":
+        return subject.traits.interpolates
+    return not way or subject.traits.is_scalable
+
+
+def _interpolated(subject: Subject, coords: Tensor) -> Tensor:
     """Shrink the growing coordinates that may be fractions, so that a text spans what a training window would."""
     scale = min(1.0, (subject.context - 1) / (len(coords) - 1))
-    shrunk = {*growing_axes(subject)} & {*subject.traits.continuous_axes}
+    shrunk = [axis for axis in subject.traits.continuous_axes if not restarts(subject, axis)]
     return coords * torch.tensor([scale if axis in shrunk else 1.0 for axis in subject.axes])
 
 
+def _rows(
+    study: Study, groups: list[Group], pairs: list[Pair], quantity: str, columns: Columns, x: float | None = None
+) -> Iterator[ResultRow]:
+    """Give each group's mean and each pair's gap, or the cause: a model has a fault, or no text is long enough."""
+
+    def terms(subject: Subject) -> list[Term]:
+        sums, counts, _ = columns(subject)
+        return [Term(sums.sum(axis=1), counts.sum(axis=1))]
+
+    def fault(subject: Subject) -> int:
+        return int(columns(subject)[2].max(initial=0))
+
+    rows = [*mean_rows(study, groups, quantity, terms, x), *gap_rows(study, pairs, f"{quantity}_gap", terms)]
+    for row in without_faulty(study, rows, fault):
+        yield row if row.estimate.n_documents or row.status else replace(row, flags=(TOO_SHORT,))
+
+
+def _training_lengths(findings: Findings, less: int = 0) -> set[tuple[str, int]]:
+    """By corpus, where to mark the training lengths on an x axis that leaves out `less` tokens of a text."""
+    return {
+        (group.corpus, group.first.training_context - less) for group in findings.groups if group.first.training_context
+    }
+
+
 class LossByPosition(PerDocument):
-    """The loss in bins of position. Only documents that fill the whole length count, so every bin sees the same."""
+    """The loss by [way, bin of position]. Only documents that fill the whole length count, so all bins share them."""
+
+    ways: ClassVar[tuple[str, str]] = ("", "_interpolated")
 
     factor: int
 
-    def readings(self, subject: Subject, window: Window) -> Iterator[Reading]:
-        """One for each row of the arrays: as the model is, and with interpolation."""
-        yield window.coords, None
-        if subject.traits.interpolates:
-            yield interpolated(subject, window.coords), None
-
-    def losses(self, subject: Subject, tokens: Tensor, reading: Reading, stop: int) -> tuple[Tensor, int]:
-        """The losses of the first `stop` tokens, and any fault."""
-        coords, scaling = reading
-
-        def compute(model: Subject) -> Tensor:
-            with _scaled(model, scaling, self.factor) if scaling else nullcontext():
-                return model.token_losses(tokens[:stop], coords[:stop])
-
-        return attempt(subject, stop, compute)
+    def losses(self, row: int, window: Window, stop: int, subject: Subject) -> Tensor:
+        """Return the losses of the window's first `stop` tokens, read in the way `ways[row]`."""
+        coords = _interpolated(subject, window.coords) if row else window.coords
+        return subject.token_losses(window.tokens[:stop], coords[:stop])
 
     def measure(self, subject: Subject, document: HeldOutDocument) -> Arrays:
-        length, bins = self.factor * subject.context, self.factor * _BINS_PER_CONTEXT
+        length = self.factor * subject.context
+        bins = self.factor * _BINS_PER_CONTEXT
         sums, counts, faults = np.zeros((3, 2, bins))
         text = document.split.document(document.index, length)
         if len(text) == length:
-            window, place = subject.window(text, document.name, 0, length), np.arange(length) * bins // length
-            for row, reading in enumerate(self.readings(subject, window)):
+            window = subject.window(text, document.name, 0, length)
+            bin_of_token = np.arange(length) * bins // length
+            for row, way in enumerate(self.ways):
+                if not _allows(way, subject):
+                    continue
                 for last in reversed(range(bins)):  # drop bins from the end until the model takes the text
-                    stop = int((place <= last).sum())
-                    losses, faults[row, last] = self.losses(subject, window.tokens, reading, stop)
+                    stop = int((bin_of_token <= last).sum())
+                    losses, faults[row, last] = attempt(subject, stop, partial(self.losses, row, window, stop))
                     if not faults[row, last]:
-                        sums[row] = np.bincount(place[1:stop], losses.cpu().numpy(), bins)
-                        counts[row] = np.bincount(place[1:stop], None, bins)
+                        sums[row] = np.bincount(bin_of_token[1:stop], losses.cpu().numpy(), bins)
+                        counts[row] = np.bincount(bin_of_token[1:stop], None, bins)
                         break
         return {"sums": sums, "counts": counts, "faults": faults}
 
 
 class ScaledLossByPosition(LossByPosition):
-    """Its two rows are under NTK-aware scaling and under YaRN."""
+    """The same losses with the rotary frequencies scaled, and the coordinates unchanged."""
 
-    def readings(self, subject: Subject, window: Window) -> Iterator[Reading]:
-        return ((window.coords, scaling) for scaling in get_args(Scaling))
+    ways = ("_ntk", "_yarn")
 
-
-def _scaled(run: Subject, scaling: Scaling, factor: int) -> AbstractContextManager[None]:
-    assert isinstance(run, Run)
-    spans = {axis: run.context * run.labeller.density(axis) for axis in growing_axes(run)}
-    return extended(map(run.model.encoding, range(run.attention_shape[0])), scaling, factor, spans)
-
-
-# By the ending of its quantities, each way to read a longer text: its measurement, its row there, and its name.
-_WAYS = {
-    "": (LossByPosition, 0, "unchanged positions"),
-    "_interpolated": (LossByPosition, 1, "interpolation"),
-    "_ntk": (ScaledLossByPosition, 0, "NTK scaling"),
-    "_yarn": (ScaledLossByPosition, 1, "YaRN"),
-}
+    def losses(self, row: int, window: Window, stop: int, run: Subject) -> Tensor:
+        assert isinstance(run, Run)
+        spans = {axis: run.context * run.labeller.density(axis) for axis in run.axes if not restarts(run, axis)}
+        encodings = map(run.model.encoding, range(run.attention_shape[0]))
+        with extended(encodings, get_args(Scaling)[row], self.factor, spans):
+            return super().losses(0, window, stop, run)
 
 
-def _allows(subject: Subject, way: str) -> bool:
-    return {"": True, "_interpolated": subject.traits.interpolates}.get(way, subject.traits.is_scalable)
+_KINDS = (LossByPosition, ScaledLossByPosition)
 
 
 class Length(Analysis):
@@ -119,11 +133,15 @@ class Length(Analysis):
         gap_question("Beyond the training length, is the loss below the control's?", "loss_beyond", "below"),
         *(
             gap_question(f"With {name}, is that loss below the control's?", f"loss_beyond{way}", "below")
-            for way, (*_, name) in list(_WAYS.items())[1:]
+            for way, name in _WAYS.items()
+            if way
         ),
     )
-    titles = {f"loss_beyond{way}": f"loss with {name}" for way, (*_, name) in _WAYS.items()}
-    units, table, main, compared = {"": NATS}, tuple(titles), ("loss_beyond",), "loss_beyond.*_gap"
+    titles = {f"loss_beyond{way}": f"loss with {name}" for way, name in _WAYS.items()}
+    units = {"": NATS}
+    table = tuple(titles)
+    main = ("loss_beyond",)
+    compared = "loss_beyond.*_gap"
     terms = {
         "Interpolation": "The coordinates are shrunk, so that a long text spans what a training window did.",
         "NTK scaling, YaRN": "The slow rotary frequencies are lowered instead, and the fast ones stay as they are.",
@@ -132,57 +150,132 @@ class Length(Analysis):
     factor: Count = 4  # the length that is measured, in training contexts
 
     def why_not_applicable(self, subject: Subject) -> str | None:
-        unknown = None if subject.training_context else "The context that this model was trained on is not known."
-        return super().why_not_applicable(subject) or unknown
+        if subject.has_corpus and not subject.training_context:
+            return "The context that this model was trained on is not known."
+        return super().why_not_applicable(subject)
 
     def measurements(self, subject: Subject) -> list[Measurement]:
-        return [kind(factor=self.factor) for way, (kind, row, _) in _WAYS.items() if row == 0 and _allows(subject, way)]
+        return [kind(factor=self.factor) for kind in _KINDS if _allows(kind.ways[0], subject)]
 
-    def summarise(self, study: Study, groups: list[Group], pairs: list[Pair]) -> Iterator[ResultRow]:
-        def terms(way: str, bins: slice, subject: Subject) -> list[Term]:
-            kind, row, _ = _WAYS[way]
+    def summarise(self, study: Study) -> Iterator[ResultRow]:
+        def columns(kind: type[LossByPosition], row: int, bins: slice, subject: Subject) -> list[np.ndarray]:
             data = study.data(subject, kind(factor=self.factor))
-            return [Term(*(data[key][:, row, bins].sum(axis=1) for key in ("sums", "counts")))]
+            return [data[key][:, row, bins] for key in ("sums", "counts", "faults")]
 
-        def fault(way: str, bins: slice, subject: Subject) -> int:
-            kind, row, _ = _WAYS[way]
-            return int(study.data(subject, kind(factor=self.factor))["faults"][:, row, bins].max(initial=0))
-
-        for way in _WAYS:
-            able = [group for group in groups if _allows(group.first, way)]
-            for group, place in product(able, range(self.factor * _BINS_PER_CONTEXT)):
-                end, in_bin = (place + 1) * group.first.context / _BINS_PER_CONTEXT, slice(place, place + 1)
-                rows = mean_rows(study, [group], f"loss{way}", partial(terms, way, in_bin), x=end)
-                yield from explain_missing(study, rows, partial(fault, way, in_bin))
-            both = [pair for pair in pairs if _allows(pair.model.first, way) and _allows(pair.control.first, way)]
-            beyond = slice(_BINS_PER_CONTEXT, None)
-            rows = overall_rows(study, able, both, f"loss_beyond{way}", partial(terms, way, beyond))
-            yield from explain_missing(study, rows, partial(fault, way, beyond))
-            for group in (group for group in groups if group not in able):
-                flags = (NOT_STRETCHED(_WAYS[way][2]),)
-                yield ResultRow(group, f"loss_beyond{way}", Estimate(), status="not_applicable", flags=flags)
+        for kind, row in product(_KINDS, range(2)):
+            way = kind.ways[row]
+            able = study.where(partial(_allows, way))
+            for group, index in product(able.groups, range(self.factor * _BINS_PER_CONTEXT)):
+                end = (index + 1) * group.first.context / _BINS_PER_CONTEXT
+                in_bin = partial(columns, kind, row, slice(index, index + 1))
+                yield from _rows(study, [group], [], f"loss{way}", in_bin, end)
+            beyond = partial(columns, kind, row, slice(_BINS_PER_CONTEXT, None))
+            yield from _rows(study, able.groups, able.pairs, f"loss_beyond{way}", beyond)
+            for group in study.groups:
+                if group not in able.groups:
+                    yield ResultRow(group, f"loss_beyond{way}", Estimate()).withheld(NOT_STRETCHED(_WAYS[way]))
 
     def figures(self, findings: Findings) -> Iterator[ReportFigure]:
-        caption = "Loss by position, out to a multiple of the training length."
-        labels = "position (end of bin)", {f"loss{way}": f"loss with {name}" for way, (*_, name) in _WAYS.items()}
-        marks = training_lengths(findings.groups)
-        return quantity_figure("length", caption, findings.pooled(), findings.palette, *labels, training_lengths=marks)
+        return quantity_figure(
+            "length",
+            "Loss by position, out to a multiple of the training length.",
+            findings.pooled(),
+            findings.palette,
+            "position (end of bin)",
+            {f"loss{way}": f"loss with {name}" for way, name in _WAYS.items()},
+            training_lengths=_training_lengths(findings),
+        )
 
 
-def overall_rows(
-    study: Study, groups: list[Group], pairs: list[Pair], quantity: str, terms: Terms
-) -> Iterator[ResultRow]:
-    """One number for each group, and its gap for each pair."""
-    yield from mean_rows(study, groups, quantity, terms)
-    yield from gap_rows(study, pairs, f"{quantity}_gap", terms)
+class RepeatSavings(PerDocument):
+    """The loss saved on a span's second copy, by [way, stretch of the document's opening between the copies].
+
+    The saving is against a text with a decoy in place of the first copy. Span and decoy open two later paragraphs.
+    """
+
+    span: int
+    stretches: tuple[int, ...]
+
+    def measure(self, subject: Subject, document: HeldOutDocument) -> Arrays:
+        text = document.load_whole()
+        starts = text.paragraph_starts
+        saved, counts, faults = np.zeros((3, 2, len(self.stretches)))
+        later = starts[(starts >= max(self.stretches)) & (np.diff(starts, append=len(text)) >= self.span)]
+        if len(later) >= 2:
+            span, decoy = (text.span(start, start + self.span) for start in later[[0, -1]])
+            for column, stretch in enumerate(self.stretches):
+                rest = [text.span(0, stretch), span] if stretch else [span]
+                after_decoy = self._losses(subject, [decoy, *rest], document.name)
+                for row, (loss, fault) in enumerate(self._losses(subject, [span, *rest], document.name)):
+                    decoy_loss, decoy_fault = after_decoy[row]
+                    faults[row, column] = max(decoy_fault, fault)
+                    if not faults[row, column]:
+                        saved[row, column] = decoy_loss - loss
+                        counts[row, column] = 1
+        return {"saved": saved, "counts": counts, "faults": faults}
+
+    def _losses(self, subject: Subject, parts: list[TokenStream], name: str) -> list[tuple[float, int]]:
+        """Return each way's fault and mean loss on the last part, less its first token, which nothing announces."""
+        text = join_paragraphs(parts)
+        window = subject.window(text, name, 0, len(text))
+        found = [long_losses(subject, window.tokens, window.coords)]
+        if subject.training_context and subject.traits.interpolates:
+            if len(text) <= subject.training_context:
+                found.append(found[0])
+            else:
+                found.append(long_losses(subject, window.tokens, _interpolated(subject, window.coords)))
+        return [(losses[1 - self.span :].mean().item(), fault) for losses, fault in found]
 
 
-def explain_missing(study: Study, rows: Iterable[ResultRow], fault_of: Callable[[Subject], int]) -> Iterator[ResultRow]:
-    """Say where a model has a fault, or no document is long enough."""
-    for row in without_faulty(study, rows, fault_of):
-        yield row if row.estimate.n_documents or row.status else replace(row, flags=(TOO_SHORT,))
+class Retrieval(Analysis):
+    name = "retrieval"
+    title = "How well does each model retrieve a span that it has seen?"
+    questions = (
+        gap_question("Within the training length, is retrieval better than the control's?", "saved_near", "above"),
+        gap_question("Beyond the training length, is retrieval better than the control's?", "saved_far", "above"),
+    )
+    titles = {"saved_near": "loss saved nearby", "saved_far": "loss saved far back"}
+    units = {"": NATS}
+    table = main = tuple(titles)
+    compared = ".*_gap"
+    terms = {"Retrieval": "The loss that a model saves on a span of text because it has seen that span before."}
 
+    span: Annotated[int, Field(ge=2)] = 32  # the number of tokens that are repeated
+    factor: Annotated[float, Field(gt=0, le=1000)] = 2  # the longest stretch between the two copies, in contexts
 
-def training_lengths(groups: list[Group], less: int = 0) -> set[tuple[str, int]]:
-    """By corpus, where to mark the training lengths on an axis that leaves out `less` tokens of a text."""
-    return {(group.corpus, group.first.training_context - less) for group in groups if group.first.training_context}
+    def _stretches(self, subject: Subject) -> list[int]:
+        return sorted({0, *(int(self.factor * subject.context) // 2**step for step in range(_STRETCHES))})
+
+    def measurements(self, subject: Subject) -> list[Measurement]:
+        return [RepeatSavings(span=self.span, stretches=tuple(self._stretches(subject)))]
+
+    def summarise(self, study: Study) -> Iterator[ResultRow]:
+        def columns(row: int, chosen: list[int] | list[bool], subject: Subject) -> list[np.ndarray]:
+            data = study.data(subject, *self.measurements(subject))
+            return [data[key][:, row, chosen] for key in ("saved", "counts", "faults")]
+
+        def by_reach(far: bool, subject: Subject) -> list[np.ndarray]:
+            chosen = [(stretch + 2 * self.span > subject.context) == far for stretch in self._stretches(subject)]
+            return columns(0, chosen, subject)
+
+        for group in study.groups:
+            interpolates = group.first.training_context and group.first.traits.interpolates
+            for row, quantity in enumerate(["saved", "saved_interpolated"] if interpolates else ["saved"]):
+                for column, stretch in enumerate(self._stretches(group.first)):
+                    yield from _rows(study, [group], [], quantity, partial(columns, row, [column]), stretch)
+
+        trained = [group for group in study.groups if group.first.training_context]
+        yield from _rows(study, trained, study.pairs, "saved_near", partial(by_reach, False))
+        yield from _rows(study, trained, study.pairs, "saved_far", partial(by_reach, True))
+
+    def figures(self, findings: Findings) -> Iterator[ReportFigure]:
+        return quantity_figure(
+            "retrieval",
+            "The loss saved on a repeated span, against a context with another span in place of the first copy.",
+            findings.pooled(),
+            findings.palette,
+            "tokens between the copies",
+            {"saved": "saved, nats a token", "saved_interpolated": "saved, with interpolation"},
+            baseline=0,
+            training_lengths=_training_lengths(findings, less=2 * self.span),
+        )

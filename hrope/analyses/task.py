@@ -11,10 +11,10 @@ from torch import Tensor
 
 from data_modules.tasks.example import as_arrays
 from data_modules.tasks.examples import SIZES
-from hrope.analyses.well.flags import control_flags
+from hrope.analyses.common import control_flags
 from hrope.evaluation.analysis import Analysis
 from hrope.evaluation.findings import Findings
-from hrope.evaluation.groups import Group, Pair
+from hrope.evaluation.groups import Group
 from hrope.evaluation.measurement import Arrays, Measurement, Sample
 from hrope.evaluation.plots import ReportFigure, draw_curves, panels
 from hrope.evaluation.reach import attempt, without_faulty
@@ -27,11 +27,20 @@ from hrope.runs.task_run import TaskRun
 from hrope.stats.intervals import Term, as_share
 
 _TOKENS_AT_ONCE = 4096
-_BY_SIZE = "accuracy", "exact_match", "accuracy_minus_chance", "chance"
+_SCORES = ("accuracy", "exact_match")
+# Each table's name and title, whether it shows single runs, and its quantities.
+_TABLES = (
+    ("task", "Each model's values", False, (*_SCORES, "chance")),
+    ("task_seeds", "Each seed's accuracy", True, ("accuracy",)),
+)
 
 
 class TaskAnswers(Measurement):
-    """For each size and example, how many answer tokens the model gets right, given the true tokens before each."""
+    """Counts of answer tokens as [size, 3, example], and each size's fault.
+
+    The three counts are the tokens that the model gets right, given the true tokens before each; the tokens that the
+    commonest answer gets right; and all answer tokens.
+    """
 
     def parts(self, subject: Subject, sample: Sample) -> list[Callable[[], Arrays]]:
         return [partial(self._measure, subject, sample, size) for size in SIZES]
@@ -39,30 +48,44 @@ class TaskAnswers(Measurement):
     @torch.no_grad()
     def _measure(self, run: Subject, sample: Sample, size: int) -> Arrays:
         assert isinstance(run, TaskRun)
-        named = [(run.corpus.example(d.name, size), (d.name, size)) for d in sample.documents(run)]
-        at_once, guess, counts = max(1, _TOKENS_AT_ONCE // run.corpus.longest(size)), run.corpus.guess(size), []
+        named = [(run.corpus.example(each.name, size), (each.name, size)) for each in sample.documents(run)]
+        at_once = max(1, _TOKENS_AT_ONCE // run.corpus.longest(size))
+        guess = run.corpus.guess(size)
+        counts = []
         for first in range(0, len(named), at_once):
             tokens, coords, targets = map(torch.from_numpy, as_arrays(named[first : first + at_once], run.labeller))
-            logits, fault = attempt(run, tokens.shape[1] if size > 1 else 0, partial(_logits, tokens, coords, targets))
+            length = tokens.shape[1] if size > 1 else 0  # at the training size, an error is a bug and no fault
+            logits, fault = attempt(run, length, partial(_answer_logits, tokens, coords, targets))
             if fault:
-                return {"counts": np.zeros((1, 3, len(named)), np.int64), "faults": np.array([fault])}
+                return {"counts": np.zeros((1, 3, len(named)), int), "faults": np.array([fault])}
             counts.append(torch.stack([targets == logits.argmax(dim=-1), targets == guess, targets >= 0]).sum(dim=-1))
         return {"counts": torch.cat(counts, dim=1).numpy()[None], "faults": np.array([0])}
 
 
-def _logits(tokens: Tensor, coords: Tensor, targets: Tensor, run: TaskRun) -> Tensor:
-    """Those of the answers. The others are zero."""
+def _answer_logits(tokens: Tensor, coords: Tensor, targets: Tensor, run: TaskRun) -> Tensor:
+    """Return the logits that predict answer tokens, with zeros in place of all others."""
     return run.model(tokens.to(run.device), coords.to(run.device)).cpu().where(targets[..., None] >= 0, 0)
 
 
-def _questions(quantity: str, better: str, main: bool) -> Iterator[Question]:
+def _term(quantity: str, right: np.ndarray, guessed: np.ndarray, answers: np.ndarray, factor: float) -> Term:
+    """Make a quantity's mean over the examples of one size, from the three counts of `TaskAnswers`."""
+    if quantity == "exact_match":
+        has_answer = answers > 0
+        return Term(has_answer & (right == answers), has_answer)
+    sums = {"chance": guessed, "accuracy_minus_chance": right - guessed}
+    return Term(sums.get(quantity, right), answers, factor)
+
+
+def _questions(quantity: str, what: str, main: bool) -> Iterator[Question]:
     for where, sizes in (("At", SIZES[:1]), ("Beyond", SIZES[1:])):
-        text = f"{where} the training size, does the model get more {better} right than its control?"
+        text = f"{where} the training size, does the model get more {what} right than its control?"
         yield Question(text, f"{quantity}_gap", "above", beside=quantity, more="split=both", main=main, at=sizes)
 
 
 class TaskAccuracy(Analysis):
-    name, reads, x_title = "task", ("a task",), "at size {:g}"
+    name = "task"
+    reads = ("a task",)
+    x_title = "at size {:g}"
     title = "How well does each model solve its task?"
     questions = (
         *_questions("accuracy", "answer tokens", main=True),
@@ -70,7 +93,8 @@ class TaskAccuracy(Analysis):
         *_questions("exact_match", "whole answers", main=False),
     )
     titles = {"accuracy": "accuracy", "exact_match": "exact match", "accuracy_minus_chance": "accuracy less chance"}
-    main, compared = ("accuracy",), "exact_match|.*_gap"
+    main = ("accuracy",)
+    compared = "exact_match|.*_gap"
     terms = {
         "Size": "Training has examples of size 1. Those of size 2 and 4 are longer.",
         "Accuracy, exact match": "The share of answer tokens that are the model's likeliest token, given the true "
@@ -81,59 +105,62 @@ class TaskAccuracy(Analysis):
     def measurements(self, subject: Subject) -> list[Measurement]:
         return [TaskAnswers()]
 
-    def summarise(self, study: Study, groups: list[Group], pairs: list[Pair]) -> Iterator[ResultRow]:
-        def terms(size: int, quantity: str, subject: Subject) -> list[Term]:
-            right, guessed, answers = study.data(subject, TaskAnswers())["counts"][SIZES.index(size)]
-            return {
-                "accuracy": [Term(right, answers)],
-                "exact_match": [Term((right == answers) * np.sign(answers), np.sign(answers))],
-                "chance": [Term(guessed, answers)],
-                "accuracy_minus_chance": [Term(right - guessed, answers)],
-            }[quantity]
+    def summarise(self, study: Study) -> Iterator[ResultRow]:
+        for size, quantity in product(SIZES, (*_SCORES, "accuracy_minus_chance", "chance")):
+            yield from self._rows(study, quantity, size)
+        yield from self._rows(study, "mean_accuracy", None)
 
-        def mean_terms(subject: Subject) -> list[Term]:
-            return [term._replace(factor=1 / len(SIZES)) for size in SIZES for term in terms(size, "accuracy", subject)]
+    def _rows(self, study: Study, quantity: str, size: int | None) -> Iterator[ResultRow]:
+        """Give a quantity and its gaps at one size, or with None its mean over all sizes."""
+        chosen = [size in (own, None) for own in SIZES]
 
-        def fault(size: int | None, subject: Subject) -> int:
-            faults = study.data(subject, TaskAnswers())["faults"]
-            return int(faults.max() if size is None else faults[SIZES.index(size)])
+        def terms(subject: Subject) -> list[Term]:
+            counts = study.data(subject, TaskAnswers())["counts"][chosen]
+            return [_term(quantity, right, guessed, answers, 1 / len(counts)) for right, guessed, answers in counts]
 
-        for size, quantity in (*product(SIZES, _BY_SIZE), (None, "mean_accuracy")):
-            own = mean_terms if size is None else partial(terms, size, quantity)
-            rows = list(mean_rows(study, groups, quantity, own))
-            for pair in pairs if "chance" not in quantity else ():
-                rows += gap_rows(study, [pair], f"{quantity}_gap", own, *control_flags(pair, "paragraph"))
-            for row in without_faulty(study, rows, partial(fault, size)):
-                is_difference = len(row.groups) > 1 or "_minus_" in quantity
-                yield replace(row, x=size, estimate=as_share(row.estimate, is_difference))
+        rows = list(mean_rows(study, study.groups, quantity, terms))
+        if "chance" not in quantity:
+            for pair in study.pairs:
+                rows += gap_rows(study, [pair], f"{quantity}_gap", terms, *control_flags(pair))
+        for row in without_faulty(study, rows, lambda run: study.data(run, TaskAnswers())["faults"][chosen].max()):
+            is_difference = len(row.groups) > 1 or "_minus_" in quantity
+            yield replace(row, x=size, estimate=as_share(row.estimate, is_difference))
 
     def contrast(self, study: Study, variant: ResultRow, baseline: ResultRow, arms: list[Group]) -> ResultRow:
         row = super().contrast(study, variant, baseline, arms)
         return replace(row, estimate=as_share(row.estimate, is_difference=True)) if len(arms) == 2 else row
 
     def tables(self, findings: Findings) -> Iterator[Table]:
-        for name, rows in (("task", findings.pooled()), ("task_seeds", findings.rows.query("run != ''"))):
+        seeds = {run.name: str(run.seed) for group in findings.groups for run in group.subjects}
+        header = ["task", "model", "seed", "quantity", *(f"size {size}" for size in SIZES)]
+        for name, title, single, quantities in _TABLES:
             lines: list[list[Cell] | str] = []
-            seeds = {run.name: str(run.seed) for group in findings.groups for run in group.subjects}
-            for quantity in ("accuracy", "exact_match", "chance")[: 3 if name == "task" else 1]:
-                own = rows[rows["quantity"] == quantity].groupby(["corpus", "model", "run"], sort=False)
-                lines += [[c, m, seeds.get(r, ""), self.title_of(quantity), *at.itertuples()] for (c, m, r), at in own]
-            header = ["task", "model", "seed", "quantity", *(f"size {size}" for size in SIZES)]
-            yield tabulate(name, "Each model's values" if name == "task" else "Each seed's accuracy", header, lines)
+            for quantity in quantities:
+                rows = findings.rows[findings.rows["quantity"] == quantity]
+                for (task, model, run), by_size in rows.groupby(["corpus", "model", "run"], sort=False):
+                    if bool(run) == single:
+                        lines.append([task, model, seeds.get(run), self.title_of(quantity), *by_size.itertuples()])
+            yield tabulate(name, title, header, lines)
 
     def figures(self, findings: Findings) -> Iterator[ReportFigure]:
-        rows, palette = findings.rows.query("status == 'ok' and control == ''"), findings.palette
-        if not (cases := list(product(rows["corpus"].unique(), ("accuracy", "exact_match")))):
+        rows = findings.rows.query("status == 'ok' and control == ''")
+        cases = list(product(rows["corpus"].unique(), _SCORES))
+        if not cases:
             return
+        by_case = rows.groupby(["corpus", "quantity"])
         figure, axes = panels([task for task, _ in cases], columns=2)
         for ax, (task, quantity) in zip(axes, cases, strict=True):
-            own, chance = (rows[(rows["corpus"] == task) & (rows["quantity"] == q)] for q in (quantity, "chance"))
-            draw_curves(ax, own[own["run"] == ""], palette)
-            for _, seed in own[own["run"] != ""].groupby("run"):
-                draw_curves(ax, seed.assign(ci_low=np.nan), palette, markersize=2, linewidth=0.5, alpha=0.5)
+            for run, curves in by_case.get_group((task, quantity)).groupby("run"):  # the means come first
+                if run:
+                    thin = curves.assign(ci_low=np.nan)
+                    draw_curves(ax, thin, findings.palette, markersize=2, linewidth=0.5, alpha=0.5)
+                else:
+                    draw_curves(ax, curves, findings.palette)
             if quantity == "accuracy":
-                ax.plot(chance.groupby("x")["value"].mean(), color="#888888", linestyle=":")
+                ax.plot(
+                    by_case.get_group((task, "chance")).groupby("x")["value"].mean(), color="#888888", linestyle=":"
+                )
             ax.set(xlabel="size, where training has 1", ylabel=self.title_of(quantity), xticks=SIZES, ylim=(0, 1.03))
-        palette.legend(figure, rows["model"])
+        findings.palette.legend(figure, rows["model"])
         caption = "Each model's mean with its 95% interval, and each seed as a thin line. The dotted line is chance."
         yield ReportFigure("task", caption, figure)

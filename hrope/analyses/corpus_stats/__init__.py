@@ -1,33 +1,157 @@
-"""Does any model-free statistic of the corpora give the order of their depths?"""
+"""Statistics of a corpus's held-out text, which need no trained model. Does any of them predict the depth?
 
-from collections.abc import Iterator
+Each corpus gets its statistics, and each two corpora their differences. From five corpora on there is also the atlas,
+which ranks the statistics by how well they predict the gap in depth, and each of the depth's two parts.
+"""
+
+import re
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import combinations
+from functools import cache, partial
+from itertools import combinations, product
+from typing import Any
 
-from hrope.analyses.corpus_stats import atlas
-from hrope.analyses.corpus_stats.text import TITLES, ParagraphStatistics, TokenRepeats, statistics_of
-from hrope.analyses.well import AnalysisOfWells
+import numpy as np
+import pandas as pd
+import torch
+from matplotlib.axes import Axes
+
+from data_modules.heldout import HeldOutDocument
+from hrope.analyses.common import across_corpora, common_seeds, control_flags, families, is_graft, rule_of
+from hrope.analyses.well.fits import AnalysisOfWells
+from hrope.core.errors import HropeError
 from hrope.evaluation.analysis import LOG_ATTENTION
 from hrope.evaluation.findings import Findings
-from hrope.evaluation.groups import Group, Pair
-from hrope.evaluation.measurement import Measurement
-from hrope.evaluation.plots import ReportFigure
-from hrope.evaluation.rows import ResultRow, caveat
+from hrope.evaluation.groups import Pair
+from hrope.evaluation.measurement import Arrays, Measurement, PerDocument, Sample
+from hrope.evaluation.plots import ReportFigure, panels, wrap
+from hrope.evaluation.rows import Flag, ResultRow, caveat
 from hrope.evaluation.study import Study
-from hrope.evaluation.tables import Table, listing
+from hrope.evaluation.tables import Cell, Table, listing, tabulate
 from hrope.evaluation.verdicts import Question
 from hrope.model.subject import Subject
 from hrope.runs.differences import partition
-from hrope.stats.intervals import estimate_sum
+from hrope.stats import persistence
+from hrope.stats.intervals import Estimate, divide, estimate_sum
+from hrope.stats.ranks import left_out_errors, rank_test
+from hrope.stats.repeats import repeat_sums, repeat_well
 
 ORDER = caveat("order", "larger in the corpus where the well is {}")
+LEFT_OUT = caveat("left_out", "without {}, where it could not be measured")
+BEST = caveat("best", "the best statistic is the {}, and p allows for that choice")
+NOT_RANKED = Flag("not_ranked", "some corpus has no value, or all have the same")
+
+EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+FEWEST_CORPORA = 5  # that an atlas needs
+STATISTICS = {
+    "repeat_well": "repeat well",
+    "length_mean": "mean paragraph length",
+    "length_median": "median paragraph length",
+    "length_cv": "variation of paragraph length",
+    "lexical_excess": "excess of words shared by neighbours",
+    "lexical_half_lag": "lag at which shared words halve",
+    "embedding_cosine": "similarity of neighbours",
+    "embedding_excess": "excess similarity of neighbours",
+    "embedding_half_lag": "lag at which similarity halves",
+}
+OUTCOMES = {"gap": "gap in depth", "text": "shared part", "coordinate": "coordinate's part"}
+# For each outcome, the labels that its curves go by, and the factors of the model's depth and of the control's.
+_DEPTHS = {"gap": ("within", [1, -1]), "text": ("true", [0, 1]), "coordinate": ("true", [1, -1])}
+_MEASURES = {"rho": "rank correlation", "p": "corrected p", "error": "error, left out"}
+_MOST_PARAGRAPHS = 200  # of a document, that are compared with one another
+_LONGEST = 4096  # tokens; longer paragraphs share the histogram's last bin
+_WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\d_]{3,}")
+_FUNCTION_WORDS = frozenset(
+    """about after all also and any are because been before being between both but can could did does each for
+    from had has have her here him his how into its may more most not now off one only other our out over own said
+    same she should some such than that the their them then there these they this those through too under unk upon
+    very was were what when where which while who why will with would you your""".split()  # noqa: SIM905
+)
+
+
+class ParagraphStatistics(PerDocument):
+    """The lengths of a document's paragraphs, and how alike its paragraphs are at each lag."""
+
+    embeddings: bool
+
+    def measure(self, subject: Subject, document: HeldOutDocument) -> Arrays:
+        whole = document.load_whole()
+        lengths = np.diff(whole.paragraph_starts, append=len(whole))
+        paragraphs = np.split(whole.tokens, whole.paragraph_starts[1:])[:_MOST_PARAGRAPHS]
+        texts = [subject.decode(torch.from_numpy(tokens)) for tokens in paragraphs]
+        arrays = {
+            "lexical": persistence.lag_sums(_jaccard(texts)),
+            "moments": np.array([len(lengths), lengths.sum(), lengths @ lengths], float),
+            "histogram": np.bincount(lengths.clip(max=_LONGEST), minlength=_LONGEST + 1),
+        }
+        if self.embeddings:
+            vectors = _embedder(subject.device).encode(texts, normalize_embeddings=True, show_progress_bar=False)
+            arrays["embedding"] = persistence.lag_sums(vectors @ vectors.T)
+        return arrays
+
+
+class TokenRepeats(Measurement):
+    """The sums of the repeat well. All documents are one part, since they decide together which tokens are common."""
+
+    def parts(self, subject: Subject, sample: Sample) -> list[Callable[[], Arrays]]:
+        texts = (document.load_whole() for document in sample.documents(subject))
+        return [lambda: {"repeats": repeat_sums(texts, subject.context)}]
+
+
+def _jaccard(texts: list[str]) -> np.ndarray:
+    """For each two texts, the share of all their content words that both have."""
+    words = [set(_WORD.findall(text.lower())) - _FUNCTION_WORDS for text in texts]
+    columns = {word: column for column, word in enumerate(set().union(*words))}
+    holds = np.zeros((len(words), len(columns)), np.float32)
+    for row, own in enumerate(words):
+        holds[row, [columns[word] for word in own]] = 1
+    shared = (holds @ holds.T).astype(float)
+    return shared / np.maximum(1, shared.diagonal() + shared.diagonal()[:, None] - shared)
+
+
+@cache
+def _embedder(device: str) -> Any:
+    try:
+        from sentence_transformers import SentenceTransformer
+
+        return SentenceTransformer(EMBEDDING_MODEL, device=device)
+    except (ImportError, OSError) as error:
+        raise HropeError(
+            f"The embedding statistics need the `pretrained` extra and a download of {EMBEDDING_MODEL} "
+            f"({error}). Install it, or set analysis.corpus_stats.embeddings=false."
+        ) from error
+
+
+def _statistics(data: Arrays, weights: np.ndarray) -> Arrays:
+    """Return each statistic's replicates, from both measurements' arrays and the weights [replicates, documents]."""
+    totals = {key: np.tensordot(weights, values, axes=1) for key, values in data.items()}
+    count, total, squares = totals["moments"].T
+    mean = divide(total, count)
+    statistics = {
+        "repeat_well": repeat_well(data["repeats"], weights),
+        "lexical_excess": persistence.excess(totals["lexical"])[:, 0],
+        "lexical_half_lag": persistence.half_lag(totals["lexical"]),
+        "length_mean": mean,
+        "length_median": persistence.histogram_median(totals["histogram"]),
+        "length_cv": divide(np.sqrt(np.maximum(divide(squares, count) - mean**2, 0)), mean),
+    }
+    if "embedding" in totals:
+        statistics["embedding_cosine"] = persistence.similarity(totals["embedding"])[:, 0]
+        statistics["embedding_excess"] = persistence.excess(totals["embedding"])[:, 0]
+        statistics["embedding_half_lag"] = persistence.half_lag(totals["embedding"])
+    return statistics
 
 
 class CorpusStats(AnalysisOfWells):
     name = "corpus_stats"
     title = "What are the corpora like?"
-    questions = atlas.QUESTION, Question("Do the corpora differ in this?", ".*_difference", "either side", main=False)
-    titles = TITLES | atlas.TITLES
+    questions = (
+        Question("Does a statistic of the text predict the depth across corpora?", ".*_best_rho", "either side"),
+        Question("Do the corpora differ in this?", ".*_difference", "either side", main=False),
+    )
+    titles = STATISTICS | {
+        f"{name}_best_rho": f"best rank correlation with the {title}" for name, title in OUTCOMES.items()
+    }
     units = {".*_(rho|p)$": "", "atlas|.*_error": LOG_ATTENTION, "length_me": "tokens", ".*half_lag": "paragraphs"}
     changes_with_training = False
     terms = {
@@ -38,46 +162,141 @@ class CorpusStats(AnalysisOfWells):
     embeddings: bool = False  # adds three statistics, which need the pretrained extra and a download
 
     def measurements(self, subject: Subject) -> list[Measurement]:
-        """Only the wells. The text's own statistics need one subject per corpus, which `summarise` picks."""
+        """Only the wells. The text's own statistics need one subject for each corpus, which `summarise` picks."""
         return self.well.measurements(subject)
 
-    def summarise(self, study: Study, groups: list[Group], pairs: list[Pair]) -> Iterator[ResultRow]:
-        corpora = []
-        for peers in partition(groups, lambda group: group.corpus):
-            corpus = replace(peers[0], label="")
-            data = study.data(corpus.first, ParagraphStatistics(embeddings=self.embeddings))
-            data = data | study.data(corpus.first, TokenRepeats())
-            resampling = study.sampling(corpus).resample(data["moments"][:, 0] > 0)
-            statistics = statistics_of(data, resampling)
-            corpora.append((corpus, resampling, statistics))
-            for name, replicates in statistics.items():
-                yield ResultRow(corpus, name, resampling.estimate(replicates[:, None]), axis="")
-        for (a, sample_a, of_a), (b, sample_b, of_b) in combinations(corpora, 2):
-            deeper = self._deeper(study, groups, a.corpus, b.corpus)
-            for name in of_a:
-                difference = estimate_sum([(sample_a, of_a[name][:, None]), (sample_b, -of_b[name][:, None])])
-                order = ORDER("deeper" if (difference.value > 0) == (deeper == a.corpus) else "shallower")
-                flags = (order,) * (difference.significant and deeper is not None)
-                yield ResultRow(Pair(a, b), f"{name}_difference", difference, flags=flags, axis="")
-        values = {corpus.corpus: {name: r[0] for name, r in statistics.items()} for corpus, _, statistics in corpora}
-        yield from atlas.rows(study, pairs, self.well.within, values)
+    def summarise(self, study: Study) -> Iterator[ResultRow]:
+        resamplings = {}  # by the group that stands for a corpus
+        statistics = {}  # replicates [replicates, 1], by corpus and name
+        for peers in partition(study.groups, lambda group: group.corpus):
+            group = replace(peers[0], label="")
+            data = study.data(group.first, ParagraphStatistics(embeddings=self.embeddings))
+            resampling = resamplings[group] = study.sampling(group).resample(data["moments"][:, 0] > 0)
+            statistics[group.corpus] = _statistics(data | study.data(group.first, TokenRepeats()), resampling.weights)
+            for name, replicates in statistics[group.corpus].items():
+                yield ResultRow(group, name, resampling.estimate(replicates[:, None]), axis="")
+
+        for first, second in combinations(resamplings, 2):
+            deeper = self._deeper(study, first.corpus, second.corpus)
+            for name, replicates in statistics[first.corpus].items():
+                subtracted = -statistics[second.corpus][name]
+                difference = estimate_sum(
+                    [(resamplings[first], replicates[:, None]), (resamplings[second], subtracted[:, None])]
+                )
+                row = ResultRow(Pair(first, second), f"{name}_difference", difference, axis="")
+                if deeper and difference.significant:
+                    larger = first if difference.value > 0 else second
+                    row = replace(row, flags=(ORDER("deeper" if larger.corpus == deeper else "shallower"),))
+                yield row
+
+        for family in families(study.pairs):
+            if len(family) >= FEWEST_CORPORA:
+                yield from self._atlas_rows(study, family, statistics)
+
+    def _deeper(self, study: Study, *corpora: str) -> str | None:
+        """Return the one of two corpora where a model with real labels has a significantly deeper well, if any."""
+        real = [
+            group for group in study.groups if group.corpus in corpora and rule_of(group.first, self.axis) == "real"
+        ]
+        for family in partition(real, lambda group: group.label):
+            seeds = common_seeds(family)
+            if len(seeds) > 1:
+                first, second = (self.well.wells(study, group.at_seeds(seeds), bootstrap=False) for group in family)
+                difference = estimate_sum(
+                    [
+                        (first.resampling, first.replicates(0, "u_star")),
+                        (second.resampling, -second.replicates(0, "u_star")),
+                    ]
+                )
+                if first.status() == second.status() == "ok" and difference.significant:
+                    return family[difference.value > 0].corpus
+                break
+        return None
+
+    def _atlas_rows(self, study: Study, family: list[Pair], statistics: dict[str, Arrays]) -> Iterator[ResultRow]:
+        """For one model and control, give each outcome on each corpus, and how well each statistic predicts it."""
+        fit = partial(self.well.curves, study, bootstrap=False)
+        for outcome, (binning, factors) in _DEPTHS.items():
+            if outcome == "gap" and is_graft(family[0]):
+                continue
+            values = {}
+            lacking = []
+            for pair in family:
+                estimate = fit(binning, pair.model, pair.control).depth(factors)
+                yield ResultRow(pair, f"atlas_{outcome}", estimate)
+                if np.isfinite(estimate.value):
+                    values[pair] = estimate.value
+                else:
+                    lacking.append(pair.model.corpus)
+            flags = control_flags(family[0], self.axis)
+            if lacking:
+                flags += (LEFT_OUT(", ".join(lacking)),)
+            if len(values) >= FEWEST_CORPORA:
+                yield from _ranking_rows(outcome, values, statistics, flags)
 
     def tables(self, findings: Findings) -> Iterator[Table]:
-        yield listing(self.name, "Statistics of the held-out text", findings.pooled(*TITLES).itertuples())
-        yield from atlas.tables(findings)
+        yield listing(self.name, "Statistics of the held-out text", findings.pooled(*STATISTICS).itertuples())
+        lines: list[list[Cell] | str] = []
+        for found, outcome in product(findings.by_subject(), OUTCOMES):
+            if base := found.get(f"{outcome}_by_nothing_error"):
+                lines.append(f"The {OUTCOMES[outcome]}, {base.model} against {base.control} on {base.corpus}")
+                for name, title in (STATISTICS | {"nothing": "none: the others' mean"}).items():
+                    cells = [found.get(f"{outcome}_by_{name}_{measure}") for measure in _MEASURES]
+                    if any(cells):
+                        lines.append([title, *cells])
+        note = "Each p is corrected for the number of statistics. The error is a root mean square over the corpora."
+        yield tabulate("atlas", "What predicts the depth", ["statistic", *_MEASURES.values()], lines, note)
 
     def figures(self, findings: Findings) -> Iterator[ReportFigure]:
-        return atlas.figures(findings)
+        statistics = findings.plotted(*STATISTICS)
+        cases = list(product(statistics["quantity"].unique(), OUTCOMES))
+        outcomes = findings.pooled(*(f"atlas_{outcome}" for outcome in OUTCOMES))
+        for number, ((model, control), own) in enumerate(outcomes.groupby(["model", "control"], sort=False), start=1):
+            figure, axes = panels([""] * len(cases), size=(3.6, 2.7))
+            for ax, (name, outcome) in zip(axes, cases, strict=True):
+                scatter(ax, statistics[statistics["quantity"] == name], own[own["quantity"] == f"atlas_{outcome}"])
+                ax.set(xlabel=STATISTICS[name], ylabel=OUTCOMES[outcome])
+            caption = f"Each statistic of the text against the depth of {model} and {control}, with 95% intervals."
+            yield ReportFigure("atlas" if number == 1 else f"atlas_{number}", caption, figure)
 
-    def _deeper(self, study: Study, groups: list[Group], a: str, b: str) -> str | None:
-        """The corpus in which a model with real labels has the deeper well, if that is significant."""
-        real = [g for g in groups if g.first.description.settings.get(f"model.axes.{self.axis}.rule") == "real"]
-        for family in partition((g for g in real if g.corpus in (a, b)), lambda group: group.label):
-            if len(family) == 2 and len(seeds := family[0].seeds & family[1].seeds) > 1:
-                first, second = (self.well.wells(study, group.at_seeds(seeds), bootstrap=False) for group in family)
-                if first.status() != "ok" or second.status() != "ok":
-                    return None
-                depths = [wells.replicates(0, "u_star") for wells in (first, second)]
-                difference = estimate_sum([(first.resampling, depths[0]), (second.resampling, -depths[1])])
-                return family[difference.value > 0].corpus if difference.significant else None
-        return None
+
+def _ranking_rows(
+    outcome: str, by_pair: dict[Pair, float], statistics: dict[str, Arrays], flags: tuple[Flag, ...]
+) -> Iterator[ResultRow]:
+    """Give each statistic's rank correlation with an outcome over the corpora, its p, and its error of prediction."""
+    pairs = list(by_pair)
+    values = np.array([by_pair[pair] for pair in pairs])
+    table = pd.DataFrame([pd.DataFrame(statistics[pair.model.corpus]).iloc[0] for pair in pairs])
+    ranked = table.loc[:, np.isfinite(table).all() & (table.nunique() > 1)]
+    about = across_corpora(pairs, f"{len(pairs)} corpora")
+    seeds = min(len(pair.model.subjects) for pair in pairs)
+
+    def row(ending: str, value: float, *own_flags: Flag, p: float = np.nan) -> ResultRow:
+        return ResultRow(about, f"{outcome}_{ending}", Estimate(value, n_seeds=seeds, p=p), flags=flags + own_flags)
+
+    def error(statistic: np.ndarray | None) -> float:
+        return np.sqrt(np.mean(left_out_errors(statistic, values) ** 2))
+
+    yield row("by_nothing_error", error(None))
+    if not ranked.empty:
+        correlations, p_values = rank_test(ranked.to_numpy().T, values)
+        best = p_values.argmin()
+        yield row("best_rho", correlations[best], BEST(STATISTICS[ranked.columns[best]]), p=p_values[best])
+        for name, correlation, p in zip(ranked, correlations, p_values, strict=True):
+            yield row(f"by_{name}_rho", correlation)
+            yield row(f"by_{name}_p", p)
+            yield row(f"by_{name}_error", error(ranked[name].to_numpy()))
+    for name in table.columns.difference(ranked.columns):
+        yield row(f"by_{name}_rho", np.nan, NOT_RANKED)
+
+
+def scatter(ax: Axes, statistic: pd.DataFrame, outcome: pd.DataFrame) -> None:
+    """Draw a named point for each corpus, with the intervals of both its rows of results."""
+    plot = partial(ax.plot, color="#0072B2")
+    for row in statistic.merge(outcome, on="corpus").itertuples():
+        x = row.value_x
+        y = row.value_y
+        plot([row.ci_low_x, row.ci_high_x], [y, y], [x, x], [row.ci_low_y, row.ci_high_y], alpha=0.35, linewidth=1)
+        plot(x, y, "o")
+        ax.annotate(wrap(row.corpus, 24), (x, y), (3, 3), textcoords="offset points", fontsize=7)
+    ax.axhline(0, color="#bbbbbb", linewidth=0.8, zorder=0)

@@ -1,177 +1,318 @@
-"""Does attention dip some paragraphs away, at equal token distance? And deeper than in the control?"""
+"""How does attention fall across boundaries? The rows, tables and figures of the fits in `fits.py`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt
+import numpy as np
 
-from hrope.analyses.well import flags, presentation
-from hrope.analyses.well.power import with_advice
-from hrope.analyses.well.spread import spread_rows
-from hrope.analyses.well.sums import WellCells, WithinProducts
-from hrope.analyses.well.within import BINNINGS, WithinFit
-from hrope.core.errors import HropeError
-from hrope.evaluation.analysis import LOG_ATTENTION, Analysis, AxisAnalysis
+from hrope.analyses.common import across_corpora, common_seeds, control_flags, families
+from hrope.analyses.well.fits import BINNINGS, TOO_FEW_DOCUMENTS, WellFits
+from hrope.evaluation.analysis import LOG_ATTENTION
 from hrope.evaluation.findings import Findings
-from hrope.evaluation.groups import Group, Pair
-from hrope.evaluation.measurement import Measurement
-from hrope.evaluation.plots import ReportFigure
-from hrope.evaluation.rows import ResultRow, pooled_and_single
+from hrope.evaluation.groups import Group, Pair, across
+from hrope.evaluation.plots import ReportFigure, curves_by_corpus, draw_curves, panels, quantity_figure
+from hrope.evaluation.rows import NOT_APPLICABLE, Flag, ResultRow, caveat, pooled_and_single
 from hrope.evaluation.study import Study
-from hrope.evaluation.tables import Table
-from hrope.model.subject import Subject
-from hrope.stats.curves import Cells
-from hrope.stats.intervals import Estimate
-from hrope.stats.well import MIN_DOCUMENTS, Depth, WellRules, Wells, default_range
+from hrope.evaluation.tables import Cell, Table, tabulate
+from hrope.evaluation.verdicts import MORE_TEXT, Question
+from hrope.runs.differences import partition
+from hrope.stats.intervals import Estimate, range_ratio, shortfall, value_range
+from hrope.stats.shape import find_dip
+from hrope.stats.well import SMALL_DEPTH, Depth, Wells
+from hrope.stats.within import DEPTH_RANGE, REACH
 
-Reach = Annotated[int, Field(ge=3, le=1000)]
-_SHOWN, _MEASURED = 12, 16  # displacements, at least
+TOO_FEW_PAIRS = caveat("few_pairs", "{} of {} displacements have cells of {} pairs from {} documents; a fit needs 3")
+SHARED_CELLS = caveat("shared_cells", "fitted on the cells that both sides have, so not exactly their difference")
+SMALL = caveat("small", "small enough to be an artefact of window position")
+NO_RETURN = caveat("no_return", "the curve {} is not shown to come back by a fifth of its depth")
+BEYOND_RANGE = caveat("beyond_range", "U is lowest at k = {}, beyond the fit range; analysis.well.fit_range={} fits it")
+NO_MINIMUM = Flag("no_minimum", "the parabola has no minimum inside the range, or its depth's interval reaches 0")
+NO_SHARED_CELLS = Flag("no_shared_cells", "U* is compared only on the same windows; see the within-query depth")
+ADVICE = Flag("advice", "{} add the most variance; {} would detect a gap of {:g}")
+
+_FEWEST_SHOWN = 12  # displacements of the curve U
+_VARIED = {
+    "u_star_by_min_pairs": "pairs that a cell needs",
+    "u_star_by_fit_range": "K, the last displacement in the fit",
+}
+_of_u = partial(Question, yes="below", more=f"{MORE_TEXT}, or lower analysis.well.min_pairs")
 
 
-class Well(AxisAnalysis):
+class Well(WellFits):
     name = "well"
     title = "How does attention fall across boundaries?"
-    questions, titles, terms = presentation.QUESTIONS, presentation.TITLES, presentation.TERMS
+    questions = (
+        Question("Is attention lower across boundaries than within them?", "depth_within", "below"),
+        Question("Does the model's attention dip further than its control's?", "gap_within", "below"),
+        Question("Across the true boundaries too, does it dip further than its control's?", "gap_true", "below"),
+        _of_u("Does the paper's fit find a well in its curve U?", "u_star", fallback="u_min", asks_for_well=True),
+        _of_u("Does the model's curve U go deeper than its control's?", "gap", fallback="gap_u_min"),
+        _of_u(
+            "Does U vary more between corpora than the control's?", "spread_ratio.*", yes="above", null=1, main=False
+        ),
+    )
+    titles = {
+        "depth_within": "depth",
+        "depth_true": "depth by true labels",
+        "gap_within": "gap in depth",
+        "gap_true": "coordinate's part",
+        "u_star": "U*",
+        "u_min": "lowest U",
+        "location": "place of U*",
+        "gap": "gap in U*",
+        "gap_u_min": "gap in the lowest U",
+        "spread_ratio": "ratio of the ranges of U*",
+        "spread_ratio_u_min": "ratio of the ranges of the lowest U",
+    }
+    terms = {
+        "Displacement, k": "How many boundaries lie between a token and an earlier one that it attends to, by the "
+        "labels that the model was fed, or the true ones if it reads none. Within one paragraph it is 0.",
+        "Depth": "The mean of W(1) to W(3). The within-query curve W(k) compares the log attention at displacement k "
+        "with that at 0, for the same query and at the same distance in tokens. A depth of -0.3 is 26% less attention.",
+        "The shared part, and the coordinate's": "A control also attends less across true boundaries, because of the "
+        "text and of any true sentence index that it reads. Its depth by true labels is the shared part. What the "
+        "model has beyond it is the coordinate's part.",
+        "Well, U*": "The published measure. U(k) is like W(k), but compares different queries, so the softmax bends "
+        "it. U* is the bottom of a parabola through it. There is a well if that lies inside the fitted range, and its "
+        "interval is below zero.",
+    }
     units = {"location": "boundaries", "draws|more|spread_ratio": "", "": LOG_ATTENTION}
-    main, compared = ("depth_within", "gap_within", "gap_true"), "depth_true|u_star|u_min|gap|gap_u_min"
-    effects = ("depth_within", "gap_within", "gap_true", "u_star", "gap", "gap_u_min")
+    main = ("depth_within", "gap_within", "gap_true")
+    compared = "depth_true|u_star|u_min|gap|gap_u_min"
+    effects = (*main, "u_star", "gap", "gap_u_min")
 
-    min_pairs: PositiveInt | None = None  # of tokens, that a cell needs; None: as the runs' scale says
-    min_documents: PositiveInt = MIN_DOCUMENTS  # that a cell needs
-    fit_range: Reach | None = None  # K, the last displacement fitted; None: by the top frequency
-    estimator: Literal["exact", "linear"] = "exact"  # compare at equal token distance, or with one straight line
-    displacements: Reach | None = None  # how many are measured; None: 16, or K if larger
-    resolve: PositiveFloat = 0.05  # for a gap that is not significant, the size that the advice on more data aims at
-    first_token: Literal["keep", "drop"] = "drop"  # of a window, in the within-query fit: often an attention sink
-
-    @property
-    def within(self) -> WithinFit:
-        return WithinFit(self.axis, self.min_documents, self.first_token)
-
-    def cells(self, subject: Subject) -> WellCells:
-        measured = self.displacements or max(_MEASURED, default_range(subject.top_frequency(self.axis)))
-        if self._range(subject) > measured:
-            raise HropeError(
-                f"A fit over {self._range(subject)} displacements needs more than the {measured} that are "
-                f"measured. Set analysis.well.displacements={self._range(subject)}, or lower fit_range."
-            )
-        return WellCells(axis=self.axis, displacements=measured)
-
-    def measurements(self, subject: Subject) -> list[Measurement]:
-        return [self.cells(subject), WithinProducts(axis=self.axis)]
-
-    def _range(self, subject: Subject) -> int:
-        return self.fit_range or default_range(subject.top_frequency(self.axis))
-
-    def rules(self, *groups: Group) -> WellRules:
-        """The thresholds for fitting these groups. A contrast takes the shortest range of those with the axis."""
-        subjects = [group.first for group in groups]
-        seeing = [subject for subject in subjects if subject.sees(self.axis)] or subjects
-        fit_range = min(*map(self._range, seeing), *(self.cells(s).displacements for s in subjects))
-        min_pairs = self.min_pairs or max(s.defaults.min_pairs for group in groups for s in group.subjects)
-        return WellRules(min_pairs, self.min_documents, fit_range, self.estimator)
-
-    def condition(self, study: Study, group: Group) -> list[list[Cells]]:
-        return [[Cells(**study.data(subject, self.cells(subject)))] for subject in group.subjects]
-
-    def wells(self, study: Study, *groups: Group, bootstrap: bool = True, reach: int = 0, **other: Any) -> Wells:
-        """Fits on the cells that the groups share, with any `other` values for the rules."""
-        conditions, rules = [self.condition(study, group) for group in groups], replace(self.rules(*groups), **other)
-        return Wells(conditions, rules, study.sampling(groups[0], bootstrap), reach)
-
-    def have_wells(self, study: Study, *groups: Group) -> bool:
-        """Each group's own fit at all its seeds decides, so that no comparison can say otherwise."""
-        whole = (own for own in study.groups if own.key in {group.key for group in groups})
-        return all(self.wells(study, group, bootstrap=False).status() == "ok" for group in whole)
-
-    def summarise(self, study: Study, groups: list[Group], pairs: list[Pair]) -> Iterator[ResultRow]:
-        return flags.without_graft_gaps(self._rows(study, groups, pairs), self.axis)
-
-    def _rows(self, study: Study, groups: list[Group], pairs: list[Pair]) -> Iterator[ResultRow]:
-        for whole in groups:
+    def summarise(self, study: Study) -> Iterator[ResultRow]:
+        rows: list[ResultRow] = []
+        for whole in study.groups:
             for group, single in pooled_and_single(whole):
-                yield from (replace(row, single=single) for row in self._own_rows(study, group, not single))
-            yield from self._sensitivity_rows(study, whole)
-        for pair in pairs:
-            yield from self._gap_rows(study, pair)
-        yield from spread_rows(partial(self.wells, study), groups, pairs)
-        for row in self.within.rows(study, groups, pairs):
-            yield from (
-                with_advice(row, self.resolve, row.quantity.removeprefix("gap")) if len(row.groups) > 1 else [row]
+                rows += self._u_rows(study, group, single)
+            rows += self._sensitivity_rows(study, whole)
+        for pair in study.pairs:
+            rows += self._u_gap_rows(study, pair)
+        rows += self._spread_rows(study)
+        for binning in BINNINGS:
+            rows += self._w_rows(study, binning)
+        return self.without_graft_gaps(rows)
+
+    def _u_rows(self, study: Study, group: Group, single: bool) -> Iterator[ResultRow]:
+        """Give the curve U of a group, or of its `single` run, and the well that is fitted to it."""
+        row = partial(ResultRow, group, single=single)
+        rules = self.rules(group.subjects)
+        reach = min(max(_FEWEST_SHOWN, rules.fit_range + 2), self.cells(group.first).displacements)
+        shown = self.wells(study, group, bootstrap=not single, reach=reach)
+        for k, estimate in shown.curve().items():
+            yield row("u", estimate, k)
+
+        wells = self.wells(study, group, bootstrap=not single)
+        depth, status = wells.contrast([1], "u_star")
+        if status == "unsupported":
+            flags: tuple[Flag, ...] = (
+                TOO_FEW_PAIRS(len(wells.fitted), rules.fit_range, rules.min_pairs, self.min_documents),
             )
+        else:
+            flags = _if_small(depth) if status == "ok" else (NO_MINIMUM,)
+            flags += tuple(self._shape_flags(study, group, shown, status == "ok"))
+        yield row("u_star", depth, status=status, flags=flags)
+        lowest, lowest_status = wells.contrast([1], "u_min")
+        yield row("u_min", lowest, status=lowest_status, flags=_if_small(lowest))
+        yield row("location", wells.location(), status=status)
+        if not single and status != "unsupported":
+            yield row("draws_without_well", depth.blank(wells.draws_without_well()))
+
+    def _shape_flags(self, study: Study, group: Group, shown: Wells, has_well: bool) -> Iterator[Flag]:
+        """Say where the points disagree with the parabola: the dip lies further out, or it is not shown to end."""
+        last = self.last_fitted(group.first)
+        dip = find_dip(shown.curve_replicates(), shown.resampling, last)
+        if dip and dip.comes_back and dip.bottom >= last + has_well:
+            yield BEYOND_RANGE(dip.bottom, dip.bottom + 3)
+        if not has_well:
+            return
+        curves = self.curves(study, "within", group, bootstrap=False)
+        dip_of_w = find_dip(curves.curve_replicates(), curves.resampling, REACH // 2)
+        if dip and not dip.comes_back:
+            yield NO_RETURN("U")
+        elif dip_of_w and not dip_of_w.comes_back:
+            yield NO_RETURN("W, which the softmax cannot bend,")
+
+    def _sensitivity_rows(self, study: Study, group: Group) -> Iterator[ResultRow]:
+        """Give U and U* by the other estimator, and U* at other thresholds and ranges."""
+        fit = partial(self.wells, study, group, bootstrap=False)
+
+        def depth_row(ending: str, wells: Wells, x: int | None = None) -> ResultRow:
+            depth, status = wells.contrast([1], "u_star")
+            return ResultRow(group, f"u_star_{ending}", depth, x, status)
+
+        other = "linear" if self.estimator == "exact" else "exact"
+        wells = fit(estimator=other)
+        yield depth_row(other, wells)
+        for k, estimate in wells.curve().items():
+            yield ResultRow(group, f"u_{other}", estimate, k)
+        rules = self.rules(group.subjects)
+        for pairs in sorted({max(1, round(rules.min_pairs * factor)) for factor in (0.25, 0.5, 1, 2, 4)}):
+            yield depth_row("by_min_pairs", fit(min_pairs=pairs), pairs)
+        for k in range(3, self.cells(group.first).displacements + 1):
+            if -2 <= k - rules.fit_range <= 3:
+                yield depth_row("by_fit_range", fit(fit_range=k), k)
+
+    def _u_gap_rows(self, study: Study, pair: Pair) -> Iterator[ResultRow]:
+        """Give the gaps in U* and in the lowest U. The one that answers the question gets the advice."""
+        wells = self.wells(study, pair.model, pair.control)
+        flags = (SHARED_CELLS, *control_flags(pair, self.axis))
+        gap, status = wells.contrast([1, -1], "u_star", self.have_wells(study, pair.model, pair.control))
+        lowest, lowest_status = wells.contrast([1, -1], "u_min")
+        gap_u_min = ResultRow(pair, "gap_u_min", lowest, status=lowest_status, flags=flags)
+        if status == "ok":
+            yield from self._with_advice(ResultRow(pair, "gap", gap, status=status, flags=flags))
+            yield gap_u_min
+        else:
+            yield ResultRow(pair, "gap", gap, status=status, flags=flags[1:])
+            yield from self._with_advice(gap_u_min)
+
+    def _spread_rows(self, study: Study) -> Iterator[ResultRow]:
+        """Give the range of each model's depth over the corpora, and its ratio to the range of the control's."""
+        for family in partition(study.groups, lambda group: group.label):
+            if seeds := common_seeds(family):
+                fits = [self.wells(study, group.at_seeds(seeds)) for group in family]
+                ending, depths = _comparable_depths(fits, 1)
+                spread = value_range([fit.resampling for fit in fits], *depths)
+                yield ResultRow(across(family, _corpora(family)), f"spread{ending}", spread)
+        for pairs in families(study.pairs):
+            family = [pair.model for pair in pairs]
+            if seeds := common_seeds(family):
+                fits = [
+                    self.wells(study, pair.model.at_seeds(seeds), pair.control.at_seeds(seeds), bootstrap=False)
+                    for pair in pairs
+                ]
+                ending, depths = _comparable_depths(fits, 2)
+                ratio = range_ratio([fit.resampling for fit in fits], *depths)
+                yield ResultRow(across_corpora(pairs, _corpora(family)), f"spread_ratio{ending}", ratio)
+
+    def _w_rows(self, study: Study, binning: str) -> Iterator[ResultRow]:
+        """Give the curve W, its depth, and the gaps in that depth."""
+        for whole in study.groups:
+            for group, single in pooled_and_single(whole):
+                curves = self.curves(study, binning, group, bootstrap=not single)
+                for k, replicates in curves.curve_replicates().items():
+                    yield ResultRow(group, f"u_{binning}", curves.resampling.estimate(replicates), k, single=single)
+                flags = () if curves.supported[:DEPTH_RANGE].all() else (TOO_FEW_DOCUMENTS(self.min_documents),)
+                yield ResultRow(group, f"depth_{binning}", curves.depth(), flags=flags, single=single)
+        for pair in study.pairs:
+            gap = self.curves(study, binning, pair.model, pair.control).depth([1, -1])
+            row = ResultRow(pair, f"gap_{binning}", gap, flags=control_flags(pair, self.axis))
+            if binning == "true" and not pair.model.first.sees(self.axis):
+                row = row.withheld(NOT_APPLICABLE(f"the model has no {self.axis} coordinate"))
+            yield from self._with_advice(row, f"_{binning}")
+
+    def _with_advice(self, row: ResultRow, ending: str = "") -> Iterator[ResultRow]:
+        """Give a gap. If its interval holds zero, add the further documents and seeds that would show `resolve`."""
+        gap = row.estimate
+        if gap.significant or not gap.high > gap.low:
+            yield row
+            return
+        need = shortfall(gap, self.resolve)
+        more = {"documents": need.more_documents, "seeds": np.nan}
+        advice: tuple[Flag, ...] = ()
+        if gap.n_seeds > 1:
+            more["seeds"] = need.more_seeds
+            enough = "this much data" if need.more_documents == 0 else "no feasible study"
+            if wanted := [f"{count:,.0f} more {what}" for what, count in more.items() if count > 0]:
+                enough = "about " + " and ".join(wanted)
+            advice = (ADVICE(need.limited_by, enough, self.resolve),)
+        yield replace(row, flags=row.flags + advice)
+        for what, count in more.items():
+            yield ResultRow(row.about, f"more_{what}{ending}", gap.blank(count), self.resolve, flags=advice)
 
     def contrast(self, study: Study, variant: ResultRow, baseline: ResultRow, arms: list[Group]) -> ResultRow:
         """U is compared on the cells and the range that all arms share. Separate ones would make a gap of their own."""
         if variant.quantity.endswith(BINNINGS):
             return super().contrast(study, variant, baseline, arms)
         if len({(arm.corpus, arm.first.context) for arm in arms}) > 1:
-            return replace(variant, estimate=Estimate(), status="not_applicable", flags=(flags.NO_SHARED_CELLS,))
+            return replace(variant, estimate=Estimate()).withheld(NO_SHARED_CELLS)
         depth: Depth = "u_min" if variant.quantity.endswith("u_min") else "u_star"
-        has_wells = self.have_wells(study, *arms)
-        estimate, status = self.wells(study, *arms).contrast([1, -1, -1, 1][: len(arms)], depth, has_wells)
-        return replace(variant, estimate=estimate, status=status, flags=(flags.SHARED_CELLS,))
+        factors = [1, -1, -1, 1][: len(arms)]
+        estimate, status = self.wells(study, *arms).contrast(factors, depth, self.have_wells(study, *arms))
+        return replace(variant, estimate=estimate, status=status, flags=(SHARED_CELLS,))
 
-    def _own_rows(self, study: Study, group: Group, bootstrap: bool) -> Iterator[ResultRow]:
-        rules, wells = self.rules(group), self.wells(study, group, bootstrap=bootstrap)
-        reach = min(max(_SHOWN, rules.fit_range + 2), self.cells(group.first).displacements)
-        whole = self.wells(study, group, bootstrap=bootstrap, reach=reach)
-        yield from (ResultRow(group, "u", estimate, x=k) for k, estimate in whole.curve().items())
-        depth, status = wells.contrast([1], "u_star")
-        remarks = flags.of_depth(wells, whole, rules, self.within.comes_back(study, group))
-        yield ResultRow(group, "u_star", depth, status=status, flags=remarks)
-        lowest, measured = wells.contrast([1], "u_min")
-        yield ResultRow(group, "u_min", lowest, status=measured, flags=flags.if_small(lowest))
-        yield ResultRow(group, "location", wells.location(), status=status)
-        if bootstrap and status != "unsupported":
-            yield ResultRow(group, "draws_without_well", depth.blank(value=wells.draws_without_well()))
+    def tables(self, findings: Findings) -> Iterator[Table]:
+        yield findings.table("depth", "Depth of the within-query curve", ("depth_within", "depth_true"))
+        yield findings.table("well", "The well", ("u_star", "location", "u_min"))
+        for name, quantity, letter in (("curve_within", "u_within", "W"), ("curve", "u", "U")):
+            points = findings.pooled(quantity).assign(ci_low=np.nan)  # intervals would make the table too wide
+            shown = [k for k in range(1, 7) if k <= points["x"].max()]
+            lines: list[list[Cell] | str] = []
+            for (corpus, model), curve in points.groupby(["corpus", "model"], sort=False):
+                by_k = {row.x: row for row in curve.itertuples()}
+                lines.append([corpus, model, *map(by_k.get, shown)])
+            yield tabulate(
+                name, f"The curve {letter}(k)", ["corpus", "model", *(f"{letter}({k})" for k in shown)], lines
+            )
 
-    def _sensitivity_rows(self, study: Study, group: Group) -> Iterator[ResultRow]:
-        rules, other = self.rules(group), "linear" if self.estimator == "exact" else "exact"
-        thresholds = sorted({max(1, round(rules.min_pairs * factor)) for factor in (0.25, 0.5, 1, 2, 4)})
-        ranges = range(max(3, rules.fit_range - 2), min(rules.fit_range + 3, self.cells(group.first).displacements) + 1)
-        variants: list[tuple[str, int | None, dict[str, Any]]] = [
-            (f"u_star_{other}", None, {"estimator": other}),
-            *(("u_star_by_min_pairs", n, {"min_pairs": n}) for n in thresholds),
-            *(("u_star_by_fit_range", k, {"fit_range": k}) for k in ranges),
-        ]
-        for quantity, x, varied in variants:
-            wells = self.wells(study, group, bootstrap=False, **varied)
-            depth, status = wells.contrast([1], "u_star")
-            yield ResultRow(group, quantity, depth, x, status)
-            if x is None:
-                yield from (ResultRow(group, f"u_{other}", estimate, k) for k, estimate in wells.curve().items())
+    def figures(self, findings: Findings) -> Iterator[ReportFigure]:
+        """Draw the curve W, the curve U with its wells, and how U* depends on the settings of its fit."""
+        palette = findings.palette
+        yield from quantity_figure(
+            "within",
+            "The within-query curve W: log attention to a token k boundaries back, less that to an equally distant "
+            "one with no boundary between. A value of -0.3 is 26% less attention. On the left, boundaries are those "
+            "that each model is told of. On the right they are the true ones, so a control shows the shared part of "
+            "the dip. Bands are 95% intervals.",
+            findings.pooled(),
+            palette,
+            "displacement k, in boundaries",
+            {"u_within": "W(k), by its own labels", "u_true": "W(k), by true labels"},
+            baseline=0,
+        )
 
-    def _gap_rows(self, study: Study, pair: Pair) -> Iterator[ResultRow]:
-        wells, remarks = self.wells(study, pair.model, pair.control), flags.control_flags(pair, self.axis)
-        gap, status = wells.contrast([1, -1], "u_star", self.have_wells(study, pair.model, pair.control))
-        row = ResultRow(pair, "gap", gap, status=status, flags=(flags.SHARED_CELLS,) * (status == "ok") + remarks)
-        yield from with_advice(row, self.resolve)
-        lowest, measured = wells.contrast([1, -1], "u_min")
-        row = ResultRow(pair, "gap_u_min", lowest, status=measured, flags=(flags.SHARED_CELLS, *remarks))
-        yield from [row] if status == "ok" else with_advice(row, self.resolve)
+        rows = findings.pooled("u")
+        if len(rows):
+            x_label = f"{rows['axis'].iloc[0]} displacement k"
+            figure, by_corpus = curves_by_corpus(rows, palette, x_label, "U(k), change of log attention")
+            for found in findings.by_subject("u_star", "location"):
+                depth = found["u_star"]
+                if depth.status == "ok":
+                    colour = palette[depth.model]["color"]
+                    by_corpus[depth.corpus].plot(
+                        found["location"].value, depth.value, "*", color=colour, markersize=11, markeredgecolor="white"
+                    )
+            caption = (
+                "The published curve: log attention at displacement k, less that at displacement 0 and the same token "
+                "distance."
+            )
+            if self.estimator == "linear":
+                caption = "The residual of log attention at displacement k from a straight line against token distance."
+            yield ReportFigure("well", f"{caption} Bands are 95% intervals; a star marks U*.", figure)
 
-    def tables(self, findings: Findings) -> Iterable[Table]:
-        return presentation.tables(findings)
+        rows = findings.pooled(*_VARIED)
+        rows = rows[rows.groupby(["corpus", "model"])["value"].transform("count") > 0]  # models with any well
+        if len(rows):
+            cases = rows.groupby(["corpus", "quantity"], sort=False)
+            figure, axes = panels([corpus for (corpus, _), _ in cases], columns=2)
+            for ax, ((_, quantity), own) in zip(axes, cases, strict=True):
+                draw_curves(ax, own, palette, baseline=0)
+                if quantity == "u_star_by_min_pairs":
+                    ax.set_xscale("log")
+                    ax.minorticks_off()
+                values = sorted(set(own["x"]))
+                ticks = values[:: 1 + len(values) // 9]
+                ax.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+                ax.set(xlabel=_VARIED[quantity], ylabel="U*")
+            palette.legend(figure, rows["model"])
+            yield ReportFigure(
+                "sensitivity", "How U* moves with the settings of its fit. A missing point has no well.", figure
+            )
 
-    def figures(self, findings: Findings) -> Iterable[ReportFigure]:
-        yield from presentation.within_figure(findings)
-        yield from presentation.curve_figure(findings, self.estimator)
-        yield from presentation.sensitivity_figure(findings)
+
+def _if_small(depth: Estimate) -> tuple[Flag, ...]:
+    return (SMALL,) if abs(depth.value) < SMALL_DEPTH else ()
 
 
-class AnalysisOfWells(Analysis):
-    """An analysis that fits wells, by the settings under `analysis.well` if that one is chosen too."""
+def _corpora(family: list[Group]) -> str:
+    return " / ".join(group.corpus for group in family)
 
-    well: Well = Well()  # how its wells are measured and fitted
 
-    def with_shared_settings(self, others: Iterable[Analysis]) -> Self:
-        return self.model_copy(update={"well": next((a for a in others if isinstance(a, Well)), self.well)})
-
-    @property
-    def axis(self) -> str:
-        return self.well.axis
-
-    def why_not_applicable(self, subject: Subject) -> str | None:
-        return self.well.why_not_applicable(subject)
+def _comparable_depths(fits: list[Wells], arms: int) -> tuple[str, list[list[np.ndarray]]]:
+    """Return a quantity's ending, and replicates by arm and corpus: of U* if all have a well, else of the lowest U."""
+    everywhere = all(fit.status(arm) == "ok" for fit in fits for arm in range(arms))
+    depths = [[fit.replicates(arm, "u_star" if everywhere else "u_min") for fit in fits] for arm in range(arms)]
+    return "" if everywhere else "_u_min", depths

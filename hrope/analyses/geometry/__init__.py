@@ -5,7 +5,7 @@ hidden state after layer l, averaged over the phrases. `hrope.stats.subspace` ha
 """
 
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import partial
 from itertools import islice, pairwise
 from pathlib import Path
 from typing import Annotated, Literal
@@ -109,18 +109,14 @@ class Displacements(Measurement):
     grid: tuple[float, ...]
 
     def parts(self, subject: Subject, sample: Sample) -> list[Callable[[], Arrays]]:
-        @cache
-        def prepared() -> tuple[Callable[[Tensor], Tensor], Tensor]:
-            states = self.states(subject)
-            return states, states(torch.zeros(1))
+        return [partial(self._measure, subject, grid) for grid in torch.tensor(self.grid).split(_POINTS_PER_PART)]
 
-        def measure(grid: Tensor) -> Arrays:
-            states, unmoved = prepared()
-            size = max(1, _TOKENS_PER_BATCH // np.size(self.phrases))
-            batches = [_summary(states(batch) - unmoved, unmoved) for batch in grid.split(size)]
-            return {key: torch.cat([batch[key] for batch in batches]).cpu().numpy() for key in batches[0]}
-
-        return [partial(measure, grid) for grid in torch.tensor(self.grid).split(_POINTS_PER_PART)]
+    def _measure(self, subject: Subject, grid: Tensor) -> Arrays:
+        states = self.states(subject)
+        unmoved = states(torch.zeros(1))
+        size = max(1, _TOKENS_PER_BATCH // np.size(self.phrases))
+        batches = [_summary(states(batch) - unmoved, unmoved) for batch in grid.split(size)]
+        return {key: torch.cat([batch[key] for batch in batches]).cpu().numpy() for key in batches[0]}
 
     def states(self, subject: Subject) -> Callable[[Tensor], Tensor]:
         """Return a function from displacements [D] to pooled hidden states [D, layers + 1, phrases, width]."""

@@ -53,7 +53,7 @@ Conditions = Callable[[Measurement], list[list[Measurement]]]
 
 
 def summing_device(device: str) -> str:
-    """MPS has no float64, and CUDA is slow at sums by index that must repeat their bits."""
+    """Where to add up attention. MPS has no float64, and CUDA is slow at sums by index that must be deterministic."""
     on_host = widest_float(device) != torch.float64 or torch.are_deterministic_algorithms_enabled()
     return "cpu" if on_host else device
 
@@ -101,18 +101,23 @@ class WellCells(WindowMeasurement):
 
     def read(self, subject: Subject, outputs: WindowOutputs) -> Arrays:
         labels = labels_of(subject, outputs.window, self.axis)
-        cells = PairCells(labels, subject.context, self.displacements, subject.device)
-        log_attention = cells.pairs_of(outputs.log_attention[None])
-        visible = ~is_hidden(log_attention)
-        sums, counts = cells.add_up(torch.cat((log_attention.where(visible, 0), visible))).cpu().numpy()
+        sums, counts = self.add_up(outputs.log_attention, labels, subject.context)
         return {"sums": sums, "counts": counts}
+
+    def add_up(self, log_attention: Tensor, labels: Tensor, context: int) -> np.ndarray:
+        """Return one window's sums and counts, as [2, context, displacements + 2]."""
+        cells = PairCells(labels, context, self.displacements, str(log_attention.device))
+        log_attention = cells.pairs_of(log_attention[None])
+        visible = ~is_hidden(log_attention)
+        return cells.add_up(torch.cat((log_attention.where(visible, 0), visible))).cpu().numpy()
 
 
 def within_products(log_attention: Tensor, labellings: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """The `window_products` of a(i, j)."""
-    *heads, length, _ = log_attention.shape  # it is one matrix, or one for each head
+    """Return the `window_products` of a(i, j), which is one matrix [time, time] or one for each head."""
+    *heads, length, _ = log_attention.shape
     a = log_attention.to(torch.float64, copy=True).contiguous().view(-1, length, length).tril_(-1)
-    if (hidden := is_hidden(a)).any():
+    hidden = is_hidden(a)
+    if hidden.any():
         products, pairs = masked_products(a.cpu().numpy(), hidden.cpu().numpy(), labellings)
     else:
         products, pairs = window_products(_attention_sums(a, labellings), labellings)
@@ -120,16 +125,20 @@ def within_products(log_attention: Tensor, labellings: Sequence[np.ndarray]) -> 
 
 
 def _attention_sums(a: Tensor, labellings: Sequence[np.ndarray]) -> AttentionSums:
-    """Overwrites `a` [heads, time, time]. Every pair is read on its device, and few numbers leave it."""
-    length = a.shape[-1]
-    flat, ends = a.flatten(1), [np.append(run_starts(labels)[1:], length) - 1 for labels in labellings]
+    """Reduce `a` [heads, time, time] on its device, so that few numbers leave that device. This overwrites `a`."""
+    heads, length, _ = a.shape
+    flat = a.flatten(1)
     # In rows that are one longer, each distance falls into a column of its own, the longest first.
-    columns = flat[:, :-1].view(len(a), length - 1, length + 1).sum(dim=1)
-    small = torch.cat((columns, torch.linalg.vector_norm(flat, dim=1, keepdim=True) ** 2, a[:, :, 0]), dim=1)
-    up_to_ends = a.cumsum_(dim=2)[:, :, torch.from_numpy(np.concatenate(ends))].cpu().numpy()
-    by_column, squares, first_key = np.split(small.cpu().numpy(), [length + 1, length + 2], axis=1)
-    by_runs = [np.diff(part, prepend=0) for part in np.split(up_to_ends, np.cumsum(list(map(len, ends))), axis=2)[:-1]]
-    return AttentionSums(np.c_[np.zeros(len(a)), by_column[:, :1:-1]], squares[:, 0], first_key, by_runs)
+    columns = flat[:, :-1].view(heads, length - 1, length + 1).sum(dim=1).cpu().numpy()
+    by_distance = np.c_[np.zeros(heads), columns[:, :1:-1]]
+    squares = torch.linalg.vector_norm(flat, dim=1).square().cpu().numpy()
+    # A running sum over the keys leaves the first key as it is, and gives each run's sum as a difference.
+    a.cumsum_(dim=2)
+    by_runs = []
+    for labels in labellings:
+        ends = np.append(run_starts(labels)[1:], length) - 1
+        by_runs.append(np.diff(a[:, :, ends].cpu().numpy(), prepend=0))
+    return AttentionSums(by_distance, squares, a[:, :, 0].cpu().numpy(), by_runs)
 
 
 class WithinProducts(WindowMeasurement):
@@ -141,11 +150,11 @@ class WithinProducts(WindowMeasurement):
         return {"products": np.zeros((2, 2, SIZE, SIZE)), "pairs": np.zeros((2, 2, REACH))}
 
     def read(self, subject: Subject, outputs: WindowOutputs) -> Arrays:
-        window, own = outputs.window, labels_of(subject, outputs.window, self.axis).numpy()
-        true = window.true[self.axis].numpy() if self.axis in window.true else 0 * own
+        own = labels_of(subject, outputs.window, self.axis).numpy()
+        true = np.asarray(outputs.window.true.get(self.axis, 0 * own))
         log_attention = outputs.log_attention.to(summing_device(subject.device))
         products, pairs = within_products(log_attention, [own] if np.array_equal(own, true) else [own, true])
-        return {"products": products, "pairs": pairs}  # one labelling stands for both
+        return {"products": products, "pairs": pairs}  # where the two labellings are equal, one is broadcast to both
 
 
 def _as_measured(measurement: Measurement) -> list[list[Measurement]]:

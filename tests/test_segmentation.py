@@ -5,12 +5,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from data_modules import sources
 from data_modules.build.tokenizer import train_bpe
 from data_modules.segment import find_paragraphs
 from data_modules.segment.document import Notes, RawDocument
-from data_modules.segment.layout import detect_layout
-from data_modules.segment.python import UNBALANCED
-from data_modules.sources import stdlib
+from data_modules.segment.paragraphs import UNBALANCED
+from data_modules.settings import CorpusSettings
+from data_modules.sources.detect import detect_layout
 from data_modules.store.offsets import WordCache, chunks, tokens_with_offsets
 from helpers import build
 
@@ -47,7 +48,7 @@ def test_an_error_in_python_moves_no_earlier_boundary_and_reaches_no_further_tha
 
 
 def test_valid_python_is_cut_where_pythons_own_tokenizer_cuts_it():
-    files = stdlib.files()
+    files = sources.stdlib_files()
     for name in ("tokenize.py", "textwrap.py", "shlex.py", "json/encoder.py"):
         raw = RawDocument(files[name].read_text(), "python", "")
         assert find_paragraphs(raw, Notes()) == find_paragraphs(raw, Notes(), rules=2)
@@ -216,9 +217,6 @@ def test_wikitext_titles_headings_and_separators(tmp_path, options, expected):
 
 
 def counts_of(settings, count):
-    from data_modules import sources
-    from data_modules.settings import CorpusSettings
-
     totals = {}
     for raw in sources.read(CorpusSettings(**settings), Notes()):
         documents, parts = totals.get(raw.split, (0, 0))

@@ -1,8 +1,10 @@
 import json
+import random
 from itertools import accumulate
 
 import pytest
 
+from data_modules.segment.marks import ORDINAL
 from data_modules.segment.sentences import SentenceSplitter, for_store, train_punkt, with_whitespace
 from helpers import build, write_lines
 from hrope.core.errors import HropeError
@@ -105,32 +107,12 @@ def test_a_store_keeps_no_rare_word_for_its_splitter(tmp_path):
 
 
 def test_the_shortcuts_give_what_plain_punkt_gives():
-    import random
+    from nltk.tokenize.punkt import PunktTrainer
 
-    from nltk.tokenize.punkt import PunktSentenceTokenizer, PunktTrainer
-
-    from data_modules.segment.earlier.sentences import QuickTokenizer
-    from data_modules.segment.punkt import QuickToken
-
-    words = [
-        "Dr. Lee",
-        "J. Smith",
-        "the",
-        "The",
-        "house",
-        "house.",
-        "House,",
-        "3.",
-        "etc.",
-        "(so.)",
-        "why?",
-        "far-off.",
-    ]
-    text = " ".join(random.Random(0).choices(words + ["house", "the"] * 5, k=4000))
-    plain, quick = (PunktTrainer(text, **options).get_params() for options in ({}, {"token_cls": QuickToken}))
-    assert vars(plain) == vars(quick) and "dr" in plain.abbrev_types
-    plain.collocations.add(("house", "the"))
-    assert QuickTokenizer(plain).tokenize(text) == PunktSentenceTokenizer(plain).tokenize(text)
+    words = ["Dr. Lee", "J. Smith", "The", "house.", "House,", "3.", "etc.", "(so.)", "why?", "far-off.", "so ..."]
+    text = " ".join(random.Random(0).choices(words + ["house", "the"] * 6, k=4000))
+    learned = set(train_punkt(text)["abbreviations"]) - {ORDINAL}
+    assert learned == PunktTrainer(text).get_params().abbrev_types >= {"dr"}
 
 
 def test_a_missing_punkt_tab_is_an_error_and_no_silent_switch(prose, monkeypatch):

@@ -2,16 +2,17 @@
 
 import re
 
-from data_modules.segment import chat, markdown, prose, python
 from data_modules.segment.document import RULES, Document, Notes, RawDocument
-from data_modules.segment.earlier import paragraphs as earlier
+from data_modules.segment.paragraphs import cut_paragraphs
 
-# Python's str.isspace() accepts more than these; the rest stay inside their line.
-_LINE_ENDS = re.compile("\r\r\n|\r\n?|[\x0b\x85\u2028]")  # Windows makes the first of a \r\n in text mode
+# The other characters that str.splitlines() breaks at stay inside their line. Windows writes \r\n as \r\r\n
+# in text mode.
+_LINE_ENDS = re.compile("\r\r\n|\r\n?|[\x0b\x85\u2028]")
 _SURROGATES = re.compile("[\ud800-\udfff]")
 
 
 def unify_line_ends(text: str) -> str:
+    """Replace each kind of line end by a newline, and Unicode's paragraph separator by a blank line."""
     if not any(end in text for end in "\r\x0b\x85\u2028\u2029"):  # far quicker than the pattern
         return text
     return _LINE_ENDS.sub("\n", text).replace("\u2029", "\n\n")
@@ -19,22 +20,19 @@ def unify_line_ends(text: str) -> str:
 
 def clean_lines(text: str) -> list[str]:
     """The text's lines, without byte-order mark, trailing whitespace or unpaired surrogates."""
-    text = unify_line_ends(text if text.isascii() else _SURROGATES.sub("\ufffd", text.lstrip("\ufeff")))
-    return [line.rstrip() for line in text.split("\n")]
+    if not text.isascii():
+        text = _SURROGATES.sub("\ufffd", text.lstrip("\ufeff"))
+    return [line.rstrip() for line in unify_line_ends(text).split("\n")]
 
 
 def find_paragraphs(raw: RawDocument, notes: Notes, rules: int = RULES) -> Document:
+    """Cut a document into paragraphs. A stored run gives the number of the `rules` that it was trained with."""
     lines = clean_lines(raw.text)
-    if raw.layout == "chat":
-        paragraphs = chat.paragraphs(lines)
-    elif raw.layout in ("code", "sentence_lines"):
-        paragraphs = python.blocks_of([line + "\n" for line in lines])
-    elif rules < 3:
-        paragraphs = earlier.paragraphs(lines, raw.layout, rules)
-    elif raw.layout == "python":
-        paragraphs = python.paragraphs(lines, notes)
-    elif raw.layout == "markdown":
-        paragraphs = markdown.paragraphs(lines)
+    layout = raw.layout or "blank_lines"
+    if rules < 3:
+        from data_modules.segment import earlier
+
+        paragraphs = earlier.paragraphs(lines, layout, rules)
     else:
-        paragraphs = prose.PARAGRAPHS[raw.layout](lines)
-    return Document(paragraphs, raw.layout, id=raw.id, source=raw.id, split=raw.split)
+        paragraphs = cut_paragraphs(lines, layout, notes)
+    return Document(paragraphs, layout, id=raw.id, source=raw.id, split=raw.split)

@@ -7,7 +7,7 @@ from typing import Literal
 from data_modules.settings import CODE_LAYOUTS, Layout
 
 # The rules that cut new corpora. A store names its own, so that a run encodes text the way it was trained.
-# Since rules 3, a token's coordinates never depend on later tokens. Rules 1 and 2 are kept in `earlier/`.
+# Under rules 3, a token's coordinates never depend on later tokens. Rules 1 and 2 are in `earlier.py`.
 RULES = 3
 
 Kind = Literal["unsplit", "heading", "final"]
@@ -15,10 +15,13 @@ Kind = Literal["unsplit", "heading", "final"]
 
 @dataclass
 class RawDocument:
-    """Text as a source found it. `id` says where: a file, and a row if it has rows."""
+    """Text as a source found it. `id` names its file, and its row if the file has rows.
+
+    The `layout` is None only while a reader has yet to detect it.
+    """
 
     text: str
-    layout: Layout
+    layout: Layout | None
     id: str
     split: str | None = None
 
@@ -44,6 +47,7 @@ class Paragraph:
         return "".join(self.sentences)
 
     def sentence_labels(self, axis: str) -> list[int]:
+        """The label of each sentence on an axis. A paragraph without labels has 0."""
         values = self.labels.get(axis, [0])
         return values if len(values) == len(self.sentences) else values * len(self.sentences)
 
@@ -60,7 +64,7 @@ class Document:
 
     @property
     def text(self) -> str:
-        return "".join(paragraph.text for paragraph in self.paragraphs)
+        return "".join(self.sentences)
 
     @property
     def sentences(self) -> list[str]:
@@ -68,7 +72,7 @@ class Document:
 
     @property
     def size(self) -> int:
-        return sum(len(sentence) for paragraph in self.paragraphs for sentence in paragraph.sentences)
+        return sum(map(len, self.sentences))
 
     @property
     def axes(self) -> list[str]:
@@ -95,6 +99,7 @@ class Notes:
 
 
 def arrange_headings(document: Document, policy: str) -> Document:
+    """Apply `corpus.headings`: keep each heading as a paragraph, drop it, or attach it to the next paragraph."""
     if policy == "paragraph":
         return document
     if policy == "drop":
@@ -108,12 +113,13 @@ def arrange_headings(document: Document, policy: str) -> Document:
 
 
 def _join(group: list[Paragraph]) -> Paragraph:
+    """One paragraph with the sentences and labels of several."""
     labels = {axis: [v for p in group for v in p.sentence_labels(axis)] for axis in group[-1].labels}
     return Paragraph([sentence for p in group for sentence in p.sentences], labels=labels)
 
 
 def arrange_separators(document: Document, policy: str) -> Document:
-    """With `drop`, a paragraph ends like any sentence: in a space, or for code in one newline."""
+    """Apply `corpus.separators`. With `drop`, a paragraph ends in a space, or for code in one newline."""
     if policy == "keep":
         return document
     ending = "\n" if document.layout in CODE_LAYOUTS else " "

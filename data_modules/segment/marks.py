@@ -5,39 +5,36 @@ from collections.abc import Container, Iterator
 
 import regex
 
-_OTHER_MARK = r"[[\p{Sentence_Break=STerm}།\u037e．]--[!?]]"  # these need no space after them
-_CITATION = r" ?\[(?:\^\w{1,20}|\d[\d,–\- ]{0,20}|\p{Ll}|(?:note|nb) \d+|\w+ needed)\]|[⁰¹²³⁴-⁹†‡]"
-_CLOSER = rf"{_CITATION}|\h?[\p{{Pe}}\p{{Pf}}]|[*_]"  # French and WikiText put a space before a closing quote
+OTHER_MARK = r"[[\p{Sentence_Break=STerm}།\u037e．]--[!?]]"  # the marks that need no space after them
+CITATION = r" ?\[(?:\^\w{1,20}|\d[\d,–\- ]{0,20}|\p{Ll}|(?:note|nb) \d+|\w+ needed)\]|[⁰¹²³⁴-⁹†‡]"
+_CLOSER = rf"{CITATION}|\h?[\p{{Pe}}\p{{Pf}}]|[*_]"  # French and WikiText put a space before a closing quote
+# The `marks` that can end a sentence, the `tail` of quotes, brackets and citations after them, and any whitespace.
 _END = regex.compile(
     rf"(?P<marks>[.!?]++|;(?<=\p{{Greek}};))(*SKIP)(?P<tail>(?:{_CLOSER}|\p{{Sentence_Break=Close}}){{0,20}}+)\s++"
-    rf"|(?P<marks>{_OTHER_MARK}(?:{_OTHER_MARK}|[!?])*+)(*SKIP)(?P<tail>(?:{_CLOSER}){{0,20}}+)\s*+(?<!\d．)",
+    rf"|(?P<marks>{OTHER_MARK}(?:{OTHER_MARK}|[!?])*+)(*SKIP)(?P<tail>(?:{_CLOSER}){{0,20}}+)\s*+(?<!\d．)",
     regex.V1,
 )
-_ENDS_TIGHTLY = regex.compile(
-    rf"{_OTHER_MARK}(?:[!?]|{_CLOSER}|\h?\p{{Sentence_Break=Close}})*+\Z", regex.V1 | regex.REVERSE
+# The end of a sentence after which `sentence_starts` can cut although no space follows.
+ENDS_TIGHTLY = regex.compile(
+    rf"{OTHER_MARK}(?:[!?]|{_CLOSER}|\h?\p{{Sentence_Break=Close}})*+\Z", regex.V1 | regex.REVERSE
 )
-_CANNOT_BEGIN = regex.compile(rf"[\p{{Pe}}\p{{Pf}}\[,;:.!?，、；：،]|{_OTHER_MARK}", regex.V1)
-_NUMBERING = re.compile(r"[*_]*\d{1,3}\.")  # that a paragraph opens with
+_CANNOT_BEGIN = regex.compile(rf"[\p{{Pe}}\p{{Pf}}\[,;:.!?，、；：،]|{OTHER_MARK}", regex.V1)
+NUMBERING = re.compile(r"[*_]*\d{1,3}\.")  # the number of a list item, at the start of a paragraph
 _CAPITAL = regex.compile(r"\p{Lu}|\Z")
 
 _QUOTE = re.compile("([\"“”„])|([«»])|(')")  # a group for each kind, since one kind can stand within another
 _BEFORE_A_CLOSING_QUOTE = regex.compile(r"[\p{Cased}\d.,!?]")
 
-# Abbreviations are learned only from a corpus that is large enough. These are known without it.
+# Punkt learns abbreviations only from a corpus that is large enough, so the common English ones are built in.
 _BEFORE_A_NAME = "Mr Mrs Ms Mx Messrs Dr Drs Prof Rev Fr Hon Capt Col Gen Lt Maj Sgt Cpl Adm Cmdr Gov Sen Rep Pres Mt"
-_TITLES = {*_BEFORE_A_NAME.split(), "Mme", "Mlle", "Mgr", "Hr", "Sra", "Dra", "e.g", "i.e", "cf", "v", "vs"}
-_BEFORE_A_NUMBER = "Fig Figs Eq No Nr Vol Art Abs p pp Jan Feb Aug Sept Oct Nov Dec"
-_ABBREVIATIONS = {*_BEFORE_A_NUMBER.split(), "al", "etc", "approx", "Inc", "Ltd", "Co", "Corp", "Jr", "Sr", "St"}
+TITLES = {*_BEFORE_A_NAME.split(), "Mme", "Mlle", "Mgr", "Hr", "Sra", "Dra", "e.g", "i.e", "cf", "v", "vs"}
+BEFORE_A_NUMBER = "Fig Figs Eq No Nr Vol Art Abs p pp Jan Feb Aug Sept Oct Nov Dec".split()  # noqa: SIM905
+ABBREVIATIONS = {*BEFORE_A_NUMBER, "al", "etc", "approx", "Inc", "Ltd", "Co", "Corp", "Jr", "Sr", "St"}
 _INITIALS = regex.compile(r"(?:\p{Lu}\.-?)*\p{Lu}(?<!^I)|\p{Ll}")
 _DOTTED = regex.compile(r"(?:\p{L}{1,2}\.)+\p{L}{1,2}")  # such as "a.m"
-_SAINT = regex.compile(r"(?<!\p{Ll} [\p{Lu}\d]\w* )St\Z")  # and not a street, as in "on Mill St."
-_LONGEST_WORD = 100
+SAINT = regex.compile(r"(?<!\p{Ll} [\p{Lu}\d]\w* )St\Z")  # and not a street, as in "on Mill St."
+LONGEST_WORD = 100
 ORDINAL = "##"  # stands for any number of one or two digits, after which German writes a period
-
-
-def ends_tightly(sentence: str) -> bool:
-    """Whether `sentence_starts` could have cut after this although no space follows it."""
-    return bool(_ENDS_TIGHTLY.search(sentence[-200:]))
 
 
 def bare(word: str) -> str:
@@ -55,10 +52,12 @@ def sentence_starts(paragraph: str, abbreviations: Container[str], titles: Conta
 
     One of the `abbreviations` ends no sentence before a small letter or a digit, and one of the `titles` never does.
     """
-    text, numbering = _quotes_as_brackets(paragraph), _NUMBERING.match(paragraph)
+    text = _quotes_as_brackets(paragraph)
+    numbering = NUMBERING.match(paragraph)
     first_capital = next(_CAPITAL.finditer(text)).start()  # before any capital, a small letter says nothing
     for end in _END.finditer(text, numbering.end() if numbering else 0):
-        marks, tail, start = end["marks"], end["tail"], end.end()
+        marks, tail = end.group("marks", "tail")
+        start = end.end()
         if start == len(text) or _CANNOT_BEGIN.match(text, start):
             continue
         first = text[start]
@@ -66,10 +65,10 @@ def sentence_starts(paragraph: str, abbreviations: Container[str], titles: Conta
             goes_on = bool(tail) and first in "とっ"  # Japanese for "that", after a quotation
         elif tail or marks[-1] != ".":
             goes_on = (first.islower() and (bool(tail) or first_capital < start)) or first in "—–"
-        elif marks != ".":
+        elif marks != ".":  # an ellipsis
             goes_on = not first.isupper()
         else:
-            before = paragraph[max(end.start() - _LONGEST_WORD, 0) : end.start()]
+            before = paragraph[max(end.start() - LONGEST_WORD, 0) : end.start()]
             goes_on = _is_abbreviated(before, first, abbreviations, titles)
         if not goes_on:
             yield start
@@ -80,11 +79,11 @@ def _is_abbreviated(before: str, first: str, abbreviations: Container[str], titl
     word = bare(before.rpartition(" ")[2])
     if not word:  # a period that stands alone, as in WikiText or in ". . ."
         return first.islower()
-    if word in _TITLES or word_type(word) in titles or _INITIALS.fullmatch(word):
+    if word in TITLES or word_type(word) in titles or _INITIALS.fullmatch(word):
         return True
     if first.islower() or first.isdigit() or first == "(":
-        return word in _ABBREVIATIONS or word_type(word) in abbreviations or bool(_DOTTED.fullmatch(word))
-    return word == "St" and bool(_SAINT.search(before))
+        return word in ABBREVIATIONS or word_type(word) in abbreviations or bool(_DOTTED.fullmatch(word))
+    return word == "St" and bool(SAINT.search(before))
 
 
 def _quotes_as_brackets(paragraph: str) -> str:
@@ -92,7 +91,8 @@ def _quotes_as_brackets(paragraph: str) -> str:
     opened: dict[int | None, str] = {}  # for each kind of quote that is open, the character after it
 
     def bracket(quote: re.Match[str]) -> str:
-        previous, inside = paragraph[quote.start() - 1] if quote.start() else " ", opened.pop(quote.lastindex, "")
+        previous = paragraph[quote.start() - 1] if quote.start() else " "
+        inside = opened.pop(quote.lastindex, "")
         if previous.isspace():  # only a quote that opened before a space closes after one
             opens = quote[0] in "“„«" or not inside.isspace()
         else:

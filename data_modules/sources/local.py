@@ -1,31 +1,26 @@
-"""The files that `corpus.path` names: which are read, what archives hold, and the splits that their names give."""
+"""The files that `corpus.path` names: which of them are read, and the splits that their names give."""
 
 import re
-import shutil
-import tarfile
-import tempfile
 import zipfile
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
-from itertools import count
-from pathlib import Path, PurePath
+from collections.abc import Collection
+from pathlib import Path
 
 from data_modules.segment.document import Notes
-from data_modules.segment.markup import warn_of_extension
 from data_modules.settings import SPLIT_NAMES, CorpusSettings
-from data_modules.sources.code import is_code_file
-from data_modules.sources.reading import MOST_EXPANSION, File, Reading
+from data_modules.sources.detect import is_code_file, warn_of_extension
+from data_modules.sources.reading import MOST_EXPANSION, File, Reading, zip_members
 from hrope.core.errors import HropeError
 from hrope.core.walk import find_files
 
-TABLES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
+JSON = (".jsonl", ".ndjson", ".json")
+TABLES = (*JSON, ".csv", ".tsv", ".parquet", ".arrow")
 ARCHIVES = (".tar", ".zip")
 CODE = "source code"  # stands for the formats of all languages but Python
 SAVED_STATE = "state.json"  # marks a folder that `datasets` has saved
-_MANIFEST = re.compile(r"(package(-lock)?|composer|deno|[jt]sconfig(\..+)?)\.json")
-CARD = re.compile(
+CARD = re.compile(  # the files that describe a data set
     r"(readme|licen[cs]e|copying|notice|citation|changelog)([._-].*)?\.(md|txt)|dataset_(infos?|dict)\.json"
 )
+_MANIFEST = re.compile(r"(package(-lock)?|composer|deno|[jt]sconfig(\..+)?)\.json")
 
 
 def readable_files(settings: CorpusSettings, formats: Collection[str], reading: Reading) -> list[File]:
@@ -35,154 +30,121 @@ def readable_files(settings: CorpusSettings, formats: Collection[str], reading: 
     files = [File(name, path, max(reading.size_limit, MOST_EXPANSION * path.stat().st_size)) for name, path in found]
     if Path(settings.path).expanduser().is_file():
         return files
-    if not (readable := of_formats(files, formats, reading)):
-        if reading.layout == "code":  # in a language whose extension we do not know
-            return [file for file in files if not _is_card(file)]
-        raise HropeError(
-            f"corpus.path={settings.path} holds no file that corpus={settings.name} reads ({', '.join(sorted(formats))}"
-            f"; also compressed). It has {len(files)} other files. {' '.join(reading.notes.warnings)}".strip()
-        )
-    return readable
+    if readable := of_formats(files, formats, reading):
+        return readable
+    if reading.layout == "code":  # in a language whose extension we do not know
+        return _without_cards(files)
+    raise HropeError(
+        f"corpus.path={settings.path} holds no file that corpus={settings.name} reads ({', '.join(sorted(formats))}"
+        f"; also compressed). It has {len(files)} other files. {' '.join(reading.notes.warnings)}".strip()
+    )
 
 
 def of_formats(files: list[File], formats: Collection[str], reading: Reading) -> list[File]:
-    """Those in one of `formats`, less the cards, licences and scripts that lie beside a data set's files."""
-    notes, kinds = reading.notes, {file: _kind(file) for file in _without_leftovers(files)}
-    readable = [file for file, kind in kinds.items() if kind in formats]
-    for file in kinds.keys() - {*readable}:
-        notes.count(f"skipped files of an unknown type ({file.format or 'no extension'})")
-        warn_of_extension(file.format, f"The {file.format} files were skipped", notes)
-    if zips := [file for file in readable if file.format == ".zip" and len(readable) > 1]:
-        loose = {(PurePath(file.name).name, file.path.stat().st_size) for file in files}
-        idle = {file for file in zips if not _adds_to(loose, file, formats)}
-        notes.count("skipped zip files that hold no text, or lie beside their unpacked files", len(idle))
-        readable = [file for file in readable if file not in idle]
-    if sources := [file for file in readable if kinds[file] == CODE]:
-        project = [file for file in readable if not _MANIFEST.fullmatch(PurePath(file.name).name)]
-        if reading.layout == "code" or not _are_incidental(sources, [f for f in project if kinds[f] != CODE]):
-            notes.count("skipped manifests of packages", len(readable) - len(project))
-            readable = project
+    """The files in one of `formats`, less the cards, licences and scripts that lie beside a data set's files."""
+    notes = reading.notes
+    readable = []
+    for file in _without_leftovers(files):
+        if _kind(file) in formats or (".tar" in formats and is_archive(file)):
+            readable.append(file)
         else:
+            notes.count(f"skipped files of an unknown type ({file.format or 'no extension'})")
+            warn_of_extension(file.format, f"The {file.format} files were skipped", notes)
+
+    zips = [file for file in readable if file.format == ".zip"]
+    if zips and len(readable) > 1:
+        loose = {(file.base_name, file.size) for file in files}
+        for file in zips:
+            if not _adds_to(loose, file, formats):
+                notes.count("skipped zip files that hold no text, or lie beside their unpacked files")
+                readable.remove(file)
+
+    scripts = [file for file in readable if _kind(file) == CODE]
+    if scripts:
+        project = [file for file in readable if not _MANIFEST.fullmatch(file.base_name)]
+        if reading.layout != "code" and _are_incidental(scripts, project):
             notes.warn(
-                f"{len(sources)} source file(s) beside the corpus were skipped, such as {sources[0].name}. "
+                f"{len(scripts)} source file(s) beside the corpus were skipped, such as {scripts[0].name}. "
                 "To read the source files as the corpus, give corpus.layout=code."
             )
-            readable = [file for file in readable if kinds[file] != CODE]
-    data = [file for file in readable if not _is_card(file)]
-    if not data or not all(_holds_documents(file) or split_of(file.name) for file in data):
-        return readable
-    notes.count("skipped cards and licences", len(readable) - len(data))
-    return data
+            readable = [file for file in readable if _kind(file) != CODE]
+        else:
+            notes.count("skipped manifests of packages", len(readable) - len(project))
+            readable = project
+
+    data = _without_cards(readable)
+    if data and all(_holds_documents(file) or split_of(file) for file in data):
+        notes.count("skipped cards and licences", len(readable) - len(data))
+        return data
+    return readable
 
 
-def _kind(file: File) -> str:
-    if is_archive(file):
-        return ".zip" if file.format == ".zip" else ".tar"
-    return CODE if is_code(file) and file.format != ".py" else file.format
-
-
-def is_code(file: File) -> bool:
+def is_source_file(file: File) -> bool:
+    """Whether a file's name is that of source code."""
     return is_code_file(file.format) or is_code_file(file.name)
 
 
-def _is_card(file: File) -> bool:
-    return bool(CARD.fullmatch(PurePath(file.name.lower()).name))
-
-
-def _are_incidental(sources: list[File], others: list[File]) -> bool:
-    """Whether source files are a small part of a corpus, as a download script is. Any larger table makes them so."""
-    others = [file for file in others if not _is_card(file)]
-    python = sum(file.format == ".py" for file in others)
-    limit = sum(file.path.stat().st_size * (1 if _holds_documents(file) else 0.1) for file in others)
-    return len(sources) + python < len(others) - python or sum(file.path.stat().st_size for file in sources) < limit
-
-
-def _without_leftovers(files: list[File]) -> list[File]:
-    """A folder from `save_to_disk` lists its Arrow files in state.json. Any others are caches or older shards."""
-    folders = {PurePath(file.name).parent for file in files if file.format == ".arrow"}
-    listed: dict[PurePath, str] = {}
-    for file in files if folders else ():
-        if (name := PurePath(file.name)).name == SAVED_STATE and name.parent in folders:
-            listed[name.parent] = file.head(file.room).decode(errors="replace")
-
-    def is_leftover(name: PurePath) -> bool:
-        is_unlisted = name.suffix == ".arrow" and f'"{name.name}"' not in listed.get(name.parent, "")
-        return name.parent in listed and (is_unlisted or name.name == SAVED_STATE)
-
-    return [file for file in files if not is_leftover(PurePath(file.name))] if listed else files
-
-
-def _adds_to(loose: set[tuple[str, int]], archive: File, formats: Collection[str]) -> bool:
-    """Whether a zip file holds anything to read that is not among the `loose` names and sizes."""
-    with _opened_zip(archive) as (_, members):
-        new = [File(n.name, archive.path, 0) for n, m in members.items() if (n.name, m.file_size) not in loose]
-    return any(file.format in formats or (CODE in formats and is_code(file)) for file in new if not _is_card(file))
-
-
-def _holds_documents(file: File) -> bool:
-    return file.format in TABLES or is_archive(file)
-
-
 def is_archive(file: File) -> bool:
-    """OpenWebText's shards are tar files without that extension."""
+    """Whether a file is a tar or zip file. OpenWebText's shards are tar files without that extension."""
     if file.format[1:].isalnum():
         return file.format in ARCHIVES
     with file.open() as stream:
         return stream.read(262)[257:] == b"ustar"
 
 
-@contextmanager
-def unpacked(archive: File) -> Iterator[list[File]]:
-    """An archive's members, as temporary files under numbers. They share the room that the archive has."""
-    archive.head(1)
-    with tempfile.TemporaryDirectory() as scratch:
-        unpack = _unzip if archive.format == ".zip" else _untar
-        members = dict(unpack(archive, (Path(scratch, str(number)) for number in count())))
-        sizes = {name: path.stat().st_size for name, path in members.items()}
-        total = 1 + sum(sizes.values())
-        files = (File(f"{archive.name}/{n}", path, archive.room * sizes[n] // total) for n, path in members.items())
-        yield sorted(files, key=lambda file: file.name)
+def _kind(file: File) -> str:
+    """A file's format, or CODE for source files other than Python's."""
+    return CODE if is_source_file(file) and file.format != ".py" else file.format
 
 
-def _is_hidden(name: PurePath) -> bool:
-    return any(part.startswith(".") or part == "__MACOSX" for part in name.parts)
+def _holds_documents(file: File) -> bool:
+    return file.format in TABLES or is_archive(file)
 
 
-def _untar(archive: File, paths: Iterator[Path]) -> Iterator[tuple[PurePath, Path]]:
-    total = 1
-    with archive.open() as stream, tarfile.open(fileobj=stream, mode="r|") as tar:
-        for member in tar:
-            if member.isfile() and not _is_hidden(name := PurePath(member.name.lstrip("/"))):
-                archive.check_expansion(total := total + member.size)
-                tar.makefile(member, path := next(paths))
-                yield name, path
+def _without_cards(files: list[File]) -> list[File]:
+    return [file for file in files if not CARD.fullmatch(file.base_name.lower())]
 
 
-@contextmanager
-def _opened_zip(archive: File) -> Iterator[tuple[zipfile.ZipFile, dict[PurePath, zipfile.ZipInfo]]]:
-    """The zip file, and its files by name."""
-    try:
-        with archive.open() as stream, zipfile.ZipFile(stream) as opened:
-            named = ((member.filename.replace("\\", "/").lstrip("/"), member) for member in opened.infolist())
-            yield opened, {PurePath(n): m for n, m in named if n.rpartition("/")[2] and not _is_hidden(PurePath(n))}
-    except (RuntimeError, ValueError) as error:  # a password, an unknown compression or a damaged name
-        raise HropeError(f"Could not read {archive.name}: {error}. Unpack it yourself.") from error
+def _are_incidental(scripts: list[File], files: list[File]) -> bool:
+    """Whether the `scripts` are a small part of the `files`, as a download script is.
+
+    They are so if prose and tables outnumber all source files, or if the scripts are smaller than the tables and
+    archives plus a tenth of the other files.
+    """
+    others = [file for file in _without_cards(files) if _kind(file) != CODE]
+    python_files = sum(file.format == ".py" for file in others)
+    is_outnumbered = len(scripts) + python_files < len(others) - python_files
+    limit = sum(file.size if _holds_documents(file) else 0.1 * file.size for file in others)
+    return is_outnumbered or sum(file.size for file in scripts) < limit
 
 
-def _unzip(archive: File, paths: Iterator[Path]) -> Iterator[tuple[PurePath, Path]]:
-    with _opened_zip(archive) as (opened, members):
-        archive.check_expansion(sum(member.file_size for member in members.values()))  # zipfile reads no more
-        for name, member in members.items():
-            if member.compress_type == zipfile.ZIP_BZIP2:  # zipfile would unpack any amount at once
-                raise NotImplementedError("bzip2 within a zip file is not supported")
-            with opened.open(member.filename) as source, (path := next(paths)).open("wb") as target:
-                shutil.copyfileobj(source, target, 4096)
-            yield name, path
+def _without_leftovers(files: list[File]) -> list[File]:
+    """A folder from `save_to_disk` lists its Arrow files in state.json. Any others are caches or older shards."""
+    leftovers = set()
+    for state in files:
+        if state.base_name == SAVED_STATE:
+            shards = [file for file in files if file.folder == state.folder and file.name.endswith(".arrow")]
+            if shards:
+                listed = state.head(state.room).decode(errors="replace")
+                leftovers.add(state)
+                leftovers.update(file for file in shards if f'"{file.base_name}"' not in listed)
+    return [file for file in files if file not in leftovers]
 
 
-def split_of(name: str) -> str | None:
+def _adds_to(loose: set[tuple[str, int]], archive: File, formats: Collection[str]) -> bool:
+    """Whether a zip file holds anything to read that is not among the `loose` files' names and sizes."""
+    with archive.open() as stream:
+        members = zip_members(zipfile.ZipFile(stream))
+    new = [File(name.name, archive.path, 0) for name, member in members if (name.name, member.file_size) not in loose]
+    return any(_kind(file) in formats for file in _without_cards(new))
+
+
+# Splits
+
+
+def split_of(file: File) -> str | None:
     """The one split that a file's name gives, or else its nearest folder's name."""
-    for part in reversed(PurePath(name.lower()).parts):
+    for part in reversed(file.name.lower().split("/")):
         splits = {SPLIT_NAMES[word] for word in re.split(r"[^a-z]+", part) if word in SPLIT_NAMES}
         if len(splits) == 1:
             return splits.pop()
@@ -191,18 +153,19 @@ def split_of(name: str) -> str | None:
 
 def with_splits(files: list[File], notes: Notes) -> dict[File, str | None]:
     """The files to read, and their splits. A lone `test.txt`, or a `test/` among code, is no split."""
-    splits = {file: split for file in files if (split := split_of(file.name))}
-    found, others = set(splits.values()), [file for file in files if file not in splits]
-    if "train" not in found or len(found) == 1 or any(map(is_code, splits)):
+    named = {file: split_of(file) for file in files if split_of(file)}
+    splits = set(named.values())
+    if "train" not in splits or len(splits) == 1 or any(map(is_source_file, named)):
         return dict.fromkeys(files)
-    alike = {file.format for file in others} & {file.format for file in splits} - {".arrow"}  # saved splits are certain
-    if others and (alike or not all(map(_holds_documents, splits))):
-        notes.warn(
-            f"Some files are named after splits but {others[0].name} is not, so all were pooled and split by "
-            "hash. To keep your splits, name only their files, with a glob."
-        )
-        return dict.fromkeys(files)
-    if others:
+    if others := [file for file in files if file not in named]:
+        # Files of another type beside tables are skipped. So is a saved data set's split with an unknown name.
+        shared_formats = {file.format for file in others} & {file.format for file in named} - {".arrow"}
+        if shared_formats or not all(map(_holds_documents, named)):
+            notes.warn(
+                f"Some files are named after splits but {others[0].name} is not, so all were pooled and split by "
+                "hash. To keep your splits, name only their files, with a glob."
+            )
+            return dict.fromkeys(files)
         notes.warn(f"{len(others)} file(s) that are named after no split were skipped, such as {others[0].name}.")
-    notes.count("files whose names gave their split", len(splits))
-    return {**splits}
+    notes.count("files whose names gave their split", len(named))
+    return named

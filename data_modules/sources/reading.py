@@ -1,16 +1,17 @@
-"""An input file and its lines of text, read within the limits on size."""
+"""An input file: its lines of text, or its members if it is an archive. Both are read within the limits on size."""
 
 import bz2
 import gzip
 import io
 import lzma
+import shutil
 import tarfile
+import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path, PurePath
 from typing import IO, Any, Literal
 
@@ -19,19 +20,29 @@ from data_modules.settings import Layout
 from hrope.core.errors import HropeError
 
 MOST_EXPANSION = 100  # text compresses about fivefold
-_OPENERS: dict[str, Callable[[Path], Any]] = {
-    **dict.fromkeys((".gz", ".tgz"), gzip.open),
-    **dict.fromkeys((".zst", ".zstd"), lambda path: import_module("pyarrow").input_stream(path, "zstd", 1 << 16)),
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-}
 _NEVER_GUESSED = ("utf-7", "hz", "iso2022_jp_2", "iso2022_jp_2004", "iso2022_jp_ext", "iso2022_kr")  # look like ASCII
 _CERTAIN = ("utf-8", "utf-8-sig", "utf-16", "utf-32")  # valid UTF-8, or a byte-order mark
 
 
+def _open_zstd(path: Path) -> Any:
+    import pyarrow  # here, like chardet, so that the worker processes start without it
+
+    return pyarrow.input_stream(path, "zstd", 65536)
+
+
+_DECOMPRESSORS: dict[str, Callable] = {
+    ".gz": gzip.open,
+    ".tgz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": _open_zstd,
+    ".zstd": _open_zstd,
+}
+
+
 @dataclass(frozen=True)
 class Reading:
-    """The corpus settings that reading a file needs, and where to note what was done."""
+    """The corpus settings that reading a file needs, and the notes on what was done."""
 
     notes: Notes
     size_limit: int = 50_000_000  # the characters that a document may have
@@ -41,36 +52,45 @@ class Reading:
     quoting: str = "auto"
     layout: Literal["auto"] | Layout = "auto"
 
-    def check_size(self, size: int, where: str) -> None:
+    def check_size(self, size: int, place: str) -> None:
+        """Refuse a document with too many characters."""
         if size > self.size_limit:
             raise HropeError(
-                f"{where}: one document may have {self.size_limit / 1e6:g} million characters, and this has "
+                f"{place}: one document may have {self.size_limit / 1e6:g} million characters, and this has "
                 "more. Divide it into several files or rows, or raise corpus.max_document_mb."
             )
 
 
-@dataclass(frozen=True)
 class File:
-    name: str  # below the corpus's folder, and through any archives that it lies in
-    path: Path
-    room: int  # the bytes that it may expand to
+    """A file of a corpus, which may be compressed, and may have been unpacked from an archive."""
+
+    def __init__(self, name: str, path: Path, room: int) -> None:
+        self.name = name  # below the corpus's folder, and through any archives that the file lies in
+        self.path = path
+        self.room = room  # the bytes that the file may expand to
+        self.folder, _, self.base_name = name.rpartition("/")
+        lower = PurePath(name.lower())
+        self._decompressor = _DECOMPRESSORS.get(lower.suffix)
+        self.format = PurePath(lower.stem).suffix if self._decompressor else lower.suffix  # .csv for a.CSV.gz
 
     @property
-    def format(self) -> str:
-        """The lower-case extension under any compression's."""
-        name = PurePath(self.name.lower())
-        return PurePath(name.stem).suffix if name.suffix in _OPENERS else name.suffix
+    def size(self) -> int:
+        """The bytes on the disk."""
+        return self.path.stat().st_size
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
-        """Its bytes, decompressed. Faults of the file surface as errors that name it."""
+        """The file's bytes, decompressed. Faults of the file surface as errors that name it."""
         try:
-            with _OPENERS.get(PurePath(self.name.lower()).suffix, lambda path: path.open("rb"))(self.path) as stream:
+            with self._decompressor(self.path) if self._decompressor else self.path.open("rb") as stream:
                 yield stream
         except (OSError, EOFError, zlib.error, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile) as error:
             raise HropeError(f"Could not read {self.name}: {error}. Replace it or leave it out.") from error
+        except (RuntimeError, ValueError) as error:  # a zip file's password, unknown compression or damaged name
+            raise HropeError(f"Could not read {self.name}: {error}. Unpack it yourself.") from error
 
     def check_expansion(self, size: int) -> None:
+        """Refuse a file that has expanded to more bytes than it has room for."""
         if size > self.room:
             raise HropeError(
                 f"{self.name} is too large once unpacked: over {self.room / 1e6:,.0f} MB, and {MOST_EXPANSION} times "
@@ -78,22 +98,28 @@ class File:
             )
 
     def head(self, size: int) -> bytes:
-        """Its first bytes. A compressed file is run through to its end, so that a bomb is refused before any work."""
+        """The first bytes. A compressed file is run through to its end, so that a bomb is refused before any work."""
         with self.open() as stream:
             head = block = stream.read(size)
-            size = 0
-            while block and PurePath(self.name.lower()).suffix in _OPENERS:
-                self.check_expansion(size := size + len(block))
-                block = stream.read(1 << 20)
+            total = 0
+            while block and self._decompressor:
+                total += len(block)
+                self.check_expansion(total)
+                block = stream.read(1_000_000)
         return head
 
 
 def read_lines(file: File, reading: Reading, longest: int | None = None) -> Iterator[str]:
-    """The lines with their own line ends. By default one may be as long as a document with every character escaped."""
-    encoding, longest, number = _choose_encoding(file, reading), longest or 6 * reading.size_limit + 1000, 0
+    """The lines with their own line ends.
+
+    A line may have `longest` characters. By default that is a whole document with every character escaped.
+    """
+    encoding = _choose_encoding(file, reading)
+    longest = longest or 6 * reading.size_limit + 1000
+    number = 1
     with file.open() as binary, io.TextIOWrapper(binary, encoding, newline="") as stream:
         try:
-            for number, line in enumerate(iter(lambda: stream.readline(longest), ""), start=1):
+            while line := stream.readline(longest):
                 if number <= 100 and "\0" in line:
                     raise HropeError(
                         f"{file.name}, line {number}: this is a binary file, not text. Unpack or convert it, "
@@ -102,31 +128,29 @@ def read_lines(file: File, reading: Reading, longest: int | None = None) -> Iter
                 if len(line) == longest:
                     reading.check_size(longest, f"{file.name}, line {number}")
                 yield line
+                number += 1
         except UnicodeError as error:
-            number += 1 + getattr(error, "object", b"")[: getattr(error, "start", 0)].count(b"\n")
+            if isinstance(error, UnicodeDecodeError):  # the decoder works ahead of the lines, a block at a time
+                number += error.object[: error.start].count(b"\n")
             raise HropeError(
                 f"{file.name}, line {number}: not valid {encoding}. Mend the file, leave it out if it is binary, "
                 "or name its encoding with corpus.encoding=<name>."
             ) from None
 
 
-def plain(name: str) -> str:
-    """The name of a column or key, as it is compared."""
-    return name.strip().casefold()
-
-
 def _choose_encoding(file: File, reading: Reading) -> str:
-    import chardet  # here, like pyarrow, so that the worker processes start without it
+    """The encoding that chardet is certain of, else `corpus.encoding`, else chardet's guess, with a warning."""
+    import chardet
 
     head = file.head(50_000_000)
     found = chardet.detect(head, max_bytes=len(head) + 1, compat_names=False, exclude_encodings=_NEVER_GUESSED)
-    is_ascii = head.isascii() and b"\0" not in head and b"\x1b" not in head  # chardet doubts it after a form feed
-    guess = None if is_ascii or found["encoding"] == "ascii" else found["encoding"]
-    if guess not in _CERTAIN and _is_mostly_utf8(head, margin=5 if reading.encoding else 1):
-        guess = "utf-8"  # so that reading stops at the damaged line
-    encoding = guess if guess in _CERTAIN else reading.encoding or guess or "utf-8"
-    is_sure = reading.encoding or encoding in _CERTAIN or found["mime_type"] != "text/plain"  # other types declare it
-    if not (is_sure or reading.notes.counts[f"files read as {encoding}"]):
+    encoding = found["encoding"] or "utf-8"
+    if head.isascii() and not encoding.startswith("utf"):  # ASCII, which a form feed makes chardet doubt
+        encoding = reading.encoding or "utf-8"
+    elif found["encoding"] not in _CERTAIN:
+        encoding = "utf-8" if _is_damaged_utf8(head) else reading.encoding or encoding
+    is_guess = not reading.encoding and encoding not in _CERTAIN and found["mime_type"] == "text/plain"
+    if is_guess and not reading.notes.counts[f"files read as {encoding}"]:
         reading.notes.warn(
             f"{file.name} is not UTF-8 and was read as {encoding}, which is a guess. If its text looks wrong, "
             "convert it to UTF-8, or give corpus.encoding=<name> for all the files that are not Unicode."
@@ -135,16 +159,62 @@ def _choose_encoding(file: File, reading: Reading) -> str:
     return encoding
 
 
-def _is_mostly_utf8(data: bytes, margin: int) -> bool:
-    """Whether more of its characters beyond ASCII, or of its lines with any, are valid UTF-8 than are not.
+def _is_damaged_utf8(data: bytes) -> bool:
+    """Whether at least half of the words beyond ASCII are valid UTF-8, as they are only by rare chance in a code page.
 
-    Text in other encodings is valid only here and there, by chance.
+    Such a file must be refused at its damaged line. A code page would garble the whole file for one bad byte.
     """
-    lines = (
-        [line.decode(errors="replace") for line in data.splitlines() if not line.isascii()]
-        if not data.isascii()
-        else []
-    )
-    damage = [count for line in lines if (count := line.count("\ufffd"))]
-    valid = sum(len(line) - len(line.encode("ascii", "ignore")) for line in lines) - sum(damage)
-    return bool(lines) and (valid >= margin * sum(damage) or len(lines) - len(damage) >= margin * len(damage))
+    is_valid = ["\ufffd" not in word.decode(errors="replace") for word in data.split() if not word.isascii()]
+    return 2 * sum(is_valid) >= max(len(is_valid), 1)
+
+
+# Archives
+
+
+@contextmanager
+def unpacked(archive: File) -> Iterator[list[File]]:
+    """An archive's members, as temporary files that are named by numbers. They share the archive's room."""
+    archive.head(1)  # refuses a bomb
+    unpack = _unzip if archive.format == ".zip" else _untar
+    paths = {}
+    total = 1
+    with tempfile.TemporaryDirectory() as scratch:
+        with archive.open() as stream:
+            for number, (name, size, source) in enumerate(unpack(stream)):
+                total += size
+                archive.check_expansion(total)
+                path = Path(scratch, str(number))
+                with path.open("wb") as target:
+                    shutil.copyfileobj(source, target, 4096)
+                paths[f"{archive.name}/{name}"] = path
+        yield [File(name, path, archive.room * path.stat().st_size // total) for name, path in sorted(paths.items())]
+
+
+def _is_hidden(name: PurePath) -> bool:
+    return any(part.startswith(".") or part == "__MACOSX" for part in name.parts)
+
+
+def _untar(stream: IO[bytes]) -> Iterator[tuple[PurePath, int, Any]]:
+    """The name, size and content of each file in a tar file."""
+    with tarfile.open(fileobj=stream, mode="r|") as tar:
+        for member in tar:
+            name = PurePath(member.name.lstrip("/"))
+            if member.isfile() and not _is_hidden(name):
+                yield name, member.size, tar.extractfile(member)
+
+
+def zip_members(zipped: zipfile.ZipFile) -> Iterator[tuple[PurePath, zipfile.ZipInfo]]:
+    """The files in a zip file, with their names. Some tools on Windows write backslashes in names."""
+    for member in zipped.infolist():
+        name = PurePath(member.filename.replace("\\", "/").lstrip("/"))
+        if not member.filename.endswith(("/", "\\")) and not _is_hidden(name):
+            yield name, member
+
+
+def _unzip(stream: IO[bytes]) -> Iterator[tuple[PurePath, int, Any]]:
+    """The name, size and content of each file in a zip file. zipfile reads no more than that size."""
+    zipped = zipfile.ZipFile(stream)
+    for name, member in zip_members(zipped):
+        if member.compress_type == zipfile.ZIP_BZIP2:  # zipfile would unpack any amount at once
+            raise NotImplementedError("bzip2 within a zip file is not supported")
+        yield name, member.file_size, zipped.open(member.filename)

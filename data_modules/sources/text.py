@@ -1,108 +1,169 @@
 """A researcher's own files: each file of text, or each row of a table, is a document."""
 
-from collections.abc import Iterable, Iterator
+import re
+from collections import Counter
+from collections.abc import Iterator
 from itertools import chain
-from typing import Literal
+
+import regex
 
 from data_modules.segment import unify_line_ends
 from data_modules.segment.document import Notes, RawDocument
-from data_modules.segment.layout import SAMPLE_CHARS, detect_layout
-from data_modules.segment.markup import END_OF_TEXT, join_pages, strip_gutenberg, warn_of_extension, warn_of_markup
 from data_modules.settings import CODE_LAYOUTS, CorpusSettings, Layout
-from data_modules.sources import code, local, records
-from data_modules.sources.columns import PlacedText
-from data_modules.sources.plain import RARE, PlainFiles
-from data_modules.sources.reading import File, Reading, read_lines
+from data_modules.sources import detect, local, rows
+from data_modules.sources.reading import File, Reading, read_lines, unpacked
 from hrope.core.errors import HropeError
 
 _LAYOUT_OF_FORMAT: dict[str, Layout] = {".md": "markdown", ".markdown": "markdown", ".py": "python"}
 _DEEPEST_ARCHIVE = 3
+_RARE = 0.1  # below this share of a corpus's texts, an odd text is read like the rest
+
+# A marker between two documents. One in quotes, or with its sentence going on after it, is only mentioned.
+_MARKER = r"<\|end_?of_?text\|>"
+_END_OF_TEXT = regex.compile(
+    rf"""(?<=[.!?] ?){_MARKER}|(?<![ (][`"'“(]){_MARKER}(?![.,;:)`]| +\p{{Ll}})|^(?:</s>|<eos>)(?=\s*$)"""
+)
+_GUTENBERG_START = re.compile(r"^\*{3} ?START OF TH(?:E|IS) PROJECT GUTENBERG[^*]{0,500}\*{3}", re.M | re.I)
+_GUTENBERG_END = re.compile(r"^(?:\*{3} ?END OF TH(?:E|IS) |End of (?:the |this )?)PROJECT GUTENBERG", re.M | re.I)
+_PAGE_BREAK_IN_A_SENTENCE = regex.compile(r"(?<=[\p{L},;])[^\S\f]*+\f\s*+(?=\p{Ll})")
 
 
 def read(settings: CorpusSettings, reading: Reading) -> Iterator[RawDocument]:
-    prose = () if settings.layout in CODE_LAYOUTS else (".txt", ".text", ".md", ".markdown")
-    other_code = (local.CODE,) if settings.layout in ("auto", "code") else ()
-    formats, notes = (*prose, ".py", *other_code, *local.ARCHIVES, *local.TABLES), reading.notes
-    plain = PlainFiles(notes)
+    """The documents of all files in `corpus.path`, and in the archives among those files."""
+    formats = [".py", *local.ARCHIVES, *local.TABLES]
+    if reading.layout not in CODE_LAYOUTS:
+        formats += [".txt", ".text", ".md", ".markdown"]
+    if reading.layout in ("auto", "code"):
+        formats.append(local.CODE)
+    kinds: Counter[str] = Counter()  # what the plain text files so far looked like
 
-    def read_all(files: list[File], outer_split: str | None, depth: int) -> Iterator[RawDocument]:
-        for file, split in local.with_splits(files, notes).items():
-            if not local.is_archive(file):
-                yield from _file_documents(file, split or outer_split, reading, plain)
+    def read_files(files: list[File], outer_split: str | None, depth: int) -> Iterator[RawDocument]:
+        for file, own_split in local.with_splits(files, reading.notes).items():
+            split = own_split or outer_split
+            if file.format in local.TABLES:
+                yield from with_layouts(rows.read_column(file, reading), file.name, split, reading)
+            elif not local.is_archive(file):
+                yield from with_layouts(_texts(file, reading, kinds), file.name, split, reading, may_hide_code=False)
             elif depth == _DEEPEST_ARCHIVE:
                 raise HropeError(f"{file.name} is an archive within {depth} others. Unpack them first.")
             else:
-                with local.unpacked(file) as members:
-                    yield from read_all(local.of_formats(members, formats, reading), split or outer_split, depth + 1)
+                with unpacked(file) as members:
+                    yield from read_files(local.of_formats(members, formats, reading), split, depth + 1)
 
-    return read_all(local.readable_files(settings, formats, reading), None, 0)
-
-
-def _file_documents(file: File, split: str | None, reading: Reading, plain: PlainFiles) -> Iterator[RawDocument]:
-    told, notes = reading.layout, reading.notes
-    if file.format in local.TABLES:
-        cells = (PlacedText(f"{file.name}, {at}", text, own) for at, text, own in records.read_column(file, reading))
-        return documents(cells, file.name, split, told, notes)
-    warn_of_extension(file.format, f"{file.name} was read as plain text", notes)
-    known = _LAYOUT_OF_FORMAT.get(file.format)
-    if not known and local.is_code(file) and not code.is_prose(file.head(60_000).decode(errors="replace")):
-        known = "code"
-    is_plain = known is None and told not in CODE_LAYOUTS
-    rows = texts_of(file, reading, at_markers=is_plain)
-    if is_plain:
-        rows = chain([first := next(rows)], rows)
-        known = plain.layout_of(first.text, file.name) if told == "auto" else None
-    rows = (
-        PlacedText(place, join_pages(text, notes) if is_plain and not known else text, known) for place, text, _ in rows
-    )
-    return documents(rows, file.name, split, told, notes, may_hide_code=False)
+    return read_files(local.readable_files(settings, formats, reading), None, 0)
 
 
-def texts_of(file: File, reading: Reading, at_markers: bool = False) -> Iterator[PlacedText]:
-    """The file as one text, or with `at_markers` as one for each stretch between end-of-text markers."""
-    name, lines, size = file.name, list[str](), 0
+def _texts(file: File, reading: Reading, kinds: Counter[str]) -> Iterator[RawDocument]:
+    """The texts of a file that has no rows. They have a layout if the file's name or first text shows one."""
+    notes = reading.notes
+    detect.warn_of_extension(file.format, f"{file.name} was read as plain text", notes)
+    layout = _LAYOUT_OF_FORMAT.get(file.format)
+    if not layout and local.is_source_file(file) and not detect.is_prose(file.head(60_000).decode(errors="replace")):
+        layout = "code"
+    is_plain = not layout and reading.layout not in CODE_LAYOUTS
+    for index, (place, lines) in enumerate(_between_markers(file, reading, is_plain)):
+        text = unify_line_ends("".join(lines))
+        if is_plain and index == 0 and reading.layout == "auto":
+            layout = _layout_of_plain_file(text, file.name, kinds, notes)
+        if is_plain and not layout and "\f" in text:
+            text, count = _PAGE_BREAK_IN_A_SENTENCE.subn(" ", text)
+            if count:
+                notes.count("page breaks removed from within a sentence", count)
+                notes.warn(detect.PAGE_BREAKS)
+        yield RawDocument(text, layout, place)
+
+
+def _between_markers(file: File, reading: Reading, is_plain: bool) -> Iterator[tuple[str, list[str]]]:
+    """The place and the lines of each stretch between end-of-text markers. Only a plain text file has markers."""
+    place = file.name
+    lines: list[str] = []
+    size = 0
     for number, line in enumerate(read_lines(file, reading), start=1):
-        *ended, rest = END_OF_TEXT.split(line) if at_markers and "<" in line else (line,)
-        for index, last in enumerate(ended, start=2):
-            reading.notes.count("end-of-text markers taken as the end of a document")
-            reading.check_size(size + len(last), name)
-            yield PlacedText(name, unify_line_ends("".join([*lines, last])))
-            name, lines, size = f"{file.name}, line {number}, text {index}", [], 0
-        lines.append(rest)
-        reading.check_size(size := size + len(rest), name)
-    yield PlacedText(name, unify_line_ends("".join(lines)))
+        pieces = _END_OF_TEXT.split(line) if is_plain and "<" in line else [line]
+        for index, piece in enumerate(pieces, start=1):
+            if index > 1:  # a marker stood before this piece
+                reading.notes.count("end-of-text markers taken as the end of a document")
+                yield place, lines
+                place = f"{file.name}, line {number}, text {index}"
+                lines = []
+                size = 0
+            lines.append(piece)
+            size += len(piece)
+            reading.check_size(size, place)
+    yield place, lines
 
 
-def _without_gutenberg(row: PlacedText, notes: Notes) -> PlacedText:
-    text = strip_gutenberg(row.text, notes)
-    return row if text is row.text else row._replace(text=text)
+def _layout_of_plain_file(text: str, name: str, kinds: Counter[str], notes: Notes) -> Layout | None:
+    """The layout of code, or None for prose. Tables and subtitles are refused.
+
+    A crawl always has a few odd files, which must not stop it. So a file whose kind is rare among the `kinds` so far
+    is read as prose, with a warning.
+    """
+    kind = "prose"
+    if detect.are_subtitles(text):
+        kind = "subtitles"
+        advice = detect.SUBTITLE_ADVICE
+    elif extension := detect.format_of_table(text):
+        kind = "a table"
+        advice = f"Give it the extension {extension}, so that only the text's column is read."
+    elif detect.is_code(text):
+        kind = "source code"
+        advice = "Give it its language's extension."
+    kinds[kind] += 1
+    if kind == "prose":
+        return None
+    if kinds[kind] < _RARE * kinds.total():
+        note = f"files read as prose that look like {kind}"
+        if not notes.counts[note]:
+            notes.warn(f"{name} was read as prose, but looks like {kind}. {advice}")
+        notes.count(note)
+        return None
+    if kind == "source code":
+        return "code"
+    raise HropeError(f"{name} looks like {kind}. {advice} To read it as it is, give corpus.layout=lines.")
 
 
-def documents(
-    rows: Iterable[PlacedText], origin: str, split: str | None, told: Literal["auto"] | Layout, notes: Notes,
-    may_hide_code: bool = True,
-) -> Iterator[RawDocument]:  # fmt: skip
-    """Each text as a document, in the layout that is `told`, else its own, else the one found in the first rows."""
-    rows = rows if told == "auto" else (PlacedText(place, text, told) for place, text, _ in rows)
-    rows = (row if row.layout in CODE_LAYOUTS else _without_gutenberg(row, notes) for row in rows)
-    sample, size = [], 0
-    for row in rows:
-        sample.append(row)
-        if (size := size + len(row.text) + 1) >= SAMPLE_CHARS:
+def with_layouts(
+    texts: Iterator[RawDocument], origin: str, split: str | None, reading: Reading, may_hide_code: bool = True
+) -> Iterator[RawDocument]:
+    """Give the texts of one file or stream their split and layout, and remove Project Gutenberg's wrapping.
+
+    The layout is `corpus.layout`, else the text's own, else the layout that a sample of the first texts shows. With
+    `may_hide_code`, a text without a layout can also turn out to be code.
+    """
+
+    def prepared(raw: RawDocument) -> RawDocument:
+        raw.split = split
+        if reading.layout != "auto":
+            raw.layout = reading.layout
+        may_be_book = raw.layout not in CODE_LAYOUTS and "***" in raw.text  # far quicker than the pattern
+        if may_be_book and (start := _GUTENBERG_START.search(raw.text, 0, 50_000)):
+            reading.notes.count("Project Gutenberg headers and licences removed")
+            raw.text = _GUTENBERG_END.split(raw.text[start.end() :])[0]
+        return raw
+
+    texts = map(prepared, texts)
+    sample = []
+    size = 0
+    for raw in texts:
+        sample.append(raw)
+        size += raw.size + 1
+        if size >= detect.SAMPLE_CHARS:
             break
-    judged = [row for row in sample if row.text and may_hide_code]
-    shown = [row.layout == "code" if row.layout else code.is_code(row.text) for row in judged]
-    share_of_code = sum(shown) / max(len(shown), 1)
+    judged = [raw for raw in sample if raw.text and may_hide_code]
+    share_of_code = detect.share(judged, lambda raw: raw.layout == "code" if raw.layout else detect.is_code(raw.text))
 
-    def own_layout(row: PlacedText) -> Layout | None:
+    def own_layout(raw: RawDocument) -> Layout | None:
         """A rare listing among prose is read like the rest. Among code, a text must show that it is prose."""
-        if row.layout or share_of_code < RARE:
-            return row.layout
-        return "code" if code.is_code(row.text) or (share_of_code >= 0.5 and not code.is_prose(row.text)) else None
+        if raw.layout or share_of_code < _RARE:
+            return raw.layout
+        is_code = detect.is_code(raw.text) or (share_of_code >= 0.5 and not detect.is_prose(raw.text))
+        return "code" if is_code else None
 
-    layouts = list(map(own_layout, sample))
-    prose = [row.text for row, own in zip(sample, layouts, strict=True) if own not in CODE_LAYOUTS]
-    warn_of_markup(prose, notes)
-    found = detect_layout((row.text for row, own in zip(sample, layouts, strict=True) if not own), origin, notes)
-    for row, own in chain(zip(sample, layouts, strict=True), ((row, own_layout(row)) for row in rows)):
-        yield RawDocument(row.text, own or found, row.place, split)
+    for raw in sample:
+        raw.layout = own_layout(raw)
+    detect.warn_of_markup([raw.text for raw in sample if raw.layout not in CODE_LAYOUTS], reading.notes)
+    usual_layout = detect.detect_layout([raw.text for raw in sample if not raw.layout], origin, reading.notes)
+    for raw in chain(sample, texts):
+        raw.layout = own_layout(raw) or usual_layout
+        yield raw

@@ -113,7 +113,7 @@ def test_no_well_gives_no_depth_but_still_a_gap_in_the_lowest_u(curve):
     for factors in ([0, 1], [1, -1]):
         depth, status = found.contrast(factors, "u_star")
         assert status == "no_well" and math.isnan(depth.value) and math.isnan(depth.low)
-    assert math.isnan(found.location(1).value)
+    assert math.isnan(wells([planted(curve, seed=1)]).location().value)
     assert found.contrast([1, -1], "u_min")[0].value == pytest.approx(-0.4 - curve[1:6].min(), abs=0.02)
 
 

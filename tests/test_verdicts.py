@@ -15,7 +15,7 @@ from hrope import HropeError
 from hrope.analyses import choose_analyses
 from hrope.config import EvaluateSettings
 from hrope.evaluation.engine import evaluate
-from hrope.evaluation.study import Study
+from hrope.evaluation.measurement import Request
 from hrope.evaluation.verdicts import Question, judge
 from hrope.report.outputs import write_report
 from hrope.report.terminal import print_report
@@ -26,13 +26,14 @@ YES_ABOVE = {"merge", "merge_true_gap"}
 
 
 def random_data(rng):
-    """In place of `Study._data`. Effects are near the size of their noise, and some cells are empty."""
+    """In place of `Request.result`. Effects are near the size of their noise, and some cells are empty."""
     effect = cache(lambda *_: rng.choice([-0.6, -0.12, -0.06, 0, 0.1], p=[0.3, 0.3, 0.2, 0.1, 0.1]))
     share = cache(lambda _: rng.choice([0.1, 0.7, 1], p=[0.15, 0.45, 0.4]))
 
-    def data(study, subject, measurement):
-        kind = type(measurement).__name__
-        size = effect(kind, subject.description.model, subject.description.settings["model.indexing"])
+    def data(request):
+        kind = type(request.measurement).__name__
+        model = request.subject.description
+        size = effect(kind, model.model, model.settings["model.indexing"])
         values = size + rng.normal(0, 0.004) + rng.normal(0, 0.1, DOCUMENTS)
         present = 1.0 * (rng.random(DOCUMENTS) < share(kind))
         if kind == "HeldOutLoss":
@@ -115,7 +116,7 @@ def test_every_output_tells_the_same_story_about_random_results(trained, tmp_pat
     met = set()
     for case in range(CASES):
         rng = np.random.default_rng(case)
-        monkeypatch.setattr(Study, "_data", random_data(rng))
+        monkeypatch.setattr(Request, "result", random_data(rng))
         variants = [[], ["model.indexing=nested"]][: 1 + (case == 0)]
         arms = [(f"model={model}", *variant) for model in ("hierarchical", "random_axial") for variant in variants]
         if case == 1:
@@ -184,7 +185,7 @@ def test_a_difference_is_tested_once_and_only_where_its_question_applies(trained
 
 def test_questions_that_share_a_difference_are_corrected_as_one_family():
     rows = pd.DataFrame({"quantity": list("aabb"), "sides": ["x", "y", "x", "z"], "value": [1, 2, -1, 3.0]})
-    rows = rows.assign(p=[0.02, 0.3, 0.02, 0.001], status="ok", stands_alone=True, is_matched=True, flags=[()] * 4)
+    rows = rows.assign(p=[0.02, 0.3, 0.02, 0.001], status="ok", stands_alone=True, flags=[()] * 4)
     rows = rows.assign(**dict.fromkeys(("run", "at", "corpus", "model", "control", "note", "question", "verdict"), ""))
     rows = rows.assign(**dict.fromkeys(("x", "ci_low", "ci_high", "p_value", "p_holm"), np.nan))
     found = judge(rows.assign(is_task=False, needs_seeds=False), [Question(name, name, "above") for name in "ab"])

@@ -1,11 +1,14 @@
-"""One evaluation: open the subjects, measure what is missing, and gather the results."""
+"""One evaluation, from top to bottom.
 
-import inspect
-import math
+`evaluate` opens the models and arranges them in a `Study`. `evaluate_study` measures what is missing, has each
+analysis summarise its measurements as rows, and has `verdicts.judge` give the verdicts.
+"""
+
+import inspect  # FORWARD
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pandas as pd
 
@@ -13,17 +16,14 @@ from data_modules.build.cache import open_store
 from data_modules.store.encoder import TOKENIZER_FILE
 from hrope.config import EvaluateSettings
 from hrope.core.errors import HropeError
-from hrope.evaluation.analysis import LOG_ATTENTION, NATS, Analysis
-from hrope.evaluation.contrasts import contrast_rows
-from hrope.evaluation.findings import Findings
-from hrope.evaluation.held_out import share_documents
-from hrope.evaluation.measurement import Task
+from hrope.evaluation.analysis import LOG_ATTENTION, NATS, Analysis, Findings
+from hrope.evaluation.groups import Pair
+from hrope.evaluation.measurement import Request, choose_devices, measure_all
 from hrope.evaluation.plots import Palette
-from hrope.evaluation.rows import BLANK, COLUMNS, NOT_APPLICABLE, ResultRow
+from hrope.evaluation.rows import COLUMNS, NOT_APPLICABLE, ResultRow, as_frame, caveat
 from hrope.evaluation.study import Study
-from hrope.evaluation.tuning import tune
+from hrope.evaluation.tuning import is_number, tune
 from hrope.evaluation.verdicts import Question, judge
-from hrope.evaluation.workers import choose_devices, measure_all
 from hrope.model.subject import Subject
 from hrope.pretrained.model import Pretrained
 from hrope.runs.discovery import find_runs
@@ -32,199 +32,316 @@ from hrope.runs.manifest import METRICS_FILE, read_manifest
 from hrope.runs.run import Run
 from hrope.stats.intervals import Estimate
 
+OTHER_TEXT = caveat("other_text", "the variants are measured on different texts or tokens")
 
-@dataclass(frozen=True)
+
+@dataclass
 class Results:
     """All that an evaluation has found."""
 
-    rows: pd.DataFrame  # the records of `ResultRow`, at the main checkpoint
-    earlier: pd.DataFrame  # those at any other checkpoints
+    table: pd.DataFrame  # what results.csv holds
+    rows: pd.DataFrame  # the judged records of `ResultRow`, at the main checkpoint
+    earlier: pd.DataFrame  # the records at any other checkpoints, which get no verdicts
+    every_step: pd.DataFrame  # both together
+    search: pd.DataFrame  # under `tune=`, each model's validation loss at each value
+    training: pd.DataFrame  # every run's metrics.csv, with its corpus, model and run
     findings: list[tuple[Analysis, Findings]]
     study: Study
-    training: pd.DataFrame  # every run's metrics.csv, with its corpus, model and run
+    settings: EvaluateSettings
     runs: list[Run]
     palette: Palette
     notices: list[str]
     left_out: dict[str, str]  # by folder, the reason
-    settings: EvaluateSettings
-
-    @property
-    def every_step(self) -> pd.DataFrame:
-        return pd.concat([self.rows, self.earlier], ignore_index=True) if len(self.earlier) else self.rows
-
-    @property
-    def search(self) -> pd.DataFrame:
-        """Under `tune=`, the rows of results.csv for each model's validation loss at each value."""
-        return search_rows(self.study)
-
-    @property
-    def table(self) -> pd.DataFrame:
-        """What results.csv holds."""
-        table = self.every_step[list(COLUMNS)].copy()
-        return pd.concat([table, self.search], ignore_index=True) if self.study.searches else table
 
     @property
     def warnings(self) -> list[str]:
-        return [*(f"Left out {folder}: {why}" for folder, why in self.left_out.items()), *self.notices]
+        return [f"Left out {folder}: {why}" for folder, why in self.left_out.items()] + self.notices
 
 
 def evaluate(settings: EvaluateSettings, analyses: Mapping[str, Analysis], by_default: bool = False) -> Results:
-    """`by_default`: the user has named no analyses, so those that suit none of the models are left out."""
-    devices = choose_devices(settings.device, settings.workers)
-    settings, notices = _with_checkpoint(settings)
-    places, text = settings.run_folders, (settings.pretrained_context, settings.corpus, settings.cache_dir)
+    """Evaluate the models that the settings name.
+
+    `by_default` says that the user has named no analyses, so that those which suit none of the models are left out.
+    """
+    choose_devices(settings.device, settings.workers)  # refuse a missing device before any run is opened
+
+    # Decide `checkpoint=auto`. All runs get the same rule, so that none is favoured.
+    notices = []
+    if settings.checkpoint == "auto":
+        overfitted = _overfitted_run(settings)
+        settings = settings.model_copy(update={"checkpoint": "best" if overfitted else "last"})
+        if overfitted:
+            notices.append(
+                f"{overfitted} has overfitted, so each run is measured at its lowest validation loss. "
+                "For the weights at the end of training, give checkpoint=last."
+            )
+
+    # Open the models. Under `tune=`, only the runs at each model's best value are kept.
+    places = settings.run_folders
     runs, left_out = find_runs(places, settings.main_checkpoint, settings.allow_code) if places else ([], {})
     runs, searches = tune(runs, left_out, settings) if settings.tuned else (runs, [])
     for run in runs:
         _move_to_corpus(run, settings)
-    pretrained = [Pretrained(settings.pretrained, *text)] if settings.pretrained else []
-    study = Study([*runs, *pretrained], settings, searches)
-    if by_default:
-        analyses = {name: each for name, each in analyses.items() if any(each.suits(g.first) for g in study.groups)}
-    study.notices += share_documents(study.groups, settings.split)
-    over_steps = {name: analysis for name, analysis in analyses.items() if analysis.changes_with_training}
-    earlier = list(_at_other_checkpoints(study, runs))
-    measure_all([*_tasks(study, analyses), *(task for s in earlier for task in _tasks(s, over_steps))], devices)
+    subjects: list[Subject] = [*runs]
+    if settings.pretrained:
+        subjects.append(
+            Pretrained(settings.pretrained, settings.pretrained_context, settings.corpus, settings.cache_dir)
+        )
 
-    rows = _frame(_records(study, analyses))
+    study = Study(subjects, settings, searches)
+    study.share_documents()
+    if by_default:
+        analyses = {name: analysis for name, analysis in analyses.items() if any(map(analysis.suits, subjects))}
+    results = evaluate_study(study, analyses)
+    return replace(results, notices=notices + results.notices, left_out=left_out)
+
+
+def evaluate_study(
+    study: Study,
+    analyses: Mapping[str, Analysis],
+    summary: Analysis | None = None,
+    appended: pd.DataFrame | None = None,
+) -> Results:
+    """Measure, summarise and judge a study.
+
+    The benchmark gives a `summary`, whose questions are asked of all the rows together, in place of each analysis's
+    own questions. It also has further rows `appended` to the table.
+    """
+    settings = study.settings
+    runs = [subject for subject in study.subjects if isinstance(subject, Run)]
+
+    # Measure whatever is not on disk yet, at every checkpoint.
+    over_steps = {name: analysis for name, analysis in analyses.items() if analysis.changes_with_training}
+    other_steps = list(_at_other_checkpoints(study, runs))
+    requests = list(_requests(study, analyses))
+    for other in other_steps:
+        requests += _requests(other, over_steps)
+    measure_all(requests, choose_devices(settings.device, settings.workers))
+
+    # Summarise the measurements as rows.
+    rows = as_frame(_records(study, analyses))
     if rows.empty:
         raise HropeError("The chosen analyses gave no numbers. Choose one that does, such as analysis=loss.")
+    earlier = as_frame(record for other in other_steps for record in _records(other, over_steps))
+    search = as_frame(_search_records(study))
+
+    # Judge the rows at the main checkpoint, and give each analysis its part.
     palette = Palette({group.label: group.first.description.model for group in study.groups})
-    findings, judged = [], []
+
+    def findings_of(name: str, analysis: Analysis, own: pd.DataFrame, questions: Sequence[Question]) -> Findings:
+        lines = list(own.itertuples())
+        asked = [(question, shown) for question in questions if (shown := question.shown(lines))]
+        return Findings(own[own["baseline"] == ""], study, study.where(analysis.applies).groups, palette, name, asked)
+
+    if summary:
+        rows = judge(rows[rows["quantity"] != ""], summary.asks(rows))
+    findings = []
+    judged = []
     for name, analysis in analyses.items():
         own = rows[rows["analysis"] == name]
-        questions = _questions(analysis, own, settings.compared)
-        judged.append(own := judge(own, questions))
-        plain, groups = own["baseline"] == "", study.where(analysis.applies).groups
-        lines = list(own[own["run"] == ""].itertuples())
-        asked = [(question, shown) for question in questions if (shown := question.shown(lines))]
-        findings.append((analysis, Findings(own[plain], study, groups, palette, name, asked)))
+        questions = [] if summary else _questions(analysis, own, settings.compared)
+        judged.append(judge(own, questions))
+        findings.append((analysis, findings_of(name, analysis, judged[-1], questions)))
     rows = pd.concat(judged)
-    earlier_rows = _frame(record for other in earlier for record in _records(other, over_steps))
+    every_step = _stack(rows, earlier)
+    everything = _stack(every_step, search, appended)
+    if summary:
+        findings.insert(0, (summary, findings_of(summary.name, summary, everything, summary.asks(rows))))
+
     training = _training_curves(study)
-    notices += [f"{run.name}: {caveat}." for run in runs for caveat in run.caveats()] + study.notices
-    return Results(rows, earlier_rows, findings, study, training, runs, palette, notices, left_out, settings)
+    notices = [f"{run.name}: {text}." for run in runs for text in run.caveats()] + study.notices
+    table = everything[list(COLUMNS)].copy()
+    return Results(
+        table, rows, earlier, every_step, search, training, findings, study, settings, runs, palette, notices, {}
+    )
 
 
-def _with_checkpoint(settings: EvaluateSettings) -> tuple[EvaluateSettings, list[str]]:
-    """Decide `checkpoint=auto`, and give any notice of that. All runs get the same rule, so that none is favoured."""
-    if settings.checkpoint != "auto":
-        return settings, []
+def _stack(first: pd.DataFrame, *others: pd.DataFrame | None) -> pd.DataFrame:
+    """Append the tables that have any rows, in the column types of the first."""
+    parts = [other.astype(first.dtypes[other.columns]) for other in others if other is not None and len(other)]
+    return pd.concat([first, *parts], ignore_index=True)
+
+
+# Opening the models
+
+
+def _overfitted_run(settings: EvaluateSettings) -> str | None:
+    """The name of the first finished run that has overfitted, if any has."""
     for folder in run_folders(settings.run_folders):
         with suppress(HropeError):  # `find_runs` reports a damaged run
             manifest = read_manifest(folder)
             if manifest.status == "finished" and manifest.overfitting():
-                return settings.model_copy(update={"checkpoint": "best"}), [
-                    f"{folder.name} has overfitted, so each run is measured at its lowest validation loss. "
-                    "For the weights at the end of training, give checkpoint=last."
-                ]
-    return settings.model_copy(update={"checkpoint": "last"}), []
+                return folder.name
+    return None
 
 
-def measured_rows(study: Study, analyses: Mapping[str, Analysis], devices: list[str]) -> pd.DataFrame:
-    """Measure what is missing, and return the analyses' rows without verdicts, for a caller with its own questions."""
-    measure_all(list(_tasks(study, analyses)), devices)
-    return _frame(_records(study, analyses))
-
-
-def search_rows(study: Study) -> pd.DataFrame:
-    return _frame(_search_records(study))
-
-
-def _tasks(study: Study, analyses: Mapping[str, Analysis]) -> Iterator[Task]:
-    for analysis in analyses.values():
-        for subject in (subject for group in study.where(analysis.applies).groups for subject in group.subjects):
-            yield from (study.task(subject, measurement) for measurement in analysis.measurements(subject))
-
-
-def _records(study: Study, analyses: Mapping[str, Analysis]) -> Iterator[dict[str, object]]:
-    for name, analysis in analyses.items():
-        own = study.where(analysis.applies)
-        old = (own.groups, own.pairs) if "pairs" in inspect.signature(analysis.summarise).parameters else ()  # FORWARD
-        rows = list(analysis.summarise(own, *old))
-        skipped = [
-            ResultRow(group, "", Estimate(), status="not_applicable", flags=(NOT_APPLICABLE(why),))
-            for group in study.groups
-            if (why := analysis.obstacle(group.first))
-        ]
-        for row in (*rows, *contrast_rows(study, analysis, rows), *skipped):
-            axis = getattr(analysis, "axis", "") if row.axis is None else row.axis
-            unit, plain = analysis.unit_of(row.quantity), row.quantity.removesuffix("_gap")
-            at = analysis.x_title.format(row.x) if row.x is not None else ""
-            yield row.record(study) | {
-                **{"analysis": name, "split": study.settings.split, "axis": axis, "unit": unit},
-                **{"title": f"{analysis.title_of(row.quantity)} {at}".strip(), "is_titled": plain in analysis.titles},
-                **{"at": at, "stands_alone": row.x is None or bool(at)},
-                "signed": len(row.groups) > 1 or unit == LOG_ATTENTION or "_minus_" in row.quantity,
-            }
-
-
-def _search_records(study: Study) -> Iterator[dict[str, object]]:
-    for search, trial in ((each, trial) for each in study.searches for trial in each.trials):
-        (value, *others), status = trial.values.values(), search.status(trial)
-        record = BLANK | {
-            **{"analysis": "tune", "corpus": search.corpus, "model": search.model, "split": "validation", "unit": NATS},
-            **{"variant": trial.name, "x": value if type(value) in (int, float) and not others else math.nan},
-            **{"value": search.loss(trial) if status == "ok" else math.nan, "status": status},
-            "n_seeds": len(search.seeds) if trial.losses else None,
-        }
-        yield record | {"quantity": "validation_loss"}
-        if trial is search.best:
-            yield record | {"quantity": "best_validation_loss", "note": "; ".join(search.caveats())}
-
-
-def _questions(analysis: Analysis, rows: pd.DataFrame, compared: tuple[str, ...]) -> list[Question]:
-    """Under `compare=` a question about each of an analysis's main quantities, and then its own questions."""
-    contrasts = [
-        Question(
-            f"Does {', '.join(compared)} change the {analysis.title_of(q)}?", re.escape(f"{q}_contrast"), "either side"
-        )
-        for q in (analysis.main_quantities(rows) if compared else ())
-    ]
-    return [*contrasts, *analysis.asks(rows)]
-
-
-def _frame(records: Iterable[dict[str, object]]) -> pd.DataFrame:
-    integers = dict.fromkeys(("step", "n_documents", "n_seeds", "layer"), "Int64")
-    floats = dict.fromkeys(("x", "value", "ci_low", "ci_high", "boot_low", "boot_high"), "float64")
-    listed = list(records)
-    return pd.DataFrame(listed, columns=None if listed else COLUMNS).astype(integers | floats)
+def _move_to_corpus(run: Run, settings: EvaluateSettings) -> None:
+    """Give a run its held-out text, without any training text. The run's tokenizer reads another `corpus=`."""
+    store = run.corpus
+    if settings.corpus:
+        if run.task:
+            raise HropeError(
+                f"corpus= is for runs on text, and {run.name} was trained on a task. Leave it out of runs=."
+            )
+        tokenizer = run.training_corpus.folder / TOKENIZER_FILE
+        store = open_store(settings.corpus.for_evaluation(str(tokenizer)), settings.cache_dir)
+    run.use_corpus(store, settings.cache_dir)
 
 
 def _at_other_checkpoints(study: Study, runs: list[Run]) -> Iterator[Study]:
-    """The study at each further checkpoint that is asked for, with the runs that have it."""
+    """The study at each further checkpoint that is asked for, with the runs that have the checkpoint."""
     asked = study.settings.checkpoint
-    everything = sorted({step for run in runs for step in run.kept_steps}) if asked == "all" else ()
+    checkpoints = asked if isinstance(asked, tuple) else ()
+    if asked == "all":
+        checkpoints = tuple(sorted({step for run in runs for step in run.kept_steps}))
     seen = {(run, run.step) for run in runs}
-    for checkpoint in asked if isinstance(asked, tuple) else everything:
+    for checkpoint in checkpoints:
         moved = {run: run.at(checkpoint) for run in runs if isinstance(checkpoint, str) or run.has_step(checkpoint)}
         if runs and not moved:
-            runs[0].at(checkpoint).step  # noqa: B018 (it raises, and names the choices)
-        if lacking := [run.name for run in runs if run not in moved and asked != "all"]:
-            study.notify(f"Step {checkpoint} was not kept by {', '.join(lacking)}.")
+            runs[0].at(checkpoint).step  # noqa: B018 (this raises an error that names the choices)
+        if asked != "all" and len(moved) < len(runs):
+            study.notify(
+                f"Step {checkpoint} was not kept by {', '.join(run.name for run in runs if run not in moved)}."
+            )
         new: dict[Subject, Subject] = {run: other for run, other in moved.items() if (run, other.step) not in seen}
         seen |= {(run, other.step) for run, other in moved.items()}
         if new:
             yield study.with_subjects(new)
 
 
-def _move_to_corpus(run: Run, settings: EvaluateSettings) -> None:
-    """Measure a run on the corpus that is asked for, if any, under its own tokenizer and without its training text."""
-    store = run.corpus
-    if settings.corpus is not None and run.task:
-        raise HropeError(f"corpus= is for runs on text, and {run.name} was trained on a task. Leave it out of runs=.")
-    if settings.corpus is not None:
-        tokenizer = run.training_corpus.folder / TOKENIZER_FILE
-        store = open_store(settings.corpus.for_evaluation(str(tokenizer)), settings.cache_dir)
-    run.use_corpus(store, settings.cache_dir)
+# From measurements to rows
+
+
+def _requests(study: Study, analyses: Mapping[str, Analysis]) -> Iterator[Request]:
+    for analysis in analyses.values():
+        for group in study.where(analysis.applies).groups:
+            for subject in group.subjects:
+                for measurement in analysis.measurements(subject):
+                    yield study.request(subject, measurement)
+
+
+def _records(study: Study, analyses: Mapping[str, Analysis]) -> Iterator[dict[str, object]]:
+    """Each analysis's rows and their contrasts, and a row with the reason for each model that the analysis skips."""
+    for name, analysis in analyses.items():
+        own = study.where(analysis.applies)
+        old = (own.groups, own.pairs) if "pairs" in inspect.signature(analysis.summarise).parameters else ()  # FORWARD
+        rows = list(analysis.summarise(own, *old))
+        rows += _contrasts(study, analysis, rows)
+        for group in study.groups:
+            if why := analysis.obstacle(group.first):
+                rows.append(ResultRow(group, "", Estimate()).withheld(NOT_APPLICABLE(why)))
+        for row in rows:
+            unit = analysis.unit_of(row.quantity)
+            at = "" if row.x is None else analysis.x_title.format(row.x)
+            yield row.record(study) | {
+                "analysis": name,
+                "split": study.settings.split,
+                "axis": getattr(analysis, "axis", "") if row.axis is None else row.axis,
+                "unit": unit,
+                # For the report.
+                "title": f"{analysis.title_of(row.quantity)} {at}".strip(),
+                "is_titled": row.quantity.removesuffix("_gap") in analysis.titles,
+                "at": at,
+                "stands_alone": row.x is None or bool(at),  # as opposed to the point of a curve
+                "signed": len(row.groups) > 1 or unit == LOG_ATTENTION or "_minus_" in row.quantity,
+            }
+
+
+def _contrasts(study: Study, analysis: Analysis, rows: list[ResultRow]) -> list[ResultRow]:
+    """Under `compare=`, each variant's pooled rows less its baseline's, as `<quantity>_contrast`."""
+    compared = {}
+    for row in rows:
+        stands_alone = row.x is None or analysis.x_title
+        if not row.single and stands_alone and row.status != "not_applicable" and analysis.compares(row.quantity):
+            model, *controls = row.groups
+            compared[model.key, row.quantity, row.x, *(control.first.description.role for control in controls)] = row
+
+    contrasts = []
+    for comparison in study.comparisons:
+        for (key, *what), variant in compared.items():
+            baseline = compared.get((comparison.baseline, *what))
+            if key != comparison.variant or not baseline:
+                continue
+            seeds = variant.groups[0].seeds & baseline.groups[0].seeds
+            if not seeds:
+                continue
+            arms = [group.at_seeds(seeds) for group in variant.groups + baseline.groups]
+            row = analysis.contrast(study, variant, baseline, arms)
+            mismatches = comparison.mismatches
+            flags = list(row.flags)
+            control = ""
+            # The contrast of a gap inherits what is amiss in either gap.
+            if isinstance(variant.about, Pair) and isinstance(baseline.about, Pair):
+                mismatches += variant.about.mismatches + baseline.about.mismatches
+                flags += dict.fromkeys(flag for flag in variant.flags + baseline.flags if flag.is_caveat)
+                control = study.labels(arms[1].first.description.model)
+            if arms[0].corpus != arms[-1].corpus:
+                flags.append(OTHER_TEXT)
+            contrasts.append(
+                replace(
+                    row,
+                    about=Pair(arms[0], arms[1], tuple(dict.fromkeys(mismatches))),
+                    quantity=f"{variant.quantity}_contrast",
+                    flags=tuple(flags),
+                    comparison=comparison._replace(control=control),
+                    baseline_value=baseline.estimate.value,
+                    arms=tuple(arms),
+                )
+            )
+    return contrasts
+
+
+def _questions(analysis: Analysis, rows: pd.DataFrame, compared: tuple[str, ...]) -> list[Question]:
+    """Under `compare=`, a question about each of an analysis's main quantities; and then its own questions."""
+    questions = []
+    if compared:
+        for quantity in analysis.main_quantities(rows):
+            text = f"Does {', '.join(compared)} change the {analysis.title_of(quantity)}?"
+            questions.append(Question(text, re.escape(f"{quantity}_contrast"), "either side"))
+    return [*questions, *analysis.asks(rows)]
+
+
+def _search_records(study: Study) -> Iterator[dict[str, object]]:
+    """Under `tune=`, a record of each model's validation loss at each value, and one more for the best value."""
+    for search in study.searches:
+        for trial in search.trials:
+            value, *others = trial.values.values()
+            status = search.status(trial)
+            record = {
+                "analysis": "tune",
+                "corpus": search.corpus,
+                "model": search.model,
+                "quantity": "validation_loss",
+                "x": value if is_number(value) and not others else None,
+                "value": search.loss(trial) if status == "ok" else None,
+                "n_seeds": len(search.seeds) if trial.losses else None,
+                "status": status,
+                "split": "validation",
+                "variant": trial.name,
+                "unit": NATS,
+            }
+            yield record
+            if trial is search.best:
+                yield record | {"quantity": "best_validation_loss", "note": "; ".join(search.caveats())}
 
 
 def _training_curves(study: Study) -> pd.DataFrame:
     curves = []
-    for group, run in ((g, s) for g in study.groups for s in g.subjects if isinstance(s, Run)):
-        try:
-            metrics = pd.read_csv(run.folder / METRICS_FILE, usecols=["step", "train_loss", "val_loss"])
-            curves.append(metrics.assign(corpus=group.corpus, model=group.label, run=run.name))
-        except (OSError, ValueError):
-            study.notify(f"{run.name} has no readable {METRICS_FILE}, so it has no training curve.")
+    for group in study.groups:
+        for run in group.subjects:
+            if isinstance(run, Run):
+                try:
+                    metrics = pd.read_csv(run.folder / METRICS_FILE, usecols=["step", "train_loss", "val_loss"])
+                    curves.append(metrics.assign(corpus=group.corpus, model=group.label, run=run.name))
+                except (OSError, ValueError):
+                    study.notify(f"{run.name} has no readable {METRICS_FILE}, so it has no training curve.")
     return pd.concat(curves) if curves else pd.DataFrame()
+
+
+def measured_rows(study: Study, analyses: Mapping[str, Analysis], devices: list[str]) -> pd.DataFrame:  # FORWARD
+    measure_all(_requests(study, analyses), devices)
+    return as_frame(_records(study, analyses))
+
+
+def search_rows(study: Study) -> pd.DataFrame:  # FORWARD
+    return as_frame(_search_records(study))

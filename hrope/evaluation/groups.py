@@ -1,16 +1,34 @@
-"""Pool the runs that differ in their seed alone, label the groups, and pair each with its controls."""
+"""Who is compared with whom.
+
+A `Group` pools the runs that differ in their seed alone. A `Pair` sets a group against a control that its model
+names. Under `compare=`, a `Comparison` sets a variant of a model against the variant at the baseline's value.
+"""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from data_modules.settings import OPERATIONAL
-from hrope.core.errors import HropeError
+from data_modules.settings import OPERATIONAL, CorpusSettings
+from hrope.config import EvaluateSettings, TrainSettings
+from hrope.core.errors import HropeError, unknown_choice
 from hrope.core.seeds import digest
 from hrope.model.subject import Subject
-from hrope.runs.differences import partition, varying
-from hrope.runs.identity import in_short
+from hrope.runs.differences import PRESETS, partition, sort_key, varying
+from hrope.runs.identity import flatten, in_short
+
+_CORPUS_KEYS = set(CorpusSettings.model_fields) - OPERATIONAL | {"name"}
+# Where the commands start from other values than `TrainSettings` has.
+_COMMAND_DEFAULTS = {
+    "trainer.precision": "32-true",
+    "recipe": "standard",
+    "encoding": "rotary",
+    "model.indexing": "global",
+}
+# Two further keys among a model's settings.
+_TITLE = "the title"  # the name that the model goes by
+_TEXT = "the text"  # what the model was trained on and is measured on, beyond the corpus's settings
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,16 +45,16 @@ class Group:
 
     @property
     def key(self) -> tuple[str, str]:
-        """What stays the same at other seeds and steps."""
+        """What identifies the group, also at other seeds and steps."""
         return self.corpus, self.label
-
-    def at_seeds(self, seeds: Iterable[int]) -> "Group":
-        wanted = set(seeds)
-        return Group(self.corpus, self.label, [subject for subject in self.subjects if subject.seed in wanted])
 
     @property
     def seeds(self) -> set[int]:
         return {subject.seed for subject in self.subjects}
+
+    def at_seeds(self, seeds: Iterable[int]) -> "Group":
+        wanted = set(seeds)
+        return Group(*self.key, [subject for subject in self.subjects if subject.seed in wanted])
 
 
 @dataclass(frozen=True)
@@ -45,112 +63,141 @@ class Pair:
 
     model: Group
     control: Group
-    mismatches: tuple[str, ...] = ()  # what sets them apart, beyond what makes one the other's control
+    mismatches: tuple[str, ...] = ()  # what sets the two apart, beyond what makes one the other's control
+
+
+class Comparison(NamedTuple):
+    """A variant and its baseline, with the short names that the report shows."""
+
+    variant: tuple[str, str]  # the key of its group
+    baseline: tuple[str, str]
+    mismatches: tuple[str, ...]  # what sets the two apart, beyond the compared setting
+    corpus: str  # the baseline's labels, without the compared setting
+    model: str
+    value: str  # of the compared setting, in the variant
+    baseline_value: str
+    is_one_model: bool  # whether both go by the name `model`
+    control: str = ""  # where a gap is compared, the control in that gap
 
 
 def across(groups: Sequence[Group], corpora: str) -> Group:
-    """One model on several corpora. It has all their runs, so that a caveat of any goes with a result over them."""
+    """One model on several corpora. The group has all the runs, so that each run's caveats go with its results."""
     return Group(corpora, groups[0].label, [subject for group in groups for subject in group.subjects])
 
 
-def as_written(value: object) -> str:
+def text_of(subject: Subject) -> str | None:
+    """The fingerprint of the text that a model is measured on, if it has any."""
+    return subject.corpus.info.fingerprint if subject.has_corpus else None
+
+
+# Groups and their labels
+
+
+def _as_written(value: object) -> str:
     """One spelling for a value that may have been typed as 1e-3 or as 0.001."""
-    with suppress(ValueError):
-        value = float(value) if isinstance(value, str) else value
+    if isinstance(value, str):
+        with suppress(ValueError):
+            value = float(value)
     return in_short(value)
 
 
+def _assignment(key: str, value: object) -> str:
+    """A setting as it stands in a label, such as "paragraph.top=2"."""
+    shown = value if isinstance(value, list | dict) else in_short(value)
+    return f"{key.removeprefix('model.').removeprefix('axes.')}={shown}"
+
+
 class Labels:
-    """`labels=`: a user's names for models, corpora, and the values of the settings that are compared, or of any."""
+    """Labels models and corpora. `names` is `labels=`: the user's own names for those, and for values of settings.
+
+    Under `compare=`, only the values of the `compared` settings can be renamed.
+    """
 
     def __init__(self, names: Mapping[str, str] | None = None, compared: Sequence[str] = ()) -> None:
-        self.names = {as_written(key): name for key, name in (names or {}).items()}
+        self.names = {_as_written(key): name for key, name in (names or {}).items()}
         self.known: set[str] = set()  # all that could have been given a name
         self._keys = tuple(re.sub(r"^(model|corpus)\b\.?(axes\b\.?)?", "", key) for key in compared) or ("",)
 
     def __call__(self, name: str, differences: Sequence[str] = ()) -> str:
         """The label of a model or a corpus, with the settings in which it differs from its namesakes."""
-        parts = [self._one(d.partition("=")[2] if d.startswith(self._keys) else d, d) for d in differences]
-        return self._one(name, name) + f" [{', '.join(parts)}]" * bool(parts)
+        words = []
+        for text in (name, *differences):
+            key = text.partition("=")[2] if words and text.startswith(self._keys) else text
+            self.known.add(key)
+            words.append(self.names.get(key, text))
+        return f"{words[0]} [{', '.join(words[1:])}]" if differences else words[0]
 
-    def _one(self, key: str, otherwise: str) -> str:
-        self.known.add(key)
-        return self.names.get(key, otherwise)
+    def of_corpus(self, subject: Subject, everyone: list[Subject]) -> str:
+        if not subject.has_corpus:
+            return ""
+        # Stores with the same content are one corpus, which goes by the settings of the first.
+        stores = {text_of(other): other.corpus.info.settings for other in reversed(everyone) if other.has_corpus}
+        name = stores[text_of(subject)].name
+        namesakes = {text: each.model_dump(exclude=OPERATIONAL) for text, each in stores.items() if each.name == name}
+        own = namesakes[text_of(subject)]
+        tables = list(namesakes.values())
+        differences = [_assignment(key, own[key]) for key in varying(tables)]
+        if tables.count(own) > 1:
+            differences.append(f"content={text_of(subject):.6}")
+        return self(name, differences)
 
-
-def assignment(key: str, value: object) -> str:
-    shown = f"{value:.12g}" if isinstance(value, float) else "null" if value is None else value
-    return f"{key.removeprefix('model.').removeprefix('axes.')}={shown}"
+    def of_model(self, subject: Subject, everyone: list[Subject]) -> str:
+        own = subject.description
+        namesakes = [other.description for other in everyone if other.description.model == own.model]
+        differences = [_assignment(key, getattr(own, key)) for key in varying([other.presets for other in namesakes])]
+        alike = [other.untuned for other in namesakes if other.presets == own.presets]
+        differences += [_assignment(key, own.settings.get(key)) for key in varying(alike)]
+        if any(other.role != own.role for other in namesakes):
+            differences.append(f"model={own.role}")
+        if own.training_fingerprint not in (None, text_of(subject)):
+            versions = {other.training_fingerprint for other in namesakes if other.trained_on == own.trained_on}
+            version = f" {own.training_fingerprint:.6}" if len(versions) > 1 else ""
+            differences.append(f"trained on {own.trained_on}{version}")
+        return self(own.model, differences)
 
 
 def form_groups(subjects: Sequence[Subject], labels: Labels | None = None) -> list[Group]:
-    def key(subject: Subject) -> str:
-        d = subject.description
-        return digest(
-            [d.role, d.settings, d.training_fingerprint, subject.has_corpus and subject.corpus.info.fingerprint]
-        )
+    """Pool the seeds of each model. The groups come by corpus, and those that name controls come first."""
 
-    pools = [sorted(pool, key=lambda subject: subject.seed) for pool in partition(subjects, key)]
-    firsts, labels = [pool[0] for pool in pools], labels or Labels()
-    groups = [
-        Group(corpus_label(pool[0], firsts, labels), model_label(pool[0], firsts, labels), pool) for pool in pools
-    ]
+    def all_but_the_seed(subject: Subject) -> str:
+        own = subject.description
+        return digest([own.role, own.settings, own.training_fingerprint, text_of(subject)])
+
+    labels = labels or Labels()
+    pools = [sorted(pool, key=lambda subject: subject.seed) for pool in partition(subjects, all_but_the_seed)]
+    firsts = [pool[0] for pool in pools]
+    groups = [Group(labels.of_corpus(pool[0], firsts), labels.of_model(pool[0], firsts), pool) for pool in pools]
     if labels.names and len({group.key for group in groups}) < len(groups):
         raise HropeError("labels= gives two different models or corpora the same name. Give each its own.")
     return sorted(groups, key=lambda group: (group.corpus, not group.first.description.controls, group.label))
 
 
-def corpus_label(subject: Subject, everyone: list[Subject], labels: Labels) -> str:
-    if not subject.has_corpus:
-        return ""
-    infos = {other.corpus.info.fingerprint: other.corpus.info for other in reversed(everyone) if other.has_corpus}
-    own = infos[subject.corpus.info.fingerprint]
-    namesakes = [
-        i.settings.model_dump(exclude=OPERATIONAL) for i in infos.values() if i.settings.name == own.settings.name
-    ]
-    settings = own.settings.model_dump(exclude=OPERATIONAL)
-    differences = [assignment(key, settings[key]) for key in varying(namesakes)]
-    if namesakes.count(settings) > 1:
-        differences.append(f"content={own.fingerprint[:6]}")
-    return labels(own.settings.name, differences)
-
-
-def model_label(subject: Subject, everyone: list[Subject], labels: Labels) -> str:
-    own = subject.description
-    namesakes = [other.description for other in everyone if other.description.model == own.model]
-    differences = [assignment(key, getattr(own, key)) for key in varying([other.presets for other in namesakes])]
-    alike = [other.untuned for other in namesakes if other.presets == own.presets]
-    differences += [assignment(key, own.settings.get(key)) for key in varying(alike)]
-    if len({other.role for other in namesakes}) > 1:
-        differences.append(f"model={own.role}")
-    if own.training_fingerprint and own.training_fingerprint != subject.corpus.info.fingerprint:
-        versions = {other.training_fingerprint for other in namesakes if other.trained_on == own.trained_on}
-        differences.append(
-            f"trained on {own.trained_on}" + (f" {own.training_fingerprint:.6}" if len(versions) > 1 else "")
-        )
-    return labels(own.model, differences)
+# A model and its control
 
 
 def form_pairs(groups: list[Group]) -> tuple[list[Pair], list[str]]:
-    """Each group with the nearest group of each control that it names; and notices of what is amiss."""
-    pairs, notices = [], []
+    """Pair each group with the nearest group of each control that its model names. Also give notices of any flaw."""
+    pairs = []
+    notices = []
     for group in groups:
-        for name in group.first.description.controls:
-            named = [g for g in groups if g.first.description.role == name and g is not group]
+        model = group.first
+        for role in model.description.controls:
+            named = [other for other in groups if other.first.description.role == role and other is not group]
             # Paired statistics need the same windows of the same documents.
-            candidates = [g for g in named if g.corpus == group.corpus and g.first.context == group.first.context]
+            candidates = [
+                other for other in named if other.corpus == group.corpus and other.first.context == model.context
+            ]
             if not candidates:
-                if any(g.first.corpus.info.settings.name == group.first.corpus.info.settings.name for g in named):
+                if model.corpus.info.settings.name in [other.first.corpus.info.settings.name for other in named]:
                     notices.append(
-                        f"{group.label} and {name} on {group.corpus} are not matched: "
+                        f"{group.label} and {role} on {group.corpus} are not matched: "
                         "their tokens or context differ, so there is no gap."
                     )
                 continue
-            control = min(
-                candidates, key=lambda g: (len(mismatches(group.first, g.first)), -len(g.seeds & group.seeds))
-            )
+            control = min(candidates, key=lambda g: (len(_mismatches(model, g.first)), -len(g.seeds & group.seeds)))
             title = f"{group.label} and {control.label} on {group.corpus}"
-            if not (seeds := group.seeds & control.seeds):
+            seeds = group.seeds & control.seeds
+            if not seeds:
                 notices.append(f"{title} are not matched: they share no seed, so there is no gap.")
                 continue
             pair = _pair(group.at_seeds(seeds), control.at_seeds(seeds))
@@ -163,41 +210,157 @@ def form_pairs(groups: list[Group]) -> tuple[list[Pair], list[str]]:
 
 
 def _pair(model: Group, control: Group) -> Pair:
-    differing = mismatches(model.first, control.first)
-    same_steps = [s.step for s in model.subjects] == [s.step for s in control.subjects]
-    is_best = model.first.checkpoint == "best"  # one rule has stopped both, as `tune=steps` does
-    if not (differing or same_steps or is_best or "steps" in model.first.description.tuned):
+    differing = _mismatches(model.first, control.first)
+    same_steps = [run.step for run in model.subjects] == [run.step for run in control.subjects]
+    one_stopping_rule = model.first.checkpoint == "best" or "steps" in model.first.description.tuned
+    if not (differing or same_steps or one_stopping_rule):
         differing = ["the checkpoint's step"]
     return Pair(model, control, tuple(differing))
 
 
-def in_words(differing: Sequence[str]) -> str:
-    """The settings that make two models not comparable, with the remedy if one is a learning rate."""
-    of_muon = () if "optim.muon" in differing else ("optim.muon.rate", "optim.muon.adamw_rate")
-    rates = [key for key in differing if key in ("optim.lr", *of_muon)]
-    return ", ".join(differing) + (f" (tune={rates[0]} compares each at its own best value)" if rates else "")
-
-
-def mismatches(model: Subject, control: Subject) -> list[str]:
+def _mismatches(model: Subject, control: Subject) -> list[str]:
     """The settings in which two models differ, beyond those that make one the other's control."""
-    a, b = model.description, control.description
-    axes = {*model.axes, *control.axes}
-    both = {axis for axis in axes if model.sees(axis) and control.sees(axis)}
-    either = {axis for axis in axes if model.sees(axis) or control.sees(axis)}
-    flat = not all(any(map(subject.sees, axes - {"token"})) for subject in (model, control))
-    rules = {key.split(".")[2] for key in varying([a.settings, b.settings]) if ".rule" in key} & both
-    # Any encoding may be set against one of hrope's own that reads no structure.
-    has_encoding = ["model.encoding.class" in d.settings for d in (a, b)]
-    against_flat = has_encoding == [True, False] and not any(map(control.sees, axes - {"token"}))
+    ours = model.description
+    theirs = control.description
+    model_axes, control_axes = (set(filter(subject.sees, subject.axes)) for subject in (model, control))
+    shared_axes = model_axes & control_axes
+    control_is_flat = control_axes <= {"token"}  # a flat model reads no structure
+    one_is_flat = control_is_flat or model_axes <= {"token"}
+    # Any encoding may be set against a flat model without an encoding class.
+    against_flat = control_is_flat and "model.encoding.class" in ours.settings.keys() - theirs.settings.keys()
+    # A control with labels may differ in the labels of one axis: by their rule, or by lacking the axis.
+    other_rules = {key.split(".")[2] for key in varying([ours.settings, theirs.settings]) if ".rule" in key}
+    relabelled = (other_rules & shared_axes) | (model_axes ^ control_axes)
 
     def by_design(key: str) -> bool:
-        if key.startswith("model.encoding") or (key.startswith("model.axes.") and against_flat):
+        if key.startswith("model.encoding"):
             return against_flat
-        if not key.startswith("model.axes."):
-            return key == "model.scheme" or (key in ("model.indexing", "model.packing") and flat)
-        axis, setting = key.split(".")[2:4]
-        one_rule = setting == "rule" and (flat or len(rules | (either - both)) == 1)
-        return axis not in both or one_rule or (setting == "share" and both != either)
+        if key.startswith("model.axes."):
+            axis, setting = key.split(".")[2:4]
+            if against_flat or axis not in shared_axes:
+                return True
+            if setting == "rule":
+                return one_is_flat or len(relabelled) == 1
+            return setting == "share" and model_axes != control_axes
+        return key == "model.scheme" or (key in ("model.indexing", "model.packing") and one_is_flat)
 
-    differing = [key for key in varying([a.untuned, b.untuned]) if not by_design(key)]
-    return differing + ["the training corpus"] * (a.training_fingerprint != b.training_fingerprint)
+    differing = [key for key in varying([ours.untuned, theirs.untuned]) if not by_design(key)]
+    if ours.training_fingerprint != theirs.training_fingerprint:
+        differing.append("the training corpus")
+    return differing
+
+
+def in_words(differing: Sequence[str]) -> str:
+    """The settings that make two models not comparable, with the remedy if one of them is a learning rate."""
+    rates = ["optim.lr"] if "optim.muon" in differing else ["optim.lr", "optim.muon.rate", "optim.muon.adamw_rate"]
+    listed = ", ".join(differing)
+    for key in differing:
+        if key in rates:
+            return f"{listed} (tune={key} compares each at its own best value)"
+    return listed
+
+
+# A variant and its baseline
+
+
+def _settings_of(subject: Subject) -> dict[str, Any]:
+    """All that `compare=` can name, by dotted key."""
+    own = subject.description
+    table = {"model.scheme": "rotary"} | own.untuned
+    table |= flatten(subject.corpus.info.settings.model_dump(mode="json", include=_CORPUS_KEYS), "corpus.")
+    table["trainer.precision"] = table.pop("precision", None)
+    return (
+        table
+        | own.presets
+        | {
+            "encoding": table.get("model.encoding.class") or table["model.scheme"],
+            "model.name": own.role,
+            _TITLE: own.model,
+            _TEXT: (own.training_fingerprint, text_of(subject)),
+        }
+    )
+
+
+def _compared_keys(names: tuple[str, ...], tables: list[dict[str, Any]]) -> list[str]:
+    """The settings that vary, among those that are named, those below a name, and those that a named preset gives."""
+    everything = [key for key in varying(tables) if key not in (_TEXT, _TITLE)]
+    keys = []
+    for name in names:
+        below = [key for key in everything if f"{key}.".startswith(f"{name}.")]
+        if not below:
+            choices = ", ".join(everything) or "their seeds at most"
+            raise HropeError(f"compare={name}: the runs do not differ in that. They differ in: {choices}.")
+        if "model.encoding.class" in below and "model.name" not in below:
+            name = "encoding"
+            below.append(name)
+        keys += below + [key for key in everything if key.startswith(PRESETS.get(name, ()))]
+    return keys
+
+
+def _value(table: dict[str, Any], keys: list[str]) -> str:
+    """A model's value of the compared settings. A name or a preset stands for the settings that come with it."""
+    shown = [key for key in ("model.name", "corpus.name", *PRESETS) if key in keys] or keys
+    if shown == ["model.name"]:
+        return table.get(_TITLE, table["model.name"])
+    if len(shown) == 1:
+        return _as_written(table.get(shown[0]))
+    return ", ".join(_assignment(key.removeprefix("corpus."), table.get(key)) for key in shown)
+
+
+def form_comparisons(
+    groups: list[Group], settings: EvaluateSettings, labels: Labels
+) -> tuple[list[Comparison], list[str]]:
+    """Set each variant against the nearest group with the baseline's value. Also give notices of those without one."""
+    if not settings.compared:
+        return [], []
+    tables = {group: _settings_of(group.first) for group in groups if group.first.description.trained_on}
+    keys = _compared_keys(settings.compared, list(tables.values()))
+    values = {group: _value(table, keys) for group, table in tables.items()}
+    in_order = sorted(tables, key=lambda group: [sort_key(tables[group].get(key)) for key in keys])
+
+    # The baseline's value is the one that the user gives, or else the default, or else the lowest.
+    base = _value(flatten(TrainSettings().model_dump(mode="json")) | _COMMAND_DEFAULTS, keys)
+    if settings.baseline is not None:
+        base = _as_written(settings.baseline)
+        if base not in values.values():
+            raise unknown_choice("baseline", base, set(values.values()))
+    elif base not in values.values():
+        base = values[in_order[0]]
+    baselines = [group for group in tables if values[group] == base]
+    firsts = [group.first for group in baselines]
+
+    # These keys may differ between a variant and its baseline.
+    expected = [*keys, *PRESETS, _TITLE]
+    if any(key.startswith("corpus.") for key in keys):
+        expected.append(_TEXT)
+    if "model.indexing" in keys:
+        expected.append("model.packing")
+
+    comparisons = []
+    notices = []
+    for group in in_order:
+        if group in baselines:
+            continue
+        table = tables[group]
+        differing = {
+            other: [key for key in varying([table, tables[other]]) if key not in expected] for other in baselines
+        }
+        candidates = [other for other in baselines if {"model.name", "corpus.name"}.isdisjoint(differing[other])]
+        nearest = min(candidates, key=lambda other: len(differing[other]), default=None)
+        if not (nearest and nearest.seeds & group.seeds):
+            notices.append(f"{group.label} on {group.corpus} has no run at the baseline {base} with one of its seeds.")
+            continue
+        further = [_assignment(key, table.get(key)) for key in differing[nearest] if key != _TEXT]
+        comparisons.append(
+            Comparison(
+                group.key,
+                nearest.key,
+                tuple(differing[nearest]),
+                labels.of_corpus(nearest.first, firsts),
+                labels.of_model(nearest.first, firsts),
+                ", ".join([labels(values[group]), *further]),
+                labels(base),
+                is_one_model=table[_TITLE] == tables[nearest][_TITLE],
+            )
+        )
+    return comparisons, notices

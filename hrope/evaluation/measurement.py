@@ -1,30 +1,42 @@
-"""Measurements of a model are stored on disk in parts, under a key made of everything that they depend on."""
+"""Measurements of a model: arrays that are computed in parts, side by side, and kept on disk beside the run.
+
+The key of the stored arrays is made of everything that the arrays depend on, so nothing is measured twice.
+"""
 
 import io
+import logging
 import math
 import zipfile
 import zlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from joblib import cpu_count
 
 from data_modules.heldout import HeldOutDocument, held_out_documents
+from hrope.core.devices import choose_device, cuda_devices
 from hrope.core.files import atomic_write
+from hrope.core.processes import Pool, asked_threads
 from hrope.core.seeds import digest
 from hrope.core.settings import Settings
+from hrope.core.threads import sharing_cores
 from hrope.model.subject import Subject
+from hrope.runs.differences import partition
+
+log = logging.getLogger("hrope")
 
 Arrays = dict[str, np.ndarray]
-TOTAL = "total_"  # arrays with this prefix are summed over the documents; the others get a row for each
 
-# Raise this when a change to the model or to any measurement changes the numbers.
-_REVISION = 2
+_REVISION = 2  # raise this when a change to the model or to any measurement changes the numbers
 _DOCUMENTS_PER_PART = 16
-_PART_FILE = "{:04}.npz"
+_THREADS_PER_WORKER = 4
+_PARTS_PER_WORKER = 6  # less work than this does not repay the start of a process
 
 
 @dataclass(frozen=True)
@@ -40,13 +52,18 @@ class Sample:
 
 
 class Measurement(Settings):
-    """Arrays that are computed by running a model. Its class name and fields are the key of the stored arrays.
+    """Arrays that are computed by running a model.
 
-    So never rename one, and give it no field that only the statistics need.
+    The class name and the fields are the key of the stored arrays. So never rename a measurement, and give it no
+    field that only the statistics need.
     """
 
     def parts(self, subject: Subject, sample: Sample) -> list[Callable[[], Arrays]]:
-        """Pieces of work whose arrays are joined along their first axis."""
+        """Pieces of work, each stored in a file of its own. Their arrays are joined along the first axis."""
+        return [partial(self.measure_whole, subject, sample)]
+
+    def measure_whole(self, subject: Subject, sample: Sample) -> Arrays:
+        """The arrays of a measurement that has only one part."""
         raise NotImplementedError
 
     def shared_pass(self) -> Hashable:
@@ -55,50 +72,49 @@ class Measurement(Settings):
 
 
 class PerDocument(Measurement):
+    """A measurement whose arrays have a row for each document. An array named `total_...` is summed instead."""
+
     def measure(self, subject: Subject, document: HeldOutDocument) -> Arrays:
-        """Arrays of the same shapes for every document."""
+        """One document's arrays. Their shapes are the same for every document."""
         raise NotImplementedError
 
     def measure_with(
         self, others: Sequence[Any], subject: Subject, documents: Sequence[HeldOutDocument]
     ) -> Iterator[list[Arrays]]:
-        """For each document, the arrays of this measurement and of the others that share its pass."""
+        """For each document, the arrays of this measurement and then of the others that share its pass."""
         for document in documents:
-            yield [measurement.measure(subject, document) for measurement in (self, *others)]
+            yield [self.measure(subject, document)]
 
     def parts(self, subject: Subject, sample: Sample) -> list[Callable[[], Arrays]]:
-        def part(index: int) -> Arrays:
-            return _measure_part([self], subject, sample, index)[0]
+        def part(number: int) -> Arrays:
+            return _measure_documents([self], subject, sample, number)[0]
 
-        return [
-            partial(part, index) for index in range(math.ceil(len(sample.documents(subject)) / _DOCUMENTS_PER_PART))
-        ]
+        count = math.ceil(len(sample.documents(subject)) / _DOCUMENTS_PER_PART)
+        return [partial(part, number) for number in range(count)]
 
 
-def _measure_part(sharing: Sequence[Any], subject: Subject, sample: Sample, index: int) -> list[Arrays]:
-    documents = sample.documents(subject)[index * _DOCUMENTS_PER_PART :][:_DOCUMENTS_PER_PART]
-    joined: list[Arrays] = [{} for _ in sharing]
-    for measured in sharing[0].measure_with(sharing[1:], subject, documents):
-        rows = [{k: v if k.startswith(TOTAL) else np.asarray(v)[None] for k, v in m.items()} for m in measured]
-        joined = [_join(iter(both)) for both in zip(joined, rows, strict=True)]
+def _measure_documents(sharing: Sequence[Any], subject: Subject, sample: Sample, number: int) -> list[Arrays]:
+    """One part of each of the `PerDocument` measurements that are `sharing` a pass."""
+    documents = sample.documents(subject)[number * _DOCUMENTS_PER_PART :][:_DOCUMENTS_PER_PART]
+    by_document = sharing[0].measure_with(sharing[1:], subject, documents)
+    return [_join(arrays, np.stack) for arrays in zip(*by_document, strict=True)]
+
+
+def _join(pieces: Sequence[Arrays], combine: Callable[..., np.ndarray]) -> Arrays:
+    """Add up the pieces' totals, and `combine` their other arrays."""
+    joined = {}
+    for name in pieces[0]:
+        arrays = [piece[name] for piece in pieces]
+        joined[name] = reduce(np.add, arrays) if name.startswith("total_") else combine(arrays)
     return joined
 
 
-def _join(parts: Iterator[Arrays]) -> Arrays:
-    totals: Arrays = {}
-    rows: dict[str, list[np.ndarray]] = {}
-    for part in parts:
-        for key, values in part.items():
-            if key.startswith(TOTAL):
-                totals[key] = totals.get(key, 0) + values
-            else:
-                rows.setdefault(key, []).append(values)
-    return totals | {key: np.concatenate(values) for key, values in rows.items()}
+# Keeping the arrays on disk
 
 
 @dataclass(frozen=True)
-class Task:
-    """One measurement of one subject, kept below `root`."""
+class Request:
+    """One measurement of one subject, which is kept below the folder `root`."""
 
     subject: Subject
     measurement: Measurement
@@ -107,63 +123,108 @@ class Task:
 
     @property
     def folder(self) -> Path:
-        name, settings = type(self.measurement).__name__, self.measurement.model_dump(mode="json")
+        name = type(self.measurement).__name__
+        settings = self.measurement.model_dump(mode="json")
         left_out = sorted(self.subject.corpus.left_out) if self.subject.has_corpus else []
         key = digest([_REVISION, name, settings, self.subject.fingerprint, vars(self.sample), *left_out])
         return self.root / f"{name}-{key[:16]}"
 
-    def _parts(self) -> dict[Path, Callable[[], Arrays]]:
-        folder, parts = self.folder, self.measurement.parts(self.subject, self.sample)
-        return {folder / _PART_FILE.format(index): part for index, part in enumerate(parts)}
-
-    def missing(self) -> list[int]:
-        """The parts that have not been measured."""
-        return [index for index, path in enumerate(self._parts()) if not path.exists()]
+    def parts(self) -> list[tuple[Path, Callable[[], Arrays]]]:
+        """The file of each part, and the function that measures the part."""
+        folder = self.folder
+        parts = self.measurement.parts(self.subject, self.sample)
+        return [(folder / f"{number:04}.npz", part) for number, part in enumerate(parts)]
 
     def result(self) -> Arrays:
-        return _join(_read_or_measure(path, part) for path, part in self._parts().items())
-
-
-MissingPart = tuple[int, list[Task]]  # a part, and the tasks of one subject that lack it and share a pass
-
-
-def missing_parts(tasks: list[Task]) -> list[MissingPart]:
-    pieces: dict[tuple[Hashable, int], list[Task]] = {}
-    for task in {task.folder: task for task in tasks}.values():  # analyses share measurements
-        for index in task.missing():
-            pieces.setdefault((task.measurement.shared_pass(), index), []).append(task)
-    return [(index, sharing) for (_, index), sharing in pieces.items()]
-
-
-def measure_missing(index: int, tasks: list[Task]) -> None:
-    subject, sample, sharing = tasks[0].subject, tasks[0].sample, [task.measurement for task in tasks]
-    alone = len(sharing) == 1
-    parts = [sharing[0].parts(subject, sample)[index]()] if alone else _measure_part(sharing, subject, sample, index)
-    for task, arrays in zip(tasks, parts, strict=True):
-        _write(task.folder / _PART_FILE.format(index), arrays)
+        return _join([_read_or_measure(*part) for part in self.parts()], np.concatenate)
 
 
 def _write(path: Path, arrays: Arrays) -> None:
-    buffer = io.BytesIO()
+    buffer = io.BytesIO()  # a zip file whose disk is full would raise again when it is collected
     np.savez_compressed(buffer, **arrays)  # type: ignore[arg-type]
     with atomic_write(path) as file:
         file.write(buffer.getvalue())
 
 
-def _read(path: Path) -> Arrays:
-    """Read a stored part. A zip file has a checksum of each member, and says at its end how many members it has."""
-    data = path.read_bytes()
-    with zipfile.ZipFile(io.BytesIO(data)) as archive:
-        if archive.testzip() or len(archive.namelist()) != int.from_bytes(data[-12:-10], "little"):
-            raise zipfile.BadZipFile(path)
-    with np.load(io.BytesIO(data), allow_pickle=False) as arrays:
-        return dict(arrays)
-
-
-def _read_or_measure(path: Path, part: Callable[[], Arrays]) -> Arrays:
+def _read_or_measure(path: Path, measure: Callable[[], Arrays]) -> Arrays:
+    """Read a stored part. Measure and store the part if its file is missing or damaged."""
     try:
-        return _read(path)
+        data = path.read_bytes()
+        archive = zipfile.ZipFile(io.BytesIO(data))
+        # Reading a whole member checks its checksum. The end of the file says how many members there should be.
+        arrays = {name.removesuffix(".npy"): np.load(io.BytesIO(archive.read(name))) for name in archive.namelist()}
+        if len(arrays) == int.from_bytes(data[-12:-10], "little"):
+            return arrays
     except (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error):
-        arrays = part()
-        _write(path, arrays)
-        return arrays
+        pass
+    arrays = measure()
+    _write(path, arrays)
+    return arrays
+
+
+# Measuring side by side
+
+
+class _MissingPart(NamedTuple):
+    """The number of a part, and the requests that lack the part and share a pass over one subject."""
+
+    subject: Subject
+    number: int
+    requests: list[Request]
+
+
+def choose_devices(device: str, workers: int | None) -> list[str]:
+    """A device for each worker. By default there is one worker for each GPU, or for every four cores."""
+    chosen = choose_device(device, "device")
+    devices = cuda_devices() if chosen == "cuda" else [chosen]
+    cpu_workers = max(min(2, cpu_count()), cpu_count() // _THREADS_PER_WORKER)
+    count = workers or (cpu_workers if chosen == "cpu" else len(devices))
+    return [devices[index % len(devices)] for index in range(count)]
+
+
+def measure_all(requests: Iterable[Request], devices: list[str]) -> None:
+    """Measure and store what is missing. Each worker takes a share of every subject, so even one run uses them all."""
+    missing: dict[Hashable, _MissingPart] = {}
+    for request in dict.fromkeys(requests):  # analyses share measurements
+        for number, (path, _) in enumerate(request.parts()):
+            if not path.exists():
+                key = request.subject, request.measurement.shared_pass(), number
+                missing.setdefault(key, _MissingPart(request.subject, number, [])).requests.append(request)
+    if not missing:
+        return
+    by_subject = partition(missing.values(), lambda part: part.subject)
+    count = min(len(devices), max(1, len(missing) // _PARTS_PER_WORKER))
+    log.info("Measuring %d model(s) on %s", len(by_subject), ", ".join(devices[:count]))
+    with ExitStack() as stack:
+        # Each device has a pool of its own, so that no process holds memory on two GPUs. A lone worker is this process.
+        pools = [stack.enter_context(Pool(1 if count > 1 else 0)) for _ in range(count)]
+        shares = [
+            [pool.submit(_measure, parts[i::count], devices[i], count) for i, pool in enumerate(pools[: len(parts)])]
+            for parts in by_subject
+        ]
+        for done, results in enumerate(shares):
+            for wait in results:
+                wait()
+            log.info("Measured %s (%d/%d)", by_subject[done][0].subject.name, done + 1, len(shares))
+
+
+def _measure(parts: list[_MissingPart], device: str, workers: int) -> None:
+    """Do one worker's share of one subject."""
+    if workers > 1:
+        torch.set_num_threads(asked_threads() or max(1, cpu_count() // workers))
+    subject = parts[0].subject
+    subject.device = device
+    with sharing_cores():
+        for _, number, requests in parts:
+            paths, functions = zip(*(request.parts()[number] for request in requests), strict=True)
+            sharing = [request.measurement for request in requests]
+            if len(sharing) > 1:
+                measured = _measure_documents(sharing, subject, requests[0].sample, number)
+            else:
+                measured = [functions[0]()]
+            for path, arrays in zip(paths, measured, strict=True):
+                _write(path, arrays)
+    subject.release()
+
+
+Task = Request  # FORWARD

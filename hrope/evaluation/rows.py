@@ -1,4 +1,4 @@
-"""The rows of the results table, and the common ways to make them."""
+"""The rows of the results table, and the common ways in which an analysis makes them."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -6,19 +6,29 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
-from hrope.evaluation.groups import Group, Pair, in_words
+import pandas as pd
+
+from hrope.evaluation.groups import Comparison, Group, Pair, in_words
 from hrope.evaluation.study import Study
-from hrope.evaluation.variants import Comparison
 from hrope.model.subject import Subject
 from hrope.stats.intervals import Estimate, Term, across_seeds, estimate_terms
 
 COLUMNS = (
-    *("analysis", "corpus", "model", "run", "step", "quantity", "x", "value", "ci_low", "ci_high"),
-    *("n_documents", "n_seeds", "status", "control", "axis", "layer", "interval", "boot_low", "boot_high"),
-    *("split", "note", "variant", "baseline", "unit", "question", "verdict", "p_value", "p_holm"),
+    "analysis", "corpus", "model", "run", "step", "quantity", "x", "value", "ci_low", "ci_high",
+    "n_documents", "n_seeds", "status", "control", "axis", "layer", "interval", "boot_low", "boot_high",
+    "split", "note", "variant", "baseline", "unit", "question", "verdict", "p_value", "p_holm",
+)  # fmt: skip
+_NUMBER_TYPES = dict.fromkeys(("step", "n_documents", "n_seeds", "layer"), "Int64")
+_NUMBER_TYPES |= dict.fromkeys(
+    ("x", "value", "ci_low", "ci_high", "boot_low", "boot_high", "p_value", "p_holm"), "float64"
 )
-_NUMBERS = "step x value ci_low ci_high n_documents n_seeds layer boot_low boot_high p_value p_holm"
-BLANK: dict[str, object] = {column: math.nan if column in _NUMBERS.split() else "" for column in COLUMNS}
+BLANK: dict[str, object] = {column: math.nan if column in _NUMBER_TYPES else "" for column in COLUMNS}
+
+
+def as_frame(records: Iterable[dict[str, object]]) -> pd.DataFrame:
+    """A table with the `COLUMNS` of results.csv, blank where a record lacks one, and then the records' other keys."""
+    filled = [BLANK | record for record in records]
+    return pd.DataFrame(filled, columns=None if filled else COLUMNS).astype(_NUMBER_TYPES)
 
 
 @dataclass(frozen=True)
@@ -28,9 +38,10 @@ class Flag:
     kind: str
     sentence: str = field(compare=False)  # with a {} for each value
     values: tuple[object, ...] = field(default=(), compare=False)
-    is_caveat: bool = field(default=False, compare=False)  # whether it is repeated beside a verdict
+    is_caveat: bool = field(default=False, compare=False)  # whether the remark is repeated beside a verdict
 
     def __call__(self, *values: object) -> "Flag":
+        """This flag, with values for its sentence."""
         return replace(self, values=values)
 
     def __str__(self) -> str:
@@ -48,123 +59,146 @@ OF_THE_SEARCH = caveat("of_the_search", "{}")
 
 @dataclass(frozen=True)
 class ResultRow:
-    """An estimate about a group, about a pair, or with `single` about the group's one run."""
+    """An estimate about a group or about a pair. A group without a label stands for its corpus, and not for a model."""
 
     about: Group | Pair
     quantity: str
     estimate: Estimate
-    x: float | None = None
-    status: str | None = None  # by default ok, or unsupported if there is no value
+    x: float | None = None  # the point of a curve
+    status: str | None = None  # by default "ok", or "unsupported" if there is no value
     flags: tuple[Flag, ...] = ()
-    single: bool = False
+    single: bool = False  # whether the row is about the group's one run, and not a mean over seeds
     layer: int | None = None
     axis: str | None = None  # by default the analysis's own
-    contrast: tuple[Comparison, float] | None = None  # under `compare=`, with the baseline's own value
-    arms: tuple[Group, ...] = ()  # all the groups of such a contrast, which for a gap are four
+    # A contrast under `compare=` also has these three.
+    comparison: Comparison | None = None
+    baseline_value: float = math.nan  # the baseline's own estimate
+    arms: tuple[Group, ...] = ()  # the variant's groups and then the baseline's: four in the contrast of a gap
 
     @property
     def groups(self) -> list[Group]:
-        """The model's group, and its control's if the row is about a pair."""
+        """The model's group, and then its control's if the row is about a pair."""
         return [self.about.model, self.about.control] if isinstance(self.about, Pair) else [self.about]
-
-    @property
-    def sides(self) -> frozenset[tuple[str, str]]:
-        """The groups that a difference sets against each other. A control that two gaps share cancels."""
-        keys = [group.key for group in self.arms or self.groups]
-        return frozenset(key for key in keys if len(keys) > 1 and keys.count(key) == 1)
 
     def withheld(self, why: Flag) -> "ResultRow":
         """This row without its value, and with the reason."""
         return replace(self, estimate=self.estimate.blank(), status="not_applicable", flags=(why,))
 
+    def _all_flags(self, study: Study) -> tuple[Flag, ...]:
+        """The row's own flags, among those of its pair, its runs and their searches."""
+        flags = list(self.flags)
+        if isinstance(self.about, Pair):
+            if self.about.mismatches:
+                flags.insert(0, NOT_MATCHED(in_words(self.about.mismatches)))
+            if any(own.key == whole.key and own.seeds < whole.seeds for own in self.groups for whole in study.groups):
+                flags.append(FEWER_SEEDS)
+        of_runs = [text for group in self.groups if group.label for run in group.subjects for text in run.caveats()]
+        of_searches = study.search_caveats([*self.groups, *self.arms])
+        return *flags, *map(OF_THE_RUN, dict.fromkeys(of_runs)), *map(OF_THE_SEARCH, of_searches)
+
+    def _interval(self, study: Study) -> str:
+        """What the interval covers."""
+        if math.isnan(self.estimate.low):
+            return ""
+        covered = "documents and seeds" if self.estimate.n_seeds > 1 else "documents only"
+        if not self.estimate.n_documents:
+            covered = "seeds only"
+        return f"{covered} (optimistic: few sources)" if self.groups[0].corpus in study.optimistic else covered
+
     def record(self, study: Study) -> dict[str, object]:
-        """The `COLUMNS` of results.csv, and beside them the flags and bare names that the report decides by."""
-        pair = self.about if isinstance(self.about, Pair) else None
-        group, e = self.groups[0], self.estimate
-        steps, (comparison, baseline_value) = {s.step for s in group.subjects}, self.contrast or (None, math.nan)
-        flags = (NOT_MATCHED(in_words(pair.mismatches)), *self.flags) if pair and pair.mismatches else self.flags
-        everyone = {g.key: g.seeds for g in study.groups}
-        flags += (FEWER_SEEDS,) * bool(pair and any(g.seeds < everyone.get(g.key, set()) for g in self.groups))
-        caveats = (caveat for g in self.groups if g.label for s in g.subjects for caveat in s.caveats())
-        flags += tuple(map(OF_THE_RUN, dict.fromkeys(caveats)))
-        flags += tuple(map(OF_THE_SEARCH, study.search_caveats((*self.groups, *self.arms))))
-        partial = "seeds only" if not e.n_documents else "" if e.n_seeds > 1 else "documents only"
-        optimistic, has_interval = (
-            " (optimistic: few sources)" * study.is_optimistic(group.corpus),
-            not math.isnan(e.low),
-        )
-        status = self.status or ("unsupported" if math.isnan(e.value) else "ok")
-        seeds = (e.n_seeds or len(group.subjects)) if group.label else None
-        return {
+        """The row's columns of results.csv, and further columns by which the verdict and the report decide."""
+        group = self.groups[0]
+        control = self.groups[1] if len(self.groups) > 1 else None
+        model = group.first
+        estimate = self.estimate
+        flags = self._all_flags(study)
+        status = self.status or ("unsupported" if math.isnan(estimate.value) else "ok")
+        interval = self._interval(study)
+        steps = {run.step for run in group.subjects}
+        seeds = (estimate.n_seeds or len(group.subjects)) if group.label else None
+        keys = [arm.key for arm in self.arms or self.groups]
+        record = {
             "corpus": group.corpus,
             "model": group.label,
-            "run": group.first.name if self.single else "",
-            "step": steps.pop() if len(steps) == 1 and group.label else None,
+            "run": model.name if self.single else "",
+            "step": model.step if len(steps) == 1 and group.label else None,
             "quantity": self.quantity,
             "x": self.x,
-            **{"value": e.value, "ci_low": e.low, "ci_high": e.high, "boot_low": e.boot_low, "boot_high": e.boot_high},
-            "n_documents": e.n_documents or None,
+            "value": estimate.value,
+            "ci_low": estimate.low,
+            "ci_high": estimate.high,
+            "boot_low": estimate.boot_low,
+            "boot_high": estimate.boot_high,
+            "n_documents": estimate.n_documents or None,
             "n_seeds": seeds,
             "status": "not_comparable" if status == "ok" and NOT_MATCHED in flags else status,
-            "control": (pair.control.label or pair.control.corpus) if pair else "",
+            "control": (control.label or control.corpus) if control else "",
             "layer": self.layer,
-            "interval": (partial or "documents and seeds") + optimistic if has_interval else "",
+            "interval": interval,
             "note": "; ".join(map(str, flags)),
-            "variant": comparison.value if comparison else "",
-            "baseline": comparison.baseline_value if comparison else "",
-            **{"comparison": comparison, "baseline_value": baseline_value},
-            "is_gap": bool(comparison and self.groups[1].key != comparison.baseline),
-            **{"question": "", "verdict": "", "p_value": math.nan, "p_holm": math.nan, "p": e.p},
-            "sides": self.sides,
-            "is_matched": NOT_MATCHED not in flags,
+            # For the verdict.
+            "p": estimate.p,
+            "flags": flags,
+            "is_task": bool(model.task),
             # A verdict on a pretrained model is about that very model, so it needs no other seed.
-            "needs_seeds": seeds == 1 and bool(group.first.description.trained_on),
-            **{"flags": flags, "is_task": bool(group.first.task)},
-            "interval_caveat": (partial + optimistic).strip() if has_interval else "",
-            "corpus_name": group.first.corpus.info.settings.name if group.first.has_corpus else "",
-            "model_name": group.first.description.model,
-            "control_name": pair.control.first.description.model if pair else "",
+            "needs_seeds": seeds == 1 and bool(model.description.trained_on),
+            # The groups that a difference sets against each other. A control that two gaps share cancels.
+            "sides": frozenset(key for key in keys if control and keys.count(key) == 1),
+            # For the report.
+            "interval_caveat": interval not in ("", "documents and seeds"),
+            "comparison": self.comparison,
+            "baseline_value": self.baseline_value,
+            "is_gap": bool(self.comparison and keys[1] != self.comparison.baseline),
+            "corpus_name": model.corpus.info.settings.name if model.has_corpus else "",
+            "model_name": model.description.model,
+            "control_name": control.first.description.model if control else "",
         }
+        if self.comparison:
+            record.update(variant=self.comparison.value, baseline=self.comparison.baseline_value)
+        return record
 
 
 def pooled_and_single(group: Group) -> Iterator[tuple[Group, bool]]:
-    """The group, then each of its runs alone, with the value for `ResultRow.single`."""
+    """The group, and then each of its runs alone, with the value for `ResultRow.single`."""
     yield group, False
     for subject in group.subjects:
         yield group.at_seeds([subject.seed]), True
 
 
-Terms = Callable[[Subject], list[Term]]  # a model's value, as a sum of means over documents
+Terms = Callable[[Subject], list[Term]]  # gives a model's value, as a sum of means over documents
 
 
 def mean_rows(
     study: Study, groups: list[Group], quantity: str, terms: Terms, x: float | None = None, flags: tuple[Flag, ...] = ()
 ) -> Iterator[ResultRow]:
-    """The mean of `terms` over documents, for each group and for each of its runs."""
+    """The value of `terms`, for each group and for each of its runs."""
     for whole in groups:
         for group, single in pooled_and_single(whole):
-            estimate = estimate_terms([terms(s) for s in group.subjects], study.sampling(group, not single))
+            estimate = estimate_terms(list(map(terms, group.subjects)), study.sampling(group, not single))
             yield ResultRow(group, quantity, estimate, x, flags=flags, single=single)
 
 
 def gap_rows(study: Study, pairs: list[Pair], quantity: str, terms: Terms, *flags: Flag) -> Iterator[ResultRow]:
-    """The model's value less its control's, per seed."""
+    """The model's value less its control's, paired by seed and by document."""
     for pair in pairs:
         seeds = zip(pair.model.subjects, pair.control.subjects, strict=True)
-        per_seed = [[*terms(model), *(-term for term in terms(control))] for model, control in seeds]
+        per_seed = [terms(model) + [-term for term in terms(control)] for model, control in seeds]
         yield ResultRow(pair, quantity, estimate_terms(per_seed, study.sampling(pair.model)), flags=flags)
 
 
 def mark_without_axis(rows: Iterable[ResultRow], axis: str) -> Iterator[ResultRow]:
-    """An edit of a coordinate that a model lacks cannot reach it. Its effect is 0 by construction, and no finding."""
+    """Mark the effects of editing a coordinate that a model lacks. They are 0 by construction, and no finding."""
     for row in rows:
         if not all(group.first.sees(axis) for group in row.groups):
-            why = f"the {'control' if row.groups[0].first.sees(axis) else 'model'} has no {axis} coordinate to edit"
-            row = replace(row, status="not_applicable", flags=(NOT_APPLICABLE(why),))
+            who = "control" if row.groups[0].first.sees(axis) else "model"
+            why = NOT_APPLICABLE(f"the {who} has no {axis} coordinate to edit")
+            row = replace(row, status="not_applicable", flags=(why,))
         yield row
 
 
 class Key(NamedTuple):
+    """The fields of a `ResultRow` that say which number it holds."""
+
     quantity: str
     x: float | None = None
     layer: int | None = None
@@ -172,8 +206,10 @@ class Key(NamedTuple):
 
 
 def seed_rows(group: Group, per_seed: list[dict[Key, float]]) -> Iterator[ResultRow]:
-    """Rows for numbers that depend on no sample of documents: their mean over seeds, then each run's own."""
-    for (part, single), tables in zip(pooled_and_single(group), (per_seed, *([t] for t in per_seed)), strict=True):
+    """Rows for numbers that depend on no sample of documents: their mean over the seeds, then each run's own."""
+    by_run = dict(zip(group.subjects, per_seed, strict=True))
+    for part, single in pooled_and_single(group):
+        tables = [by_run[run] for run in part.subjects]
         for key in dict.fromkeys(key for table in tables for key in table):
             estimate = across_seeds([table[key] for table in tables if key in table])
-            yield ResultRow(part, key.quantity, estimate, key.x, single=single, layer=key.layer, axis=key.axis)
+            yield ResultRow(part, estimate=estimate, single=single, **key._asdict())

@@ -1,4 +1,7 @@
-"""The one path from an estimate to a verdict. An analysis only declares its questions."""
+"""From an estimate to a verdict. An analysis only declares its `Question`s.
+
+`judge` finds the rows that answer each question and tests them, and `verdict` is the one place where a verdict is made.
+"""
 
 import re
 from collections.abc import Hashable, Iterable, Sequence
@@ -8,9 +11,9 @@ from typing import Literal, NamedTuple
 import numpy as np
 import pandas as pd
 
-from hrope.evaluation.rows import Flag, caveat
+from hrope.evaluation.rows import NOT_MATCHED, Flag, caveat
 from hrope.evaluation.tables import TableLine
-from hrope.stats.intervals import LEVEL, holm, p_on_a_task, seeds_for_a_task
+from hrope.stats.intervals import ALPHA, holm, p_on_a_task, seeds_for_a_task
 
 Verdict = Literal["yes", "no", "not significant", "too little data", "not comparable"]
 Side = Literal["below", "above", "either side"]
@@ -27,131 +30,148 @@ CORRECTED = caveat("corrected", "this interval is not corrected as p and the ver
 
 @dataclass(frozen=True)
 class Question:
-    """A question that each pooled row of its `quantities` answers, by the side of `null` on which it lies."""
+    """A question that each pooled row of its `quantities` answers, by the side of `null` on which the row lies."""
 
     text: str
     quantities: str  # a pattern
     yes: Side
     null: float = 0
     beside: str = ""  # a quantity that is shown with the answers, and gets no verdict here
-    fallback: str = ""  # is shown where the quantity has no value, and answers in its place
-    asks_for_well: bool = False  # then a missing well is itself the answer, and the fallback is only shown
+    fallback: str = ""  # a quantity that is shown where a row has no value, and that answers in the row's place
+    asks_for_well: bool = False  # if so, a missing well is itself the answer, and the fallback is only shown
     more: str = MORE_TEXT  # the settings that give more data
-    main: bool = True  # whether it belongs among the report's first findings
-    at: tuple[float, ...] = ()  # the values of x that it is about; by default, any
+    main: bool = True  # whether the question belongs among the report's first findings
+    at: tuple[float, ...] = ()  # the values of x that the question is about; by default, any
     opposite: str = ""  # a quantity for which the other side says yes, as an accuracy does beside losses
 
-    def verdict(self, quantity: str, value: float, corrected_p: float) -> Verdict:
-        if corrected_p >= 1 - LEVEL:
-            return "not significant"
-        side = "below" if (value < self.null) != (quantity == self.opposite) else "above"
-        return "yes" if self.yes in ("either side", side) else "no"
-
     def shown(self, rows: Iterable[TableLine]) -> list[TableLine]:
-        """Those of an analysis's rows that stand under this question, in order."""
+        """The rows that stand under this question in the report, in order."""
         rows = [row for row in rows if not row.run and row.stands_alone and row.status != "not_applicable"]
-        rows = [row for row in rows if not self.at or row.x in self.at]
-        fallbacks = {_subject(row): [row] for row in rows if row.quantity == self.fallback and not np.isnan(row.value)}
+        if self.at:
+            rows = [row for row in rows if row.x in self.at]
+        fallbacks = {_whose(row): row for row in rows if row.quantity == self.fallback and not np.isnan(row.value)}
         shown = [row for row in rows if row.quantity == self.beside]
-        for row in (row for row in rows if re.fullmatch(self.quantities, row.quantity)):
-            shown += [row, *(fallbacks.get(_subject(row), ()) if np.isnan(row.value) else ())]
+        for row in rows:
+            if re.fullmatch(self.quantities, row.quantity):
+                shown.append(row)
+                if np.isnan(row.value) and _whose(row) in fallbacks:
+                    shown.append(fallbacks[_whose(row)])
         return sorted(shown, key=lambda row: row.x if row.at else 0)
 
     def answers(self, rows: Iterable[TableLine]) -> list[TableLine]:
         """The rows that get a verdict."""
         shown = self.shown(rows)
-        others = {_subject(row): row for row in shown if row.quantity == self.fallback and not self.asks_for_well}
-        return [others.get(_subject(row), row) for row in shown if re.fullmatch(self.quantities, row.quantity)]
+        fallbacks = {_whose(row): row for row in shown if row.quantity == self.fallback and not self.asks_for_well}
+        return [fallbacks.get(_whose(row), row) for row in shown if re.fullmatch(self.quantities, row.quantity)]
 
 
 def gap_question(text: str, quantity: str, yes: Side) -> Question:
-    """A question that a quantity's gap answers, with each model's own value beside it."""
+    """A question that a quantity's gap answers, with each model's own value beside the gap."""
     return Question(text, f"{quantity}_gap", yes, beside=quantity)
 
 
-def _subject(row: TableLine) -> tuple[str, str, str]:
+def _whose(row: TableLine) -> tuple[str, str, str]:
     return row.corpus, row.model, row.control
 
 
-Test = tuple[Question, TableLine]
-
-
-def judge(rows: pd.DataFrame, questions: Iterable[Question]) -> pd.DataFrame:
-    """One analysis's rows, with the question, p-values and verdict of each that answers a question.
-
-    The tests of a question are one family for Holm's correction, whatever their corpus, model and control. A
-    difference that answers several questions is tested under the first, and joins their families into one.
-    """
-    rows, lines = rows.copy(), list(rows.itertuples())
-
-    def record(question: Question, row: TableLine, verdict: Verdict, *flags: Flag) -> None:
-        flags = (*row.flags, *flags)
-        found = {"question": question.text, "verdict": verdict, "flags": flags, "note": "; ".join(map(str, flags))}
-        for column, value in found.items():
-            rows.at[row.Index, column] = value
-
-    families: list[dict[Hashable, list[Test]]] = []
-    for question in questions:
-        family: dict[Hashable, list[Test]] = {}
-        for row in question.answers(lines):
-            if obstacle := _obstacle(question, row):
-                record(question, row, obstacle[0], *obstacle[1])
-            else:
-                family.setdefault(_what_is_tested(row), []).append((question, row))
-        for earlier in [other for other in families if other.keys() & family.keys()]:
-            families.remove(earlier)
-            family = {key: earlier.get(key, []) + family.get(key, []) for key in earlier | family}
-        families.append(family)
-
-    for family in families:
-        needed = seeds_for_a_task(len(family))
-        seeds = ",".join(map(str, range(needed)))
-        firsts = [tests[0][1] for tests in family.values()]
-        for tests, decision in zip(family.values(), decide(firsts), strict=True):
-            first_question, first = tests[0]
-            for question, row in tests:
-                if decision is None:
-                    record(question, row, "too little data", FEW_SEEDS_ON_A_TASK(needed, seeds))
-                    continue
-                flags = [] if row is first else [TESTED_ONCE(first_question.text)]
-                if decision.p_holm >= 1 - LEVEL and (row.ci_low > question.null or row.ci_high < question.null):
-                    flags.append(CORRECTED(len(family)))
-                record(question, row, question.verdict(row.quantity, row.value, decision.p_holm), *flags)
-            if decision:
-                rows.at[first.Index, "p_value"], rows.at[first.Index, "p_holm"] = decision
-    return rows
-
-
 class Decision(NamedTuple):
+    """A two-sided p, before and after Holm's correction."""
+
     p_value: float
     p_holm: float
 
 
-def decide(family: Sequence[TableLine]) -> list[Decision | None]:
-    """The p-values of a family's rows. A row on a task gets None if it has too few seeds for a valid one."""
-    needed, tested = seeds_for_a_task(len(family)), {}
-    for place, row in enumerate(family):
-        if not row.is_task:
-            tested[place] = 1.0 if row.status == "no_well" else row.p
-        elif row.n_seeds >= needed:
-            tested[place] = p_on_a_task(row.p, row.n_seeds)
-    corrected = dict(zip(tested, holm(np.array(list(tested.values()))), strict=True))
-    return [Decision(tested[place], corrected[place]) if place in tested else None for place in range(len(family))]
+@dataclass
+class _Test:
+    """The test of one difference: the first question and row that ask for the test, and its outcome."""
+
+    question: Question
+    row: TableLine
+    family_size: int = 0
+    decision: Decision | None = None  # None on a task with too few seeds
 
 
-def _what_is_tested(row: TableLine) -> Hashable:
-    """Equal for rows that give one difference between the same models, in either order and under any name."""
+def verdict(question: Question, row: TableLine, test: _Test | None) -> tuple[Verdict, list[Flag]]:
+    """The verdict on one row, and the remarks that go with it. A row that cannot be tested has no `test`."""
+    if NOT_MATCHED in row.flags:
+        return "not comparable", []
+    if not test:
+        return "too little data", _lacking(question, row)
+    if not test.decision:
+        seeds = seeds_for_a_task(test.family_size)
+        return "too little data", [FEW_SEEDS_ON_A_TASK(seeds, ",".join(map(str, range(seeds))))]
+
+    remarks = [] if row is test.row else [TESTED_ONCE(test.question.text)]
+    if test.decision.p_holm >= ALPHA:
+        if row.ci_low > question.null or row.ci_high < question.null:
+            remarks.append(CORRECTED(test.family_size))
+        return "not significant", remarks
+    side = "below" if (row.value < question.null) != (row.quantity == question.opposite) else "above"
+    return "yes" if question.yes in (side, "either side") else "no", remarks
+
+
+def _lacking(question: Question, row: TableLine) -> list[Flag]:
+    """Advice on whatever a row lacks for a test: seeds or text. The seeds that a task needs depend on its family."""
+    advice = [ONE_SEED] if row.needs_seeds and not row.is_task else []
+    if row.status != "no_well" and np.isnan([row.value, row.p]).any():
+        advice.append(TOO_LITTLE(question.more))
+    return advice
+
+
+def judge(rows: pd.DataFrame, questions: Iterable[Question]) -> pd.DataFrame:
+    """Fill in the question, the p-values and the verdict of each row that answers a question.
+
+    The tests of a question are one family for Holm's correction, whatever their corpus, model and control. A
+    difference that answers several questions is tested once, under the first, and joins their families into one.
+    """
+    lines = list(rows.itertuples())
+    answers = []
+    tests: dict[Hashable, _Test] = {}
+    families: list[set[Hashable]] = []
+    for question in questions:
+        family = set()
+        for row in question.answers(lines):
+            test = None
+            if NOT_MATCHED not in row.flags and not _lacking(question, row):
+                test = tests.setdefault(_difference(row), _Test(question, row))
+                family.add(_difference(row))
+            answers.append((question, row, test))
+        joined = family.union(*(other for other in families if other & family))
+        families = [other for other in families if not other & family] + [joined]
+
+    for family in families:
+        members = [tests[difference] for difference in family]
+        for test, decision in zip(members, decide([test.row for test in members]), strict=True):
+            test.family_size = len(family)
+            test.decision = decision
+
+    judged = rows.copy()
+    for question, row, test in answers:
+        answer, remarks = verdict(question, row, test)
+        flags = (*row.flags, *remarks)
+        cells = {"question": question.text, "verdict": answer, "flags": flags, "note": "; ".join(map(str, flags))}
+        if test and test.decision and row is test.row:
+            cells |= test.decision._asdict()
+        for column, cell in cells.items():
+            judged.at[row.Index, column] = cell
+    return judged
+
+
+def _difference(row: TableLine) -> Hashable:
+    """A key that is equal for rows with one difference between the same models, in either order and under any name."""
     if not row.sides or row.status != "ok":
         return row.Index
     return row.sides, row.at, f"{abs(row.value):.6g}", f"{row.p:.4g}"
 
 
-def _obstacle(question: Question, row: TableLine) -> tuple[Verdict, tuple[Flag, ...]] | None:
-    """The verdict on a row that cannot be tested, and what would mend that."""
-    if not row.is_matched:
-        return "not comparable", ()
-    lacks_text = row.status != "no_well" and (np.isnan(row.value) or np.isnan(row.p))
-    advice = (ONE_SEED,) if row.needs_seeds and not row.is_task else ()  # `judge` names the seeds that a task needs
-    if lacks_text:
-        return "too little data", (*advice, TOO_LITTLE(question.more))
-    return ("too little data", advice) if advice else None
+def decide(family: Sequence[TableLine]) -> list[Decision | None]:
+    """The p-values of a family's rows. A row on a task gets None if its seeds are too few for a valid p."""
+    needed = seeds_for_a_task(len(family))
+    p = {}
+    for place, row in enumerate(family):
+        if not row.is_task:
+            p[place] = 1.0 if row.status == "no_well" else row.p
+        elif row.n_seeds >= needed:
+            p[place] = p_on_a_task(row.p, row.n_seeds)
+    corrected = dict(zip(p, holm(np.array(list(p.values()))), strict=True))
+    return [Decision(p[place], corrected[place]) if place in p else None for place in range(len(family))]

@@ -8,10 +8,12 @@ os.environ.update(CUDA_VISIBLE_DEVICES="", WANDB_X_STATS_COREWEAVE_METADATA_BASE
 import gc
 import logging
 import shutil
+import zlib
 from functools import cache
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 import hrope
 from helpers import Commands, hide_apple_gpu, write_prose
@@ -49,8 +51,17 @@ def real_data():
 
 
 @pytest.fixture(scope="session")
-def prose(tmp_path_factory):
-    return write_prose(tmp_path_factory.mktemp("prose") / "prose.jsonl")
+def shared_folder(tmp_path_factory):
+    """A folder that all the test workers see."""
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+
+@pytest.fixture(scope="session")
+def prose(shared_folder):
+    path = shared_folder / "prose.jsonl"
+    with FileLock(f"{path}.lock"):
+        return path if path.exists() else write_prose(path)
 
 
 @pytest.fixture(scope="session")
@@ -61,13 +72,18 @@ def tiny(prose):
 
 
 @pytest.fixture(scope="session")
-def trained(tiny, tmp_path_factory):
-    """The folder of a run with these further overrides, trained once."""
+def trained(tiny, shared_folder):
+    """The folder of a run with these further overrides. It is trained once for all workers, so never change it."""
     from helpers import settings_of
     from hrope.training.job import train
 
-    root = tmp_path_factory.mktemp("runs")
-    return cache(lambda *overrides: Path(train(settings_of(*tiny, f"run_root={root}", *overrides)).detail))
+    @cache
+    def folder(*overrides):
+        settings = settings_of(*tiny, f"run_root={shared_folder / 'runs'}", *overrides)
+        with FileLock(shared_folder / f"{zlib.crc32(settings.model_dump_json().encode())}.lock"):
+            return Path(train(settings).detail)
+
+    return folder
 
 
 @pytest.fixture

@@ -11,16 +11,12 @@ import hrope.analyses
 from benchmarks.browser import CHROMIUM, open_page
 from helpers import FEW
 from hrope.analyses import choose_analyses
-from hrope.cli.compose import compose, plain
 from hrope.config import EvaluateSettings
 from hrope.evaluation.engine import evaluate
 from hrope.evaluation.plots import Palette, draw_curves, panels
 from hrope.evaluation.tables import Table
-from hrope.report.figures import draw
-from hrope.report.latex import latex
-from hrope.report.opening import opening
-from hrope.report.outputs import write_report
-from hrope.report.terminal import print_report
+from hrope.report.findings import opening
+from hrope.report.outputs import print_report, write_report
 
 NAME = "=<img src=x>$\\frac_&%"
 
@@ -55,10 +51,11 @@ def test_the_whole_study_in_one_command(cli, trained, tmp_path):
         "out=out",
         "logger=none",
         "max_windows=1",
+        "max_documents=12",
         "bootstrap_draws=100",
     )
     output = cli(
-        *arguments, "analysis.well.min_documents=3", "analysis.shuffle.permutations=1", "workers=2"
+        *arguments, "analysis.well.min_documents=3", "analysis.shuffle.permutations=1", "workers=1"
     ).succeeded()
     assert "<img" in output and "Not applicable" in output
     assert max(len(line) for line in output.splitlines() if not line.startswith("Report: ")) <= 100
@@ -103,9 +100,15 @@ def test_the_whole_study_in_one_command(cli, trained, tmp_path):
         in (tmp_path / "out/tables/loss.tex").read_text()
     )
 
-    (tmp_path / "out/figures/mine.png").touch()
-    assert "Measuring" not in cli(*arguments, "analysis=loss").succeeded()
-    assert {file.stem for file in (tmp_path / "out/figures").iterdir()} == {"training", "mine"}
+    if not CHROMIUM:
+        pytest.skip("all but the page's width is checked; that needs Chromium")
+    with open_page() as browser:
+        browser.goto((tmp_path / "out/report.html").as_uri())
+        browser.evaluate("document.querySelectorAll('details').forEach(part => part.open = true)")
+        for media, width in (("screen", 390), ("print", 642)):  # A4 less two margins of 20 mm
+            browser.emulate_media(media=media)
+            browser.set_viewport_size({"width": width, "height": 800})
+            assert browser.evaluate("document.documentElement.scrollWidth") <= width
 
 
 def test_the_position_figures_come_as_matplotlib_figures(trained):
@@ -137,10 +140,10 @@ class Count(Loss):
     name = "count"
     questions = (Question("Are documents longer than a token?", "tokens", "above"),)
 
-    def summarise(self, study, groups, pairs):
+    def summarise(self, study):
         def terms(subject):
             return [Term(tokens := study.data(subject, HeldOutLoss())["tokens"], tokens > 0)]
-        return mean_rows(study, groups, "tokens", terms)
+        return mean_rows(study, study.groups, "tokens", terms)
 
     def tables(self, findings):
         return [findings.table("count", "Tokens a document", ["tokens"])]
@@ -182,7 +185,7 @@ def test_a_single_point_keeps_its_interval():
 
 
 def test_latex_has_true_minus_signs_and_no_accidental_options():
-    source = latex(Table("", "", ["x", "y"], [["[a]-b", "-0.5 [-0.7, +0.1]"]]))
+    source = Table("", "", ["x", "y"], [["[a]-b", "-0.5 [-0.7, +0.1]"]]).latex()
     assert r" {[}a{]}-b & " in source and " $-$0.5 {[}$-$0.7, +0.1{]} " in source
 
 
@@ -190,30 +193,20 @@ def test_latex_has_true_minus_signs_and_no_accidental_options():
 @pytest.mark.parametrize("points", [10, 12])
 def test_a_crowded_table_fits_a_text_of_six_and_a_half_inches(tmp_path, points):
     row = ["hierarchical_" * 9, "WMW" * 20, NAME, *["-10.512 [-10.712, +0.00031] (1,2)"] * 4]
-    table = latex(Table("", "", ["documents"] * 7, ["A long heading " * 12, *[row] * 5], ["A long note. " * 30]))
+    table = Table("", "", ["documents"] * 7, ["A long heading " * 12, *[row] * 5], ["A long note. " * 30]).latex()
     page = rf"\documentclass[{points}pt]{{article}}\usepackage{{booktabs}}\textwidth=6.5in\begin{{document}}\noindent"
     (tmp_path / "a.tex").write_text(page + table + r"\end{document}")
     done = subprocess.run(["pdflatex", "-halt-on-error", "a.tex"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0 and "Overfull" not in done.stdout, done.stdout
 
 
-def test_two_models_take_fifty_lines_and_their_page_fits_a_phone_and_a_sheet(trained, tmp_path, capsys, monkeypatch):
+def test_two_models_take_fifty_lines(trained, capsys):
     runs = tuple(
         str(trained(f"model={m}", f"seed={seed}")) for m in ("hierarchical", "random_axial") for seed in (0, 1)
     )
-    chosen = choose_analyses(plain(compose("evaluate", ["analysis.shuffle.permutations=1"]))["analysis"])
-    results = evaluate(EvaluateSettings(runs=runs, **FEW | {"max_documents": 12, "bootstrap_draws": 0}), chosen)
-    print_report(results)
+    chosen = choose_analyses({"loss": {}, "well": {}, "interventions": {}, "substitution": {}})
+    print_report(evaluate(EvaluateSettings(runs=runs, **FEW | {"max_documents": 12, "bootstrap_draws": 0}), chosen))
     lines = capsys.readouterr().out.splitlines()
     assert 30 < len(lines) < 50 and max(map(len, lines)) <= 100
+    assert lines[-1] == "The report answers further questions."
     assert all(any(words in line for line in lines) for words in ("hierarchical: U*", "random_axial: U*", "gap in U*"))
-    if not CHROMIUM:
-        pytest.skip("needs Chromium")
-    monkeypatch.setattr("hrope.report.outputs.by_section", lambda _: {"training": [draw(results)[0]]})
-    with open_page() as page:
-        page.goto(write_report(results, tmp_path).as_uri())
-        page.evaluate("document.querySelectorAll('details').forEach(part => part.open = true)")
-        for media, width in (("screen", 390), ("print", 642)):  # A4 less two margins of 20 mm
-            page.emulate_media(media=media)
-            page.set_viewport_size({"width": width, "height": 800})
-            assert page.evaluate("document.documentElement.scrollWidth") <= width

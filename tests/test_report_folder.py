@@ -1,6 +1,7 @@
 """The folder that `out=` names: what is replaced there, and what is kept."""
 
 import errno
+import hashlib
 import json
 import shutil
 from pathlib import Path
@@ -30,12 +31,13 @@ def test_a_second_report_replaces_the_first_but_loses_no_edit(tmp_path):
     assert not (tmp_path / "kept-3").exists()
 
 
-def test_files_of_an_index_without_checksums_are_all_kept_and_it_reaches_nothing_outside(tmp_path):
-    replace_files(out := tmp_path / "out", FIRST)
+@pytest.mark.parametrize("index", [["results.csv"], {"../beside": hashlib.sha256(b"mine").hexdigest()}])
+def test_an_index_that_is_not_ours_costs_no_file(tmp_path, index):
+    replace_files(out := tmp_path / "out", SECOND)
     (tmp_path / "beside").write_bytes(b"mine")
-    (out / ".written.json").write_text(json.dumps([*FIRST, "../beside"]))
-    replace_files(out, SECOND)
-    assert contents(out) == SECOND | {f"kept-1/{name}": b"1" for name in FIRST} and (tmp_path / "beside").exists()
+    (out / ".written.json").write_text(json.dumps(index))
+    replace_files(out, FIRST)
+    assert contents(out) == FIRST | {f"kept-1/{name}": b"2" for name in SECOND} and (tmp_path / "beside").exists()
 
 
 @pytest.mark.parametrize(("owner", "step"), [(Path, "write_bytes"), (shutil, "move")])

@@ -19,11 +19,15 @@ from hrope.benchmark.scores import AGAINST_CONTROL, QUESTIONS, SCORES
 from hrope.evaluation.plots import RC, Palette, draw_curves, panels
 from hrope.evaluation.tables import estimate
 from hrope.evaluation.verdicts import CORRECTED
-from hrope.report import published
+from hrope.report.sections import PUBLISHED
 from hrope.stats.intervals import holm, seeds_for_a_task
 
 HERE = Path(__file__).parent
 PAGES = [HERE.parent / f"{name}.md" for name in ("leaderboard", "results", "pretrained")]
+PUBLISHED_LOSSES = {
+    ("hierarchical", "", "loss_real"): ("2.383", "5.411", "5.622"),
+    ("hierarchical", "", "loss_constant"): ("2.720", "5.758", "5.922"),
+}
 CORPORA = ("python_stdlib", "wikitext2", "openwebtext")  # in the order of the published figures
 REAL, RANDOM, PERIODIC, UNROTATED = "hierarchical", "random_axial", "periodic_axial", "sentence_axial"
 
@@ -150,15 +154,15 @@ def _beside_the_paper(found: Results, *lines: tuple[str, str, str]) -> str:
     for quantity, model, control in lines:
         cells = (found.cell(quantity, corpus=corpus, model=model, control=control) for corpus in CORPORA)
         rows.append([f"`{quantity}`", " less ".join(filter(None, (model, control))), *cells])
-        for figure in published.FIGURES:
-            if (figure.quantity, figure.model, figure.control) == (quantity, model, control):
-                rows.append(["", "published", *figure.values])
+        if values := (PUBLISHED | PUBLISHED_LOSSES).get((model, control, quantity)):
+            rows.append(["", "published", *values])
     return markdown(["Quantity", "Model", *CORPORA], rows)
 
 
 def _full_size(*lines: tuple[str, str, str]) -> str:
     """A line for each title, quantity and model, at the best and at the last checkpoint."""
-    theirs = {(each.quantity, each.model): each.values[CORPORA.index("wikitext2")] for each in published.FIGURES}
+    column = CORPORA.index("wikitext2")
+    theirs = {(key[2], key[0]): values[column] for key, values in (PUBLISHED | PUBLISHED_LOSSES).items()}
     found = Results("full_size_best"), Results("full_size_last")
     for each in found:
         each.rows = each.rows[each.rows["run"].isna()]

@@ -1,21 +1,97 @@
-"""Tables of text, in which every result brings its unit, its sample size and its caveats."""
+"""Tables of results: how a number is written, how a table is assembled, and how it renders itself."""
 
 import math
-from collections.abc import Iterable, Sequence
+import re
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-TableLine = Any  # one line of the results, as pandas' `itertuples` gives it: see `ResultRow.record`
+from hrope.core.console import printable
+
+TableLine = Any  # one row of the results, as pandas' `itertuples` gives it: see `ResultRow.record`
 Cell = str | TableLine | None  # a text, a result, or nothing
 
-_NAMES = ("corpus", "task", "model", "control", "of", "quantity", "axis", "layer", "step", "unit")
+_TERMINAL_WIDTH = 100
+# A column with one of these headings moves into the notes if all its cells are equal.
+_LABEL_COLUMNS = ("corpus", "task", "model", "control", "of", "quantity", "axis", "layer", "step", "unit")
+
+# LaTeX lengths are in em. At 12 points, a text of 6.5 inches is 43 em of \small.
+_PAGE_WIDTH = 42.5
+_COLUMN_GAP = 1.2
+_PAGE_LINES = 36.0
+_CHARACTER_WIDTHS = {" .,:;[]()il": 0.33, "MW": 1.05, "ABCDEFGHJKLNOPQRSTUVXYZmw+-<=%": 0.8}
+_ESCAPES = {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",  # after a line break, LaTeX would read [ and * as its options
+    "]": "{]}",
+    "*": "{*}",
+} | {character: "\\" + character for character in "&%$#_{}"}
+
+
+def number(value: float, signed: bool = True) -> str:
+    """Write a value with three decimals, or with more if it would otherwise print as zero."""
+    if math.isinf(value):
+        return "unbounded"
+    if value == int(value):
+        return f"{value:.0f}"
+    digits = 1 if abs(value) >= 100 else 3
+    if abs(value) < 0.001:
+        digits = min(8, 1 - math.floor(math.log10(abs(value))))
+    return f"{value:{'+' if signed else ''}.{digits}f}"
+
+
+def estimate(row: TableLine, signed: bool = True) -> str:
+    """Write a result as `value [low, high]`, or say why it has no value."""
+    if math.isnan(row.value) or row.status == "not_applicable":
+        return "no estimate" if row.status == "unsupported" else row.status.replace("_", " ")
+    if math.isnan(row.ci_low) or row.ci_low == row.ci_high:
+        return number(row.value, signed)
+    return f"{number(row.value, signed)} [{number(row.ci_low, signed)}, {number(row.ci_high, signed)}]"
+
+
+def p_value(p: float) -> str:
+    """Write a p-value rounded down, so that one below 0.05 never prints as 0.050."""
+    if math.isnan(p):
+        return ""
+    return "<0.001" if p < 0.001 else f"{math.floor(p * 1000) / 1000:.3f}"
+
+
+def sentence(words: str) -> str:
+    """Give words a capital and a full stop. A name from the code keeps its case."""
+    if words.split()[0].isalpha():
+        words = words[0].upper() + words[1:]
+    return words.rstrip(".") + "."
+
+
+def joined(separator: str, *parts: object) -> str:
+    """Join the parts that are not empty."""
+    return separator.join(str(part) for part in parts if part)
+
+
+def with_aside(text: str, aside: object) -> str:
+    """Add an aside, such as a unit, in brackets, unless it is empty."""
+    return f"{text} ({aside})" if aside else text
+
+
+def wrapped(text: str, first: str = "", later: str = "") -> str:
+    """Wrap a text for the terminal. `first` and `later` indent its lines."""
+    return textwrap.fill(
+        printable(text), _TERMINAL_WIDTH, initial_indent=first, subsequent_indent=later, break_on_hyphens=False
+    )
 
 
 @dataclass(frozen=True)
 class Table:
-    """A table of text cells, for the terminal, the HTML page and LaTeX alike."""
+    """A table of text cells. It renders itself for the terminal and for LaTeX, and the report's page shows it too."""
 
     name: str
     title: str
@@ -23,100 +99,175 @@ class Table:
     rows: list[list[str] | str]  # a single string is a heading across all columns
     notes: Sequence[str] = ()
 
+    def lines(self, notes: bool = True) -> Iterator[str]:
+        """Render aligned columns for the terminal. A first cell that is too long gets a line of its own."""
+        if not self.rows:
+            return
+        header = ["docs" if name == "documents" else name for name in self.header]
+        rows = [row if isinstance(row, str) else list(map(printable, row)) for row in (header, *self.rows)]
+        widths = [max(map(len, column)) for column in _columns(rows)]
+        widths[0] = max(0, min(widths[0], _TERMINAL_WIDTH - sum(widths[1:]) - 2 * len(widths)))
+        for row in rows:
+            if isinstance(row, str):
+                yield wrapped(row)
+                continue
+            if len(row[0]) > widths[0]:
+                yield wrapped(row[0], "  ", "  ")
+                row[0] = ""
+            yield "".join(f"  {cell:{width}}" for cell, width in zip(row, widths, strict=True)).rstrip()
+        if notes:
+            yield from (wrapped(note, later="    ") for note in self.notes)
+
+    def latex(self) -> str:
+        """Render a `tabular` that needs only booktabs and fits a text 6.5 inches wide, with the notes at its end.
+
+        The widest columns wrap, and a table that is longer than a page becomes several.
+        """
+        # The widths: every column is cut to the largest limit at which the table fits.
+        columns = _columns([self.header, *self.rows])
+        natural = np.array([max(map(_em, (*heading.split(), *cells))) for heading, *cells in columns])
+        gaps = _COLUMN_GAP * (len(natural) - 1)
+        limits = np.arange(0.5, _PAGE_WIDTH, 0.1)
+        widths = natural.clip(max=max(limit for limit in limits if natural.clip(max=limit).sum() + gaps <= _PAGE_WIDTH))
+        widths[0] += max(0, 24 - widths.sum() - gaps)  # room for the notes
+        whole = widths.sum() + gaps
+
+        def line(row: list[str] | str, font: str = r"\itshape") -> tuple[str, float]:
+            """Give a row's source, and its height in lines."""
+            if isinstance(row, str):
+                cell = rf"{{@{{}}p{{{whole:.2f}em}}@{{}}}}{{\raggedright{font}{{}}{_escape(row, 20)}}}"
+                return rf"\multicolumn{{{len(widths)}}}{cell} \\", math.ceil(_em(row) / whole)
+            cells = (rf"\raggedright {_escape(cell, width)}" for cell, width in zip(row, widths, strict=True))
+            return " & ".join(cells) + r" \tabularnewline", np.ceil([_em(cell) for cell in row] / widths).max()
+
+        # The pages: a heading is never the last line of one.
+        notes = [line(note, r"\footnotesize") for note in self.notes]
+        pages: list[list[str]] = [[]]
+        room = _PAGE_LINES
+        for source, height in (*map(line, self.rows), (r"\bottomrule", 0), *notes):
+            needed = height
+            if r"\itshape" in source:
+                source = "\\addlinespace\n" + source
+                height += 0.4
+                needed = height + 2
+            if height and room < needed:
+                pages.append([])
+                room = _PAGE_LINES
+            pages[-1].append(source)
+            room -= height
+
+        layout = rf"@{{\hspace{{{_COLUMN_GAP}em}}}}".join(f"p{{{width:.2f}em}}" for width in widths)
+        for page in pages:
+            if r"\footnotesize" not in page[0]:
+                page[:0] = r"\toprule", line(self.header)[0], r"\midrule"
+            page.insert(0, rf"{{\small\begin{{tabular}}{{@{{}}{layout}@{{}}}}")
+            page.append("\\end{tabular}}\n")
+        return "\\par\\medskip\\noindent\n".join(map("\n".join, pages))
+
+
+def _columns(rows: Iterable[Sequence[Any]]) -> list[tuple[Any, ...]]:
+    """Transpose the rows that are no headings."""
+    return list(zip(*(row for row in rows if not isinstance(row, str)), strict=True))
+
+
+def _em(text: str) -> float:
+    """Guess the width of a text in LaTeX, generously."""
+    return sum(next((width for group, width in _CHARACTER_WIDTHS.items() if c in group), 0.53) for c in text)
+
+
+def _escape(text: str, width: float) -> str:
+    """Escape a text for LaTeX, with true minus signs. A word that is wider than its column may break anywhere."""
+    words = []
+    for word in text.split():
+        glue = r"\allowbreak{}" if _em(word) > width else ""
+        words.append(glue.join(_ESCAPES.get(character, character) for character in word))
+    return re.sub(r"(?:^|(?<=[ }]))-(?=\d+\.\d)", "$-$", " ".join(words))
+
 
 def tabulate(
-    name: str, title: str, header: list[str], lines: Sequence[list[Cell] | str], *notes: str,
-    brief: bool = False, units: bool = True,
-) -> Table:  # fmt: skip
-    """Add the sample sizes after the last column of results, and move what all lines share into the notes.
+    name: str,
+    title: str,
+    header: list[str],
+    lines: Sequence[list[Cell] | str],
+    *notes: str,
+    brief: bool = False,
+    units: bool = True,
+) -> Table:
+    """Make a table in which every result brings its unit, its sample size and its remarks.
 
-    Each remark stands once below, with a number unless it holds for all results. `brief` keeps only the caveats.
-    Without `units`, the lines name their units themselves.
+    `brief` keeps only the remarks that are caveats. Without `units`, the lines name their units themselves.
     """
-    body = [line for line in lines if not isinstance(line, str)]
-    results: list[TableLine] = [cell for line in body for cell in line if isinstance(cell, tuple)]
+    by_line = [_results(line) for line in lines if not isinstance(line, str)]
+    results = [row for line in by_line for row in line]
     if not results:
         return Table(name, title, header, [])
-    remarks = {id(row): _remarks(row, brief) for row in results}
-    distinct = list(dict.fromkeys(remark for own in remarks.values() for remark in own))
-    numbered = [remark for remark in distinct if not all(remark in own for own in remarks.values())]
 
-    def text(cell: Cell) -> str:
+    # Each remark stands once below the table. It gets a number unless it holds for every result.
+    remarks = [_remarks(row, brief) for row in results]
+    distinct = list(dict.fromkeys(remark for own in remarks for remark in own))
+    numbered = [remark for remark in distinct if not all(remark in own for own in remarks)]
+
+    def text(cell: Any) -> str:
         if not isinstance(cell, tuple):
             return cell or ""
         row: TableLine = cell
-        marks = sorted(numbered.index(remark) + 1 for remark in remarks[id(row)] if remark in numbered)
-        return estimate(row, row.signed) + f" ({','.join(map(str, marks))})" * bool(marks)
+        marks = [mark for mark, remark in enumerate(numbered, 1) if remark in _remarks(row, brief)]
+        return with_aside(estimate(row, row.signed), joined(",", *marks))
 
-    def sizes(column: str) -> list[str]:
-        counts = ([getattr(cell, column) for cell in line if isinstance(cell, tuple)] for line in body)
-        texts = (["" if pd.isna(n) else str(n) for n in line] for line in counts)
-        return [" / ".join(line[:1] if len(set(line)) == 1 else line) for line in texts]
+    # A unit stands below the table if it is the only one, and otherwise in the headings.
+    has_one_unit = len({row.unit for row in results}) == 1
+    shared = [f"Unit: {results[0].unit}."] if units and has_one_unit and results[0].unit else []
+    columns = []
+    for heading, cells in zip(header, _columns(lines), strict=True):
+        if units and not has_one_unit:
+            heading = with_aside(heading, max((row.unit for row in _results(cells)), default=""))
+        columns.append((heading, list(map(text, cells))))
+        if _results(cells):
+            after_results = len(columns)
 
-    cells = list(zip(*body, strict=True))
-    unit_of = [{cell.unit for cell in column if hasattr(cell, "unit")} for column in cells]
-    shared, every_unit = list[str](), set().union(*unit_of)
-    if units and len(every_unit) == 1:
-        shared += [f"Unit: {unit}." for unit in every_unit if unit]
-    elif units:
-        header = [h + f" ({max(u, default='')})" * any(u) for h, u in zip(header, unit_of, strict=True)]
-    columns = [(heading, list(map(text, column))) for heading, column in zip(header, cells, strict=True)]
-    place = 1 + max(index for index, own in enumerate(unit_of) if own)
     sampled = "examples" if all(row.is_task for row in results) else "documents"
-    columns[place:place] = [(sampled, sizes("n_documents")), ("seeds", sizes("n_seeds"))]
-    columns = [(heading, texts) for heading, texts in columns if any(texts)]
-    for heading, texts in list(columns):
-        if heading in (*_NAMES, sampled, "seeds") and len(set(texts)) == 1 and " / " not in texts[0]:
+    columns.insert(after_results, ("seeds", [_counts(row.n_seeds for row in line) for line in by_line]))
+    columns.insert(after_results, (sampled, [_counts(row.n_documents for row in line) for line in by_line]))
+
+    kept = []
+    for heading, texts in columns:
+        if not any(texts):
+            continue
+        if heading in (*_LABEL_COLUMNS, sampled, "seeds") and len(set(texts)) == 1 and " / " not in texts[0]:
             shared.append(f"{heading.capitalize()}: {texts[0]}.")
-            columns.remove((heading, texts))
+        else:
+            kept.append([heading, *texts])
 
     below = [" ".join(shared), *notes, *(sentence(remark) for remark in distinct if remark not in numbered)]
-    below += [f"({number}) {sentence(remark)}" for number, remark in enumerate(numbered, start=1)]
-    filled = map(list, zip(*(texts for _, texts in columns), strict=True))
+    below += [f"({mark}) {sentence(remark)}" for mark, remark in enumerate(numbered, 1)]
+    filled = map(list, _columns(kept))
+    header = next(filled)
     rows = [line if isinstance(line, str) else next(filled) for line in lines]
-    return Table(name, title, [heading for heading, _ in columns], rows, list(filter(None, below)))
+    return Table(name, title, header, rows, list(filter(None, below)))
 
 
 def listing(name: str, title: str, rows: Iterable[TableLine]) -> Table:
-    """A line for each result."""
-    lines: list[list[Cell] | str] = [
-        [r.corpus, r.model, r.control, r.axis, "" if pd.isna(r.layer) else str(r.layer), r.title, r, r.unit]
-        for r in rows
+    """Make a table with a line for each result."""
+    lines = [
+        [row.corpus, row.model, row.control, row.axis, _counts([row.layer]), row.title, row, row.unit] for row in rows
     ]
     header = ["corpus", "model", "control", "axis", "layer", "quantity", "estimate", "unit"]
     return tabulate(name, title, header, lines, brief=True, units=False)
 
 
+def _results(cells: Iterable[Cell]) -> list[TableLine]:
+    return [cell for cell in cells if isinstance(cell, tuple)]
+
+
+def _counts(counts: Iterable[Any]) -> str:
+    """Write the sample sizes of a line's results, and only once if they are equal."""
+    texts = ["" if pd.isna(count) else str(count) for count in counts]
+    return texts[0] if len(set(texts)) == 1 else " / ".join(texts)
+
+
 def _remarks(row: TableLine, brief: bool) -> list[str]:
-    flags = [str(flag) for flag in row.flags if flag.is_caveat or not brief]
-    covered = row.interval.replace("documents", "examples") if row.is_task else row.interval
-    return [*flags, *[f"the interval covers {covered}"] * bool(row.interval_caveat)]
-
-
-def sentence(words: str) -> str:
-    """With a capital and a full stop. A name from the code at its start stays as it is."""
-    return f"{words[0].upper() if words.split()[0].isalpha() else words[0]}{words[1:].rstrip('.')}."
-
-
-def number(value: float, signed: bool = True) -> str:
-    """Three decimals, or more where a value would otherwise print as zero."""
-    if math.isinf(value):
-        return "unbounded"
-    if value == int(value):
-        return f"{value:.0f}"
-    digits = 1 if abs(value) >= 100 else 3 if abs(value) >= 0.001 else min(8, 1 - math.floor(math.log10(abs(value))))
-    return f"{value:{'+' if signed else ''}.{digits}f}"
-
-
-def estimate(row: TableLine, signed: bool = True) -> str:
-    """`value [low, high]`, or in words why there is no value."""
-    if math.isnan(row.value) or row.status == "not_applicable":
-        return "no estimate" if row.status == "unsupported" else str(row.status).replace("_", " ")
-    if math.isnan(row.ci_low) or row.ci_low == row.ci_high:
-        return number(row.value, signed)
-    return f"{number(row.value, signed)} [{number(row.ci_low, signed)}, {number(row.ci_high, signed)}]"
-
-
-def p_value(p: float) -> str:
-    """Rounded down, so that a p below 0.05 never prints as 0.050."""
-    return "" if math.isnan(p) else "<0.001" if p < 0.001 else f"{math.floor(p * 1000) / 1000:.3f}"
+    remarks = [str(flag) for flag in row.flags if flag.is_caveat or not brief]
+    if row.interval_caveat:
+        covered = row.interval.replace("documents", "examples") if row.is_task else row.interval
+        remarks.append(f"the interval covers {covered}")
+    return remarks

@@ -12,7 +12,7 @@ SECTIONS = {
 
 
 def build_workspace(entity: str, project: str) -> Any:
-    """Training curves with one band over the seeds of each group, then the evaluations' tables and figures."""
+    """Lay out the training curves, with a band over each group's seeds, then the evaluations' tables and figures."""
     import wandb_workspaces.reports.v2 as reports
     import wandb_workspaces.workspaces as workspaces
 

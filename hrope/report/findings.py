@@ -1,62 +1,174 @@
-"""The tables of findings: each question, with the results that answer it and their verdicts."""
+"""What a report says first: which models were compared, and each question with its answers and their verdicts."""
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from hrope.evaluation.engine import Results
 from hrope.evaluation.findings import Findings
-from hrope.evaluation.tables import Cell, Table, TableLine, number, p_value, tabulate
+from hrope.evaluation.groups import Group
+from hrope.evaluation.tables import Cell, Table, TableLine, joined, number, p_value, tabulate, with_aside
+from hrope.runs.run import Run
+
+_RULES = {"real": "the true", "random": "random", "resampled": "random", "periodic": "evenly spaced"}
+_SCHEMES = {
+    "rotary": "has RoPE over token positions only",
+    "learned": "adds a learned table of positions",
+    "sinusoidal": "adds a sinusoidal table of positions",
+    "alibi": "has ALiBi's bias by distance",
+    "none": "has no position encoding",
+}
 
 Block = tuple[str, list[TableLine]]  # a question, and the results that stand under it
 
 
-def blocks(findings: Findings, title: str, main: bool | None = None) -> Iterator[Block]:
-    """An analysis's main questions, or with `main=None` all. Where none has an answer, `title` heads its numbers."""
-    answered = [(q, rows) for q, rows in findings.asked if any(row.question == q.text for row in rows)]
-    yield from ((question.text, rows) for question, rows in answered if main in (None, question.main))
-    if not answered and (rows := [row for _, shown in findings.asked for row in shown]):
+class Opening(NamedTuple):
+    lead: str
+    models: dict[str, str]  # by label, what sets each model apart
+    details: list[str]
+
+
+def opening(results: Results) -> Opening:
+    """Describe the corpora, the models, their size and their seeds in plain words."""
+    groups = results.study.groups
+    pairs = {(pair.model.label, pair.control.label) for pair in results.study.pairs}
+    by_label: dict[str, list[Group]] = {}
+    for group in groups:
+        by_label.setdefault(group.label, []).append(group)
+
+    lead = f"{_count(len(by_label), 'model')}, measured"
+    if corpora := {group.corpus: _corpus(group) for group in groups if group.corpus}:
+        split = results.settings.split.replace("both", "validation and test")
+        lead += f" on the {split} split of {_listed(*corpora.values())}"
+
+    sizes = {label: "; or ".join(dict.fromkeys(map(_size, alike))) for label, alike in by_label.items()}
+    is_one_size = len(sizes) > 1 and len(set(sizes.values())) == 1
+    models = {}
+    for label, alike in by_label.items():
+        text = _encoding(alike[0])
+        if any(label == control for _, control in pairs):
+            text += ", as a control"
+        if sizes[label] and not is_one_size:
+            text += f". It {sizes[label]}"
+        models[label] = text + "."
+
+    details = [f"Each {sizes[groups[0].label]}."] if is_one_size else []
+    if tuned := results.settings.tuned:
+        details.append(f"Each model is taken at the {_listed(*tuned)} that gave it the lowest validation loss.")
+    if len(pairs) == 1:
+        details.append("A gap is {} minus {}.".format(*pairs.pop()))
+    elif pairs:
+        details.append("A gap is a model minus its control.")
+    return Opening(lead + ":", models, details)
+
+
+def _corpus(group: Group) -> str:
+    if group.first.task:
+        return f"the task {group.corpus}"
+    if group.first.corpus.info.settings.source == "planted":
+        return f"{group.corpus} (synthetic, with a topic in each paragraph)"
+    return group.corpus
+
+
+def _encoding(group: Group) -> str:
+    run = group.first
+    if not isinstance(run, Run):
+        return f"is a pretrained model of {_count(run.attention_shape[0], 'layer')}, as it is"
+    model = run.settings.model
+    told = []
+    for axis in run.axes:
+        if axis != "token" and run.sees(axis):
+            rule = _RULES.get(str(model.axes[axis].rule))
+            told.append(f"{rule} {axis}s" if rule else f"{axis} labels by another rule")
+    own = model.encoding and f"has the encoding {model.encoding.name}"
+    text = joined(" and ", own, told and f"is told {_listed(*told)}") or _SCHEMES[model.scheme]
+    if told and model.indexing == "nested":
+        text += ", in nested indices"
+    return f"is grafted onto {model.graft.name}, and {text}" if model.graft else text
+
+
+def _size(group: Group) -> str:
+    run = group.first
+    if not isinstance(run, Run):
+        return ""
+    steps = sorted({subject.step or 0 for subject in group.subjects})
+    return (
+        f"has {run.manifest.parameters:,} parameters in {_count(run.attention_shape[0], 'layer')}, "
+        f"trained for {_listed(*(f'{step:,}' for step in steps))} steps from {_count(len(group.subjects), 'seed')}"
+    )
+
+
+def _count(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def _listed(*words: str) -> str:
+    return joined(" and ", ", ".join(words[:-1]), words[-1])
+
+
+def blocks(findings: Findings, title: str, only_main: bool = False) -> Iterator[Block]:
+    """Give an analysis's questions that have an answer. If none has, `title` heads the analysis's numbers."""
+    answered = [
+        (question, rows) for question, rows in findings.asked if any(row.question == question.text for row in rows)
+    ]
+    for question, rows in answered:
+        if question.main or not only_main:
+            yield question.text, rows
+    rows = [row for _, shown in findings.asked for row in shown]
+    if rows and not answered:
         yield title, rows
 
 
-def all_blocks(results: Results, main: bool | None) -> list[Block]:
-    """Those of a comparison come first, since it is what was asked for."""
-    found = [block for analysis, own in results.findings for block in blocks(own, analysis.title or own.name, main)]
+def all_blocks(results: Results, only_main: bool) -> list[Block]:
+    """Give the questions of every analysis. Those of `compare=` come first, since the user has asked for them."""
+    found: list[Block] = []
+    for analysis, findings in results.findings:
+        found += blocks(findings, analysis.title or findings.name, only_main)
     return sorted(found, key=lambda block: not block[1][0].comparison)
 
 
 def subject(results: Results, row: TableLine) -> str:
-    """Whom a result is about, without what the whole report shares."""
-    study, c = results.study, row.comparison
-    controls = len({pair.control.first.description.model for pair in study.pairs})
-    if c:
-        corpus, model = c.corpus, f"{c.model} less {c.control}" if row.is_gap and controls > 1 else c.model
-        model = (
-            f"{model}, " * (model != c.baseline_value and (c.is_one_model or row.is_gap))
-            + f"{c.value} against {c.baseline_value}"
-        )
-    elif not row.model:
-        return " less ".join(filter(None, (row.corpus, row.control)))
-    else:
-        corpus, model = row.corpus, " less ".join(filter(None, (row.model, row.control * (controls > 1))))
-        model *= not row.control or len({(p.model.label, p.control.label) for p in study.pairs}) > 1
-    return ", ".join(filter(None, (corpus * (len({group.corpus for group in study.groups}) > 1), model)))
+    """Name the corpus and the models that a result is about, without what the whole report shares."""
+    pairs = results.study.pairs
+    comparison = row.comparison
+    if not comparison and not row.model:  # a result about the text alone
+        return joined(" less ", row.corpus, row.control)
+
+    about = comparison or row
+    model = about.model
+    has_several_controls = len({pair.control.first.description.model for pair in pairs}) > 1
+    if has_several_controls and (row.is_gap or not comparison):
+        model = joined(" less ", model, about.control)
+    if comparison:
+        if model == comparison.baseline_value or not (comparison.is_one_model or row.is_gap):
+            model = ""
+        model = joined(", ", model, f"{comparison.value} against {comparison.baseline_value}")
+    elif row.control and len({(pair.model.label, pair.control.label) for pair in pairs}) <= 1:
+        model = ""
+    has_several_corpora = len({group.corpus for group in results.study.groups}) > 1
+    return joined(", ", has_several_corpora and about.corpus, model)
 
 
 def findings_table(results: Results, shown: list[Block], name: str = "findings", brief: bool = True) -> Table:
+    """Make the table in which each question heads its results, with their p-values and verdicts."""
     lines: list[list[Cell] | str] = []
     for question, rows in shown:
-        units = {row.unit for row in rows}
-        axis = f"{rows[0].axis} axis" * (rows[0].axis not in ("", "paragraph"))
-        aside = ", ".join(filter(None, (min(units) * (len(units) == 1), axis)))
-        lines.append(question + f" ({aside})" * bool(aside))
+        first = rows[0]
+        has_one_unit = all(row.unit == first.unit for row in rows)
+        axis = "" if first.axis in ("", "paragraph") else f"{first.axis} axis"
+        lines.append(with_aside(question, joined(", ", has_one_unit and first.unit, axis)))
         for row in rows:
-            label = ": ".join(filter(None, (subject(results, row), row.at if row.comparison else row.title)))
-            label += "" if math.isnan(row.baseline_value) else f" ({number(row.baseline_value, signed=False)})"
-            label += f" ({row.unit})" * (len(units) > 1 and bool(row.unit))
-            answers = row.question == question
-            lines.append([label, row, p_value(row.p_holm) * answers, row.verdict * answers])
-    note = "Each p is two-sided, and corrected by Holm's method for the number of tests in its family."
-    notes = [note] * any(line[2] for line in lines if not isinstance(line, str))
-    notes += ["A baseline's own value follows its name."] * any(row.comparison for _, rows in shown for row in rows)
+            label = joined(": ", subject(results, row), row.at if row.comparison else row.title)
+            if not math.isnan(row.baseline_value):
+                label = with_aside(label, number(row.baseline_value, signed=False))
+            if not has_one_unit:
+                label = with_aside(label, row.unit)
+            verdict = (p_value(row.p_holm), row.verdict) if row.question == question else ("", "")
+            lines.append([label, row, *verdict])
+    notes = []
+    if any(line[2] for line in lines if isinstance(line, list)):
+        notes.append("Each p is two-sided, and corrected by Holm's method for the number of tests in its family.")
+    if any(rows[0].comparison for _, rows in shown):
+        notes.append("A baseline's own value follows its name.")
     header = ["", "estimate [95% interval]", "p", "verdict"]
     return tabulate(name, "Findings", header, lines, *notes, brief=brief, units=False)

@@ -1,11 +1,11 @@
 """Synthetic corpora, and a quick way to run the real commands in processes of their own."""
 
 import contextlib
-import importlib
 import io
 import json
 import multiprocessing
 import os
+import pkgutil
 import random
 import re
 import signal
@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tarfile
 import time
+import tomllib
 from functools import cache
 from multiprocessing import forkserver
 from pathlib import Path
@@ -24,6 +25,7 @@ from omegaconf import OmegaConf
 import hrope
 
 ROOT = Path(__file__).parents[1]
+SCRIPTS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]
 FEW = {"max_documents": 8, "max_windows": 1, "bootstrap_draws": 50, "workers": 1}
 
 
@@ -164,7 +166,7 @@ def _run_command(name, arguments, folder, log, environment, before):
     if before:
         before()
     try:
-        importlib.import_module(f"hrope.cli.{name}").main()
+        pkgutil.resolve_name(SCRIPTS[f"hrope-{name}"])()
     finally:  # an interpreter does this at its exit, but a forked process does not
         from joblib.externals.loky import reusable_executor
 

@@ -76,9 +76,10 @@ def pair_counts(paragraph: np.ndarray, context: int, displacements: int) -> np.n
     position = np.arange(len(paragraph))
     marks = np.zeros((displacements + 1, context + 1))
     for displacement, row in enumerate(marks):
-        for side, sign in (("right", 1), ("left", -1)):
-            key = np.minimum(np.searchsorted(paragraph, paragraph - displacement, side), position)
-            row += sign * np.bincount(position - key + 1, minlength=context + 1)
+        nearest = np.searchsorted(paragraph, paragraph - displacement, "right").clip(max=position)
+        farthest = np.searchsorted(paragraph, paragraph - displacement).clip(max=position)
+        np.add.at(row, position - nearest + 1, 1)
+        np.add.at(row, position - farthest + 1, -1)
     return marks.cumsum(axis=1)[:, :context]
 
 

@@ -11,7 +11,7 @@ from benchmarks.baseline import GPT2_VOCAB, neox
 from benchmarks.harness import Finding, in_turns, settings_for
 from hrope.analyses.dose import Dose
 from hrope.analyses.interventions import Interventions
-from hrope.analyses.well.sums import PairCells, within_products
+from hrope.analyses.well.fits import WellCells, within_products
 from hrope.config import ModelSettings
 from hrope.evaluation.attention import log_mean_attention
 from hrope.evaluation.boundaries import choose_sites
@@ -27,9 +27,8 @@ def _our_well(shape: ModelSettings) -> Callable[[], None]:
     coords = torch.arange(shape.context)[:, None] // torch.tensor([128, 32, 1])
 
     def work() -> None:
-        cells = PairCells(coords[:, 0], shape.context, 16, "cpu")
         log_attention = log_mean_attention(log_attention_by_layer(model, tokens, coords[None]))
-        cells.add_up(cells.pairs_of(log_attention))
+        WellCells(axis="paragraph", displacements=16).add_up(log_attention[0], coords[:, 0], shape.context)
         within_products(log_attention[0], [coords[:, 0].numpy()])
 
     return work

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from helpers import settings_of
-from hrope.model.decoding import NextToken
+from hrope.model.capture import NextToken
 from hrope.model.transformer import Transformer
 
 CACHED = ["hierarchical", "rope", "nope", "alibi", "learned", "sinusoidal", "t5", "fire", "p_rope", "bipe", "rope_2d"]

@@ -8,10 +8,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from helpers import settings_of
 from hrope import HropeError
-from hrope.model import kernels
-from hrope.model.cost import parameter_count
+from hrope.model import attention, kernels
 from hrope.model.loss import chunked_cross_entropy
 from hrope.model.transformer import Transformer
+from hrope.training.cost import parameter_count
 
 MATCHED = ["hierarchical", "random_axial", "periodic_axial", "sentence_axial", "rope"]
 ALL = [*MATCHED, "nope", "alibi", "learned", "sinusoidal"]
@@ -184,7 +184,7 @@ def test_the_cpu_kernels_give_the_loss_and_gradients_of_the_plain_ones(monkeypat
     found = {}
     for fast in (True, False):
         monkeypatch.setattr(kernels, "PREFER_ONEDNN", fast)
-        monkeypatch.setattr(kernels, "_KEY_BLOCK", 512 * fast)
+        monkeypatch.setattr(attention, "_KEY_BLOCK", 512 * fast)
         with torch.profiler.profile() as profile:
             found[fast] = [model.loss(tokens[None], coords[None], tokens[None]), *gradients(model, tokens, coords)]
         assert any("linear_pointwise" in event.name for event in profile.events()) == fast
@@ -199,7 +199,7 @@ def test_attention_in_blocks_and_its_gradients_equal_the_formula(dtype, toleranc
     added, upstream = torch.randn(1, 2, 300, 300, requires_grad=bias == "learned"), torch.randn(2, 2, 300, 16)
     masked = (added if bias else torch.zeros(300, 300)).masked_fill(torch.ones(300, 300).triu(1) > 0, -torch.inf)
     plain = (inputs[0] @ inputs[1].mT / 4 + masked).softmax(-1) @ inputs[2]
-    ours = kernels.causal_attention(*(x.to(dtype) for x in inputs), masked if bias else None, 0.25).float()
+    ours = attention.causal_attention(*(x.to(dtype) for x in inputs), masked if bias else None, 0.25).float()
     inputs += [added] * added.requires_grad
     found, expected = ([x, *torch.autograd.grad(x, inputs, upstream, retain_graph=True)] for x in (ours, plain))
     assert all((a - b).norm() < tolerance * b.norm() for a, b in zip(found, expected, strict=True))

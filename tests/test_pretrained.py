@@ -15,7 +15,7 @@ from data_modules.settings import CorpusSettings
 from helpers import build
 from hrope.analyses.geometry import Geometry
 from hrope.analyses.geometry.displacement import Displacements
-from hrope.pretrained.model import Pretrained
+from hrope.model.pretrained import Pretrained
 from tiny_models import START, llama2_tokenizer, plain_model, save_model, save_tokenizer
 
 SPECIAL = ("<unk>", "<s>", "<|stop here:1|>", "<eos>")
@@ -118,7 +118,7 @@ def test_geometry_reads_the_start_token_and_one_space_before_a_phrase(prefix_tok
 
 def test_what_was_measured_without_the_start_token_is_not_reused(llama, monkeypatch):
     with_start = Pretrained(str(llama), context=64).fingerprint
-    monkeypatch.setattr("hrope.pretrained.model.start_token", lambda _: None)
+    monkeypatch.setattr("hrope.model.pretrained.start_token", lambda _: None)
     assert Pretrained(str(llama), context=64).fingerprint != with_start
 
 

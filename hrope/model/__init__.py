@@ -1,1 +1,1 @@
-"""The transformer, its loss and the reading of its attention."""
+"""The models: the transformer, grafts and pretrained models, and the reading of their attention."""

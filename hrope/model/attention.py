@@ -1,24 +1,54 @@
-"""Causal attention under any position encoding. Training, the analyses and the explorer all come through here."""
+"""Causal attention under any position encoding.
+
+`prepare` asks the encoding for a batch's rotation and bias, and `attend` applies them in one layer. `plain_attention`
+is the reference: capturing, decoding, the audit and the explorer call it. Training calls `causal_attention`, which
+picks the fastest of the equivalent forms at the end of this file.
+"""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from hrope.encodings.interface import Coords, Encoding, overrides
-from hrope.model.kernels import causal_attention
+from hrope.model.kernels import is_cpu_bfloat16, is_eager_cpu
 from hrope.positions.rotary import Rotation
+
+CPU_QUERY_BLOCK = 128  # a block of queries needs only the keys up to its end, which skips most of the masked half
+_KEY_BLOCK = 512  # torch's CPU kernel skips masked keys only in whole blocks of this size
+
+
+def _later_keys(logits: Tensor) -> Tensor:
+    """Return [queries, keys], true where a key comes after its query. The queries are those of the last tokens."""
+    queries, keys = logits.shape[-2:]
+    return logits.new_ones(queries, keys, dtype=torch.bool).triu(keys - queries + 1)
+
+
+def mask_later_keys(logits: Tensor) -> Tensor:
+    """Apply the causal mask. A fill, unlike a sum, also removes any NaN above the diagonal."""
+    return logits.masked_fill(_later_keys(logits), -math.inf)
+
+
+def attention_weights(logits: Tensor) -> Tensor:
+    """Turn masked logits [..., queries, keys] into weights. Each query's weights sum to 1."""
+    return logits.softmax(dim=-1)
+
+
+def plain_attention(logits: Tensor, values: Tensor) -> Tensor:
+    """The reference attention: masked logits [..., queries, keys] average the values [..., keys, head_dim]."""
+    return attention_weights(logits).to(values.dtype) @ values
 
 
 class Logits(NamedTuple):
-    """One layer's attention logits. They stay factors, unless the encoding has formed them itself."""
+    """One layer's attention logits. They are kept as queries and keys, which are far smaller than their product."""
 
     queries: Tensor  # [batch, heads, queries, channels], rotated and scaled
-    keys: Tensor
-    bias: Tensor | None = None  # [batch, heads, queries, keys], added to their product
-    formed: Tensor | None = None  # [batch, heads, queries, keys], in place of all that
+    keys: Tensor  # [batch, heads, keys, channels], rotated
+    bias: Tensor | None = None  # [batch, heads, queries, keys], added to the product
+    formed: Tensor | None = None  # [batch, heads, queries, keys] from the encoding's own `logits`, in place of both
     unrotated: tuple[Tensor, Tensor] | None = None  # the queries and keys before the encoding saw them
     is_rotated: bool = True  # false in a layer whose encoding gives no rotation
 
@@ -29,66 +59,108 @@ class Logits(NamedTuple):
         logits = self.queries[:, :, rows] @ self.keys[:, :, :keys].mT
         return logits if self.bias is None else logits.add_(self.bias[:, :, rows, :keys])
 
+    def masked_block(self, start: int, stop: int) -> Tensor:
+        """Return the masked logits of the queries from `start` to `stop`, for the keys that the last query sees."""
+        cached = self.keys.shape[2] - self.queries.shape[2]
+        logits = self.block(slice(start, stop), cached + stop)
+        square = logits[..., cached + start :]  # no earlier key needs the mask
+        square.masked_fill_(_later_keys(square), -math.inf)
+        return logits
 
-# Takes over a layer's attention: from its logits and values to what the queries read. It may return None in the
-# last layer, whose output then means nothing.
+
+# An observer takes over a layer's attention: it gets the logits and the values, and returns what the queries read.
+# It may return None in the last layer, whose output then means nothing.
 Observer = Callable[[Logits, Tensor], Tensor | None]
 
 
 class Positions(NamedTuple):
-    """An encoding with a batch's coordinates, and what follows from those alone. Layers that share it share this."""
+    """The rotation and bias of one batch. Layers with the same encoding reuse them."""
 
     encoding: Encoding
     coords: Coords
     rotation: Rotation | None
-    bias: Tensor | None  # with -inf for later keys where attention is fused
+    bias: Tensor | None  # [batch, heads, queries, keys], with the causal mask unless an observer reads it
 
 
 def allows_cache(encoding: Encoding) -> bool:
-    """Whether later tokens can be run alone. `rotate` and `logits` are promised whole windows, so they rule it out."""
+    """Whether a window's last tokens can run alone, beside a KV cache. `rotate` and `logits` need whole windows."""
     return not (overrides(encoding, "rotate") or overrides(encoding, "logits"))
 
 
-def named_coords(encoding: Encoding, axes: Sequence[str], coords: Tensor) -> Coords:
-    """Pick the columns that an encoding declares. Whole numbers become integers, which can index a table."""
-    columns = {axis: coords[..., axes.index(axis)] for axis in encoding.axes}
-    if not coords.is_floating_point():
-        return columns
-    return {axis: column if column.frac().any() else column.long() for axis, column in columns.items()}
-
-
-def prepare(encoding: Encoding, coords: Coords, queries: int, is_fused: bool) -> Positions:
-    """Compute the rotation and the bias from a whole window's coordinates, for its last `queries` tokens."""
+def prepare(encoding: Encoding, coords: Coords, queries: int = 0, is_observed: bool = False) -> Positions:
+    """Compute the rotation and bias from a whole window's coordinates, for its last `queries` tokens, or 0 for all."""
     rotation = None if overrides(encoding, "rotate") else encoding.rotation(coords)
+    if rotation and queries:
+        rotation = rotation.last(queries)
     bias = None if overrides(encoding, "logits") else encoding.bias(coords)
     if bias is not None:
-        time = bias.shape[-1]
-        bias = bias[(None,) * (4 - bias.ndim)].expand(-1, -1, time, -1)
-        bias = mask_later_keys(bias) if is_fused else bias[:, :, time - queries :]
-    return Positions(encoding, coords, rotation and rotation.last(queries), bias)
-
-
-def mask_later_keys(logits: Tensor) -> Tensor:
-    """The queries are those of the last keys. A fill, unlike a sum, also removes any NaN above the diagonal."""
-    queries, keys = logits.shape[-2:]
-    later = torch.ones(queries, keys, dtype=torch.bool, device=logits.device).triu(keys - queries + 1)
-    return logits.masked_fill(later, -math.inf)
+        # Give the bias four dimensions, and a row for each query.
+        bias = bias[(None,) * (4 - bias.ndim)].expand(-1, -1, bias.shape[-1], -1)
+        bias = bias[:, :, -queries:] if is_observed else mask_later_keys(bias)
+    return Positions(encoding, coords, rotation, bias)
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, x: Tensor, positions: Positions, observer: Observer | None
+    q: Tensor, k: Tensor, v: Tensor, x: Tensor, positions: Positions, observer: Observer | None = None
 ) -> Tensor | None:
-    """Return what the queries read: [batch, heads, time, head_dim]. `x` is the layer's normalised input."""
+    """Run one layer's attention. `x` is the layer's normalised input [batch, time, width].
+
+    `q`, `k`, `v` and the result are [batch, heads, time, head_dim].
+    """
     encoding, coords, rotation, bias = positions
     scale = q.shape[-1] ** -0.5
+
+    # Rotate the queries and keys. An encoding's own `rotate` may give them more channels.
     if overrides(encoding, "rotate"):
         queries, keys = (part.to(v.dtype) for part in encoding.rotate(q, k, x, coords))
+    elif rotation:
+        queries, keys = rotation(q), rotation(k)
     else:
-        queries, keys = (q, k) if rotation is None else (rotation(q), rotation(k))
+        queries, keys = q, k
+
+    # An encoding with its own `logits` forms them here: [batch, heads, time, time].
     formed = encoding.logits(queries, keys, x, coords) if overrides(encoding, "logits") else None
 
-    if observer is not None:
+    # Mask the later keys, take the softmax, and average the values.
+    if observer:
         return observer(Logits(queries * scale, keys, bias, formed, (q, k), queries is not q), v)
     if formed is not None:
-        return mask_later_keys(formed).softmax(dim=-1, dtype=torch.float32).to(v.dtype) @ v
+        return plain_attention(mask_later_keys(formed).float(), v)
     return causal_attention(queries, keys, v, bias, scale)
+
+
+def causal_attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, scale: float) -> Tensor:
+    """`plain_attention` of `scale * queries @ keys.mT + bias`, in its fastest form. A `bias` holds the causal mask."""
+    time = queries.shape[2]
+    is_half = is_cpu_bfloat16(values)
+    gains_from_blocks = is_half or (is_eager_cpu(queries) and time > CPU_QUERY_BLOCK)
+    if time > _KEY_BLOCK or not gains_from_blocks:
+        return fused_attention(queries, keys, values, bias, scale)
+
+    # In a short window the CPU's kernel would skip no masked key, so the queries go a block at a time. The reference
+    # is faster than that kernel in bfloat16, and where the kernel would pad the values or lacks the bias's gradient.
+    bias = mask_later_keys(values.new_zeros(time, time)) if bias is None else bias.to(values.dtype)
+    is_plain = is_half or bias.requires_grad or keys.shape[-1] != values.shape[-1]
+    size = 2 * CPU_QUERY_BLOCK if is_half else CPU_QUERY_BLOCK
+    parts = []
+    stop = 0
+    for block, rows in zip(queries.split(size, dim=2), bias.split(size, dim=-2), strict=True):
+        stop += size
+        seen_keys, seen_values, seen_bias = keys[:, :, :stop], values[:, :, :stop], rows[..., :stop]
+        if is_plain:
+            read = plain_attention((block * scale) @ seen_keys.mT + seen_bias, seen_values)
+        else:
+            read = fused_attention(block, seen_keys, seen_values, seen_bias, scale)
+        parts.append(read.transpose(1, 2))  # [batch, block, heads, head_dim], the layout that the next step needs
+    return torch.cat(parts, dim=1).transpose(1, 2)
+
+
+def fused_attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, scale: float) -> Tensor:
+    """The same in torch's kernel. It needs equal widths, so the narrower of the keys and values get zero channels."""
+    width = max(keys.shape[-1], values.shape[-1])
+    q, k, v = (
+        x if x.shape[-1] == width else functional.pad(x, (0, width - x.shape[-1])) for x in (queries, keys, values)
+    )
+    mask = None if bias is None else bias.to(q.dtype)
+    read = functional.scaled_dot_product_attention(q, k, v, mask, is_causal=bias is None, scale=scale)
+    return read if width == values.shape[-1] else read[..., : values.shape[-1]]

@@ -14,7 +14,7 @@ from hrope.core.files import file_digest
 from hrope.core.hub_errors import explained
 from hrope.core.seeds import digest
 
-_GRAFT_FAMILIES = ("llama", "qwen2", "gpt_neox")
+GRAFT_FAMILIES = ("llama", "qwen2", "gpt_neox")
 # In the order in which transformers looks for them. An index lists the shards of a large model.
 _WEIGHT_FILES = (
     "model.safetensors",
@@ -47,6 +47,17 @@ def load_language_model(location: str, **options: Any) -> Any:
     model, report = load("AutoModelForCausalLM", location, dtype="float32", output_loading_info=True, **options)
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
         raise HropeError(f"{location} has no weights for {', '.join(missing[:3])}. Name a whole language model.")
+    return model
+
+
+def blank_language_model(config: dict[str, Any]) -> Any:
+    """Build the model that a config describes, with weights that are yet to be filled."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers.initialization import no_init_weights
+
+    with no_init_weights():
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config), dtype="float32")
+    model.tie_weights()
     return model
 
 
@@ -156,8 +167,8 @@ def _read_shape(file: Path, name: str) -> BaseShape:
         config = dict(json.loads(file.read_bytes()))
     except (ValueError, TypeError) as error:
         raise HropeError(f"{file} is no model's config ({error}). Restore it.") from error
-    family, choices = config.get("model_type"), f"Choices: a model of the type {', '.join(_GRAFT_FAMILIES)}."
-    if family not in _GRAFT_FAMILIES:
+    family, choices = config.get("model_type"), f"Choices: a model of the type {', '.join(GRAFT_FAMILIES)}."
+    if family not in GRAFT_FAMILIES:
         rotary = any("rope" in key or "rotary" in key for key in config)
         reason = "a family that is not supported" if rotary else "whose config shows no rotary positions"
         raise HropeError(f"graft={name} is of the type {family}, {reason}. {choices}")

@@ -1,20 +1,21 @@
-"""Read attention and hidden states one layer at a time. The vocabulary head runs only where losses are wanted."""
+"""Forward passes that form the attention weights: for the analyses, the explorer, and generation with a KV cache.
+
+Each runs `Transformer.residual_stream` with the observer in `_forward`, one layer at a time. The vocabulary head runs
+only where losses or the next token are wanted.
+"""
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import count, islice
 
 import torch
 from torch import Tensor
 
-from hrope.model.attention import Logits
-from hrope.model.decoder import Decoder, prepend_start
-from hrope.model.loss import token_losses
-
-# On a CPU, a block of queries needs only the keys up to its end, which skips most of the masked half. A GPU is
-# better served by the fewest operations, and takes all queries at once.
-_CPU_QUERY_BLOCK = 128
+from hrope.encodings.interface import UNROTATED
+from hrope.model.attention import CPU_QUERY_BLOCK, Logits, plain_attention
+from hrope.model.loss import next_token_losses
+from hrope.model.transformer import Transformer, prepend_start
 
 # From tokens [batch, time] and their coords to the residual stream [batch, time, width], layer by layer.
 Continuation = Callable[[Tensor, Tensor], Iterator[Tensor]]
@@ -22,110 +23,196 @@ Continuation = Callable[[Tensor, Tensor], Iterator[Tensor]]
 
 @dataclass
 class KVCache:
-    """The KV cache of a forward pass, with any start token first. An edit leaves that of the earlier tokens valid."""
+    """What a forward pass leaves behind, with any start token first. An edit changes nothing for earlier tokens."""
 
-    keeps_keys: bool = True
+    keeps_keys: bool = True  # and values
     keeps_losses: bool = False
     keeps_logits: bool = False
-    keys: list[Tensor] = field(default_factory=list)  # per layer: [windows, heads, time, head_dim]
-    values: list[Tensor] = field(default_factory=list)
+    layers: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)  # keys, values [windows, heads, time, dim]
     logits: list[Logits] = field(default_factory=list)
-    losses: Tensor | None = None  # [windows, time - 1]; None from a model that needs a pass of its own for them
-    row: int = 0  # the window that `before` takes
+    losses: Tensor | None = None  # [windows, time - 1]; None from a model that needs a pass of its own for the losses
+    row: int = 0  # the window whose keys and values `update` prepends
 
     def of_window(self, row: int) -> "KVCache":
-        return replace(self, row=row)
+        """Return a cache that supplies one window's keys and values, and that no pass changes."""
+        return KVCache(keeps_keys=False, layers=self.layers, row=row)
 
-    def before(self, layer: int, length: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Prepend the cached keys and values of the first `length` tokens."""
-        size = keys.shape[0], -1, -1, -1
-        return (
-            torch.cat((self.keys[layer][self.row, :, :length].expand(size), keys), dim=2),
-            torch.cat((self.values[layer][self.row, :, :length].expand(size), values), dim=2),
-        )
-
-
-@torch.no_grad()
-def log_attention_by_layer(
-    model: Decoder, tokens: Tensor, coords: Tensor, first_query: int = 0, cache: KVCache | None = None
-) -> Iterator[Tensor]:
-    """Each layer's log attention [batch, heads, queries, keys], for the queries from `first_query` on.
-
-    It comes from the logits, so it is exact where the weights would underflow. A masked pair has minus infinity.
-
-    tokens: [time] or [batch, time]; coords: [batch, time, axes]. From query 0, an empty `cache` is filled; from a
-    later one it supplies the earlier tokens. Every layer overwrites the same tensor. A start token has no row or
-    column, so each row lacks the share of attention that goes to it.
-    """
-    skipped, (tokens, coords) = model.start_length, prepend_start(model.start_token, tokens, coords)
-    tokens, cache = tokens.expand(len(coords), -1), cache or KVCache(keeps_keys=False)
-    with_losses, queries = cache.keeps_losses and not first_query, coords.shape[1] - skipped - first_query
-    layers = _forward(model, tokens, coords, first_query and first_query + skipped, cache, with_losses)
-    for state, log_weights in islice(layers, 1, None):
-        last = state
-        yield log_weights[:, :, log_weights.shape[2] - queries :, skipped:]
-    if with_losses:
-        cache.losses = next_token_losses(model.final_norm(last[:, skipped:-1]), model.head, tokens[:, skipped:])
-
-
-def after_prefix(model: Decoder, prefix_tokens: Tensor, prefix_coords: Tensor) -> Continuation:
-    """Run a model on a prefix once, for any number of continuations."""
-    cache, device = KVCache(), model.head.device
-    earlier = prepend_start(model.start_token, prefix_tokens[None].to(device), prefix_coords[None].to(device))
-    if length := earlier[0].shape[1]:
-        for _ in _forward(model, *earlier, 0, cache, False):
-            pass
-
-    def continuation(tokens: Tensor, coords: Tensor) -> Iterator[Tensor]:
-        whole = [
-            torch.cat((first.expand(len(tokens), *first.shape[1:]), later.to(device)), dim=1)
-            for first, later in zip(earlier, (tokens, coords), strict=True)
-        ]
-        layers = _forward(model, whole[0], whole[1], length, cache if length else KVCache(keeps_keys=False), True)
-        return (state[:, -tokens.shape[1] :] for state, _ in layers)
-
-    return continuation
+    def update(self, layer: int, cached: int, logits: Logits, values: Tensor) -> tuple[Logits, Tensor]:
+        """Prepend the keys and values of the first `cached` tokens to a layer's new ones, and keep what is wanted."""
+        keys = logits.keys
+        if cached:
+            keys, values = (
+                torch.cat((earlier[self.row, :, :cached].expand(len(new), -1, -1, -1), new), dim=2)
+                for earlier, new in zip(self.layers[layer], (keys, values), strict=True)
+            )
+        logits = logits._replace(keys=keys.contiguous())
+        values = values.contiguous()
+        if self.keeps_keys:
+            self.layers[layer] = logits.keys, values
+        if self.keeps_logits:
+            self.logits.append(logits)
+        return logits, values
 
 
 @torch.no_grad()
 def _forward(
-    model: Decoder, tokens: Tensor, coords: Tensor, cached: int, cache: KVCache, needs_output: bool
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yield the embeddings and then each block's output, each with the log attention of the latest block.
+    model: Transformer,
+    tokens: Tensor,
+    coords: Tensor,
+    cache: KVCache,
+    cached: int = 0,
+    log_weights: Tensor | None = None,
+) -> Iterator[Tensor]:
+    """Yield the residual stream of the tokens after the first `cached`, whose keys and values are in `cache`.
 
-    `cache` has the first `cached` tokens, which are not run again if the encoding allows. With none, it is filled.
+    Each layer writes its log attention into `log_weights`, if that is given. The last layer then computes its output
+    only if `cache` keeps losses.
     """
-    first, (batch, length, _) = cached if model.allows_cache else 0, coords.shape
-    log_weights = model.head.new_full((batch, model.settings.heads, length - first, length), -math.inf)
     layers = count()
-    size = _CPU_QUERY_BLOCK if log_weights.is_cpu else length - first
-    later = log_weights.new_ones(size, size).triu(1).bool()
+    cache.keeps_keys &= model.allows_cache
+    queries = tokens.shape[1] - cached
+    size = CPU_QUERY_BLOCK if tokens.is_cpu else queries  # a GPU is best served by the fewest operations
 
     def observe(logits: Logits, values: Tensor) -> Tensor | None:
-        layer, keys = next(layers), logits.keys
-        if first:
-            keys, values = cache.before(layer, first, keys, values)
-        logits, values = logits._replace(keys=keys.contiguous()), values.contiguous()
-        if not cached and cache.keeps_keys and model.allows_cache:
-            cache.keys.append(logits.keys)
-            cache.values.append(values)
-        if not cached and cache.keeps_logits:
-            cache.logits.append(logits)
+        layer = next(layers)
+        needs_output = log_weights is None or cache.keeps_losses or layer < model.settings.layers - 1
+        logits, values = cache.update(layer, cached, logits, values)
         attended = []
-        for start in range(0, length - first, size):
-            rows, visible = slice(start, start + size), min(first + start + size, length)
-            block = logits.block(rows, visible)
-            block[..., first + start :].masked_fill_(later[: block.shape[2], : block.shape[2]], -math.inf)
-            log_weights[:, :, rows, :visible] = block.log_softmax(dim=-1)
-            if needs_output or layer < model.settings.layers - 1:
-                attended.append(block.softmax(dim=-1) @ values[:, :, :visible])
-        return torch.cat(attended, dim=2) if attended else None
+        for start in range(0, queries, size):
+            block = logits.masked_block(start, start + size)  # [batch, heads, size, visible]
+            visible = block.shape[-1]
+            if log_weights is not None:
+                log_weights[:, :, start : start + size, :visible] = block.log_softmax(dim=-1)
+            if needs_output:
+                attended.append(plain_attention(block, values[:, :, :visible]))
+        return torch.cat(attended, dim=2) if needs_output else None
 
-    for state in model.residual_stream(tokens[:, first:], coords, observe):
-        yield state, log_weights
+    yield from model.residual_stream(tokens[:, cached:], coords, observe)
 
 
-def next_token_losses(hidden: Tensor, head: Tensor, tokens: Tensor) -> Tensor:
-    """The losses [..., time - 1] of all tokens but the first, from the final states of all but the last."""
-    targets = tokens[..., 1:]
-    return token_losses(hidden.flatten(0, -2), head, targets.flatten()).view(targets.shape)
+@torch.no_grad()
+def log_attention_by_layer(
+    model: Transformer, tokens: Tensor, coords: Tensor, first_query: int = 0, cache: KVCache | None = None
+) -> Iterator[Tensor]:
+    """Yield each layer's log attention [batch, heads, queries, keys], for the queries from `first_query` on.
+
+    The log comes from the logits, so it is exact where the weights would underflow. A masked pair has minus infinity.
+
+    `tokens` is [time] or [batch, time], and `coords` is [batch, time, axes]. A pass from query 0 fills an empty
+    `cache`; a pass from a later query takes the earlier tokens from it. Every layer overwrites the same tensor. A start
+    token has no row or column, so each row lacks the share of attention that goes to the start token.
+    """
+    tokens, coords = prepend_start(model.start_token, tokens, coords)
+    batch, time, _ = coords.shape
+    tokens = tokens.expand(batch, -1)
+    skipped = model.start_length
+    cache = cache or KVCache(keeps_keys=False)
+    if first_query:
+        cache = cache.of_window(cache.row)
+    cached = skipped + first_query if first_query and model.allows_cache else 0
+    log_weights = model.head.new_full((batch, model.settings.heads, time - cached, time), -math.inf)
+    for state in islice(_forward(model, tokens, coords, cache, cached, log_weights), 1, None):
+        last = state
+        yield log_weights[:, :, skipped + first_query - cached :, skipped:]
+    if cache.keeps_losses:
+        cache.losses = next_token_losses(model.final_norm(last[:, skipped:-1]), model.head, tokens[:, skipped:])
+
+
+def after_prefix(model: Transformer, prefix_tokens: Tensor, prefix_coords: Tensor) -> Continuation:
+    """Run a model on a prefix once, for any number of continuations."""
+    device = model.head.device
+    prefix = prepend_start(model.start_token, prefix_tokens[None].to(device), prefix_coords[None].to(device))
+    cached = prefix[0].shape[1] if model.allows_cache else 0
+    cache = KVCache()
+    if cached:
+        list(_forward(model, *prefix, cache))
+
+    def continuation(tokens: Tensor, coords: Tensor) -> Iterator[Tensor]:
+        all_tokens, all_coords = (
+            torch.cat((earlier.expand(len(tokens), *earlier.shape[1:]), later.to(device)), dim=1)
+            for earlier, later in zip(prefix, (tokens, coords), strict=True)
+        )
+        for state in _forward(model, all_tokens, all_coords, cache.of_window(0), cached):
+            yield state[:, -tokens.shape[1] :]
+
+    return continuation
+
+
+class NextToken:
+    """Predicts the next token of a text that grows, with a KV cache where the encoding allows one.
+
+    A call does not run the first tokens again if they and their coordinates are those of the call before.
+    """
+
+    def __init__(self, model: Transformer) -> None:
+        self.model = model
+        self._cache = KVCache()
+        self._fed = model.head.new_empty(0, 1)  # [time, 1 + axes]: the tokens and coordinates that the cache holds
+
+    @torch.no_grad()
+    def logits(self, tokens: Tensor, coords: Tensor, use_cache: bool = True) -> Tensor:
+        """Return the logits [vocab] after tokens [time] with the coords [time, axes]."""
+        model = self.model
+        hidden = self._cached_hidden if use_cache and model.allows_cache else model.hidden
+        return model.head[: model.vocab_size] @ hidden(tokens[None], coords[None])[0, -1]
+
+    def _cached_hidden(self, tokens: Tensor, coords: Tensor) -> Tensor:
+        tokens, coords = prepend_start(self.model.start_token, tokens, coords)
+        fed = torch.cat((tokens.T, coords[0]), dim=1)
+        length = min(len(self._fed), len(fed) - 1)  # the last token always runs
+        is_same = (self._fed[:length] == fed[:length]).all(dim=1)
+        *_, last = _forward(self.model, tokens, coords, self._cache, int(is_same.cumprod(0).sum()))
+        self._fed = fed
+        return self.model.final_norm(last)
+
+
+@dataclass(frozen=True)
+class ScoreFactors:
+    """Each layer's attention logits for one text, as queries and keys. They split into parts that add up to them.
+
+    A rotary logit is a sum over pairs of channels, so it has a part for each axis. Any other logit has the part
+    "content", which the model would give without an encoding, and the rest is the part "position".
+    """
+
+    layers: list[Logits]
+    owners: list[list[str] | None]  # by layer, the axis of each channel; None where the logits do not split by axis
+    start_length: int  # 1 if the first query and key are those of a start token
+
+    @classmethod
+    def left_by(cls, cache: KVCache, model: Transformer) -> "ScoreFactors":
+        """Take the factors from a forward pass over one text that has kept its logits."""
+        return cls(cache.logits, [model.channel_axes(layer) for layer in range(len(cache.logits))], model.start_length)
+
+    def log_attention(self, layer: int, queries: range) -> Tensor:
+        """Return one layer's log attention [heads, queries, keys], without the share of any start token."""
+        skipped = self.start_length
+        logits = self.layers[layer].masked_block(skipped + queries.start, skipped + queries.stop)
+        return logits.log_softmax(dim=-1)[0, :, :, skipped:]
+
+    def parts(self, queries: range | None = None) -> dict[str, Tensor]:
+        """Return each part of the logits [layers, heads, queries, keys]. A layer without that part has zeros."""
+        skipped = self.start_length
+        rows = slice(skipped, None) if queries is None else slice(skipped + queries.start, skipped + queries.stop)
+        layers = [_parts(logits, owners, rows) for logits, owners in zip(self.layers, self.owners, strict=True)]
+        zeros = torch.zeros_like(next(iter(layers[0].values())))
+        names = dict.fromkeys(name for parts in layers for name in parts)
+        return {name: torch.cat([parts.get(name, zeros) for parts in layers])[..., skipped:] for name in names}
+
+
+def _parts(logits: Logits, owners: list[str] | None, rows: slice) -> dict[str, Tensor]:
+    """Split one layer's logits for the queries in `rows`."""
+    if not owners:
+        assert logits.unrotated
+        queries, keys = logits.unrotated
+        content = queries[:, :, rows] @ keys.mT / math.sqrt(keys.shape[-1])
+        return {"content": content, "position": logits.block(rows) - content}
+    if not logits.is_rotated:
+        owners = [UNROTATED] * len(owners)
+    queries = logits.queries[:, :, rows]
+    axes = list(dict.fromkeys(owners))
+    apart = [queries * queries.new_tensor([owner == axis for owner in owners]) for axis in axes]
+    products = torch.cat(apart, dim=2) @ logits.keys.mT  # one product, since reading the keys is most of the work
+    parts = dict(zip(axes, products.chunk(len(axes), dim=2), strict=True))
+    if logits.bias is not None:
+        parts["token"] = parts.get("token", torch.zeros_like(parts[axes[0]])) + logits.bias[:, :, rows]
+    return parts

@@ -1,24 +1,36 @@
-"""A pre-norm decoder with tied embeddings. It knows position only through its encoding."""
+"""A pre-norm decoder with tied embeddings. It knows position only through its encoding.
+
+The forward pass reads from the top: `Block` is one layer, `Transformer.residual_stream` embeds the tokens and runs the
+layers, `hidden` applies the final norm, and `forward` or `loss` applies the head. A layer's attention is in
+attention.py.
+"""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
+from data_modules.settings import TOKEN_COLUMN
 from hrope.config import ModelSettings
 from hrope.core.seeds import derive_seed
-from hrope.encodings.interface import INIT_STD
-from hrope.model.attention import Observer, Positions, attend, named_coords, prepare
-from hrope.model.decoder import Decoder
-from hrope.model.kernels import Linear, squared_relu
+from hrope.encodings.build import build_encodings
+from hrope.encodings.interface import INIT_STD, Coords, Encoding, overrides
+from hrope.model.attention import Observer, Positions, allows_cache, attend, prepare
+from hrope.model.kernels import Linear
+from hrope.model.loss import chunked_cross_entropy
 
 
 class Block(nn.Module):
+    """One layer: attention and then an MLP, each of which adds its output to the residual stream."""
+
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__()
-        width, self.heads = settings.width, settings.heads
+        width = settings.width
+        self.heads = settings.heads
         self.is_gelu = settings.activation == "gelu"
         self.attention_norm = nn.LayerNorm(width, bias=False)
         self.qkv = Linear(width, 3 * width)
@@ -26,69 +38,180 @@ class Block(nn.Module):
         self.mlp_norm = nn.LayerNorm(width, bias=False)
         self.mlp_in = Linear(width, 4 * width)
         self.mlp_out = Linear(4 * width, width)
-        # Not on the attention weights: that would rule out the fused kernel, and they are what we measure.
+        # The attention weights get no dropout: that would rule out the fused kernel, and they are what we measure.
         self.dropout = nn.Dropout(settings.dropout)
 
+    def forward(self, x: Tensor, positions: Positions, observer: Observer | None = None) -> Tensor:
+        normed = self.attention_norm(x)  # [batch, time, width]
+        q, k, v = self.project(normed)  # each [batch, heads, time, head_dim]
+        attended = attend(q, k, v, normed, positions, observer)  # [batch, heads, time, head_dim]
+        if attended is None:  # the observer has what it needs, and nobody reads this layer's output
+            return x
+        return self.update(x, attended)
+
     def project(self, normed: Tensor) -> list[Tensor]:
-        """Return the queries, keys and values [batch, heads, time, head_dim] of the normalised input."""
-        return [part.transpose(1, 2) for part in self.qkv(normed).unflatten(-1, (3, self.heads, -1)).unbind(2)]
+        """Return the queries, keys and values of the normalised input."""
+        qkv = self.qkv(normed).unflatten(-1, (3, self.heads, -1))  # [batch, time, 3, heads, head_dim]
+        return [part.transpose(1, 2) for part in qkv.unbind(2)]
 
     def update(self, x: Tensor, attended: Tensor) -> Tensor:
-        """The residual stream after this block, given what its heads read."""
-        x = x + self.dropout(self.attention_out(attended.transpose(1, 2).flatten(2)))
-        inner = self.mlp_in(self.mlp_norm(x))
-        inner = functional.gelu(inner) if self.is_gelu else squared_relu(inner, self.training)
+        """Add what the heads have read to the residual stream, and then the MLP's output."""
+        attended = attended.transpose(1, 2).flatten(2)  # the heads side by side: [batch, time, width]
+        x = x + self.dropout(self.attention_out(attended))
+        inner = self.mlp_in(self.mlp_norm(x))  # [batch, time, 4 * width]
+        inner = functional.gelu(inner) if self.is_gelu else functional.relu(inner).square()
         return x + self.dropout(self.mlp_out(inner))
 
-    def forward(self, x: Tensor, positions: Positions, observer: Observer | None = None) -> Tensor:
-        normed = self.attention_norm(x)
-        q, k, v = self.project(normed)
-        attended = attend(q, k, v, normed, positions, observer)
-        return x if attended is None else self.update(x, attended)
 
+class Transformer(nn.Module):
+    """A causal language model. Its methods take tokens [batch, time] and their coords [batch, time, axes].
 
-class Transformer(Decoder):
-    """The language model that is trained from scratch."""
+    This class is the model that is trained from scratch. Its subclass `Graft` has a pretrained model's layers.
+    """
+
+    start_token: int | None = None  # a graft may read one before each window; no hidden state or logit includes it
+    activation_checkpointing = False
+    _compiled_block: Callable[..., Tensor] | None = None
 
     def __init__(
-        self,
-        settings: ModelSettings,
-        vocab_size: int,
-        auto_bases: Mapping[str, float] | None = None,
-        seed: int = 0,
+        self, settings: ModelSettings, vocab_size: int, auto_bases: Mapping[str, float] | None = None, seed: int = 0
     ) -> None:
-        super().__init__(settings, vocab_size, auto_bases)
-        self.embedding = nn.Embedding(vocab_size, settings.width)
-        self._add_encodings(seed)
+        super().__init__()
+        self.settings = settings
+        self.vocab_size = vocab_size
+        self.auto_bases = dict(auto_bases or {})
+        encodings = build_encodings(settings, self.auto_bases, seed)
+        self._build(encodings[0] if encodings[0].shared else nn.ModuleList(encodings), seed)
+
+    def _build(self, positions: Encoding | nn.ModuleList, seed: int) -> None:
+        """Make the layers. `positions` is the one encoding of all layers, or a list with one for each."""
+        settings = self.settings
+        self.embedding = nn.Embedding(self.vocab_size, settings.width)
+        self.positions = positions
         self.dropout = nn.Dropout(settings.dropout)
         self.blocks = nn.ModuleList(Block(settings) for _ in range(settings.layers))
         self.final_norm = nn.LayerNorm(settings.width, bias=False)
-        self._initialise(seed)
 
-    def _initialise(self, seed: int) -> None:
-        """Draw each matrix from a generator of its own, so that variants agree on every matrix that they share."""
+        # Each matrix is drawn from a generator of its own, so that variants agree on every matrix that they share.
         for name, weight in self.named_parameters():
-            if name.startswith("positions."):  # an encoding initialises itself
+            if name.startswith("positions.") or weight.ndim != 2:  # an encoding or a norm initialises itself
                 continue
-            if name.endswith("_out.weight") and self.settings.zero_init:
+            is_output = name.endswith("_out.weight")
+            if is_output and settings.zero_init:
                 nn.init.zeros_(weight)
-            elif weight.ndim == 2:
-                shrink = math.sqrt(2 * len(self.blocks)) if name.endswith("_out.weight") else 1
+            else:
+                std = INIT_STD / math.sqrt(2 * settings.layers) if is_output else INIT_STD
                 generator = torch.Generator().manual_seed(derive_seed(seed, "weights", name))
-                nn.init.normal_(weight, std=INIT_STD / shrink, generator=generator)
+                nn.init.normal_(weight, std=std, generator=generator)
+
+    def residual_stream(self, tokens: Tensor, coords: Tensor, observer: Observer | None = None) -> Iterator[Tensor]:
+        """Yield the embeddings, then each block's output: [batch, time, width]. The caller prepends any start token.
+
+        `tokens` may be only the last ones of `coords`, if the observer has the keys and values of the others.
+        """
+        time = tokens.shape[1]
+
+        # Embed the tokens. An additive encoding adds a vector for each position.
+        x = self.embedding(tokens)
+        added = self.encoding().embed(self._named_coords(coords))
+        if added is not None:
+            x = x + added[..., -time:, :].to(x.dtype)
+        x = self.dropout(x)
+        yield x
+
+        # Run the blocks. A shared encoding computes its rotation and bias once, for all of them.
+        for layer, block in enumerate(self.blocks):
+            if layer == 0 or not self.encoding().shared:
+                positions = prepare(self.encoding(layer), self._named_coords(coords, layer), time, observer is not None)
+            x = self._run(block, x, positions, observer)
+            yield x
+
+    def hidden(self, tokens: Tensor, coords: Tensor) -> Tensor:
+        """Return the last block's output after the final norm: [batch, time, width]."""
+        for state in self.residual_stream(*prepend_start(self.start_token, tokens, coords)):
+            last = state
+        return self.final_norm(last[:, self.start_length :])
 
     @property
     def head(self) -> Tensor:
+        """The matrix [vocab, width] that maps the final hidden states to the logits."""
         return self.embedding.weight
 
-    def residual_stream(self, tokens: Tensor, coords: Tensor, observer: Observer | None = None) -> Iterator[Tensor]:
-        axes, time = list(self.settings.axes), tokens.shape[1]
-        x, added = self.embedding(tokens), self.encoding().embed(named_coords(self.encoding(), axes, coords))
-        x = self.dropout(x if added is None else x + added[..., -time:, :].to(x.dtype))
-        yield x
-        for layer, block in enumerate(self.blocks):
-            if layer == 0 or not self.encoding().shared:
-                encoding = self.encoding(layer)
-                positions = prepare(encoding, named_coords(encoding, axes, coords), time, is_fused=observer is None)
-            x = self._run(block, x, positions, observer)
-            yield x
+    def forward(self, tokens: Tensor, coords: Tensor) -> Tensor:
+        """Return the logits [batch, time, vocab]. Training never forms them; it calls `loss`."""
+        return functional.linear(self.hidden(tokens, coords), self.head)
+
+    def loss(self, tokens: Tensor, coords: Tensor, targets: Tensor) -> Tensor:
+        """Return the cross-entropy in nats, summed over the targets [batch, time] that are not negative."""
+        hidden = self.hidden(tokens, coords).flatten(0, 1)  # [batch * time, width]
+        is_compiled = self.training and self._compiled_block is not None
+        return chunked_cross_entropy(hidden, self.head, targets.flatten(), is_compiled)
+
+    # How a training step runs a block.
+
+    def compile_training(self, enabled: bool = True) -> None:
+        """Compile what a training step runs. All blocks share one compiled graph, and the weights keep their names."""
+        is_whole = self.allows_cache  # else the block runs an encoding's own code, which may break the graph
+        self._compiled_block = torch.compile(_call, fullgraph=is_whole, dynamic=False) if enabled else None
+
+    def _run(self, block: nn.Module, *inputs: object) -> Tensor:
+        if not self.training:
+            return block(*inputs)
+        run = self._compiled_block or _call
+        if self.activation_checkpointing:
+            return checkpoint(run, block, *inputs, use_reentrant=False)
+        return run(block, *inputs)
+
+    # The position encoding, and what the analyses ask about it.
+
+    def encoding(self, layer: int = 0) -> Encoding:
+        return cast(Encoding, self.positions if isinstance(self.positions, Encoding) else self.positions[layer])
+
+    def _named_coords(self, coords: Tensor, layer: int = 0) -> Coords:
+        """Pick the columns that a layer's encoding declares. Whole numbers become integers, which can index a table."""
+        axes = list(self.settings.axes)
+        columns = {axis: coords[..., axes.index(axis)] for axis in self.encoding(layer).axes}
+        if not coords.is_floating_point():
+            return columns
+        return {axis: column if column.frac().any() else column.long() for axis, column in columns.items()}
+
+    @property
+    def allows_cache(self) -> bool:
+        """Whether a window's last tokens can run alone, beside a KV cache of the others."""
+        return allows_cache(self.encoding())
+
+    @property
+    def start_length(self) -> int:
+        """How many tokens the model reads before a window: 1 if it has a start token, or else 0."""
+        return int(self.start_token is not None)
+
+    def frequencies(self) -> dict[str, Tensor]:
+        """Return the rotary frequencies of each axis that has some. Layers that differ each add their own."""
+        ladders: dict[str, dict[tuple[float, ...], Tensor]] = {}
+        for layer in range(self.settings.layers):
+            for axis, ladder in self.encoding(layer).frequencies().items():
+                ladders.setdefault(axis, {})[tuple(ladder.tolist())] = ladder
+        return {axis: torch.cat(list(distinct.values())) for axis, distinct in ladders.items()}
+
+    def channel_axes(self, layer: int) -> list[str] | None:
+        """Name the axis that rotates each channel of a query, or "unrotated". None means that no such split exists."""
+        encoding = self.encoding(layer)
+        has_other_bias = overrides(encoding, "bias") and tuple(encoding.axes) != ("token",)
+        return encoding.channel_axes() if self.allows_cache and not has_other_bias else None
+
+
+def _call(block: nn.Module, *inputs: object) -> Tensor:
+    """The block is an argument, so that one compiled graph serves every block."""
+    return block(*inputs)
+
+
+def prepend_start(start_token: int | None, tokens: Tensor, coords: Tensor) -> tuple[Tensor, Tensor]:
+    """Put the start token, if there is one, before tokens [..., time] and their coords [..., time, axes].
+
+    The start token shares the first token's paragraph and sentence, and lies one position before that token.
+    """
+    if start_token is None:
+        return tokens, coords
+    first = coords[..., :1, :].sum(dim=-2, keepdim=True)  # the sum gives zeros for an empty text
+    first[..., TOKEN_COLUMN] -= 1
+    return functional.pad(tokens, (1, 0), value=start_token), torch.cat((first, coords), dim=-2)

@@ -1,1 +1,1 @@
-"""A transformers model, behind the same protocol as a run."""
+# FORWARD

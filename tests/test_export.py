@@ -155,7 +155,7 @@ def test_packed_documents_get_the_coordinates_of_training(pair):
     run, model, _ = pair
     stream = run.corpus.split("validation").stream
     stop = int(stream.document_starts[2]) + 50
-    assert np.array_equal(model.coordinates.of_each_token(stream.tokens[:stop]), run.labeller(stream, 0, stop, ()))
+    assert np.array_equal(model.coords_of(stream.tokens[:stop]), run.labeller(stream, 0, stop, ()))
 
 
 @torch.no_grad()

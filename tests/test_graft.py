@@ -21,11 +21,11 @@ import hrope
 from benchmarks.gpu_check import largest_difference
 from helpers import FEW, build, callbacks, manifest, metrics, settings_of, stop_at, values, weights
 from hrope.core.errors import HropeError
-from hrope.explorer.reading import read
+from hrope.explorer.views import ForwardPass
 from hrope.launch.processes import probe
 from hrope.model.base_models import fetch_weights, with_base
 from hrope.model.capture import KVCache
-from hrope.model.cost import base_weights, flops_per_token, parameter_count
+from hrope.training.cost import base_weights, flops_per_token, parameter_count
 from hrope.training.job import train
 from mock_gpu import mock_gpu
 from tiny_models import ROPE, START, llama2_tokenizer, plain_model, save_model
@@ -112,7 +112,7 @@ def test_the_new_planes_add_a_rotated_term_to_the_bases_own_score(base, trained)
     torch.testing.assert_close((parts["paragraph"] + parts["sentence"])[0], added, atol=1e-4, rtol=0)
     # The explorer's pass forms the weights itself, where training leaves that to the fused kernel.
     losses = functional.cross_entropy(run.model(tokens[None], coords[None])[0, :-1], tokens[1:], reduction="none")
-    torch.testing.assert_close(read(run, tokens, coords, coords[:, 0], True).losses, losses, atol=1e-4, rtol=0)
+    torch.testing.assert_close(ForwardPass(run, tokens, coords, coords[:, 0], True).losses, losses, atol=1e-4, rtol=0)
     assert run.generate("Bane tiso.", max_tokens=3).startswith("Bane tiso.")
 
 
@@ -135,7 +135,7 @@ def test_a_graft_reads_its_bases_start_token_in_every_path(trained, tmp_path):
 
     # After training, the paths that form the weights or use the KV cache agree with the fused one.
     losses = functional.cross_entropy(hidden[:-1] @ run.model.head.T, tokens[1:], reduction="none")
-    explored, attention = read(run, tokens, coords, coords[:, 0], False), run.attention(tokens, coords)
+    explored, attention = ForwardPass(run, tokens, coords, coords[:, 0], False), run.attention(tokens, coords)
     close(explored.losses, losses)
     close(explored.log_rows(range(20, 21), (1, 2))[0].exp(), attention[1, 2, 20, :21])
     list(run.log_attention_by_layer(tokens, coords[None], 0, cache := KVCache()))
@@ -194,7 +194,7 @@ def test_a_cast_keeps_every_frequency_and_the_kernel_gets_values_as_wide_as_the_
         return kernel(*arguments, **options)
 
     monkeypatch.setattr(functional, "scaled_dot_product_attention", recording_kernel)
-    monkeypatch.setattr("hrope.model.kernels._KEY_BLOCK", 0)  # as in a long window, or on a GPU
+    monkeypatch.setattr("hrope.model.attention._KEY_BLOCK", 0)  # as in a long window, or on a GPU
     tokens, coords = first_window(run)
     *_, continued = run.after_prefix(tokens[0, :9], coords[0, :9])(tokens[:, 9:], coords[:, 9:])  # as in `geometry`
     hidden = run.model.hidden(tokens, coords)
@@ -265,7 +265,7 @@ def test_the_layers_compile_whole_and_share_their_graph(base, prose, monkeypatch
 
 def test_ones_own_trainer_and_the_count_of_flops(base, prose, tmp_path, monkeypatch):
     monkeypatch.setattr("hrope.model.kernels.PREFER_ONEDNN", False)  # torch's counter does not see those products
-    monkeypatch.setattr("hrope.model.kernels._KEY_BLOCK", 0)  # all attention goes through the fused kernel
+    monkeypatch.setattr("hrope.model.attention._KEY_BLOCK", 0)  # all attention goes through the fused kernel
     module, data = hrope.build(f"graft={base('llama')}", "corpus=text", f"corpus.path={prose}", "scale=tiny", "steps=2")
     pl.Trainer(max_epochs=1, default_root_dir=tmp_path, logger=False, enable_progress_bar=False).fit(module, data)
     loaded = hrope.LanguageModel.load_from_checkpoint(module.trainer.checkpoint_callback.best_model_path)

@@ -1,16 +1,15 @@
 """The page's requests and their answers. A request names all that it depends on, so the server keeps no state."""
 
 import math
-from dataclasses import dataclass
-from functools import lru_cache
-from typing import Annotated, Any, get_args
+from collections.abc import Iterator
+from functools import cached_property, lru_cache
+from typing import Annotated, Any, NamedTuple, get_args
 
 import numpy as np
 import torch
 from pydantic import Field, NonNegativeInt
 from torch import Tensor
 
-from data_modules.heldout import Window
 from data_modules.segment.document import Notes
 from data_modules.segment.layout import detect_layout
 from data_modules.segment.prose import is_finished
@@ -18,140 +17,193 @@ from data_modules.settings import Layout
 from data_modules.sources.code import is_code
 from data_modules.store.stream import TokenStream
 from data_modules.tasks.examples import SIZES
+from hrope.analyses.heads import head_curves, head_products
 from hrope.core.errors import HropeError
 from hrope.core.settings import Settings
-from hrope.evaluation.attention import visible_change
+from hrope.evaluation.attention import log_mean_attention, visible_change
 from hrope.evaluation.groups import form_groups, form_pairs
 from hrope.evaluation.plots import Palette
 from hrope.evaluation.reach import FAULTS, long_losses
-from hrope.explorer.reading import Head, PassResults, of_head, read
+from hrope.model.capture import KVCache, ScoreFactors
 from hrope.positions.edits import Site, edit_boundary
-from hrope.report.attention import check_head
+from hrope.report.attention import check_head, paragraph_map
 from hrope.runs.run import Run
 from hrope.runs.task_run import TaskRun
+from hrope.stats.within import DEPTH_RANGE
 
-_AXIS = "paragraph"
-_EXAMPLES = [(size, index) for size in SIZES for index in range(30)]  # those of a task that are offered
-_OPENING_TOKENS, _OPENING_CHARACTERS = 40, 60  # of a document, in the list of them
+Head = tuple[int, int] | None  # a layer and one of its heads; None stands for the mean of all heads
+Edits = tuple[int, ...]  # in turn, each merges or splits the paragraphs before that token
+
+_EXAMPLES = [(size, index) for size in SIZES for index in range(30)]  # the examples of a task that are offered
+_OPENING_TOKENS = 40  # the list of documents shows this much of each
+_OPENING_CHARACTERS = 60
+_FEWEST_PAIRS = 50  # the head grid uses a displacement only if this many pairs of tokens have it
 
 
 class Source(Settings):
     """A held-out document or a pasted text, and the run whose tokenizer reads it."""
 
     run: NonNegativeInt  # runs go by their place in the list, so no request can name a file
-    document: NonNegativeInt = 0  # its index among the held-out documents
+    document: NonNegativeInt = 0  # the index among the held-out documents
     text: str | None = None  # if given, it replaces the document
-    layout: Layout | None = None  # None: as the text itself shows
+    layout: Layout | None = None  # None: the layout that the text itself shows
 
 
 class Query(Settings):
+    """What the page asks about."""
+
     source: Source
     control: NonNegativeInt | None = None
-    edits: Annotated[tuple[int, ...], Field(max_length=1000)] = ()  # in turn, each merges or splits before that token
+    edits: Annotated[Edits, Field(max_length=1000)] = ()
     head: Head = None
     token: NonNegativeInt = 0  # the token that the user points at
 
 
-@dataclass(frozen=True)
-class Text:
+class Text(NamedTuple):
+    """The text that a `Source` names."""
+
     stream: TokenStream
     is_cut: bool = False
     answers: tuple[int, ...] = ()  # in a task's example, the positions of the scored tokens
-    layout: Layout | None = None  # that in which a pasted text was read
+    layout: Layout | None = None  # the layout in which a pasted text was read
 
-    def paragraphs(self, edits: tuple[int, ...] = ()) -> Tensor:
-        labels = torch.from_numpy(self.stream.coordinates(0, len(self.stream), "global")[_AXIS])[:, None]
+    def paragraphs(self, edits: Edits = ()) -> Tensor:
+        """Return each token's paragraph after the edits."""
+        labels = torch.from_numpy(self.stream.coordinates(0, len(self.stream), "global")["paragraph"])[:, None]
         for at in edits:
             is_boundary = 0 < at < len(labels) and labels[at] != labels[at - 1]
             labels = edit_boundary("merge" if is_boundary else "split", labels, 0, at)
         return labels[:, 0]
 
 
-def _numbers(values: Tensor | np.ndarray | None) -> Any:
-    """Convert to nested lists, or to None if any value is not finite, since JSON has no NaN."""
-    array = values.cpu().numpy() if isinstance(values, Tensor) else values
-    return None if array is None or not np.isfinite(array).all() else array.tolist()
+class ForwardPass:
+    """One model's pass over one text. Any row of any head's attention follows from it without running the model."""
 
+    def __init__(self, run: Run, tokens: Tensor, coords: Tensor, paragraphs: Tensor, with_curves: bool) -> None:
+        """The maps and curves go by `paragraphs`, the labels of the unedited text, so that edits can be compared."""
+        self.run = run
+        self.tokens = tokens
+        self.coords = coords
+        cache = KVCache(keeps_losses=True, keeps_logits=True)
+        maps = []
+        sums = []
 
-def _layout_of(text: str, trained: Layout) -> Layout:
-    """Detect a pasted text's layout. That of the training corpus is used where it is a finer one of the same kind."""
-    if trained in ("chat", "sentence_lines"):  # no text shows these by itself
-        return trained
-    if is_code(text):
-        return trained if trained == "python" else "code"
-    layout, lines = detect_layout([text], "", Notes()), text.strip().splitlines()[:-1]
-    if layout == "lines" and sum(map(is_finished, lines)) < len(lines) / 2:
-        layout = "blank_lines"  # unlike a corpus, it may well be a single paragraph of wrapped lines
-    return trained if (layout, trained) == ("blank_lines", "markdown") else layout
+        def layers() -> Iterator[Tensor]:
+            for layer in run.log_attention_by_layer(tokens, coords[None], 0, cache):
+                maps.append(paragraph_map(layer[0].exp(), paragraphs))
+                if with_curves:
+                    sums.append(head_products(layer[0], paragraphs, run.device))
+                yield layer
 
+        self.log_attention = log_mean_attention(layers())[0]  # [queries, keys], for the mean of all heads
+        assert cache.losses is not None
+        self.losses = cache.losses[0]  # of each token but the first
+        self.factors = ScoreFactors.left_by(cache, run.model)
+        self.maps = torch.stack(maps)  # [layers, heads, paragraphs, paragraphs]
 
-def _details(run: Run) -> str:
-    graft = run.settings.model.graft
-    return (f"grafted onto {graft.name}, " if graft else "") + f"step {run.step:,}"
+        # Each head's within-query curve [layers, heads, displacements], as far as the text decides it for all heads.
+        self.curves = None
+        if with_curves:
+            products, pairs = zip(*sums, strict=True)
+            curves = head_curves(np.stack(products), pairs[0])
+            is_decided = np.isfinite(curves).all(axis=(0, 1)) & (pairs[0] >= _FEWEST_PAIRS)
+            if reach := is_decided[:DEPTH_RANGE].cumprod().sum():
+                self.curves = curves[..., :reach]
+
+    def log_rows(self, queries: range, head: Head) -> Tensor:
+        """Return the log attention [queries, keys] of some queries, to the tokens up to the first of these queries."""
+        if head is None:
+            return self.log_attention[queries.start : queries.stop, : queries.start + 1]
+        return self.factors.log_attention(head[0], queries)[head[1], :, : queries.start + 1]
+
+    @cached_property
+    @torch.no_grad()
+    def likeliest(self) -> Tensor:
+        """The token that the model expects after each token."""
+        run = self.run
+        return run.model(self.tokens[None].to(run.device), self.coords[None].to(run.device))[0].argmax(dim=-1).cpu()
+
+    @cached_property
+    def rounding(self) -> float:
+        """The rounding error in a token's change of loss, as a root mean square.
+
+        We measure the change in a pass whose embeddings differ only in their last bit, so that most steps round anew.
+        Some round as before: against float64, the error of a graft onto pythia-70m is about 1.5 times that change.
+        """
+        with self.run.model.embedding.register_forward_hook(lambda _, __, x: x.nextafter(x.roll(1))):
+            difference = self.run.token_losses(self.tokens, self.coords) - self.losses
+        return 1.5 * difference.square().mean().sqrt().item()
 
 
 class Explorer:
+    """Answers the page. `listing`, `documents`, `view` and `point` each return the JSON of one route."""
+
     def __init__(self, runs: list[Run], left_out: dict[str, str]) -> None:
-        self.runs, self.left_out = runs, left_out
+        self.runs = runs
+        self.notices = [f"Left out {folder}: {why}" for folder, why in left_out.items()]
         self._text = lru_cache(maxsize=4)(self._load_text)
-        self._pass = lru_cache(maxsize=8)(self._read)
-        self._rounding = lru_cache(maxsize=8)(self._measure_rounding)
+        self._pass = lru_cache(maxsize=8)(self._run_model)
         groups = form_groups(list(runs))
         palette = Palette({group.label: group.first.description.model for group in groups})
-        self._entries: dict[Any, dict[str, Any]] = {
-            run: {
-                "id": f"{run.manifest.identity}-{run.step}",  # in a URL, which outlives this list
-                "label": f"{group.label} on {group.corpus}, seed {run.seed}, {_details(run)}",
+        self._entries: dict[Any, dict[str, Any]] = {}
+        for run in runs:
+            group = next(group for group in groups if run in group.subjects)
+            graft = run.settings.model.graft
+            base = f"grafted onto {graft.name}, " if graft else ""
+            self._entries[run] = {
+                "id": f"{run.manifest.identity}-{run.step}",  # for a URL, which outlives this list
+                "label": f"{group.label} on {group.corpus}, seed {run.seed}, {base}step {run.step:,}",
                 "shape": run.attention_shape,
                 "colour": palette[group.label]["color"],
                 "controls": [],
             }
-            for group in groups
-            for run in runs
-            if run in group.subjects
-        }
         for pair in form_pairs(groups)[0]:
-            note = f" (not matched: {', '.join(pair.mismatches)})" * bool(pair.mismatches)
-            for run, control in zip(pair.model.subjects, pair.control.subjects, strict=True):
-                entry = {"run": runs.index(control), "label": pair.control.label + note}  # type: ignore[arg-type]
-                self._entries[run]["controls"].append(entry)
+            label = pair.control.label
+            if pair.mismatches:
+                label += f" (not matched: {', '.join(pair.mismatches)})"
+            for model, control in zip(pair.model.subjects, pair.control.subjects, strict=True):
+                self._entries[model]["controls"].append({"run": list(self._entries).index(control), "label": label})
 
     def listing(self) -> dict[str, Any]:
-        notices = [f"Left out {folder}: {why}" for folder, why in self.left_out.items()]
-        return {"runs": [self._entries[run] for run in self.runs], "notices": notices, "layouts": get_args(Layout)}
+        return {"runs": list(self._entries.values()), "notices": self.notices, "layouts": get_args(Layout)}
 
     def documents(self, query: Query) -> dict[str, Any]:
-        run = self._run(query.source.run)
+        """Return a title for each text that can be chosen."""
+        run = self._run(query.source)
+        titles = []
         if run.task:
-            return {"documents": [f"size {size}, example {index}" for size, index in _EXAMPLES]}
-        if not run.corpus.has("test"):
-            return {"documents": []}
-        split = run.corpus.split("test")
-        openings = (run.decode(split.document(n, _OPENING_TOKENS).tokens.tolist()) for n in range(len(split)))
-        return {"documents": [" ".join(text.split()).rstrip("\ufffd")[:_OPENING_CHARACTERS] + "…" for text in openings]}
+            titles = [f"size {size}, example {index}" for size, index in _EXAMPLES]
+        elif run.corpus.has("test"):
+            split = run.corpus.split("test")
+            for number in range(len(split)):
+                opening = run.decode(split.document(number, _OPENING_TOKENS).tokens.tolist())
+                titles.append(" ".join(opening.split()).rstrip("\ufffd")[:_OPENING_CHARACTERS] + "…")
+        return {"documents": titles}
 
     def view(self, query: Query) -> dict[str, Any]:
         """Return the text with its boundaries, and each model's numbers that do not depend on the pointer."""
-        text, models = self._text(query.source), []
+        text = self._text(query.source)
         labels = text.paragraphs(query.edits)
-        for number, before, now in self._passes(query):
-            shown, edited = of_head(now.maps, query.head), now is not before
+        models = []
+        for number, before, after in self._passes(query):
+            shown = _of_head(after.maps, query.head)
+            is_edited = after is not before
             models.append(
                 {
                     "run": number,
-                    "losses": _numbers(now.losses),
-                    "isRight": [] if now.is_right is None else [bool(now.is_right[at - 1]) for at in text.answers],
+                    "losses": _numbers(after.losses),
+                    "isRight": [bool(after.likeliest[at - 1] == after.tokens[at]) for at in text.answers],
                     "map": _numbers(shown),
                     "grid": None if before.curves is None else _numbers(before.curves.mean(axis=-1)),
                     "gridReach": 0 if before.curves is None else before.curves.shape[-1],
-                    "lossChange": _numbers(now.losses - before.losses) if edited else None,
-                    "rounding": self._rounding(number, query.source) if edited else None,
-                    "mapChange": _numbers(shown - of_head(before.maps, query.head)) if edited else None,
-                    "effect": _effect(before, now, labels, query.edits[-1], query.head) if edited else None,
+                    "lossChange": _numbers(after.losses - before.losses) if is_edited else None,
+                    "rounding": before.rounding if is_edited else None,
+                    "mapChange": _numbers(shown - _of_head(before.maps, query.head)) if is_edited else None,
+                    "effect": _effect(before, after, labels, query) if is_edited else None,
                 }
             )
         return {
-            "tokens": self._run(query.source.run).token_texts(text.stream.tokens.tolist()),
+            "tokens": self._run(query.source).token_texts(text.stream.tokens.tolist()),
             "answers": text.answers,
             "sentences": text.stream.sentence_starts.tolist(),
             "paragraphs": text.stream.paragraph_starts.tolist(),
@@ -165,60 +217,66 @@ class Explorer:
         """Return, for each model, one token's attention, its change by the edits, and the parts of its logits."""
         if query.token >= len(self._text(query.source).stream):
             raise HropeError(f"The text has no token {query.token}.")
-        models, pointed = [], range(query.token, query.token + 1)
-        for _, before, now in self._passes(query):
-            row, change = now.log_rows(pointed, query.head)[0], None
-            if now is not before:
-                change = visible_change(row, before.log_rows(pointed, query.head)[0])[0]
-            parts = {  # a masked key has no logit
-                name: [value if math.isfinite(value) else None for value in part.tolist()]
-                for name, part in now.logit_parts(query.token, query.head).items()
-            }
-            models.append({"attention": _numbers(row.exp()), "change": _numbers(change), "parts": parts})
+        pointed = range(query.token, query.token + 1)
+        models = []
+        for _, before, after in self._passes(query):
+            row = after.log_rows(pointed, query.head)[0]
+            change = None
+            if after is not before:
+                change = _numbers(visible_change(row, before.log_rows(pointed, query.head)[0])[0])
+            parts = {}
+            for name, part in after.factors.parts(pointed).items():
+                logits = _of_head(part[:, :, 0, : pointed.stop], query.head).tolist()
+                parts[name] = [logit if math.isfinite(logit) else None for logit in logits]  # a masked key has none
+            models.append({"attention": _numbers(row.exp()), "change": change, "parts": parts})
         return {"models": models}
 
-    def _run(self, number: int) -> Run:
-        if number >= len(self.runs):
+    def _run(self, source: Source) -> Run:
+        if source.run >= len(self.runs):
             raise HropeError("There is no such run. Load the page again.")
-        return self.runs[number]
+        return self.runs[source.run]
 
-    def _passes(self, query: Query) -> list[tuple[int, PassResults, PassResults]]:
-        """Return, for the model and any control, its number and its passes before and after the edits."""
-        source, run = query.source, self._run(query.source.run)
-        if query.control not in (None, *(entry["run"] for entry in self._entries[run]["controls"])):
-            raise HropeError("That run is no control of this one. Load the page again.")
-        numbers = [number for number in (source.run, query.control) if number is not None]
-        for number, other in enumerate(self.runs):
-            if number in numbers:
-                check_head(other.attention_shape, *query.head or (None, None))
-            else:
-                other.release()
-        return [
-            (n, self._pass(n, source, ()), self._pass(n, source, query.edits if self.runs[n].sees(_AXIS) else ()))
-            for n in numbers
-        ]
+    def _passes(self, query: Query) -> Iterator[tuple[int, ForwardPass, ForwardPass]]:
+        """Yield, for the model and any control, its number and its passes before and after the edits."""
+        source = query.source
+        numbers = [source.run]
+        if query.control is not None:
+            if all(entry["run"] != query.control for entry in self._entries[self._run(source)]["controls"]):
+                raise HropeError("That run is no control of this one. Load the page again.")
+            numbers.append(query.control)
+        for number, run in enumerate(self.runs):
+            if number not in numbers:
+                run.release()
+            elif query.head:
+                check_head(run.attention_shape, *query.head)
+        for number in numbers:
+            run = self.runs[number]
+            edits = query.edits if run.sees("paragraph") else ()
+            yield number, self._pass(run, source, ()), self._pass(run, source, edits)
 
     def _load_text(self, source: Source) -> Text:
-        run = self._run(source.run)
-        longest = run.corpus.longest(SIZES[-1]) if isinstance(run, TaskRun) else run.context
-        if source.text is None and isinstance(run, TaskRun):
+        run = self._run(source)
+        if source.text is not None:
+            if not source.text.strip():
+                raise HropeError("The text is empty. Paste a few paragraphs, with a blank line between them.")
+            layout = None if run.task else source.layout or _layout_of(source.text, run.corpus.info.layout)
+            text = Text(run.read(source.text, layout), layout=layout)
+        elif isinstance(run, TaskRun):
             if source.document >= len(_EXAMPLES):
                 raise HropeError("This task has no such example. Choose one from the list.")
             size, index = _EXAMPLES[source.document]
             example = run.corpus.example(f"test/{index}", size)
             text = Text(example.stream, answers=tuple(example.answers.tolist()))
-        elif source.text is None:
+        else:
             if not run.corpus.has("test") or source.document >= len(run.corpus.split("test")):
                 raise HropeError("This run has no such held-out document. Paste a text instead.")
             split = run.corpus.split("test")
             start, stop = split.extent(source.document)
-            text = Text(split.document(source.document, run.context), stop - start > run.context)
-        elif not source.text.strip():
-            raise HropeError("The text is empty. Paste a few paragraphs, with a blank line between them.")
-        else:
-            layout = None if run.task else source.layout or _layout_of(source.text, run.corpus.info.layout)
-            text = Text(run.read(source.text, layout), layout=layout)
-        if not 2 <= (length := len(text.stream)) <= longest:
+            text = Text(split.document(source.document, run.context), is_cut=stop - start > run.context)
+
+        length = len(text.stream)
+        longest = run.corpus.longest(SIZES[-1]) if isinstance(run, TaskRun) else run.context
+        if not 2 <= length <= longest:
             advice = "Add some words." if length < 2 else f"Keep about {longest / length:.0%} of it."
             raise HropeError(f"This model reads 2 to {longest:,} tokens, and the text has {length:,}. {advice}")
         if length > run.context:
@@ -227,33 +285,44 @@ class Explorer:
                 raise HropeError(f"This model cannot read {length:,} tokens: {FAULTS[fault]}. Choose a shorter text.")
         return text
 
-    def _window(self, run: Run, source: Source, edits: tuple[int, ...]) -> Window:
-        """Return the edited text as a model is fed it. A control gets the true paragraphs too, so edits reach it."""
-        text, name = self._text(source), "text" if source.text is not None else f"test/{source.document}"
+    def _run_model(self, run: Run, source: Source, edits: Edits) -> ForwardPass:
+        """Run a model on the edited text. A control gets the true paragraphs too, so that the edits reach it."""
+        text = self._text(source)
+        name = f"test/{source.document}" if source.text is None else "text"
         window = run.window(text.stream, name, 0, len(text.stream))
-        if run.sees(_AXIS):
-            window.coords[:, run.axes.index(_AXIS)] = text.paragraphs(edits)
-        return window
-
-    def _read(self, number: int, source: Source, edits: tuple[int, ...]) -> PassResults:
-        window = self._window(run := self.runs[number], source, edits)
-        return read(run, window.tokens, window.coords, self._text(source).paragraphs(), with_curves=not edits)
-
-    def _measure_rounding(self, number: int, source: Source) -> float:
-        """Return the rounding error in a token's change of loss, as a root mean square.
-
-        It is the change in a pass whose embeddings differ only in their last bit, so that most steps round anew.
-        Some round as before: against float64, the error of a graft onto pythia-70m is about 1.5 times that change.
-        """
-        window = self._window(run := self.runs[number], source, ())
-        with run.model.get_submodule("embedding").register_forward_hook(lambda _, __, x: x.nextafter(x.roll(1))):
-            difference = run.token_losses(window.tokens, window.coords) - self._pass(number, source, ()).losses
-        return 1.5 * difference.square().mean().sqrt().item()
+        if run.sees("paragraph"):
+            window.coords[:, run.axes.index("paragraph")] = text.paragraphs(edits)
+        return ForwardPass(run, window.tokens, window.coords, text.paragraphs(), with_curves=not edits)
 
 
-def _effect(before: PassResults, now: PassResults, labels: Tensor, at: int, head: Head) -> float | None:
+def _layout_of(text: str, trained: Layout) -> Layout:
+    """Detect a pasted text's layout. The training corpus's layout wins where it is a finer one of the same kind."""
+    if trained in ("chat", "sentence_lines"):  # no text shows these layouts by itself
+        return trained
+    if is_code(text):
+        return trained if trained == "python" else "code"
+    layout = detect_layout([text], "", Notes())
+    lines = text.strip().splitlines()[:-1]
+    if layout == "lines" and sum(map(is_finished, lines)) < len(lines) / 2:
+        layout = "blank_lines"  # unlike a corpus, a pasted text may well be a single paragraph of wrapped lines
+    return trained if layout == "blank_lines" and trained == "markdown" else layout
+
+
+def _effect(before: ForwardPass, after: ForwardPass, labels: Tensor, query: Query) -> float | None:
     """Return the mean change of log attention across the place of the last edit, as `interventions` measures it."""
-    start, stop = int((labels < labels[at - 1]).sum()), int((labels <= labels[at]).sum())
-    after, original = (each.log_rows(range(at, stop), head) for each in (now, before))
-    change, visible = Site(start, at, stop).across(visible_change(after, original))
+    at = query.edits[-1]
+    start = int((labels < labels[at - 1]).sum())
+    stop = int((labels <= labels[at]).sum())
+    rows = (each.log_rows(range(at, stop), query.head) for each in (after, before))
+    change, visible = Site(start, at, stop).across(visible_change(*rows))
     return _numbers(change / visible)
+
+
+def _of_head(values: Tensor, head: Head) -> Tensor:
+    """Select one head of `values` [layers, heads, ...], or average over all heads."""
+    return values.mean(dim=(0, 1)) if head is None else values[head]
+
+
+def _numbers(values: Tensor | np.ndarray) -> Any:
+    """Convert to nested lists, or to None if any value is not finite, since JSON has no NaN."""
+    return values.tolist() if torch.as_tensor(values).isfinite().all() else None

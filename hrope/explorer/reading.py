@@ -1,2 +1,2 @@
 # FORWARD
-from hrope.explorer.views import ForwardPass as read
+from hrope.explorer.views import ForwardPass as read  # noqa: F401

@@ -1,2 +1,2 @@
 # FORWARD
-from hrope.model.transformer import Transformer as Decoder
+from hrope.model.transformer import Transformer as Decoder  # noqa: F401

@@ -132,15 +132,15 @@ class Pretrained(Subject):
     def structure_of(self, tokens: Tensor) -> TokenStream:
         return self._encoder.structure_of(tokens.tolist(), self.decode(tokens), "blank_lines")
 
-    def _inputs(self, tokens: Tensor, coords: Tensor, continues: bool = False) -> list[Tensor]:
-        """Return token ids and positions [batch, time]. Any start token comes first, unless the text `continues`."""
-        if not continues:
+    def _inputs(self, tokens: Tensor, coords: Tensor, cached: int = 0) -> list[Tensor]:
+        """Return token ids and positions [batch, time]. Any start token comes first, unless a prefix is `cached`."""
+        if not cached:
             tokens, coords = prepend_start(self.start_token, tokens, coords)
         positions = torch.atleast_2d(coords[..., TOKEN_COLUMN]).to(self.device) + self._start_length
         return torch.broadcast_tensors(tokens.to(self.device), positions)
 
     @torch.no_grad()
-    def _residual_stream(self, tokens: Tensor, positions: Tensor, cache: KVCache, cached: int = 0) -> Iterator[Tensor]:
+    def _residual_stream(self, tokens: Tensor, coords: Tensor, cache: KVCache, cached: int = 0) -> Iterator[Tensor]:
         """Yield the embeddings and then each layer's output. `cache` has the `cached` tokens before these.
 
         We call the layers ourselves. transformers would keep the attention weights of every layer, which may have
@@ -151,6 +151,7 @@ class Pretrained(Subject):
             logits, values = cache.update(number, cached, logits._replace(bias=mask), values)
             return fused_attention(logits.queries, logits.keys, values, mask, 1)
 
+        tokens, positions = self._inputs(tokens, coords, cached)
         base = self.model.base_model
         x = base.get_input_embeddings()(tokens)
         if self.traits.is_additive:
@@ -176,7 +177,7 @@ class Pretrained(Subject):
 
     def _logits_by_layer(self, tokens: Tensor, coords: Tensor) -> Iterator[Logits]:
         cache = KVCache(keeps_keys=False, keeps_logits=True)
-        for _ in islice(self._residual_stream(*self._inputs(tokens, coords), cache), 1, None):
+        for _ in islice(self._residual_stream(tokens, coords, cache), 1, None):
             yield cache.logits.pop()
 
     def log_attention_by_layer(
@@ -205,12 +206,8 @@ class Pretrained(Subject):
         cache = KVCache()
         cached = self._start_length + len(prefix_tokens)
         if cached:
-            list(self._residual_stream(*self._inputs(prefix_tokens, prefix_coords), cache))
-
-        def continuation(tokens: Tensor, coords: Tensor) -> Iterator[Tensor]:
-            return self._residual_stream(*self._inputs(tokens, coords, continues=True), cache.of_window(0), cached)
-
-        return continuation
+            list(self._residual_stream(prefix_tokens, prefix_coords, cache))
+        return partial(self._residual_stream, cache=cache.of_window(0), cached=cached)
 
 
 def load_pretrained(name: str, device: str = "cpu") -> Pretrained:

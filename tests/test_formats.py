@@ -12,7 +12,7 @@ import hrope
 from data_modules.build.cache import cached_stores
 from helpers import ROOT, as_text, made_up_documents, manifest, metrics, weights, write_lines
 from hrope.config import TrainSettings
-from hrope.runs.manifest import read_manifest
+from hrope.runs.folder import read_manifest
 from hrope.training.job import train
 
 VERSIONS = sorted((ROOT / "tests/formats").iterdir())

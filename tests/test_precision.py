@@ -54,7 +54,7 @@ def test_a_run_that_moves_to_another_cpu_resumes_to_the_same_bits(
     assert train_here(callbacks(stop_at(2))).status == "interrupted"
     cpu_with(not began_native)
     with pytest.MonkeyPatch.context() as patch:  # the run's own checkpoint decides, whatever lies beside it
-        patch.setattr("hrope.training.precision._precision_of_study", lambda _: None)
+        patch.setattr("hrope.training.hardware._precision_of_study", lambda _: None)
         resumed = Path(train_here(callbacks(stop_at(2))).detail)
     assert manifest(resumed)["precision"] == (HALF if began_native else FULL) and "is faster on" in messages.text
     torch.testing.assert_close(weights(resumed), weights(whole), atol=0, rtol=0)

@@ -10,7 +10,8 @@ import hrope
 from helpers import analyze, callbacks, manifest, metrics, settings_of, stop_at, weights
 from hrope.model.kernels import squared_relu
 from hrope.model.transformer import Transformer
-from hrope.training import muon, recorder
+from hrope.training import optimizer as muon
+from hrope.training import recorder
 from hrope.training.job import train
 from hrope.training.optimizer import build_optimizer, learning_rate
 
@@ -92,9 +93,9 @@ def test_another_optimiser_is_refused_beside_muon():
 
 @pytest.mark.parametrize(("seconds", "saves"), [(0, [1, 2, 4, 6]), (300, [6])])
 def test_without_a_number_of_steps_the_clock_decides_when_to_save(tiny, tmp_path, monkeypatch, seconds, saves):
-    steps, publish = [], recorder.RunFiles.publish
+    steps, publish = [], recorder.Recorder.publish
     monkeypatch.setattr(recorder, "_SECONDS_BETWEEN_SAVES", seconds)
-    monkeypatch.setattr(recorder.RunFiles, "publish", lambda self, *a: steps.append(a[0].step) or publish(self, *a))
+    monkeypatch.setattr(recorder.Recorder, "publish", lambda self, *a: steps.append(a[0].step) or publish(self, *a))
     options = "steps=6", "log_every=2", "validate_every=2", "checkpoint_every=null", f"run_root={tmp_path}"
     folder = Path(train(settings_of(*tiny, *options)).detail)
     assert steps == saves and manifest(folder)["status"] == "finished"

@@ -26,9 +26,9 @@ from helpers import (
     write_lines,
 )
 from hrope.model.transformer import Transformer
-from hrope.runs.discovery import find_runs
+from hrope.runs.folder import Inputs
 from hrope.runs.identity import identity
-from hrope.runs.manifest import Inputs
+from hrope.runs.run import find_runs
 from hrope.training.job import train
 from hrope.training.plan import plan_job
 
@@ -166,15 +166,15 @@ def test_a_finished_run_is_skipped_and_two_processes_never_share_one(cli, tiny, 
 
 
 def without_patience():
-    import hrope.training.job
+    import hrope.runs.folder
 
-    hrope.training.job._LOCK_SECONDS = 0.1
+    hrope.runs.folder._LOCK_SECONDS = 0.1
 
 
 def stop_at_step_two(tiny, tmp_path, monkeypatch):
     settings = settings_of(*tiny, f"run_root={tmp_path}/runs")
     with monkeypatch.context() as patch:
-        patch.setattr("hrope.training.progress.ProgressDisplay.advance", lambda *_: signal.raise_signal(signal.SIGTERM))
+        patch.setattr("hrope.training.loggers.ProgressDisplay.show", lambda *_: signal.raise_signal(signal.SIGTERM))
         assert train(settings).exit_code == 143
     return settings, plan_job(settings).folder
 

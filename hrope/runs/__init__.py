@@ -1,1 +1,1 @@
-"""The run folder: its identity, manifest and weights, and finding runs."""
+"""Run folders: how a run is named, what its folder holds, and how runs are listed and opened."""

@@ -1,134 +1,78 @@
-"""What sets a run apart from others: its identity and folder, and the names and description made from them.
+"""A run's identity, and the names and the description that set it apart from other runs.
 
-All follow from the settings that affect its result, and from nothing else.
+All of these follow from the settings that affect the run's result, and from nothing else.
 """
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from data_modules.settings import OPERATIONAL
 from hrope.config import Description, TrainSettings
-from hrope.core.files import file_digest, safe_name
+from hrope.core.files import safe_name
 from hrope.core.plugins import plugins_in
 from hrope.core.seeds import digest
-from hrope.runs.manifest import Inputs, Manifest, read_manifest
+from hrope.runs.differences import flatten, in_short
+from hrope.runs.folder import Inputs, Manifest
 
-RESULT_SETTINGS = {
-    "model",
-    "optim",
-    "seed",
-    "steps",
-    "batch_size",
-    "validate_every",
-    "validation_windows",
-    "tag",
-}
-_LONGEST_GROUP = 128  # wandb's limit
+RESULT_SETTINGS = {"model", "optim", "seed", "steps", "batch_size", "validate_every", "validation_windows", "tag"}
 _OBVIOUS_PREFIX = r"^(model\.axes|model|trainer)\."
 
 
-def weights_file(folder: Path, checkpoint: str | int) -> Path:
-    if checkpoint in ("last", "best"):
-        return folder / f"{checkpoint}.safetensors"
-    return folder / "snapshots" / f"step-{checkpoint}.safetensors"
+def identity(settings: TrainSettings, inputs: Inputs, without: Iterable[str] = ()) -> str:
+    """Hash all that affects a run's result, except the settings named in `without`.
 
-
-def folder_of_weights(file: Path) -> Path:
-    """The run folder in which a weights file would lie."""
-    return file.parents[1] if file.parent.name == "snapshots" else file.parent
-
-
-def initial_weights_file(init_from: str) -> Path:
-    """`init_from` is a run folder, meaning its last weights, or a weights file."""
-    path = Path(init_from).expanduser()
-    if path.is_file():
-        return path
-    read_manifest(path)
-    return weights_file(path, "last")
-
-
-def inputs_of(settings: TrainSettings, corpus_fingerprint: str) -> Inputs:
-    return Inputs(
-        corpus_fingerprint=corpus_fingerprint,
-        code={plugin.target: plugin.source_digest() for plugin in settings.outside_code},
-        initial_weights=settings.init_from and file_digest(initial_weights_file(settings.init_from))[:16],
-    )
-
-
-def identity(settings: TrainSettings, inputs: Inputs, without: tuple[str, ...] = ()) -> str:
-    chosen: dict[str, Any] = settings.model_dump(
+    Defaults are left out, so that a setting which is added later changes no identity.
+    """
+    chosen = settings.model_dump(
         mode="json",
-        include=RESULT_SETTINGS - set(without),
-        exclude={"model": {"controls": True, "graft": {"source", "shape"}}},  # its revision stands for those
+        include=RESULT_SETTINGS.difference(without),
+        exclude={"model": {"controls": True, "graft": {"source", "shape"}}},  # a graft's revision stands for both
         exclude_defaults=True,
     )
-    if (precision := settings.trainer.get("precision", "auto")) != "auto":
+    precision = settings.trainer.get("precision", "auto")
+    if precision != "auto":
         chosen["precision"] = precision
-    if callbacks := settings.active_callbacks:
-        chosen["callbacks"] = callbacks
+    if settings.active_callbacks:
+        chosen["callbacks"] = settings.active_callbacks
     chosen |= inputs.model_dump(include=set(Inputs.model_fields), exclude_defaults=True)
     return digest({key: value for key, value in chosen.items() if value != {}})[:10]
 
 
 def name_parts(settings: TrainSettings) -> list[str]:
-    """The model, corpus and scale, then any base model or encoding, any recipe but the standard one, and any tag."""
-    recipe = settings.recipe_name if settings.recipe_name != "standard" else None
+    """Return the model, corpus and scale, then any base model, encoding, recipe other than the standard, and tag."""
     model = settings.model
-    is_unnamed = (
-        model.encoding and model.encoding.name.replace("_", "").lower() not in model.title.replace("_", "").lower()
-    )
-    encoding = model.encoding if is_unnamed else None  # the title already names it otherwise
-    further = *(part.name for part in (model.graft, encoding) if part), recipe, settings.tag
-    return list(filter(None, (model.title, settings.corpus.name, settings.scale_name, *further)))
+    parts = [model.title, settings.corpus.name, settings.scale_name]
+    if model.graft:
+        parts.append(model.graft.name)
+    if model.encoding and model.encoding.name.replace("_", "").lower() not in model.title.replace("_", "").lower():
+        parts.append(model.encoding.name)
+    if settings.recipe_name != "standard":
+        parts.append(settings.recipe_name)
+    return [part for part in (*parts, settings.tag) if part]
 
 
 def readable_name(settings: TrainSettings, *more: str) -> str:
+    """Join the `name_parts` and any `more` into the name of a folder."""
     parts = [*name_parts(settings), *more]
-    # A file's name may have 255 bytes, and a character takes up to four.
-    return "-".join(
-        safe_name(part).encode()[: min(48, 240 // len(parts) - 1)].decode(errors="ignore") for part in parts
-    )
+    most_bytes = min(48, 240 // len(parts) - 1)  # a file's name may have 255 bytes, and a character takes up to four
+    return "-".join(safe_name(part).encode()[:most_bytes].decode(errors="ignore") for part in parts)
 
 
 def run_folder(settings: TrainSettings, key: str) -> Path:
-    """The folder that already has the identity `key`, whatever it is called, or else a new name."""
+    """Return the folder whose name ends in the identity `key`, or else a new name."""
     root = Path(settings.run_root).expanduser()
-    existing = sorted(path for path in root.glob(f"*-{key}") if path.is_dir())
-    return existing[0] if existing else root / readable_name(settings, f"seed{settings.seed}", key)
-
-
-def group_name(settings: TrainSettings, inputs: Inputs) -> str:
-    """The name that runs share if they differ in their seed alone. The hash tells apart what the words do not."""
-    words = "-".join(filter(None, (readable_name(settings), settings.variant)))
-    return f"{words[: _LONGEST_GROUP - 7]}-{identity(settings, inputs, without=('seed',))[:6]}"
-
-
-def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in nested.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-    return flat
-
-
-def in_short(value: Any) -> str:
-    """A setting as it stands in a name. A table with a `_target_` reads like a call: EarlyStopping(patience=2)."""
-    if isinstance(value, dict):
-        arguments = (f"{key}={in_short(part)}" for key, part in sorted(value.items()) if key != "_target_")
-        return f"{value.get('_target_', '').rpartition('.')[2]}({','.join(arguments)})"
-    if isinstance(value, list):
-        return f"[{','.join(map(in_short, value))}]"
-    return f"{value:.12g}" if isinstance(value, float) else "null" if value is None else str(value)
+    new = root / readable_name(settings, f"seed{settings.seed}", key)
+    return min(filter(Path.is_dir, root.glob(f"*-{key}")), default=new)
 
 
 def name_variant(settings: TrainSettings, keys: Iterable[str]) -> str:
-    """The overridden `keys` that shape the result, with their values, as in "indexing=global,optim.lr=0.001".
+    """Spell the overridden `keys` that affect the result, as in "indexing=global,optim.lr=0.001".
 
-    The model, corpus, scale, recipe, tag and seed are left out: a run's name has them anyway.
+    The model, corpus, scale, recipe, tag and seed are left out, because a run's name has them anyway.
     """
-    shaping = settings.model_dump(mode="json", include=RESULT_SETTINGS - {"seed", "tag"} | {"corpus"})
-    values = flatten(shaping | {"trainer": {"precision": settings.trainer.get("precision")}})
+    values = flatten(settings.model_dump(mode="json", include=RESULT_SETTINGS - {"seed", "tag"} | {"corpus"}))
+    values["trainer.precision"] = settings.trainer.get("precision")
     values["init_from"] = settings.init_from and Path(settings.init_from).name
     keys = set(keys) - {"model.name", "model.controls", *(f"corpus.{key}" for key in OPERATIONAL)}
     words = [
@@ -140,38 +84,48 @@ def name_variant(settings: TrainSettings, keys: Iterable[str]) -> str:
 
 
 def describe(manifest: Manifest) -> Description:
+    """Describe a run by the settings that act on its result. Runs with equal settings are seeds of one model."""
     config = manifest.config
-    chosen = config.model_dump(mode="json", include=RESULT_SETTINGS - {"seed"}, exclude={"model": {"controls", "name"}})
-    chosen |= {"precision": manifest.precision, "init_from": manifest.initial_weights}
-    if config.task:  # its context follows from its examples
-        del chosen["model"]["context"]
-    if graft := config.model.graft:
-        chosen["model"]["graft"] = graft.model_dump(exclude={"source", "shape"}) | {"name": graft.name}
-    if encoding := config.model.encoding:
-        source = {"source": manifest.code[encoding.target][:8]} if config.model.outside_encoding else {}
-        chosen["model"]["encoding"] = {"class": encoding.name, **(encoding.model_extra or {}), **source}
-        del chosen["model"]["scheme"]
-    if config.model.axes["token"].rule == "continued":
-        chosen["model"]["axes"]["token"]["rule"] = "real"
-    elif (config.model.axes["token"].rule, config.model.indexing, config.task) == ("real", "global", None):
-        chosen["model"]["packing"] = "restarted"  # the token index, at each document of a training window
-    for name, axis in config.model.axes.items():
-        if config.model.encoding or config.model.scheme != "rotary":  # then an axis's rotary settings do not act
-            chosen["model"]["axes"][name] = {"rule": chosen["model"]["axes"][name]["rule"]}
+    model = config.model
+    sources = {target: code[:8] for target, code in manifest.code.items()}
+    shown = config.model_dump(mode="json", include=RESULT_SETTINGS - {"seed"}, exclude={"model": {"controls", "name"}})
+    shown |= {"precision": manifest.precision, "init_from": manifest.initial_weights}
+
+    shown_model = shown["model"]
+    if config.task:  # the context follows from the task's examples
+        del shown_model["context"]
+    if model.graft:
+        shown_model["graft"] = model.graft.model_dump(exclude={"source", "shape"}) | {"name": model.graft.name}
+    if model.encoding:
+        shown_model["encoding"] = {"class": model.encoding.name, **(model.encoding.model_extra or {})}
+        del shown_model["scheme"]
+        if model.outside_encoding:
+            shown_model["encoding"]["source"] = sources[model.encoding.target]
+
+    shown_axes = shown_model["axes"]
+    token_rule = model.axes["token"].rule
+    if token_rule == "continued":
+        shown_axes["token"]["rule"] = "real"
+    elif token_rule == "real" and model.indexing == "global" and not config.task:
+        shown_model["packing"] = "restarted"  # the token index restarts at each document of a training window
+    for name, axis in model.axes.items():
+        if model.encoding or model.scheme != "rotary":  # then the axis's rotary settings do not act
+            shown_axes[name] = {"rule": shown_axes[name]["rule"]}
         if not isinstance(axis.rule, str):
-            chosen["model"]["axes"][name]["rule"]["source"] = manifest.code[axis.rule.target][:8]
-    if config.optim.target in manifest.code:
-        chosen["optim"]["source"] = manifest.code[config.optim.target][:8]
+            shown_axes[name]["rule"]["source"] = sources[axis.rule.target]
+
+    if config.optim.target in sources:
+        shown["optim"]["source"] = sources[config.optim.target]
     if callbacks := config.active_callbacks:
-        sources = [manifest.code[p.target][:8] for p in plugins_in(callbacks) if p.target in manifest.code]
-        chosen["callbacks"] = " ".join([*map(in_short, callbacks), *sources])
+        versions = [sources[plugin.target] for plugin in plugins_in(callbacks) if plugin.target in sources]
+        shown["callbacks"] = " ".join([*map(in_short, callbacks), *versions])
     return Description(
-        config.model.title,
+        model.title,
         config.scale_name,
-        config.model.controls,
-        flatten(chosen),
+        model.controls,
+        flatten(shown),
         config.corpus.name,
         manifest.corpus_fingerprint,
         config.recipe_name,
-        config.model.name,
+        model.name,
     )

@@ -1,25 +1,26 @@
-"""Find the run folders below some folders, and say what state each is in. None of this needs torch."""
+"""Many run folders at once: find them, say what state each is in, and free their space. No torch is imported."""
 
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 from data_modules.settings import OPERATIONAL, SPLITS
-from data_modules.store import Store
-from data_modules.tasks.examples import read_examples
+from data_modules.store import INFO_FILE, Store
 from hrope.core.errors import HropeError
+from hrope.core.files import PARTIAL_SUFFIX, file_digest, has_checksum
 from hrope.core.walk import expand, walk
-from hrope.runs.differences import PRESETS, partition, varying
-from hrope.runs.identity import describe, flatten, weights_file
-from hrope.runs.integrity import check_weights, weights_metadata
-from hrope.runs.manifest import CORPUS_FOLDER, LOCK_FILE, MANIFEST_FILE, METRICS_FILE, Manifest, read_manifest
-from hrope.runs.storage import files_below
+from hrope.runs.differences import PRESETS, flatten, partition, varying
+from hrope.runs.folder import CORPUS_FOLDER, METRICS_FILE, Manifest, RunFolder, weights_metadata
+from hrope.runs.identity import describe
 
 VERIFIED_BYTES = 32 * 10**6  # hashing more than this for each run would make a listing slow
-NAMED = "model", "corpus", "scale", "recipe", "seed"
-# By how a setting's key begins, the names that give it its value.
+NAMED = "model", "corpus", "scale", "recipe", "seed"  # what the name of a run's folder says
+# For each of those names, the settings that come with it, by how their keys begin.
 _GIVEN_BY = {
     "model": PRESETS["encoding"],
     "recipe": PRESETS["recipe"],
@@ -34,10 +35,10 @@ class Listed:
 
     folder: Path
     manifest: Manifest | None = None
-    status: str = "damaged"  # or a manifest's, or diverged, or killed
+    status: str = "damaged"  # or a `RunFolder.status`
     note: str = ""
-    verified: bool = False  # whether its files were compared with their checksums
-    differences: dict[str, Any] = field(default_factory=dict)  # the settings that set it apart, beyond `names`
+    verified: bool = False  # whether the files were compared with their checksums
+    differences: dict[str, Any] = field(default_factory=dict)  # the settings that set the run apart, beyond `names`
 
     @property
     def names(self) -> dict[str, Any]:
@@ -49,28 +50,33 @@ class Listed:
 
 
 def run_folders(places: Sequence[str]) -> list[Path]:
-    """Every folder that looks like a run's, once."""
-    return list({folder.resolve(): folder for place in places for folder in sorted(_folders(place))}.values())
+    """Return each folder at or below these places that looks like a run's, once.
 
-
-def _folders(place: str) -> Iterator[Path]:
-    """The search goes on below each run, so that a stray file hides nothing."""
-    roots = expand(place)
-    if not roots:
-        raise HropeError(f"runs={place} does not exist. Name a run folder, or a folder that holds some.")
-    for folder, subfolders, files in walk(*roots):
-        if {MANIFEST_FILE, "last.safetensors"} & set(files) or (METRICS_FILE in files and CORPUS_FOLDER in subfolders):
-            yield folder
+    The search goes on below such a folder, so that a stray file hides no run.
+    """
+    found = {}
+    for place in places:
+        roots = expand(place)
+        if not roots:
+            raise HropeError(f"runs={place} does not exist. Name a run folder, or a folder that holds some.")
+        for folder, subfolders, files in sorted(walk(*roots)):
+            if (
+                "run.json" in files
+                or "last.safetensors" in files
+                or (METRICS_FILE in files and CORPUS_FOLDER in subfolders)
+            ):
+                found[folder.resolve()] = folder
+    return list(found.values())
 
 
 def list_runs(places: Sequence[str], verify: bool = False) -> list[Listed]:
-    """`verify` checks the checksums of large runs too."""
-    runs = [_inspect(folder, verify) for folder in run_folders(places)]
+    """Inspect the runs at or below these places. With `verify`, the checksums of large runs are checked too."""
+    runs = [_inspect(RunFolder(folder), verify) for folder in run_folders(places)]
     tables = [(run, _settings_of(run.manifest)) for run in runs if run.manifest]
     # Two scales differ in their width, so the width is shown only where it varies within one scale.
     for key in varying([table for _, table in tables]):
         givers = [name for name, starts in _GIVEN_BY.items() if key.startswith(starts)]
-        for peers in partition(tables, lambda each: tuple(each[0].names[name] for name in givers)):  # noqa: B023
+        for peers in partition(tables, lambda pair: tuple(pair[0].names[name] for name in givers)):  # noqa: B023
             if varying([{key: table.get(key)} for _, table in peers]):
                 for run, table in peers:
                     run.differences[key] = table.get(key)
@@ -79,49 +85,107 @@ def list_runs(places: Sequence[str], verify: bool = False) -> list[Listed]:
 
 def _settings_of(manifest: Manifest) -> dict[str, Any]:
     corpus = manifest.config.corpus.model_dump(mode="json", exclude=OPERATIONAL)
-    return describe(manifest).settings | flatten({"corpus": corpus | {"content": manifest.corpus_fingerprint[:6]}})
+    corpus["content"] = manifest.corpus_fingerprint[:6]
+    return describe(manifest).settings | flatten(corpus, "corpus.")
 
 
-def _inspect(folder: Path, verify: bool) -> Listed:
-    run = Listed(folder)
+def _inspect(files: RunFolder, verify: bool) -> Listed:
+    """A finished run counts as damaged if a file is missing, has the wrong size, or fails a checksum that is tried."""
+    run = Listed(files.path)
     try:
-        run.manifest = manifest = read_manifest(folder)
+        run.manifest = manifest = files.read_manifest()
         if manifest.status == "finished":
-            size = sum(stat.st_size for _, stat in files_below(folder))
-            run.verified = verify or size < VERIFIED_BYTES
-            _check_files(folder, manifest, run.verified)
-        killed = manifest.status == "running" and not _is_locked(folder)
-        run.status = "diverged" if manifest.has_diverged else "killed" if killed else manifest.status
+            run.verified = verify or sum(stat.st_size for _, stat in files_below(files.path)) < VERIFIED_BYTES
+            for path in {files.weights_file(), *files.weights_files()}:
+                if "sha256" in weights_metadata(path) and run.verified:
+                    files.check_weights(path)
+            store = files.open_corpus(manifest)
+            for split in filter(store.has, SPLITS[1:]):
+                store.split(split)
+            if run.verified:
+                store.checked(SPLITS[1:])
+        run.status = files.status(manifest)
         run.note = manifest.error or ""
     except (HropeError, OSError) as error:
         run.note = str(error)
     return run
 
 
-def _check_files(folder: Path, manifest: Manifest, verify: bool) -> None:
-    """Raise a HropeError if a file is missing or of the wrong size, or with `verify` if its checksum is wrong."""
-    for path in {weights_file(folder, "last"), *folder.glob("best.safetensors"), *folder.glob("snapshots/step-*")}:
-        if "sha256" in weights_metadata(path) and verify:
-            check_weights(path)
-    if manifest.config.task:
-        read_examples(manifest.config.task, folder, manifest.corpus_fingerprint)
-        return
-    store = Store(folder / CORPUS_FOLDER)
-    if store.info.fingerprint != manifest.corpus_fingerprint:
-        raise HropeError(f"{store.folder} is not the corpus that this run was trained on.")
-    for split in filter(store.has, SPLITS[1:]):
-        store.split(split)
-    if verify:
-        store.checked(SPLITS[1:])
+def files_below(folder: Path) -> Iterator[tuple[Path, os.stat_result]]:
+    """Yield every file with its `stat`, without following a symbolic link."""
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            path = Path(parent, name)
+            with suppress(OSError):  # a job may be replacing the file
+                yield path, path.lstat()
 
 
-def _is_locked(folder: Path) -> bool:
-    """Whether a job holds the folder's lock. Unlike `FileLock`, this writes nothing."""
-    import fcntl  # here, since Windows lacks it and every evaluation imports this module
+def peers_by_run(folders: Iterable[Path]) -> dict[Path, list[Path]]:
+    """For each run on text, list the runs among `folders` that have a copy of the same store, the oldest first."""
+    dated = []
+    for folder in folders:
+        with suppress(OSError):
+            info = folder / CORPUS_FOLDER / INFO_FILE
+            dated.append((info.stat().st_mtime_ns, folder, file_digest(info)))
+    peers: dict[str, list[Path]] = {}
+    for _, folder, store in sorted(dated):
+        peers.setdefault(store, []).append(folder)
+    return {folder: peers[store] for _, folder, store in dated}
 
-    with suppress(FileNotFoundError), (folder / LOCK_FILE).open("rb") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except OSError:
-            return True
+
+def share_held_out(folder: Path, peers: list[Path]) -> int:
+    """Replace a run's held-out files by hard links to the same bytes in an older peer. Return the bytes freed.
+
+    Only files with a checksum are shared, so that each run notices if a peer's file is written to.
+    """
+    freed = 0
+    corpus = folder / CORPUS_FOLDER
+    with suppress(HropeError):  # a run that cannot share keeps its own copy
+        checksums = Store(corpus).info.checksums
+        for path, stat in files_below(folder):  # not from `corpus`, which may be a link out of the run
+            checksum = checksums.get(os.path.relpath(path, corpus))
+            originals = (peer.resolve() / path.relative_to(folder) for peer in peers)
+            if checksum and _link(path, checksum, originals) and stat.st_nlink == 1:
+                freed += stat.st_size
+    return freed
+
+
+def _link(path: Path, checksum: str, originals: Iterable[Path]) -> bool:
+    """Link `path` to the first whole file among `originals` that comes before `path` itself, if there is one."""
+    link = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
+    for original in originals:
+        with suppress(OSError):  # the peer may be gone, another user's, or on another file system
+            if original.samefile(path):
+                break
+            if original == original.resolve() and has_checksum(original, checksum) and has_checksum(path, checksum):
+                link.hardlink_to(original)
+                link.replace(path)
+                return True
     return False
+
+
+def clean(folder: Path, peers: list[Path]) -> tuple[dict[str, int], str]:
+    """Free what a finished run does not need. Return the bytes that each thing freed, and why any was kept."""
+    files = RunFolder(folder)
+    checkpoint = files.resume_file
+    freed = {}
+    try:
+        with FileLock(files.lock_file, timeout=0):
+            manifest = files.read_manifest()
+            last = weights_metadata(files.weights_file())
+            if manifest.status != "finished" or int(last["step"]) != manifest.step:
+                return {}, "Its last weights are not those of a finished run."
+            if shared := share_held_out(folder, peers):
+                freed["its own copy of the held-out text"] = shared
+            if checkpoint.is_file() and not checkpoint.is_symlink():
+                if "sha256" not in last:
+                    return freed, "Its weights have no checksum, so only resume.pt can show that they are whole."
+                files.check_weights(files.weights_file())  # damaged weights are restored from the checkpoint
+                stat = checkpoint.stat()
+                checkpoint.unlink()
+                freed[checkpoint.name] = stat.st_size if stat.st_nlink == 1 else 0
+    except Timeout:
+        return freed, "A training command is using it."
+    except (HropeError, OSError) as error:
+        return freed, str(error)
+    return freed, ""

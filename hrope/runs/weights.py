@@ -1,5 +1,6 @@
-"""Save and load a model's weights, as safetensors files that know their step and their run."""
+"""Save and load a model's weights, with a sample of the model's output that shows whether later code agrees."""
 
+import hashlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,16 +8,17 @@ from pathlib import Path
 import numpy as np
 import safetensors.torch
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hrope.core.errors import HropeError
 from hrope.core.files import atomic_write
 from hrope.model.capture import log_attention_by_layer
 from hrope.model.decoder import Decoder
-from hrope.runs.integrity import BLANK_CHECKSUM, check_weights, weights_metadata, with_checksum
+from hrope.runs.folder import BLANK_CHECKSUM, RunFolder
 
 _SAMPLE_LENGTH = 64
-_TOLERANCE, _LOOSE_TOLERANCE = 0.001, 0.01  # relative. The latter leaves room for TF32, and for a graft's rounding
+_TOLERANCE = 0.001  # of the sample, relative to its norm
+_LOOSE_TOLERANCE = 0.01  # leaves room for TF32, and for a graft's rounding
 CHANGED_MODEL_ADVICE = (
     "Only a model's parameters and persistent buffers are saved: not hooks, replaced layers, patched code or edited "
     "batches. Make that change through the model's settings, an encoding or a label rule."
@@ -26,47 +28,63 @@ CHANGED_MODEL_ADVICE = (
 def save_weights(
     weights: dict[str, Tensor], path: Path, step: int, run: str | None = None, sample: Sequence[float] = ()
 ) -> None:
-    """`run` is the run's identity, and `sample` the `sample_output` of the model that had these weights."""
+    """Write a safetensors file whose header holds the SHA-256 of the whole file.
+
+    `run` is the run's identity, and `sample` is the `sample_output` of the model with these weights.
+    """
     tensors = {name: tensor.cpu().contiguous() for name, tensor in weights.items()}
-    metadata = {"step": str(step), "sha256": BLANK_CHECKSUM, "run": run, "sample": sample and json.dumps(sample)}
-    content = safetensors.torch.save(tensors, metadata={key: str(value) for key, value in metadata.items() if value})
+    metadata = {"step": str(step), "sha256": BLANK_CHECKSUM}
+    if run:
+        metadata["run"] = run
+    if sample:
+        metadata["sample"] = json.dumps(sample)
+    content = safetensors.torch.save(tensors, metadata)
     with atomic_write(path) as file:
-        file.write(with_checksum(content))
+        file.write(content.replace(BLANK_CHECKSUM.encode(), hashlib.sha256(content).hexdigest().encode(), 1))
 
 
-def weights_step(path: Path) -> int:
-    """The step at which the weights were saved."""
-    return int(weights_metadata(path)["step"])
+def read_weights(path: Path) -> tuple[dict[str, Tensor], list[float]]:
+    """Return the tensors of a whole weights file, and its sample, which may be empty."""
+    metadata = RunFolder.holding(path).check_weights(path)
+    return safetensors.torch.load_file(path), json.loads(metadata.get("sample", "[]"))
 
 
-def read_weights(path: Path) -> dict[str, Tensor]:
-    check_weights(path)
-    return safetensors.torch.load_file(path)
-
-
-def load_weights(model: nn.Module, tensors: dict[str, Tensor], origin: Path) -> None:
+def load_weights(
+    model: Decoder, tensors: dict[str, Tensor], origin: Path, sample: Sequence[float] = (), is_exact: bool = False
+) -> None:
+    """Load the weights from the file `origin`, and refuse a model that does not give their `sample` again."""
     try:
-        model.load_state_dict(tensors, strict=True)
+        model.load_state_dict(tensors)
     except RuntimeError as error:
         cause = " ".join(str(error).split())[:300]
         raise HropeError(
             f"The weights in {origin} do not fit this model ({cause}). They need the same layers, width, "
             "vocabulary and position encoding."
         ) from error
+    if not sample:
+        return
+    parts = _sample_parts(model)
+    tolerance = _TOLERANCE if is_exact else _LOOSE_TOLERANCE
+    for found, recorded in zip(parts, torch.tensor(sample).tensor_split([len(parts[0])]), strict=True):
+        # A sample of format 3 has only the first part.
+        if len(recorded) and (found - recorded).norm() > tolerance * recorded.norm():
+            raise HropeError(
+                f"With the weights in {origin}, the model does not give the outputs that it gave in training. If the "
+                "code of hrope or of a library has changed since, restore it, or train a new run with tag=<name>. "
+                + CHANGED_MODEL_ADVICE
+            )
 
 
-def _sample_input(model: Decoder, length: int) -> tuple[Tensor, Tensor]:
-    position = torch.arange(length, device=model.head.device)
-    coarse = position * _SAMPLE_LENGTH // max(length, _SAMPLE_LENGTH)  # so that a long window has no more segments
-    columns = {"token": position, "sentence": coarse // 4}
-    coords = torch.stack([columns.get(axis, coarse // 16) for axis in model.settings.axes], dim=-1)
-    return (position * 31 % model.vocab_size)[None], coords[None]
+def sample_output(model: Decoder) -> list[float]:
+    """Return what a model computes for a fixed input."""
+    return torch.cat(_sample_parts(model)).tolist()
 
 
 @torch.no_grad()
 def _sample_parts(model: Decoder) -> tuple[Tensor, Tensor]:
-    """Some final hidden states for a short window, and each layer's log attention from the end of a whole one."""
-    modes, context = {module: module.training for module in model.modules()}, model.settings.context
+    """Return some final hidden states of a short window, and some log attention of a whole window's last token."""
+    modes = {module: module.training for module in model.modules()}
+    context = model.settings.context
     model.eval()
     hidden = model.hidden(*_sample_input(model, min(_SAMPLE_LENGTH, context)))[0, -4:, :16]
     keys = context - np.geomspace(1, context, 16).round().astype(int)
@@ -77,27 +95,10 @@ def _sample_parts(model: Decoder) -> tuple[Tensor, Tensor]:
     return hidden.flatten(), attention
 
 
-def sample_output(model: Decoder) -> list[float]:
-    """What a model computes for a fixed input. It shows whether other code computes the same."""
-    return torch.cat(_sample_parts(model)).tolist()
-
-
-def check_sample(model: Decoder, sample: Sequence[float], origin: Path, is_exact: bool) -> None:
-    """Refuse a model that does not compute what the trained one did. Format 3 has only the hidden states."""
-    parts, tolerance = _sample_parts(model), _TOLERANCE if is_exact else _LOOSE_TOLERANCE
-    recorded = torch.tensor(sample).tensor_split([len(parts[0])])
-    if any(
-        len(then) and (now - then).norm() > tolerance * then.norm() for now, then in zip(parts, recorded, strict=True)
-    ):
-        raise HropeError(
-            f"With the weights in {origin}, the model does not give the outputs that it gave in training. If the code "
-            "of hrope or of a library has changed since, restore it, or train a new run with tag=<name>. "
-            + CHANGED_MODEL_ADVICE
-        )
-
-
-def load_trained(model: Decoder, path: Path, trained_on: str) -> None:
-    """Load a run's own weights into `model`, and check its outputs. `trained_on` is the name of a device."""
-    load_weights(model, read_weights(path), path)
-    if recorded := weights_metadata(path).get("sample"):
-        check_sample(model, json.loads(recorded), path, is_exact=trained_on == "cpu" and not model.settings.graft)
+def _sample_input(model: Decoder, length: int) -> tuple[Tensor, Tensor]:
+    """Return made-up tokens [1, length] and their coordinates [1, length, axes]."""
+    position = torch.arange(length, device=model.head.device)
+    coarse = position * _SAMPLE_LENGTH // max(length, _SAMPLE_LENGTH)  # so that a long window has no more segments
+    columns = {"token": position, "sentence": coarse // 4}
+    coords = torch.stack([columns.get(axis, coarse // 16) for axis in model.settings.axes], dim=-1)
+    return (position * 31 % model.vocab_size)[None], coords[None]

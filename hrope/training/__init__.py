@@ -1,1 +1,1 @@
-"""The LightningModule, its callbacks, and one training job from start to end."""
+"""A training job. `plan.py` plans it once, `job.py` skips it or takes its folder, and `fit.py` trains it."""

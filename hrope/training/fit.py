@@ -1,263 +1,413 @@
-"""One training job from top to bottom: the module and data, the callbacks and loggers, the Trainer, the fit."""
+"""One training job from top to bottom: the model and its data, the Trainer, the loggers, and the fit."""
 
 import logging
-import math
 import re
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pytorch_lightning as pl
+import torch
 from pytorch_lightning.callbacks import ModelCheckpoint, ProgressBar
-from pytorch_lightning.loggers import Logger
-from pytorch_lightning.plugins import MixedPrecision
+from pytorch_lightning.loggers import TensorBoardLogger
+from pytorch_lightning.plugins import MixedPrecision, TorchCheckpointIO
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
+from data_modules.datamodule import BatchPlan, CorpusDataModule
+from data_modules.store.encoder import TOKENIZER_FILE
+from data_modules.tasks.batches import TaskDataModule
+from data_modules.tasks.examples import TaskExamples
+from data_modules.windows import validation_starts
 from hrope.core.errors import HropeError
+from hrope.core.files import atomic_write, file_digest
 from hrope.core.plugins import instantiate
-from hrope.core.processes import Interrupted, StopRequest
+from hrope.core.processes import Interrupted
 from hrope.core.threads import sharing_cores
+from hrope.encodings.audit import require_sound
+from hrope.encodings.axial import unwrapped_base
+from hrope.encodings.build import encoding_maker, shape_of
+from hrope.model.build import build_model
 from hrope.model.cost import flops_per_token
-from hrope.runs.manifest import METRICS_FILE, RESUME_FILE, Manifest, installed_versions, source_commit
-from hrope.runs.run import Run
+from hrope.positions.labels import Labeller
+from hrope.runs.folder import Manifest, RunFolder, initial_weights_file, installed_versions, source_commit
 from hrope.runs.tracking import Tracker, wandb_description
-from hrope.runs.weights import check_sample, load_weights
-from hrope.training.checkpoint import AtomicCheckpointIO, MetricsRow, read_checkpoint
-from hrope.training.hardware import Hardware, estimated_hours, micro_batch_size, peak_flops
-from hrope.training.loggers import MetricsFile, TrackerLogger, check_tensorboard, tensorboard_logger
+from hrope.runs.weights import load_weights, read_weights
+from hrope.training.hardware import Hardware, estimated_hours, fastest_precision, micro_batch_size, peak_flops
+from hrope.training.loggers import ProgressDisplay, TrackerLogger
+from hrope.training.module import LanguageModel
 from hrope.training.optimizer import build_optimizer
-from hrope.training.parts import build_parts
-from hrope.training.plan import Job, Outcome
-from hrope.training.precision import fastest_precision
-from hrope.training.probe import Probe
-from hrope.training.progress import ProgressDisplay, warn_of_budget
-from hrope.training.recorder import Diverged, Outputs, Recorder, RunFiles
-from hrope.training.validated import weights_in
+from hrope.training.plan import Job, Outcome, Probe
+from hrope.training.recorder import Recorder, weights_in
 
 log = logging.getLogger("hrope")
 
-# What Lightning says of a set-up that we have already chosen, and announce ourselves.
-_BANNERS = re.compile(
-    r"\W*(Tip:|[GT]PU available|LOCAL_RANK|Initializing distributed|distributed_backend|Restor|Using \w+ Automatic"
-    r"|You are using a CUDA|`Trainer|Running in `fast_dev_run`|Trainer already configured)"
-)
+_WINDOWS_FOR_SPAN = 1000
+_MANY_PASSES = 4
+_LIGHTNINGS_OWN_FILE = r"/(pytorch_lightning|lightning_fabric)/(?!callbacks/)"
+# Lightning's warnings about choices that hrope has made on purpose.
 _NEEDLESS_WARNINGS = (
-    *(
-        "does not have many workers",
-        "persistent_workers",
-        "LeafSpec",
-        "`srun` command is available",
-        "smaller than the logging interval",
-    ),
-    *(
-        "sync_dist=True",
-        "exists and is not empty",
-        "Be aware that when using `ckpt_path`",
-        "GPU available but not used",
-    ),
+    "does not have many workers",
+    "persistent_workers",
+    "LeafSpec",
+    "`srun` command is available",
+    "smaller than the logging interval",
+    "sync_dist=True",
+    "exists and is not empty",
+    "Be aware that when using `ckpt_path`",
+    "GPU available but not used",
 )
+
+
+def build_parts(job: Job, micro_batch_size: int, world_size: int) -> tuple[LanguageModel, CorpusDataModule]:
+    """Return the LightningModule and the LightningDataModule of a job, before any training."""
+    settings = job.settings
+    shape = settings.model
+    if encoding := shape.outside_encoding:
+        require_sound(encoding_maker(shape), shape_of(shape), encoding.name)
+    labeller = Labeller(shape, job.store.info.lengths, settings.seed)
+    bases = {
+        name: unwrapped_base(planes, axis.top, _widest_span(job, name))
+        for (name, axis), planes in zip(shape.axes.items(), shape.planes, strict=True)
+        if axis.base == "auto"
+    }
+    model = build_model(shape, job.store.info.vocab_size, bases, settings.seed)
+
+    if settings.init_from is not None:
+        path = initial_weights_file(settings.init_from)
+        for folder in path.parents[:2]:  # the earlier run's folder, also from its snapshots/
+            theirs = RunFolder(folder).corpus_folder / TOKENIZER_FILE
+            has_tokenizers = theirs.is_file() and not settings.task
+            if has_tokenizers and file_digest(theirs) != file_digest(job.store.folder / TOKENIZER_FILE):
+                raise HropeError(
+                    f"init_from={settings.init_from} was trained with another tokenizer, so its embeddings would mean "
+                    f"other tokens here. Add corpus.tokenizer={theirs}"
+                )
+        # Frequencies that were fixed in the earlier run and are learnable in this one start at their fixed values.
+        fresh = {name: value for name, value in model.state_dict().items() if ".log_scales." in name}
+        load_weights(model, fresh | read_weights(path)[0], path)
+
+    plan = BatchPlan(
+        settings.seed, shape.context, settings.batch_size, micro_batch_size, settings.steps, world_size=world_size
+    )
+    module = LanguageModel(model, settings.optim, plan, settings.compile, settings.activation_checkpointing)
+    # A trial of a few steps should not spend longer on validation than on training.
+    windows = settings.validation_windows and min(settings.validation_windows, settings.steps * settings.batch_size)
+    data_module = TaskDataModule if settings.task else CorpusDataModule
+    return module, data_module(job.store, labeller, plan, windows)
+
+
+def _widest_span(job: Job, axis: str) -> int:
+    """Return how far an axis's true coordinate ranges in a training window, so that a control gets the same base."""
+    shape = job.settings.model
+    if shape.axes[axis].rule == "reading_order" or axis not in (*job.store.info.lengths, "token"):
+        return shape.context
+    if isinstance(job.store, TaskExamples):
+        windows = [(example.stream, 0) for example in job.store.examples["train"][1]]
+    else:
+        text = job.store.split("train").stream
+        windows = [(text, start) for start in validation_starts(len(text), shape.context, _WINDOWS_FOR_SPAN)]
+    return max(
+        int(np.ptp(stream.coordinates(start, min(start + shape.context, len(stream)), shape.indexing)[axis]))
+        for stream, start in windows
+    )
 
 
 class Training:
     """A job whose settings have all proved usable. Nothing is written until `run`."""
 
-    def __init__(self, job: Job, hardware: Hardware, probe: Callable[[Run], MetricsRow] | None) -> None:
-        state = read_checkpoint(job.folder / RESUME_FILE, job.identity)
-        if state and (earlier := job.earlier_manifest()):
+    def __init__(self, job: Job, hardware: Hardware, probe: Probe | None) -> None:
+        settings = job.settings
+        state = job.files.read_checkpoint(job.identity)
+        if state and "state_dict" not in state:
+            _upgrade_format_1(state)
+        earlier = job.earlier_manifest()
+        if state and earlier:  # a resumed run keeps its precision on any device
             hardware = replace(hardware, precision=earlier.precision)
-        self.job, self.settings, self.hardware = job, job.settings, hardware
-        step, rows, totals = (state["step"], state["rows"], state["totals"]) if state else (0, [], None)
-        # A run can be over by its checkpoint alone: it was killed before it wrote its manifest, or lost its weights.
-        self.final_weights = weights_in(state) if state and (state["finished"] or step == job.settings.steps) else None
-        micro_batch = micro_batch_size(job.settings, hardware, job.store.info.vocab_size)
-        self.module, self.data = build_parts(job, micro_batch, hardware.world_size, totals)
-        if state and (saved := weights_in(state)).sample:  # training must not go on under other code
-            load_weights(self.module.model, saved.tensors, job.folder / RESUME_FILE)
-            check_sample(self.module.model, saved.sample, job.folder / RESUME_FILE, is_exact=False)
-        self.module.reports_itself = False
-        self.tracker = Tracker(self.settings.logger, job.folder.parent)
-        build_optimizer(self.module.model, self.settings.optim)  # raises if it rejects its settings
-        if self.settings.logger.name == "tensorboard":
-            check_tensorboard()
-        metrics = MetricsFile(job.folder / METRICS_FILE if hardware.rank == 0 else None, rows)
-        self.recorder = Recorder(job, self.module, metrics, step)
-        is_probed = job.settings.probe_documents and not job.settings.task
-        probes = [Probe(job.folder, probe, self.recorder.add_to_row)] if probe and is_probed else []
-        with _quiet_lightning():
-            self.trainer = self._build_trainer([*probes, self.recorder], state)
-        # Lightning's SIGTERM handler leaves without saving, and under DDP starts a broadcast that no other rank joins.
-        self.trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+        self.job = job
+        self.hardware = hardware
 
-    def _build_trainer(self, own_callbacks: list[pl.Callback], state: dict[str, Any] | None) -> pl.Trainer:
-        hardware, options, accumulation = self.hardware, self.hardware.options, self.data.plan.accumulation
+        # The model and its data.
+        micro_batch = micro_batch_size(settings, hardware, job.store.info.vocab_size)
+        module, self.data = build_parts(job, micro_batch, hardware.world_size)
+        module.reports_itself = False
+        build_optimizer(module.model, settings.optim)  # raises if the optimiser rejects its settings
+        self.final_weights = None
+        if state:
+            module.totals = state["totals"].clone()
+            saved = weights_in(state)
+            if saved.sample:  # training must not go on under code that computes something else
+                load_weights(module.model, saved.tensors, job.files.resume_file, saved.sample)
+            # The run may be over already: it was killed before it wrote its manifest, or it has lost its weights.
+            if state.get("finished") or saved.step == settings.steps:
+                self.final_weights = saved
+
+        # What records the run.
+        self.manifest = Manifest(
+            **job.inputs.model_dump(),
+            identity=job.identity,
+            step=state.get("step", 0),
+            config=settings,
+            auto_bases=module.model.auto_bases,
+            parameters=sum(weight.numel() for weight in module.parameters() if weight.requires_grad),
+            precision=hardware.precision,
+            device=hardware.name,
+            repeated_share=self.data.repeated_share,
+            versions=installed_versions(),
+            commit=source_commit(),
+            wandb_id=earlier.wandb_id if earlier else None,
+        )
+        if settings.task or not settings.probe_documents or hardware.rank != 0:
+            probe = None
+        self.recorder = Recorder(job.files, self.manifest, module, state.get("rows", []), probe, hardware.rank == 0)
+        self.tracker = Tracker(settings.logger, job.folder.parent)
+        self.loggers: list[Any] = [self.recorder.metrics]
+        if settings.logger.name == "tensorboard":
+            # `purge_step` drops what a killed job had logged after its last checkpoint.
+            first_step = self.manifest.step + 1
+            try:
+                board = TensorBoardLogger(job.folder, "", "tensorboard", default_hp_metric=False, purge_step=first_step)
+            except ModuleNotFoundError:
+                raise HropeError(
+                    "logger=tensorboard needs TensorBoard. Install hrope with its `tensorboard` extra."
+                ) from None
+            if hardware.rank == 0:
+                self.loggers.insert(0, board)
+        self.trainer = self._build_trainer(state)
+
+    def _build_trainer(self, state: dict[str, Any]) -> pl.Trainer:
+        settings = self.job.settings
+        hardware = self.hardware
+        options = hardware.options
+        accumulation = self.data.plan.accumulation
         callbacks = instantiate(options.callbacks)
         for entry, callback in zip(options.callbacks, callbacks, strict=True):
             if not isinstance(callback, pl.Callback):
                 raise HropeError(f"{entry['_target_']} in trainer.callbacks is no pytorch_lightning.Callback.")
             if isinstance(callback, ModelCheckpoint) and callback.dirpath is None:
                 callback.dirpath = str(self.job.folder.resolve() / "checkpoints")
-        plugins = [hardware.environment, AtomicCheckpointIO(state, accumulation)]
+        plugins = [hardware.environment, _CheckpointIO(state, accumulation)]
         if hardware.precision != "32-true":  # by its name alone, 16-mixed would silently become bf16 on a CPU
             plugins.append(MixedPrecision(hardware.precision, hardware.accelerator))  # type: ignore[arg-type]
-        changeable: dict[str, Any] = {"enable_model_summary": False, "num_sanity_val_steps": 0}
-        # An encoding may have parameters that a layer never uses, such as those of `embed` after the first layer.
-        ddp = "ddp_find_unused_parameters_true" if self.settings.model.outside_encoding else "ddp"
+        # A user's encoding may have parameters that a layer never uses, such as those of `embed` after the first layer.
+        ddp = "ddp_find_unused_parameters_true" if settings.model.outside_encoding else "ddp"
+        passed_on = {"enable_model_summary": False, "num_sanity_val_steps": 0} | instantiate(options.model_extra)
+        _quiet_lightning()
         try:
-            return pl.Trainer(
+            trainer = pl.Trainer(
                 accelerator=hardware.accelerator,
                 devices=options.devices if isinstance(options.devices, list) else options.device_count,
                 num_nodes=options.num_nodes,
                 strategy=ddp if hardware.world_size > 1 else "auto",
                 plugins=plugins,
-                callbacks=[*callbacks, *own_callbacks],
+                callbacks=[*callbacks, self.recorder],
                 accumulate_grad_batches=accumulation,
-                max_epochs=1,  # it holds all the steps
-                val_check_interval=self.settings.validate_every * accumulation,  # Lightning counts micro-batches
+                max_epochs=1,  # one epoch holds all the steps
+                val_check_interval=settings.validate_every * accumulation,  # Lightning counts micro-batches
                 check_val_every_n_epoch=None,
-                log_every_n_steps=self.settings.log_every,
+                log_every_n_steps=settings.log_every,
                 fast_dev_run=options.fast_dev_run,
-                logger=False,  # `run` opens them
+                logger=False,  # `run` opens the loggers
                 enable_autolog_hparams=False,
                 enable_progress_bar=any(isinstance(callback, ProgressBar) for callback in callbacks),
                 default_root_dir=self.job.folder,
-                **changeable | instantiate(options.extra),
+                **passed_on,
             )
         except (MisconfigurationException, TypeError, ValueError) as error:
             raise HropeError(f"Lightning rejects the trainer.* settings: {error}") from error
+        # Lightning's SIGTERM handler leaves without saving, and under DDP starts a broadcast that no other rank joins.
+        # No public option turns that handler off, and no hook runs soon enough to replace it.
+        trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+        return trainer
 
     def run(self) -> Outcome:
         """Train from the checkpoint in the job's folder, or from the start."""
+        job = self.job
+        manifest = self.manifest
         recorder = self.recorder
         recorder.metrics.save()
-        files = self._open_files() if self.hardware.rank == 0 else None
+        if recorder.writes:
+            job.copy_inputs()
         if self.final_weights:
-            if files:
-                files.publish(self.final_weights, recorder.metrics.rows, finished=True)
-            return Outcome("finished", str(self.job.folder))
+            recorder.publish(self.final_weights, is_finished=True)
+            return Outcome("finished", str(job.folder))
 
         outcome = Outcome("failed", "the job ended unexpectedly", 1)
-        with ExitStack() as stack:
-            stack.enter_context(_quiet_lightning())
-            stop = stack.enter_context(recorder.stop)
-            stack.callback(lambda: self._close(files, outcome))
+        with recorder.stop as stop:
             try:
-                if files:
-                    recorder.outputs = self._announce(files)
-                self.trainer.loggers = [*(self._open_loggers(files) if files else ()), recorder.metrics]
-                if recorder.outputs:
-                    stack.enter_context(recorder.outputs.display)
+                if recorder.writes:
+                    job.files.write_manifest(manifest)
+                    self._announce()
+                    self._open_loggers()
                 if not stop.signal or self.hardware.world_size > 1:  # ranks can only agree to stop once they have met
                     self._fit()
+                if manifest.status == "finished":
+                    outcome = Outcome("finished", str(job.folder))
+                else:
+                    detail = f"{job.folder} stopped at step {manifest.step}; the same command continues it"
+                    outcome = Outcome("interrupted", detail, 128 + stop.signal if stop.signal else 1)
             except Exception as error:
-                outcome = Outcome("failed", str(error), 1, isinstance(error, Diverged))
+                outcome = Outcome("failed", str(error), 1)
                 raise
-            outcome = self._outcome(stop)
+            finally:
+                if recorder.writes:
+                    self._close(outcome)
         return outcome
 
-    def _open_files(self) -> RunFiles:
-        job, earlier = self.job, self.job.earlier_manifest()
-        job.copy_inputs()
-        manifest = Manifest(
-            **job.inputs.model_dump(),
-            identity=job.identity,
-            step=self.recorder.saved_step,
-            config=job.settings,
-            auto_bases=self.module.model.auto_bases,
-            parameters=sum(weight.numel() for weight in self.module.parameters() if weight.requires_grad),
-            precision=self.hardware.precision,
-            device=self.hardware.name,
-            repeated_share=self.data.repeated_share,
-            versions=installed_versions(),
-            commit=source_commit(),
-            wandb_id=earlier.wandb_id if earlier else None,
-        )
-        return RunFiles(job.folder, manifest)
-
-    def _announce(self, files: RunFiles) -> Outputs:
-        """Say what is about to be trained, and for how long."""
-        job, settings, hardware, first_step = self.job, self.settings, self.hardware, self.recorder.saved_step
-        files.manifest.write(job.folder)
+    def _announce(self) -> None:
+        """Say what is about to be trained, and warn of a run that is slow or may memorise its text."""
+        job = self.job
+        settings = job.settings
+        hardware = self.hardware
+        step = self.manifest.step
+        action = f"Resuming at step {step}" if step else "Training"
         log.info(
-            "%s %s: %s parameters, %s on %s",
-            f"Resuming at step {first_step}" if first_step else "Training",
-            job.folder, f"{files.manifest.parameters:,}", hardware.precision, hardware.name,
-        )  # fmt: skip
-        if settings.precision == "auto" and hardware.precision != (
-            fastest := fastest_precision(settings, hardware.device)
-        ):
+            f"{action} {job.folder}: {self.manifest.parameters:,} parameters, {hardware.precision} on {hardware.name}"
+        )
+        fastest = fastest_precision(hardware.device, hardware.options.cpu_bf16)
+        if settings.precision == "auto" and hardware.precision != fastest:
             log.warning(
-                "%s keeps this run comparable with what was trained before in %s, but %s is faster on this device. "
-                "To use that, start a study in another run_root.",
-                *(hardware.precision, job.folder.parent, fastest),
+                f"{hardware.precision} keeps this run comparable with what was trained before in {job.folder.parent}, "
+                f"but {fastest} is faster on this device. To use that, start a study in another run_root."
             )
-        per_token, peak = flops_per_token(settings.model, job.store.info.vocab_size), peak_flops(hardware)
-        tokens_per_step = settings.batch_size * settings.model.context
-        hours = estimated_hours(per_token * tokens_per_step * (settings.steps - first_step), peak, hardware.accelerator)
-        available = math.inf if settings.task else job.store.info.splits["train"].tokens
-        warn_of_budget(settings.tokens, available, hours, hardware.accelerator)
-        own_bar = hardware.options.enable_progress_bar and self.trainer.progress_bar_callback is None
-        display = ProgressDisplay(first_step, settings.steps, tokens_per_step, own_bar)
-        return Outputs(files, display, peak / per_token)
+        per_token = flops_per_token(settings.model, job.store.info.vocab_size)
+        peak = peak_flops(hardware)
+        self.recorder.tokens_per_second_at_peak = peak / per_token
+        hours = estimated_hours(per_token * settings.tokens * (1 - step / settings.steps), peak, hardware.accelerator)
+        if hardware.accelerator == "cpu" and hours >= 1:
+            log.warning(
+                f"This run will take about {hours:,.0f} hours on this CPU. scale=laptop takes minutes; this scale is "
+                "meant for a GPU. Ctrl-C stops it, and the same command continues it."
+            )
+        available = job.store.info.splits["train"].tokens
+        passes = settings.tokens / available
+        if passes > _MANY_PASSES and not settings.task:
+            log.warning(
+                f"The budget is {passes:,.0f} passes over the {available:,} training tokens, so the model may "
+                "memorise them. Watch val_loss, or lower steps."
+            )
 
-    def _open_loggers(self, files: RunFiles) -> Iterator[Logger]:
-        folder, manifest, tracker = self.job.folder, files.manifest, self.tracker
-        if self.settings.logger.name == "tensorboard":
-            logger = tensorboard_logger(folder, self.recorder.saved_step)
-            logger.log_hyperparams(self.settings.model_dump(mode="json"))
-            yield logger
-        tracker.start(manifest.wandb_id, **wandb_description(manifest, folder))
-        if tracker.online_id not in (None, manifest.wandb_id):  # a new wandb run, perhaps for an old job
-            manifest.wandb_id = tracker.online_id
-            manifest.write(folder)
-            tracker.log_past(folder)
-        if tracker.run is not None:
-            yield TrackerLogger(tracker)
+    def _open_loggers(self) -> None:
+        job = self.job
+        manifest = self.manifest
+        tracker = self.tracker
+        for logger in self.loggers:
+            logger.log_hyperparams(job.settings.model_dump(mode="json"))
+        tracker.start(**wandb_description(manifest, job.folder), continues=manifest.wandb_id)
+        if tracker.run and not tracker.run.offline and tracker.run.id != manifest.wandb_id:
+            manifest.wandb_id = tracker.run.id  # a new online run, perhaps of a job that began offline
+            job.files.write_manifest(manifest)
+            tracker.log_past(job.files.metrics_file)
+        if tracker.run:
+            self.loggers.insert(0, TrackerLogger(tracker))
 
     def _fit(self) -> None:
-        resume_file = self.job.folder / RESUME_FILE if self.recorder.saved_step else None
+        trainer = self.trainer
+        recorder = self.recorder
+        step = self.manifest.step
+        trainer.loggers = self.loggers
+        has_bar = recorder.writes and self.hardware.options.enable_progress_bar and not trainer.progress_bar_callback
+        recorder.display = ProgressDisplay(step, self.job.settings.steps, has_bar)
+        resume_file = self.job.files.resume_file if step else None
         try:
-            with suppress(Interrupted), sharing_cores():
-                self.trainer.fit(self.module, datamodule=self.data, ckpt_path=resume_file)
+            with recorder.display, suppress(Interrupted), sharing_cores():
+                trainer.fit(recorder.module, datamodule=self.data, ckpt_path=resume_file)
         except (MisconfigurationException, RuntimeError) as error:
             if isinstance(error, MisconfigurationException) or str(error).startswith("Early stopping conditioned"):
                 raise HropeError(f"Lightning rejects the trainer.* settings: {error}") from error
             raise
 
-    def _outcome(self, stop: StopRequest) -> Outcome:
-        folder, step = self.job.folder, self.recorder.saved_step
-        if not self.recorder.finished:
-            detail = f"{folder} stopped at step {step}; the same command continues it"
-            return Outcome("interrupted", detail, 128 + stop.signal if stop.signal else 1)
-        if step < self.settings.steps and self.hardware.rank == 0:
-            log.info("A callback ended the run at step %d of %d.", step, self.settings.steps)
-        return Outcome("finished", str(folder))
-
-    def _close(self, files: RunFiles | None, outcome: Outcome) -> None:
-        if files:
-            files.note_end(outcome)
-            if outcome.status == "finished" and (message := files.manifest.overfitting()):
-                log.warning("%s: %s", self.job.folder.name, message)
+    def _close(self, outcome: Outcome) -> None:
+        """Remark on a finished run, or say in the manifest why the run stopped short. Then close wandb."""
+        job = self.job
+        manifest = self.manifest
+        if manifest.status == "finished":
+            if manifest.step < job.settings.steps:
+                log.info(f"A callback ended the run at step {manifest.step} of {job.settings.steps}.")
+            if warning := manifest.overfitting():
+                log.warning(f"{job.folder.name}: {warning}")
+        else:
+            manifest.status = "interrupted"
+            if outcome.status == "failed":
+                manifest.status = "failed"
+                manifest.error = outcome.detail
+            with suppress(HropeError):  # on a full disk, the first error is the one to report
+                job.files.write_manifest(manifest)
+                self.recorder.save_best()
         self.tracker.finish(outcome.exit_code)
 
 
-@contextmanager
-def _quiet_lightning() -> Iterator[None]:
-    """Hide Lightning's banners, but not what a profiler or a verbose callback has to say."""
+class _CheckpointIO(TorchCheckpointIO):
+    """Writes a checkpoint whole or not at all, and flushes it to the disk, which Lightning's writer does not."""
 
-    def is_news(record: logging.LogRecord) -> bool:
-        return not _BANNERS.match(record.getMessage())
+    def __init__(self, state: dict[str, Any], accumulation: int) -> None:
+        """`state` is the checked content of resume.pt, which Lightning gets in place of reading that file again."""
+        self.state = state
+        self.accumulation = accumulation
 
-    names = "utilities.rank_zero", "accelerators.cuda", "utilities.distributed"
-    loggers = [
-        logging.getLogger(f"{top}.{name}") for top in ("pytorch_lightning", "lightning_fabric") for name in names
-    ]
-    with ExitStack() as stack:
-        stack.enter_context(warnings.catch_warnings())
-        for text in _NEEDLESS_WARNINGS:
-            warnings.filterwarnings("ignore", message=f".*{text}")
-        for logger in loggers:
-            logger.addFilter(is_news)
-            stack.callback(logger.removeFilter, is_news)
-        yield
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        if "://" in str(path):  # a user's ModelCheckpoint may write to a bucket
+            return super().save_checkpoint(checkpoint, path, storage_options)
+        with atomic_write(Path(path)) as file:
+            try:
+                torch.save(checkpoint, file)
+            except RuntimeError as error:  # torch's writer hides the OSError of a full disk behind its own error
+                raise (error.__context__ if isinstance(error.__context__, OSError) else OSError(error)) from None
+
+    def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> dict[str, Any]:
+        """Lightning counts micro-batches, and a run may resume with another number of those in a step.
+
+        No public call sets those counts, so they are made anew from the step, as `on_train_batch_end` would see them.
+        """
+        state = self.state
+        self.state = {}  # the state maps a file that will be replaced
+        if not state:
+            raise HropeError(f"A callback wants to load {path}, but a run resumes only from its own resume.pt.")
+
+        def progress(**counts: int) -> dict[str, Any]:
+            return {"total": counts, "current": counts}
+
+        step = state["step"]
+        batches = step * self.accumulation
+        batch_progress = progress(ready=batches, started=batches, processed=batches, completed=batches - 1)
+        optimizer_progress = {"step": progress(ready=step, completed=step), "zero_grad": progress()}
+        loop = {
+            "epoch_progress": progress(ready=1, started=1),
+            "epoch_loop.state_dict": {"_batches_that_stepped": step - 1},
+            "epoch_loop.batch_progress": batch_progress | {"is_last_batch": False},
+            "epoch_loop.automatic_optimization.optim_progress": {"optimizer": optimizer_progress},
+        }
+        state["callbacks"].pop("Timer", None)  # trainer.max_time limits each start, not the whole run
+        return state | {"loops": {"fit_loop": loop}}
+
+
+def _upgrade_format_1(state: dict[str, Any]) -> None:
+    """Make the resume.pt of format 1 into a Lightning checkpoint."""
+    state |= {
+        "totals": state["totals"][[0, 1, 2, 2]],  # every step had a gradient norm
+        "pytorch-lightning_version": pl.__version__,
+        "state_dict": {f"model.{name}": weight for name, weight in state["model"].items()},
+        "optimizer_states": [state["optimizer"]],
+        "lr_schedulers": [{"last_epoch": state["step"]}],
+        "callbacks": {},
+    }
+
+
+def _quiet_lightning() -> None:
+    """Hide Lightning's needless warnings, and its banners about a set-up that `_announce` describes."""
+    for text in _NEEDLESS_WARNINGS:
+        warnings.filterwarnings("ignore", f".*{text}")
+    for name in (
+        "pytorch_lightning.utilities.rank_zero",
+        "pytorch_lightning.accelerators.cuda",
+        "lightning_fabric.utilities.rank_zero",
+        "lightning_fabric.utilities.distributed",
+    ):
+        logging.getLogger(name).addFilter(_is_news)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Pass on warnings, and whatever Lightning's callbacks or the user's own code have to say."""
+    return record.levelno > logging.INFO or not re.search(_LIGHTNINGS_OWN_FILE, record.pathname)

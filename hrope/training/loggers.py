@@ -1,28 +1,46 @@
-"""Where a job's metrics go: always to metrics.csv, and to wandb or TensorBoard if it is chosen."""
+"""Where a job's metrics go: always to metrics.csv and the terminal, and to wandb if that is chosen."""
 
 import csv
 import io
+import logging
+import time
+from bisect import bisect_left
 from collections.abc import Mapping
+from datetime import timedelta
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from pytorch_lightning.loggers import Logger, TensorBoardLogger, WandbLogger
+from pytorch_lightning.loggers import Logger, WandbLogger
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from torch import Tensor
 
-from hrope.core.errors import HropeError
 from hrope.core.files import atomic_write, write_error
 from hrope.runs.tracking import Tracker
-from hrope.training.checkpoint import MetricsRow
 
+MetricsRow = dict[str, float]  # one line of metrics.csv
+
+_SECONDS_BETWEEN_LINES = 30
 _COLUMNS = (
-    *("step", "tokens", "train_loss", "learning_rate", "grad_norm", "tokens_per_second", "mfu"),
-    *("val_loss", "val_perplexity", "val_bits_per_byte", "well_u_min", "well_depth_within", "well_depth_true"),
+    "step",
+    "tokens",
+    "train_loss",
+    "learning_rate",
+    "grad_norm",
+    "tokens_per_second",
+    "mfu",
+    "val_loss",
+    "val_perplexity",
+    "val_bits_per_byte",
+    "well_u_min",
+    "well_depth_within",
+    "well_depth_true",
 )
 
 
 def _with_step(metrics: Mapping[str, Any], step: int | None) -> dict[str, Any]:
-    """Our rows name their step. Callbacks give Lightning's, which counts updates from 0 where we count from 1."""
+    """Our rows name their step. Callbacks give Lightning's step, which counts from 0 where ours counts from 1."""
     return {"step": (step or 0) + 1, **metrics}
 
 
@@ -30,53 +48,53 @@ class MetricsFile(Logger):
     """metrics.csv, with one row for each step at which anything was logged.
 
     Lightning's CSVLogger starts its file anew. Here `rows` come from the checkpoint, so a resumed run keeps
-    its past and drops the rows that it will compute again. Without a `path` nothing is written.
+    its past and drops the rows that it will compute again. Without a `path`, nothing is written.
     """
 
-    name, version = "metrics", 0
+    name = "metrics"
+    version = 0
 
     def __init__(self, path: Path | None, rows: list[MetricsRow]) -> None:
         super().__init__()
-        self.path, self._rows = path, {int(row["step"]): row for row in rows}
-        self._columns: list[str] = []
-        self._written_step = 0
-        self._changed: dict[int, MetricsRow] = {}
+        self.path = path
+        self.rows = rows  # in the order of their steps
+        self._columns = dict.fromkeys(_COLUMNS)
+        self._written = 0  # the number of rows in the file; 0 if the file must be written anew
 
-    @property
-    def rows(self) -> list[MetricsRow]:
-        return [self._rows[step] for step in sorted(self._rows)]
-
-    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
-        """run.json has them."""
+    def log_hyperparams(self, *_: Any, **__: Any) -> None:
+        """run.json has the settings."""
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        plain = {key: value.item() if isinstance(value, Tensor) else value for key, value in metrics.items()}
-        numbers = {k: v if isinstance(v, int) else float(v) for k, v in plain.items() if isinstance(v, Real)}
-        numbers.pop("epoch", None)  # Lightning adds it, and a run has only one
-        row = _with_step(numbers, step)
-        self._changed[row["step"]] = self._rows[row["step"]] = self._rows.get(row["step"], {}) | row
+        row = {}
+        for key, value in _with_step(metrics, step).items():
+            number = value.item() if isinstance(value, Tensor) else value
+            if isinstance(number, Real) and key != "epoch":  # Lightning adds the epoch, and a run has only one
+                row[key] = number if isinstance(number, int) else float(number)
+        at = bisect_left(self.rows, row["step"], key=lambda other: other["step"])
+        if at < self._written or row.keys() - self._columns:
+            self._written = 0
+        if at < len(self.rows) and self.rows[at]["step"] == row["step"]:
+            self.rows[at] |= row
+        else:
+            self.rows.insert(at, row)
 
     def save(self) -> None:
         """Append the new rows, or write the file anew if a written row or the header has changed."""
-        changed, self._changed = self._changed, {}
-        if self.path is None or (self._columns and not changed):
+        if self.path is None:
             return
-        fits = all(step > self._written_step and row.keys() <= {*self._columns} for step, row in changed.items())
-        if self._columns and fits:
-            try:
-                with self.path.open("a", newline="", encoding="utf-8") as file:
-                    csv.DictWriter(file, self._columns).writerows(changed[step] for step in sorted(changed))
-            except OSError as error:
-                raise write_error(self.path, error) from error
-        else:
-            self._columns = list(dict.fromkeys([*_COLUMNS, *(key for row in self.rows for key in row)]))
-            text = io.StringIO()
-            writer = csv.DictWriter(text, self._columns)
+        rows = self.rows[self._written :]
+        self._columns |= dict.fromkeys(key for row in rows for key in row)
+        text = io.StringIO()
+        writer = csv.DictWriter(text, self._columns)
+        if not self._written:
             writer.writeheader()
-            writer.writerows(self.rows)
-            with atomic_write(self.path) as whole:
-                whole.write(text.getvalue().encode())
-        self._written_step = max(self._rows, default=0)
+        writer.writerows(rows)
+        try:
+            with self.path.open("ab") if self._written else atomic_write(self.path) as file:
+                file.write(text.getvalue().encode())
+        except OSError as error:
+            raise write_error(self.path, error) from error
+        self._written += len(rows)
 
 
 class TrackerLogger(WandbLogger):
@@ -91,13 +109,36 @@ class TrackerLogger(WandbLogger):
         self._tracker.log(_with_step(metrics, step))
 
 
-def check_tensorboard() -> None:
-    try:
-        TensorBoardLogger("")
-    except ModuleNotFoundError:
-        raise HropeError("logger=tensorboard needs TensorBoard. Install hrope with its `tensorboard` extra.") from None
+class ProgressDisplay(Progress):
+    """Shows a job's progress while it is entered: as a bar on a terminal, or else as a line now and then."""
 
+    def __init__(self, first_step: int, steps: int, enabled: bool) -> None:
+        console = Console(stderr=True)
+        console.quiet = not (enabled and console.is_terminal)
+        columns = BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
+        super().__init__(*columns, console=console, disable=console.quiet)
+        self._task = self.add_task("starting", total=steps, completed=first_step)
+        self._steps = steps
+        self._latest: MetricsRow = {}
+        self._next_line = 0.0
 
-def tensorboard_logger(folder: Path, first_step: int) -> Logger:
-    """`purge_step` makes TensorBoard drop what a killed job had logged after its last checkpoint."""
-    return TensorBoardLogger(folder, name="", version="tensorboard", default_hp_metric=False, purge_step=first_step + 1)
+    def show(self, step: int, row: MetricsRow) -> None:
+        """`row` is empty at a step that logs nothing."""
+        self.update(self._task, completed=step)
+        if not row:
+            return
+        self._latest |= row
+        names = {"train_loss": "loss", "val_loss": "val", "val_accuracy": "accuracy"}
+        values = [f"{name} {self._latest[key]:.3f}" for key, name in names.items() if key in self._latest]
+        speed = row["tokens_per_second"]
+        left = timedelta(seconds=round((self._steps - step) * row["tokens"] / step / speed))
+        text = "  ".join([*values, f"{speed:,.0f} tokens/s", f"{left} left"])
+        self.update(self._task, description=text)
+
+        level = logging.DEBUG  # a sweep draws its bars from these records
+        if self.disable and (time.monotonic() >= self._next_line or step == self._steps):
+            level = logging.INFO
+            self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
+        logging.getLogger("hrope").log(
+            level, f"step {step}/{self._steps}  {text}", extra={"steps": (step, self._steps)}
+        )

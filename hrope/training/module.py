@@ -1,4 +1,4 @@
-"""The LightningModule: a training step, validation, and the optimiser with its schedule."""
+"""The LightningModule: a training step, a validation, and the optimiser with its schedule."""
 
 import logging
 import math
@@ -23,8 +23,6 @@ from hrope.model.decoder import Decoder
 from hrope.training.hardware import fits_in_memory
 from hrope.training.optimizer import Schedule, build_optimizer
 
-log = logging.getLogger("hrope")
-
 
 class LanguageModel(pl.LightningModule):
     """Trains a `Transformer`, or a graft, on the batches of a `CorpusDataModule`. `hrope.build` makes both.
@@ -48,8 +46,13 @@ class LanguageModel(pl.LightningModule):
     2
     """
 
-    # Since the last row of metrics: the summed loss, the summed gradient norm, and the steps in each sum.
+    # Since the last row of metrics: the summed loss, the summed gradient norm, and the number of steps in each sum.
     totals: Tensor
+    last_learning_rate = 0.0
+    last_validation: dict[str, float]  # the logged values, but in double precision
+    # hrope's own jobs turn this off and report means, because a progress bar would wait for the GPU at every step.
+    reports_itself = True
+    _is_first_batch = True
 
     def __init__(
         self,
@@ -62,41 +65,37 @@ class LanguageModel(pl.LightningModule):
         allow_code: bool = False,
     ) -> None:
         super().__init__()
-        if isinstance(plan, dict):  # checkpoints of format 2 also hold a first_step of 0
-            plan = BatchPlan(**{key: value for key, value in plan.items() if key != "first_step"})
+        if isinstance(plan, dict):
+            plan.pop("first_step", None)  # format 2 stored it, always as 0
+            plan = BatchPlan(**plan)
         if isinstance(model, dict):
             settings = ModelSettings(**model["settings"])
             if settings.outside_encoding and not allow_code:
                 raise not_allowed("This checkpoint", settings.outside_encoding)
             model = build_model(settings, model["vocab_size"], model["auto_bases"], plan.seed)
-        self.model, self.optim = model, OptimSettings.model_validate(optim)
-        self.plan, self.compiled, self.recompute = plan, compiled, recompute
-        self._is_first_batch = True
+        self.model = model
+        self.optim = OptimSettings.model_validate(optim)
+        self.plan = plan
+        self.compiled = compiled
+        self.recompute = recompute
         self.totals = torch.zeros(4) if totals is None else totals.clone()
-        self.last_learning_rate = 0.0
-        self.last_validation: dict[str, float] = {}  # what was logged, but in double precision
-        # hrope's own jobs turn this off, and report means instead: a bar would wait for the GPU at every step.
-        self.reports_itself = True
         shape = {
             "settings": model.settings.model_dump(mode="json"),
             "vocab_size": model.vocab_size,
             "auto_bases": model.auto_bases,
         }
-        self.save_hyperparameters({"model": shape, "optim": self.optim.model_dump(), "plan": asdict(self.plan)})
-
-    @property
-    def scaler(self) -> torch.amp.GradScaler | None:
-        """What scales the loss under `16-mixed`, so that small gradients survive."""
-        return getattr(self.trainer.precision_plugin, "scaler", None)
+        self.save_hyperparameters({"model": shape, "optim": self.optim.model_dump(), "plan": asdict(plan)})
 
     def forward(self, tokens: Tensor, coords: Tensor) -> Tensor:
-        """Logits [batch, time, vocab]."""
+        """Return the logits [batch, time, vocab]."""
         return self.model(tokens, coords)
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         optimizer = build_optimizer(self.model, self.optim)
         schedule = Schedule(optimizer, self.optim, self.plan.steps)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+    # Training
 
     def on_train_start(self) -> None:
         self.totals = self.totals.to(self.device)
@@ -107,10 +106,11 @@ class LanguageModel(pl.LightningModule):
         loss_of = self._first_loss if self._is_first_batch else self._loss
         loss = loss_of(batch, batch_index % accumulation)
         self.totals[0] += loss.detach() / accumulation
-        self._log("train_loss", loss, on_bar=True)
+        self._log("train_loss", loss)
         return loss
 
     def _loss(self, batch: Batch, micro_step: int) -> Tensor:
+        """Return the mean loss of a micro-batch."""
         if self.model.settings.dropout or self.model.settings.encoding:  # an encoding may draw random numbers too
             rank = self.global_rank or self.plan.rank
             torch.manual_seed(derive_seed(self.plan.seed, "dropout", self.global_step, micro_step, rank))
@@ -118,26 +118,34 @@ class LanguageModel(pl.LightningModule):
         return self.model.loss(*batch[:3]) / targets
 
     def _first_loss(self, batch: Batch, micro_step: int) -> Tensor:
-        """Settles how to compute. Only a real step shows whether a machine can compile: it may lack Triton."""
+        """Take the first micro-batch's loss, and decide on activation checkpointing and torch.compile.
+
+        Only a real step shows whether a machine can compile, since it may lack Triton or a C compiler.
+        """
         self._is_first_batch = False
+        model = self.model
         if self.recompute:
-            vocab_size, precision = self.model.vocab_size, str(self.trainer.precision)
-            size = training_bytes(self.model.settings, vocab_size, len(batch.tokens), precision)
-            self.model.activation_checkpointing = self.recompute is True or not fits_in_memory(size, self.device)
-        if not self.compiled or (self.compiled == "auto" and self.device.type != "cuda"):
+            size = training_bytes(model.settings, model.vocab_size, len(batch.tokens), str(self.trainer.precision))
+            model.activation_checkpointing = self.recompute is True or not fits_in_memory(size, self.device)
+        if not self.compiled or (self.compiled == "auto" and not self.on_gpu):
             return self._loss(batch, micro_step)
         try:
-            self.model.compile_training()
+            model.compile_training()
             return self._loss(batch, micro_step)
         except Exception as error:  # the compiler's errors share no base class
             cause = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
-        self.model.compile_training(False)
+        model.compile_training(False)
         loss = self._loss(batch, micro_step)  # a fault that is not the compiler's is raised again here
         if self.compiled is True:
             raise HropeError(f"torch.compile failed ({cause}). Set compile=false to train without it.")
         self.compiled = False
-        log.warning("torch.compile failed (%s). Training eagerly, which is slower.", cause)
+        logging.getLogger("hrope").warning(f"torch.compile failed ({cause}). Training eagerly, which is slower.")
         return loss
+
+    @property
+    def scaler(self) -> torch.GradScaler | None:
+        """What scales the loss under `16-mixed`, so that small gradients survive."""
+        return getattr(self.trainer.precision_plugin, "scaler", None)
 
     def configure_gradient_clipping(
         self,
@@ -146,8 +154,9 @@ class LanguageModel(pl.LightningModule):
         gradient_clip_algorithm: str | None = None,
     ) -> None:
         """Clip at `optim.clip`, or as the Trainer says if it has a `gradient_clip_val`."""
+        # Lightning leaves the unscaling to a fused optimiser, which comes too late. torch marks those by this name.
         if self.scaler and getattr(optimizer, "_step_supports_amp_scaling", False):
-            self.scaler.unscale_(optimizer)  # Lightning leaves that to a fused optimiser, which comes too late
+            self.scaler.unscale_(optimizer)
         limit = (self.optim.clip if gradient_clip_val is None else gradient_clip_val) or math.inf
         by_value = gradient_clip_algorithm == "value"
         norm = torch.nn.utils.clip_grad_norm_(self.parameters(), math.inf if by_value else limit)
@@ -160,42 +169,40 @@ class LanguageModel(pl.LightningModule):
         self.totals[2] += 1
         self.totals[3] += norm.isfinite()
 
-    def on_validation_epoch_start(self) -> None:
-        self._validation_sums, self._right, self._solved = self.no_sums(), self.no_sums(), self.no_sums()
+    # Validation
 
-    def validation_step(self, batch: Batch | TaskBatch, batch_index: int) -> None:
-        counted = batch.targets >= 0
-        self._validation_sums += torch.stack([self.model.loss(*batch[:3]).to(self._validation_sums), counted.sum()])
+    def on_validation_epoch_start(self) -> None:
+        # The summed loss and the number of targets; on a task also the right answers, solved examples and examples.
+        self._sums = torch.zeros(5, dtype=widest_float(self.device), device=self.device)
+
+    def validation_step(self, batch: Batch, batch_index: int) -> None:
+        targets = (batch.targets >= 0).sum(1)  # [batch]
+        self._sums[0] += self.model.loss(*batch[:3])
+        self._sums[1] += targets.sum()
         if isinstance(batch, TaskBatch):
-            right, answers = (self(batch.tokens, batch.coords).argmax(dim=-1) == batch.targets).sum(1), counted.sum(1)
-            self._right += torch.stack([right.sum(), answers.sum()])
-            self._solved += torch.stack([((right == answers) & (answers > 0)).sum(), (answers > 0).sum()])
+            right = (self(batch.tokens, batch.coords).argmax(-1) == batch.targets).sum(1)
+            is_example = targets > 0  # a rank's last batch may be padding
+            self._sums[2:] += torch.stack([right, is_example & (right == targets), is_example]).sum(1)
 
     def on_validation_epoch_end(self) -> None:
-        total, count = self.over_ranks(self._validation_sums)
-        values = {"val_loss": total / count, "val_perplexity": math.exp(min(total / count, 700))}
+        loss, targets, right, solved, examples = self.trainer.strategy.reduce(self._sums, reduce_op="sum").tolist()
+        values = {"val_loss": loss / targets, "val_perplexity": math.exp(min(loss / targets, 700))}
         data = getattr(self.trainer, "datamodule", None)
-        if isinstance(data, CorpusDataModule) and (size := data.bytes_of_validation(count)):
-            values["val_bits_per_byte"] = total / math.log(2) / size
-        for name, sums in (("val_accuracy", self._right), ("val_exact_match", self._solved)):
-            right, asked = self.over_ranks(sums)
-            values |= {name: right / asked} if asked else {}
+        if isinstance(data, CorpusDataModule) and (size := data.bytes_of_validation(round(targets))):
+            values["val_bits_per_byte"] = loss / math.log(2) / size
+        if examples:
+            values["val_accuracy"] = right / targets
+            values["val_exact_match"] = solved / examples
+        axes = self.model.settings.axes
         for axis, frequencies in self.model.encoding().frequencies().items():
-            if axis in self.model.settings.axes and self.model.settings.axes[axis].learnable:
+            if axis in axes and axes[axis].learnable:
                 values |= {f"frequency/{axis}/{k}": value for k, value in enumerate(frequencies.tolist())}
         self.last_validation = values
         for name, value in values.items():
-            self._log(name, torch.tensor(value), on_bar=name == "val_loss")
+            self._log(name, torch.tensor(value))
 
-    def no_sums(self) -> Tensor:
-        """Zeros for a sum over a validation, such as its loss, and for the number of its terms."""
-        return torch.zeros(2, dtype=widest_float(self.device), device=self.device)
-
-    def over_ranks(self, sums: Tensor) -> tuple[float, int]:
-        """A sum and the number of its terms, added up over all ranks."""
-        total, count = self.trainer.strategy.reduce(sums, reduce_op="sum").tolist()
-        return total, round(count)
-
-    def _log(self, name: str, value: Tensor, on_bar: bool = False) -> None:
-        to_loggers = None if self.reports_itself else False  # None: if the Trainer has any
-        self.log(name, value, prog_bar=on_bar and self.reports_itself, logger=to_loggers, batch_size=1)
+    def _log(self, name: str, value: Tensor) -> None:
+        """Callbacks can always monitor the value. Loggers and the bar get it only if the module `reports_itself`."""
+        on_bar = self.reports_itself and name.endswith("_loss")
+        to_loggers = None if self.reports_itself else False  # None: if the Trainer has any loggers
+        self.log(name, value, prog_bar=on_bar, logger=to_loggers, batch_size=1)

@@ -1,6 +1,5 @@
-"""The `trainer.*` settings, checked before any long work."""
+"""The `trainer.*` settings, which are checked before any long work."""
 
-import inspect
 import os
 from typing import Any, Literal
 
@@ -10,8 +9,18 @@ from hrope.config import TrainSettings
 from hrope.core.errors import HropeError, unknown_choice
 from hrope.core.settings import Settings, parse_settings
 
-# Lightning options that would change a result behind the back of the run's identity.
-_OURS = {
+# The keys that go to Lightning's Trainer as they are.
+_PASSED_ON = (
+    "benchmark",
+    "detect_anomaly",
+    "deterministic",
+    "enable_model_summary",
+    "max_time",
+    "num_sanity_val_steps",
+    "profiler",
+)
+# Our settings, each with the keys of Lightning's that a user may try in its place.
+_REPLACED = {
     "steps": ("max_steps", "min_steps", "max_epochs", "min_epochs", "limit_train_batches", "overfit_batches"),
     "optim.clip": ("gradient_clip_val", "gradient_clip_algorithm"),
     "validate_every": ("val_check_interval", "check_val_every_n_epoch"),
@@ -22,14 +31,10 @@ _OURS = {
     "run_root": ("default_root_dir",),
     "trainer.devices": ("use_distributed_sampler", "plugins"),
 }
-_WITHOUT_EFFECT = {
-    *("enable_autolog_hparams", "inference_mode", "limit_predict_batches", "limit_test_batches", "model_registry"),
-    *("reload_dataloaders_every_n_epochs", "sync_batchnorm"),
-}
 
 
 class TrainerOptions(Settings):
-    model_config = ConfigDict(extra="allow")
+    model_config = ConfigDict(extra="allow")  # for the keys in `_PASSED_ON`
 
     accelerator: Literal["auto", "cpu", "cuda", "gpu", "mps"] = "auto"  # auto: CUDA, else MPS, else the CPU
     devices: PositiveInt | list[NonNegativeInt] | Literal["auto", -1] = 1  # on each node; auto and -1: all
@@ -42,14 +47,35 @@ class TrainerOptions(Settings):
     fast_dev_run: bool | NonNegativeInt = False  # try that many micro-batches, and keep nothing
     callbacks: list[dict[str, Any]] = []  # each a _target_ with its arguments
 
-    @property
-    def extra(self) -> dict[str, Any]:
-        """The keys that go to Lightning as they are."""
-        return self.model_extra or {}
+    @classmethod
+    def of(cls, settings: TrainSettings) -> "TrainerOptions":
+        """Parse `settings.trainer`. Refuse a key that would not act, and a batch that cannot be shared out."""
+        options = parse_settings(cls, settings.trainer, "trainer")
+        known = [*cls.model_fields, *_PASSED_ON]
+        for key in settings.trainer.keys() - known:
+            for ours, theirs in _REPLACED.items():
+                if key in theirs:
+                    raise HropeError(f"hrope sets trainer.{key} itself. Use {ours} instead.")
+            unknown = unknown_choice("key", f"trainer.{key}", (f"trainer.{name}" for name in known))
+            raise HropeError(f"{unknown} Any other key of Lightning's would have no effect on an hrope run.")
+
+        if settings.micro_batch_size and options.accumulate_grad_batches:
+            raise HropeError("Give micro_batch_size or trainer.accumulate_grad_batches; each decides the other.")
+        parts = options.processes * (options.accumulate_grad_batches or settings.micro_batch_size or 1)
+        if settings.batch_size % parts:
+            raise HropeError(
+                f"batch_size={settings.batch_size} cannot be shared out evenly. The number of devices times "
+                f"micro_batch_size (or trainer.accumulate_grad_batches) is {parts}, and must be one of: "
+                f"{', '.join(map(str, divisors(settings.batch_size)))}."
+            )
+        return options
+
+    def check_names(self) -> None:
+        """`of` has checked them."""
 
     @property
     def device_count(self) -> int:
-        """Processes on each node."""
+        """The number of processes on each node."""
         if isinstance(self.devices, list):
             return len(self.devices)
         if self.devices not in ("auto", -1):
@@ -62,15 +88,16 @@ class TrainerOptions(Settings):
     def processes(self) -> int:
         return self.device_count * self.num_nodes
 
-    def started_by(self) -> Literal["torchrun", "srun"] | None:
-        """What has already started one process for each device, if anything. hrope's launcher acts as torchrun."""
+    def started_by(self) -> str | None:
+        """Return "torchrun" or "srun" if that has started a process for each device. Our launcher acts as torchrun."""
         if "LOCAL_RANK" in os.environ:
-            starter: Literal["torchrun", "srun"] = "torchrun"
-            started = int(os.environ.get("WORLD_SIZE", self.processes))
-        elif _is_one_of_several_slurm_tasks():
-            starter, started = "srun", int(os.environ["SLURM_NTASKS"])
+            starter = "torchrun"
+            started = int(os.getenv("WORLD_SIZE", self.processes))
         else:
-            return None
+            starter = "srun"
+            started = int(os.getenv("SLURM_NTASKS", "1"))
+            if started == 1 or not _is_slurm_task():
+                return None
         if started != self.processes:
             raise HropeError(
                 f"{starter} has started {started} processes, but trainer.devices={self.device_count} on "
@@ -79,41 +106,14 @@ class TrainerOptions(Settings):
             )
         return starter
 
-    def check_names(self) -> None:
-        """Refuse a key that Lightning's Trainer does not have. Lightning is slow to import, so only if there is any."""
-        if self.extra:
-            from pytorch_lightning import Trainer
 
-            known = inspect.signature(Trainer).parameters.keys()
-            for key in self.extra.keys() - known:
-                raise unknown_choice("key", f"trainer.{key}", (f"trainer.{name}" for name in known))
-
-    @classmethod
-    def of(cls, settings: TrainSettings) -> "TrainerOptions":
-        options = parse_settings(cls, settings.trainer, "trainer")
-        for ours, theirs in _OURS.items():
-            for key in options.extra.keys() & set(theirs):
-                raise HropeError(f"hrope sets trainer.{key} itself. Use {ours} instead.")
-        for key in options.extra.keys() & _WITHOUT_EFFECT:
-            raise HropeError(f"trainer.{key} would have no effect on an hrope run. Leave it out.")
-        parts = options.processes * (options.accumulate_grad_batches or 1) * (settings.micro_batch_size or 1)
-        if settings.micro_batch_size and options.accumulate_grad_batches:
-            raise HropeError("Give micro_batch_size or trainer.accumulate_grad_batches; each decides the other.")
-        if settings.batch_size % parts:
-            divisors = [n for n in range(1, settings.batch_size + 1) if settings.batch_size % n == 0]
-            raise HropeError(
-                f"batch_size={settings.batch_size} cannot be shared out evenly. The number of devices times "
-                f"micro_batch_size (or trainer.accumulate_grad_batches) is {parts}, and must be one of: "
-                f"{', '.join(map(str, divisors))}."
-            )
-        return options
+def divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
 
 
-def _is_one_of_several_slurm_tasks() -> bool:
-    if int(os.environ.get("SLURM_NTASKS", 1)) == 1:
-        return False
+def _is_slurm_task() -> bool:
+    """Lightning's test alone also holds in the shell of salloc and the script of sbatch, where no task runs yet."""
     from pytorch_lightning.plugins.environments import SLURMEnvironment
 
-    # Lightning's test also holds for the shell of salloc and the script of sbatch, where no task is running yet.
-    in_batch_script = os.environ.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in os.environ
+    in_batch_script = os.getenv("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in os.environ
     return SLURMEnvironment.detect() and "SLURM_PROCID" in os.environ and not in_batch_script

@@ -1,265 +1,309 @@
-"""The callback that makes a Lightning fit into a run: after each step it may log a row, save, or stop."""
+"""The callback that makes a Lightning fit into a run: after each step it may log a row, save, or stop.
+
+The weights that are saved are the weights that were validated. A callback can swap in other weights for a validation,
+as weight averaging does. A callback can also change the model in ways that no weights file holds, which would make
+every later measurement wrong; so each validation is then repeated on a newly built model.
+"""
 
 import math
 import time
-from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
-import pytorch_lightning as pl
 import torch
+from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.callbacks import Checkpoint, Timer, WeightAveraging
-from torch import distributed
+from torch import Tensor, distributed
 
+from hrope.core.devices import widest_float
 from hrope.core.errors import HropeError
 from hrope.core.processes import Interrupted, StopRequest
-from hrope.runs.identity import in_short, weights_file
-from hrope.runs.manifest import RESUME_FILE, Manifest
-from hrope.runs.weights import sample_output, save_weights
-from hrope.training.checkpoint import MetricsRow, RunState
-from hrope.training.loggers import MetricsFile
+from hrope.model.build import build_model
+from hrope.runs.differences import in_short
+from hrope.runs.folder import Manifest, RunFolder
+from hrope.runs.run import Run
+from hrope.runs.weights import CHANGED_MODEL_ADVICE, sample_output, save_weights
+from hrope.training.loggers import MetricsFile, MetricsRow, ProgressDisplay
 from hrope.training.module import LanguageModel
-from hrope.training.plan import Job, Outcome
-from hrope.training.progress import ProgressDisplay
-from hrope.training.validated import Weights, check_reproducible, copy_weights, weights_in
+from hrope.training.plan import Probe
 
 _SECONDS_BETWEEN_SAVES = 300  # where `checkpoint_every` names no steps
+_TOLERANCE = 1e-4  # nats a token, between two validations with the same kernels
 
 
-class Diverged(HropeError):
-    """The loss or the weights are no longer finite."""
+class Weights(NamedTuple):
+    """A model's weights at one step, as a weights file will hold them."""
+
+    tensors: dict[str, Tensor]
+    step: int
+    sample: list[float]  # the model's `sample_output`, if that is known
 
 
-class RunFiles:
-    """Writes a run's weights and its manifest. Only rank zero has one."""
-
-    def __init__(self, folder: Path, manifest: Manifest) -> None:
-        self.folder, self.manifest = folder, manifest
-        self._unsaved_best: Weights | None = None
-
-    def save_weights(self, name: str | int, weights: Weights) -> None:
-        path = weights_file(self.folder, name)
-        save_weights(weights.tensors, path, weights.step, self.manifest.identity, weights.sample)
-
-    def keep_if_best(self, weights: Weights, row: MetricsRow, earlier: list[MetricsRow]) -> None:
-        """Early in a run every validation is the best so far, so the weights wait in memory for `save_best`."""
-        if all(row["val_loss"] < other["val_loss"] for other in earlier if "val_loss" in other):
-            self._unsaved_best = weights
-
-    def save_best(self) -> None:
-        if self._unsaved_best:
-            self.save_weights("best", self._unsaved_best)
-            self._unsaved_best = None
-
-    def publish(self, weights: Weights, rows: list[MetricsRow], finished: bool) -> None:
-        """Bring the last weights and the manifest up to a saved checkpoint. The manifest goes last."""
-        self.save_weights("last", weights)
-        manifest = self.manifest
-        manifest.step = weights.step
-        if validations := [row for row in rows if "val_loss" in row]:
-            best = min(validations, key=lambda row: row["val_loss"])
-            manifest.best_step, manifest.best_validation_loss = int(best["step"]), best["val_loss"]
-            manifest.last_validation_loss = validations[-1]["val_loss"]
-            manifest.last_validation_accuracy = validations[-1].get("val_accuracy")
-        if finished:
-            manifest.status = "finished"
-        manifest.write(self.folder)
-
-    def note_end(self, outcome: Outcome) -> None:
-        """Say in the manifest why a run stopped short."""
-        if outcome.status in ("interrupted", "failed") and self.manifest.status != "finished":
-            self.manifest.status = outcome.status
-            self.manifest.error = outcome.detail if outcome.status == "failed" else None
-            self.manifest.has_diverged = outcome.has_diverged
-            with suppress(HropeError):  # on a full disk the first error is the one to report
-                self.manifest.write(self.folder)
-                self.save_best()
-
-
-@dataclass
-class Outputs:
-    """Where a job's results go. Only rank zero has these."""
-
-    files: RunFiles
-    display: ProgressDisplay
-    tokens_per_second_at_peak: float
+def weights_in(checkpoint: dict[str, Any]) -> Weights:
+    tensors = {name.removeprefix("model."): weight for name, weight in checkpoint["state_dict"].items()}
+    return Weights(tensors, checkpoint["step"], checkpoint.get("sample", []))
 
 
 class Recorder(Checkpoint):
-    """Lightning calls a `Checkpoint` after the other callbacks, so this one saves their state and sees them stop."""
+    """Every rank has a Recorder and keeps the manifest up to date, but only rank zero `writes`.
 
-    def __init__(self, job: Job, module: LanguageModel, metrics: MetricsFile, saved_step: int) -> None:
-        self.job, self.module, self.metrics, self.stop = job, module, metrics, StopRequest(can_break_off=True)
-        self.outputs: Outputs | None = None
-        self.saved_step, self.finished = saved_step, False  # as the checkpoint on disk has them
-        self._ending = False  # whether a callback has asked to end the run, which waits for the end of the step
-        self._out_of_time = False  # whether trainer.max_time has passed, which only interrupts the run
-        self._row: MetricsRow = {}
-        self._validated: Weights | None = None  # from a validation until the end of its step
-        optimizer, encoding = job.settings.optim.target, job.settings.model.outside_encoding
-        named = [optimizer, encoding.name if encoding else None]
-        # The outside code that could change the model, as an error message names it.
-        self._suspects = " or ".join([*map(in_short, job.settings.active_callbacks), *filter(None, named)])
-        self._host_group: Any = None
-        self._totals: torch.Tensor | None = None  # set while our own checkpoint is being saved
-        self._timed_from = 0, 0.0  # a step, and the clock at its end
+    Lightning calls a `Checkpoint` after the other callbacks, so the Recorder saves their state and sees them stop.
+    """
+
+    display: ProgressDisplay
+    tokens_per_second_at_peak = math.inf
+    _is_ending = False  # whether a callback has asked to end the run, which waits for the end of the step
+    _is_out_of_time = False  # whether trainer.max_time has passed, which only interrupts the run
+    _validated: Weights | None = None  # set from a validation until the end of its step
+    _unsaved_best: Weights | None = None  # early in a run every validation is the best so far, so saving waits
+    _host_group: Any = None
+
+    def __init__(
+        self,
+        files: RunFolder,
+        manifest: Manifest,
+        module: LanguageModel,
+        rows: list[MetricsRow],
+        probe: Probe | None,
+        writes: bool,
+    ) -> None:
+        """`rows` are the metrics up to the checkpoint that the job resumes from."""
+        self.files = files
+        self.manifest = manifest
+        self.settings = settings = manifest.config
+        self.module = module
+        self.metrics = MetricsFile(files.metrics_file if writes else None, rows)
+        self.probe = probe
+        self.writes = writes
+        self.stop = StopRequest(can_break_off=True)
+        self._row: MetricsRow = {}  # of the current step; empty if that step logs nothing
+        self._run_state: dict[str, Any] = {}  # what joins resume.pt, while that file is being saved
         self._saved_at = time.monotonic()
+        # The user's code that could change the model, as an error message names it.
+        encoding = settings.model.outside_encoding
+        suspects = *map(in_short, settings.active_callbacks), settings.optim.target, encoding.name if encoding else None
+        self._suspects = " or ".join(filter(None, suspects))
 
-    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if self.outputs and self.module.global_step == 0 and 0 in self.job.settings.snapshots:
-            self.outputs.files.save_weights(0, self._weights())
-        self._timed_from = self.module.global_step, time.perf_counter()
+    # Lightning's hooks, in the order of their calls
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        if trainer.global_step == 0 and 0 in self.settings.snapshots:
+            self._save_weights(0, self._weights(trainer))
+        self._timed_from = trainer.global_step, time.perf_counter()
 
     def on_train_batch_end(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
+        self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if trainer.should_stop:
-            timers = [callback for callback in trainer.callbacks if isinstance(callback, Timer)]  # type: ignore[attr-defined]
-            left = [seconds for timer in timers if (seconds := timer.time_remaining()) is not None]
-            self._out_of_time = trainer.strategy.broadcast(min(left, default=1) <= 0)
-            self._ending |= not self._out_of_time
+        if trainer.should_stop:  # a callback wants to stop, perhaps in the middle of a step
+            left = [callback.time_remaining() for callback in trainer.callbacks if isinstance(callback, Timer)]  # type: ignore[attr-defined]
+            has_run_out = any(seconds is not None and seconds <= 0 for seconds in left)
+            self._is_out_of_time = trainer.strategy.broadcast(has_run_out)
+            self._is_ending |= not self._is_out_of_time
             trainer.should_stop = False
         if (batch_idx + 1) % trainer.accumulate_grad_batches:
             return
-        settings, step = self.job.settings, self.module.global_step
-        trainer.should_stop = self._ending or step == settings.steps  # Lightning validates before it stops
-        validates = trainer.should_stop or step % settings.validate_every == 0
-        self._row = self._training_row() if validates or step == 1 or step % settings.log_every == 0 else {}
+        step = trainer.global_step
+        trainer.should_stop = self._is_ending or step == self.settings.steps  # Lightning validates before it stops
+        validates = trainer.should_stop or step % self.settings.validate_every == 0
+        logs = validates or step == 1 or step % self.settings.log_every == 0
+        self._row = self._training_row(trainer) if logs else {}
         if not validates:
             self._end_step(trainer)
 
-    def add_to_row(self, values: MetricsRow) -> None:
-        """Log further values with those of the current step."""
-        self._row |= values
+    def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        """During a validation the model is in eval mode, and any averaged weights are swapped in."""
+        if self._validated or trainer.sanity_checking or not (self.writes or self._suspects):
+            return
+        model = self.module.model
+        if self.probe:
+            run = Run(self.files.path, device=str(self.module.device), allow_code=True)
+            run.model = model
+            self._row |= self.probe(run)
+        tensors = {name: weight.to("cpu", copy=True) for name, weight in model.state_dict().items()}
+        self._validated = Weights(tensors, trainer.global_step, sample_output(model))
 
-    def on_validation_batch_end(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
-        if not (self._validated or trainer.sanity_checking) and (self.outputs or self._suspects):
-            self._validated = copy_weights(self.module)
-
-    def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+    def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
         if trainer.sanity_checking:
             return
         self._row |= self.module.last_validation
-        if not math.isfinite(self._row["val_loss"]):
+        loss = self._row["val_loss"]
+        if not math.isfinite(loss):
             raise self._diverged("validation loss")
         if self._validated and self._suspects:
-            check_reproducible(self.module, self._validated, self._suspects)
-        if self._validated and self.outputs:
-            self.outputs.files.keep_if_best(self._validated, self._row, self.metrics.rows)
+            self._check_reproducible(trainer, self._validated, loss)
+        if all(loss < row["val_loss"] for row in self._validation_rows()):
+            self._unsaved_best = self._validated
         self._end_step(trainer)
         self._validated = None
 
-    def _weights(self) -> Weights:
-        """The weights that stand for this step: those that were validated, else any running average, else the live."""
-        if self._validated:
-            return self._validated
-        trainer, checkpoint = self.module.trainer, {"state_dict": self.module.state_dict()}
-        for callback in trainer.callbacks:  # type: ignore[attr-defined]
-            if isinstance(callback, WeightAveraging):
-                callback.on_save_checkpoint(trainer, self.module, checkpoint)
-        return weights_in(checkpoint | {"step": self.module.global_step, "sample": self._live_sample()})
+    def on_save_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        checkpoint |= self._run_state
 
-    def _live_sample(self) -> tuple[float, ...]:
-        """That of the weights being trained. There is none if a callback may save other weights in their place."""
-        return () if self.job.settings.active_callbacks else tuple(sample_output(self.module.model))
+    # The end of a step
 
-    def _end_step(self, trainer: pl.Trainer) -> None:
-        settings, step = self.job.settings, self.module.global_step
+    def _end_step(self, trainer: Trainer) -> None:
+        step = trainer.global_step
         if self._row:
             for logger in {*trainer.loggers, self.metrics}:  # fast_dev_run takes the Trainer's loggers away
                 logger.log_metrics(self._row, step)
             self.metrics.save()
             self._timed_from = step, time.perf_counter()
-        if step in settings.snapshots:
-            self._finite_totals()
-            if self.outputs:
-                self.outputs.files.save_weights(step, self._weights())
-        interrupted = self._told_to_stop() or self._out_of_time
-        if interrupted or trainer.should_stop or self._save_is_due(trainer):
+        if step in self.settings.snapshots:
+            self._finite_totals(trainer)
+            self._save_weights(step, self._weights(trainer))
+        is_interrupted = self._has_signal(trainer) or self._is_out_of_time
+        if is_interrupted or trainer.should_stop or self._save_is_due(trainer):
             self._save(trainer)
-        if self.outputs:
-            self.outputs.display.advance(step, self._row)
-        if interrupted and not self.finished:
-            raise Interrupted  # `trainer.should_stop` would add a validation to the run
+        if self.writes:
+            self.display.show(step, self._row)
+        if is_interrupted and not trainer.should_stop:
+            raise Interrupted  # setting `trainer.should_stop` would add a validation to the run
 
-    def _save_is_due(self, trainer: pl.Trainer) -> bool:
-        if every := self.job.settings.checkpoint_every:
-            return self.module.global_step % every == 0
-        # Rank zero's clock decides, at a row of metrics: there all have just waited for their devices.
-        late = time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES
-        return bool(self._row) and trainer.strategy.broadcast(late)
-
-    def _told_to_stop(self) -> bool:
-        """Whether any rank has had a signal. All must stop at the same step."""
-        if self.module.trainer.world_size > 1:
-            self._host_group = self._host_group or distributed.new_group(backend="gloo")  # so that no GPU waits
-            highest = torch.tensor(self.stop.signal)
-            distributed.all_reduce(highest, distributed.ReduceOp.MAX, self._host_group)
-            self.stop.signal = self.stop.signal or int(highest)
-            return bool(highest)
-        return bool(self.stop.signal)
-
-    def _training_row(self) -> MetricsRow:
-        """The means since the row before."""
-        settings, step = self.job.settings, self.module.global_step
-        loss, norm, steps, steps_with_norm = self._finite_totals().tolist()
+    def _training_row(self, trainer: Trainer) -> MetricsRow:
+        """Return the means since the row before."""
+        loss, norm, steps, steps_with_norm = self._finite_totals(trainer).tolist()
         self.module.totals.zero_()
-        tokens_per_step = settings.batch_size * settings.model.context
-        speed = (step - self._timed_from[0]) * tokens_per_step / (time.perf_counter() - self._timed_from[1])
+        step = trainer.global_step
+        first_step, started = self._timed_from
+        tokens_per_step = self.settings.batch_size * self.settings.model.context
+        speed = (step - first_step) * tokens_per_step / (time.perf_counter() - started)
         row = {
             "step": step,
             "tokens": step * tokens_per_step,
             "train_loss": loss / steps,
             "learning_rate": float(self.module.last_learning_rate),
             "tokens_per_second": round(speed, 1),
+            "mfu": round(speed / self.tokens_per_second_at_peak, 4),
         }
         if steps_with_norm:
             row["grad_norm"] = norm / steps_with_norm
-        if self.outputs:
-            row["mfu"] = round(speed / self.outputs.tokens_per_second_at_peak, 4)
         return row
 
-    def _save(self, trainer: pl.Trainer) -> None:
-        self._totals = self._finite_totals()
+    def _validation_rows(self) -> list[MetricsRow]:
+        return [row for row in self.metrics.rows if "val_loss" in row]
+
+    def _has_signal(self, trainer: Trainer) -> bool:
+        """Whether any rank has had a signal to stop. All ranks must stop at the same step."""
+        if trainer.world_size == 1:
+            return bool(self.stop.signal)
+        self._host_group = self._host_group or distributed.new_group(backend="gloo")  # so that no GPU waits
+        highest = torch.tensor(self.stop.signal)
+        distributed.all_reduce(highest, distributed.ReduceOp.MAX, self._host_group)
+        self.stop.signal = self.stop.signal or int(highest)
+        return bool(highest)
+
+    # Saving
+
+    def _save_is_due(self, trainer: Trainer) -> bool:
+        if every := self.settings.checkpoint_every:
+            return trainer.global_step % every == 0
+        # Rank zero's clock decides, at a row of metrics, where all ranks have just waited for their devices.
+        is_late = time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES
+        return bool(self._row) and trainer.strategy.broadcast(is_late)
+
+    def _weights(self, trainer: Trainer) -> Weights:
+        """Return the weights that stand for this step: the validated ones, else any running average, else the live."""
+        if self._validated:
+            return self._validated
+        checkpoint: dict[str, Any] = {"state_dict": self.module.state_dict(), "step": trainer.global_step}
+        if not self.settings.active_callbacks:  # a callback may save other weights than the live ones
+            checkpoint["sample"] = sample_output(self.module.model)
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(callback, WeightAveraging):
+                callback.on_save_checkpoint(trainer, self.module, checkpoint)
+        return weights_in(checkpoint)
+
+    def _save(self, trainer: Trainer) -> None:
+        """Write resume.pt, which is Lightning's checkpoint with the run's state added, and then `publish`."""
+        totals = self._finite_totals(trainer)
         if not torch.stack([weight.isfinite().all() for weight in self.module.parameters()]).all():
             raise self._diverged("size of the weights")
-        if self.outputs:
-            self.outputs.files.save_best()  # first: a run that resumes from here will not pass that step again
-        trainer.save_checkpoint(self.job.folder / RESUME_FILE, weights_only=False)
-        self._totals = None
-        if self.outputs:
-            self.outputs.files.publish(self._weights(), self.metrics.rows, trainer.should_stop)
-        self.saved_step, self.finished = self.module.global_step, trainer.should_stop
+        self.save_best()  # first, since a run that resumes from here will not pass the best step again
+        weights = self._weights(trainer)
+        self._run_state = {
+            "identity": self.manifest.identity,
+            "step": weights.step,
+            "finished": trainer.should_stop,  # at the last step, or where a callback such as EarlyStopping ends the run
+            "totals": totals,
+            "rows": self.metrics.rows,
+            "sample": weights.sample,  # of the weights in `state_dict`
+        }
+        if trainer.should_stop:  # no step follows, and lost weights are restored from here
+            self._run_state["state_dict"] = {f"model.{name}": weight for name, weight in weights.tensors.items()}
+        elif self.settings.active_callbacks:  # `state_dict` may hold other weights than the validated ones
+            self._run_state["sample"] = []
+        trainer.save_checkpoint(self.files.resume_file, weights_only=False)
+        self._run_state = {}
+        self.publish(weights, trainer.should_stop)
         self._saved_at = time.monotonic()
 
-    def on_save_checkpoint(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
-        if self._totals is not None:
-            checkpoint |= RunState(
-                identity=self.job.identity,
-                step=self.module.global_step,
-                finished=trainer.should_stop,
-                totals=self._totals,
-                rows=self.metrics.rows,
-                sample=self._validated.sample if self._validated and trainer.should_stop else self._live_sample(),
-            )
-            if trainer.should_stop and self._validated:  # no step follows, and lost weights are restored from here
-                checkpoint["state_dict"] = {f"model.{name}": t for name, t in self._validated.tensors.items()}
+    def publish(self, weights: Weights, is_finished: bool) -> None:
+        """Bring the last weights and the manifest up to a saved checkpoint. The manifest is written last."""
+        self._save_weights("last", weights)
+        manifest = self.manifest
+        manifest.step = weights.step
+        if rows := self._validation_rows():
+            best = min(rows, key=lambda row: row["val_loss"])
+            manifest.best_step = int(best["step"])
+            manifest.best_validation_loss = best["val_loss"]
+            manifest.last_validation_loss = rows[-1]["val_loss"]
+            manifest.last_validation_accuracy = rows[-1].get("val_accuracy")
+        if is_finished:
+            manifest.status = "finished"
+        if self.writes:
+            self.files.write_manifest(manifest)
 
-    def _finite_totals(self) -> torch.Tensor:
-        """The module's totals, averaged over the ranks. Nothing is logged or saved without this check."""
-        totals = self.module.trainer.strategy.reduce(self.module.totals.clone(), reduce_op="mean").cpu()
+    def save_best(self) -> None:
+        if self._unsaved_best:
+            self._save_weights("best", self._unsaved_best)
+            self._unsaved_best = None
+
+    def _save_weights(self, checkpoint: str | int, weights: Weights) -> None:
+        if self.writes:
+            path = self.files.weights_file(checkpoint)
+            save_weights(weights.tensors, path, weights.step, self.manifest.identity, weights.sample)
+
+    # The checks that stop a run
+
+    def _finite_totals(self, trainer: Trainer) -> Tensor:
+        """Return the module's totals, averaged over the ranks. Nothing is logged or saved without this check."""
+        totals = trainer.strategy.reduce(self.module.totals.clone(), reduce_op="mean").cpu()
+        scaler = self.module.scaler
         # A loss scale that has fallen below 1 means that every step overflows, and is skipped.
-        if not totals.isfinite().all() or (self.module.scaler and self.module.scaler.get_scale() < 1):
+        if not totals.isfinite().all() or (scaler and scaler.get_scale() < 1):
             raise self._diverged("training loss or its gradient")
         return totals
 
-    def _diverged(self, what: str) -> Diverged:
-        kept = f"last.safetensors keeps the weights of step {self.saved_step}"
-        return Diverged(
-            f"The {what} was no longer finite at step {self.module.global_step}, so the run has stopped; "
-            f"{kept if self.saved_step else 'no weights had been saved yet'}. "
+    def _diverged(self, what: str) -> HropeError:
+        """Note a divergence in the manifest, and return the error that stops the run."""
+        self.manifest.has_diverged = True
+        saved = self.manifest.step
+        kept = f"last.safetensors keeps the weights of step {saved}" if saved else "no weights had been saved yet"
+        return HropeError(
+            f"The {what} was no longer finite at step {self.module.global_step}, so the run has stopped; {kept}. "
             "Lower optim.lr or raise optim.warmup_steps."
+        )
+
+    def _check_reproducible(self, trainer: Trainer, weights: Weights, recorded: float) -> None:
+        """Repeat the last validation with a newly built model that has `weights`. Every rank must call this."""
+        trained = self.module.model
+        device = self.module.device
+        model = build_model(trained.settings, trained.vocab_size, trained.auto_bases, self.settings.seed)
+        try:
+            model.load_state_dict(weights.tensors)
+        except RuntimeError as error:
+            raise self._changed(f"its weights no longer fit it: {' '.join(str(error).split())[:200]}") from error
+        model.to(device).eval()
+        sums = torch.zeros(2, dtype=widest_float(device), device=device)
+        for batch in islice(trainer.datamodule.val_dataloader(), int(trainer.num_val_batches[0])):  # type: ignore[attr-defined]
+            with torch.no_grad(), trainer.precision_plugin.forward_context():
+                sums[0] += model.loss(*(tensor.to(device) for tensor in batch[:3]))
+            sums[1] += (batch.targets >= 0).sum()
+        loss, targets = trainer.strategy.reduce(sums, reduce_op="sum").tolist()
+        if not abs(loss / targets - recorded) <= _TOLERANCE:  # in this form, a NaN fails too
+            raise self._changed(f"its validation loss is {recorded:.4f}, but reloaded it is {loss / targets:.4f}")
+
+    def _changed(self, evidence: str) -> HropeError:
+        return HropeError(
+            f"The run has stopped, because {self._suspects} changed the model: {evidence}. {CHANGED_MODEL_ADVICE}"
         )

@@ -59,37 +59,30 @@ def analyses_on(device, folders, place):
     return table[(table["analysis"] != "geometry") | measured].reset_index(drop=True)
 
 
-def check_against_the_cpu(kind, tiny, sharp, tmp_path):
-    folders = [sharp(f"model={model}") for model in ("hierarchical", "learned", "alibi")]
+def check_training_against_the_cpu(kind, tiny, tmp_path):
     with mock_gpu(kind) as gpu:
         folder = train_in(tmp_path / "gpu", *tiny, *PROBED)
-        after_training = gpu.operations
-        table = analyses_on("auto", folders, tmp_path / "gpu analyses")
-    assert 0 < after_training < gpu.operations
+    assert gpu.operations
 
-    reference = train_in(tmp_path / "cpu", *tiny, *PROBED)
+    reference = Path(train(settings_of(*tiny, *PROBED, f"run_root={tmp_path}/cpu"), probe).detail)
     half = kind == "cuda"
-    assert (manifest(folder)["precision"], manifest(folder)["status"]) == (
-        "bf16-mixed" if half else "32-true",
-        "finished",
-    )
-    assert metrics(folder)["well_u_min"].count() == metrics(folder)["well_depth_within"].count() == 2
-    np.testing.assert_allclose(metrics(folder)[LEARNED], metrics(reference)[LEARNED], atol=0.02 if half else 1e-4)
+    assert manifest(folder)["precision"] == ("bf16-mixed" if half else "32-true")
+    assert manifest(folder)["status"] == "finished"
     untrained = hrope.load_run(reference, checkpoint=0).model.state_dict()
     for name, expected in weights(reference).items():  # against how far training has moved each tensor
         error = (weights(folder)[name] - expected).norm() / (expected - untrained[name]).norm()
         assert error < (0.2 if half else 0.01), name
-    assert set(table.dropna(subset="value")["analysis"]) == set(NAMES) - {"task"}  # see test_tasks.py
-    assert gpu_check.largest_difference(table, analyses_on("cpu", folders, tmp_path / "cpu analyses")) < 1e-3
+    assert metrics(folder)["well_u_min"].count() == metrics(folder)["well_depth_within"].count() == 2
+    np.testing.assert_allclose(metrics(folder)[LEARNED], metrics(reference)[LEARNED], atol=0.02 if half else 1e-4)
 
 
 @pytest.mark.parametrize("kind", ["cuda", "mps"])
-def test_default_training_a_resume_and_every_analysis_match_the_cpu(kind, tiny, sharp, tmp_path, messages):
-    check_against_the_cpu(kind, tiny, sharp, tmp_path)
+def test_default_training_and_a_resume_match_the_cpu(kind, tiny, tmp_path, messages):
+    check_training_against_the_cpu(kind, tiny, tmp_path)
     assert ("Training eagerly" in messages.text) == (kind == "cuda")  # the mock has no compiler
 
 
-def test_a_device_on_which_one_matrix_does_not_learn_fails_that_test(tiny, sharp, tmp_path, monkeypatch):
+def test_a_device_on_which_one_matrix_does_not_learn_fails_that_test(tiny, tmp_path, monkeypatch):
     step = torch.optim.AdamW.step
 
     def without_one_gradient(optimizer, closure):
@@ -100,9 +93,19 @@ def test_a_device_on_which_one_matrix_does_not_learn_fails_that_test(tiny, sharp
         return loss
 
     monkeypatch.setattr(torch.optim.AdamW, "step", without_one_gradient)
-    monkeypatch.setattr(np.testing, "assert_allclose", lambda *_, **__: None)  # the weights alone must show it
     with pytest.raises(AssertionError, match=r"blocks\.1\."):
-        check_against_the_cpu("cuda", tiny, sharp, tmp_path)
+        check_training_against_the_cpu("cuda", tiny, tmp_path)
+
+
+def test_every_analysis_matches_the_cpu(sharp, tmp_path):
+    folders = [sharp(f"model={model}") for model in ("hierarchical", "learned", "alibi")]
+    expected = analyses_on("cpu", folders, tmp_path / "cpu")
+    for kind in ("cuda", "mps"):
+        with mock_gpu(kind) as gpu:
+            table = analyses_on("auto", folders, tmp_path / kind)
+        assert gpu.operations
+        assert set(table.dropna(subset="value")["analysis"]) == set(NAMES) - {"task"}  # see test_tasks.py
+        assert gpu_check.largest_difference(table, expected) < 1e-3
 
 
 def sums_on_the_device(self, matrices):
@@ -117,10 +120,11 @@ def sums_left_on_the_cpu(self, values):
     ("kind", "method", "fault", "message"),
     [("mps", "pairs_of", sums_on_the_device, "float64"), ("cuda", "add_up", sums_left_on_the_cpu, "mixes")],
 )
-def test_a_planted_device_fault_fails_that_test(kind, method, fault, message, tiny, sharp, tmp_path, monkeypatch):
+def test_a_planted_device_fault_fails_that_test(kind, method, fault, message, sharp, tmp_path, monkeypatch):
     monkeypatch.setattr(PairCells, method, fault)
-    with pytest.raises((TypeError, RuntimeError), match=message):
-        check_against_the_cpu(kind, tiny, sharp, tmp_path)
+    folder = sharp("model=hierarchical")
+    with mock_gpu(kind), pytest.raises((TypeError, RuntimeError), match=message):
+        analyses_on("auto", [folder], tmp_path / kind)
 
 
 def enter_cuda():
@@ -149,7 +153,7 @@ def test_deterministic_training_can_probe_the_well_on_cuda(tiny, tmp_path):
 
 
 def test_a_t4_trains_in_float16_and_clips_the_true_gradient(tiny, trained, tmp_path):
-    options = "steps=6", "log_every=1", "optim.clip=0.1", "micro_batch_size=2", "model.context=64"
+    options = "steps=6", "log_every=1", "optim.clip=0.1", "micro_batch_size=2", "model.context=16"
     with mock_gpu("cuda", **T4):
         folder = train_in(tmp_path, *tiny, *options)
     assert manifest(folder)["precision"] == "16-mixed"
@@ -318,15 +322,19 @@ def test_no_operation_gets_an_input_that_apples_gpu_may_scramble(tiny, tmp_path,
     assert seen and all(seen)
 
 
-@pytest.mark.parametrize("kind", ["cuda", "mps"])
-def test_masks_and_tables_that_run_out_give_the_cpus_results(kind, trained, tmp_path):
+def test_masks_and_tables_that_run_out_give_the_cpus_results(trained, tmp_path):
     own = ("encoding=test_masks.Planted", "+model.encoding.window=30"), ("encoding=test_reach.Short",)
     chosen = {name: EVERY_ANALYSIS[name] for name in ("well", "dose", "interventions", "heads")} | {"length": {}}
-    tables = []
-    for device in (kind, "cpu"):
-        for folder in (trained(*each, "model.context=64") for each in own):
+    folders = [trained(*each, "model.context=64") for each in own]
+
+    def analysed_on(device):
+        for folder in folders:
             shutil.copytree(folder, tmp_path / device / folder.name, ignore=shutil.ignore_patterns("measurements"))
+        few = {"max_documents": 3, "bootstrap_draws": 0, "workers": 1, "allow_code": True}
+        return hrope.analyze(tmp_path / device, chosen, device=device, **few)
+
+    expected = analysed_on("cpu")
+    assert "no positions" in " ".join(expected["note"])
+    for kind in ("cuda", "mps"):
         with mock_gpu(kind):
-            few = {"max_documents": 3, "bootstrap_draws": 0, "workers": 1, "allow_code": True}
-            tables.append(hrope.analyze(tmp_path / device, chosen, device=device, **few))
-    assert gpu_check.largest_difference(*tables) < 1e-3 and "no positions" in " ".join(tables[0]["note"])
+            assert gpu_check.largest_difference(analysed_on(kind), expected) < 1e-3

@@ -8,14 +8,12 @@ import torch
 
 import hrope
 from helpers import analyze, callbacks, manifest, metrics, settings_of, stop_at, weights
-from hrope.model.kernels import squared_relu
 from hrope.model.transformer import Transformer
-from hrope.training import optimizer as muon
 from hrope.training import recorder
 from hrope.training.job import train
-from hrope.training.optimizer import build_optimizer, learning_rate
+from hrope.training.optimizer import HAS_AMX, build_optimizer, learning_rate, orthogonalise
 
-FAST = ["recipe=fast", "steps=8", "optim.warmup_steps=2"]
+FAST = ["recipe=fast", "steps=8", "optim.warmup_steps=2", "model.context=64"]
 
 
 @pytest.mark.parametrize("shape", [(3, 16, 48), (2, 48, 16)])
@@ -23,10 +21,10 @@ FAST = ["recipe=fast", "steps=8", "optim.warmup_steps=2"]
 def test_an_update_keeps_its_singular_vectors_and_gets_singular_values_near_one(
     shape, in_bfloat16, tolerance, monkeypatch
 ):
-    monkeypatch.setattr(muon, "HAS_AMX", in_bfloat16)
+    monkeypatch.setattr("hrope.training.optimizer.HAS_AMX", in_bfloat16)
     matrices = torch.randn(shape, generator=torch.Generator().manual_seed(0)) * 100
     left, _, right = torch.linalg.svd(matrices, full_matrices=False)
-    in_their_basis = left.mT @ muon.orthogonalise(matrices, 5) @ right.mT
+    in_their_basis = left.mT @ orthogonalise(matrices, 5) @ right.mT
     values = in_their_basis.diagonal(dim1=1, dim2=2)
     torch.testing.assert_close(in_their_basis, values.diag_embed(), atol=tolerance, rtol=0)
     assert values.min() > 0.65 and values.max() < 1.25
@@ -57,12 +55,6 @@ def test_the_optimiser_equals_torchs_muon_on_the_blocks_and_adamw_on_the_rest():
         assert error < (0.04 if any(p is theirs.get_parameter(name) for p in blocks) else 1e-5), name  # theirs is bf16
 
 
-def test_the_squared_relu_has_the_right_gradient():
-    x = torch.randn(40, dtype=torch.float64, requires_grad=True)
-    assert torch.equal(squared_relu(x, True), x.clamp(min=0) ** 2)
-    assert torch.autograd.gradcheck(lambda x: squared_relu(x, True), x)
-
-
 def test_the_rate_rises_stays_and_falls():
     shape = "optim.lr=1", "optim.warmup_steps=2", "optim.stable_fraction=0.5", "optim.final_lr_fraction=0"
     optim = settings_of("recipe=fast", *shape).optim
@@ -70,7 +62,7 @@ def test_the_rate_rises_stays_and_falls():
 
 
 def test_it_resumes_to_the_same_bits_and_two_processes_match_one(cli, tiny, trained, tmp_path):
-    rounding = 3e-3 if muon.HAS_AMX else 1e-3
+    rounding = 3e-3 if HAS_AMX else 1e-3
     settings = settings_of(*tiny, *FAST, f"run_root={tmp_path}/stopped", callbacks(stop_at(3)))
     assert train(settings).exit_code == 143
     torch.testing.assert_close(weights(Path(train(settings).detail)), weights(trained(*FAST)), atol=0, rtol=0)

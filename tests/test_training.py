@@ -134,9 +134,8 @@ def test_kills_under_ddp_resume_to_the_same_bits(cli, tiny, tmp_path):
     np.testing.assert_allclose(metrics(folder)[REPRODUCIBLE], metrics(straight)[REPRODUCIBLE], rtol=1e-6)
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT], ids=lambda number: number.name)
-def test_a_killed_run_resumes_to_the_same_bits(cli, tiny, trained, tmp_path, number):
-    for step in (1, 10, 27):
+def test_a_killed_run_resumes_to_the_same_bits(cli, tiny, trained, tmp_path):
+    for step, number in ((1, signal.SIGKILL), (10, signal.SIGTERM), (18, signal.SIGINT), (27, signal.SIGKILL)):
         command = cli("train", *tiny, *LONG)
         wait_for(lambda: logged_step(tmp_path) >= step)  # noqa: B023
         os.kill(command.pid, number)

@@ -14,13 +14,12 @@ import hrope
 from benchmarks import gpu_check
 from helpers import callbacks, logged_step, manifest, metrics, settings_of, stop_at, wait_for, weights
 from hrope.analyses import NAMES
-from hrope.analyses.well.sums import PairCells
 from hrope.config import TrainSettings
 from hrope.encodings import pope
 from hrope.evaluation import attention
 from hrope.launch.processes import probe
-from hrope.model.cost import training_bytes
 from hrope.model.transformer import Transformer
+from hrope.training.cost import training_bytes
 from hrope.training.hardware import choose_hardware, fits_in_memory, micro_batch_size, peak_flops
 from hrope.training.job import train
 from hrope.training.plan import Outcome
@@ -108,20 +107,15 @@ def test_every_analysis_matches_the_cpu(sharp, tmp_path):
         assert gpu_check.largest_difference(table, expected) < 1e-3
 
 
-def sums_on_the_device(self, matrices):
-    return matrices.double()
-
-
-def sums_left_on_the_cpu(self, values):
-    return torch.zeros_like(values, device="cpu") + values
-
-
 @pytest.mark.parametrize(
-    ("kind", "method", "fault", "message"),
-    [("mps", "pairs_of", sums_on_the_device, "float64"), ("cuda", "add_up", sums_left_on_the_cpu, "mixes")],
+    ("kind", "name", "fault", "message"),
+    [
+        ("mps", "summing_device", lambda device: device, "float64"),
+        ("cuda", "_pairs", lambda context, device: torch.tril_indices(context, context, -1).int(), "mixes"),
+    ],
 )
-def test_a_planted_device_fault_fails_that_test(kind, method, fault, message, sharp, tmp_path, monkeypatch):
-    monkeypatch.setattr(PairCells, method, fault)
+def test_a_planted_device_fault_fails_that_test(kind, name, fault, message, sharp, tmp_path, monkeypatch):
+    monkeypatch.setattr(f"hrope.analyses.well.fits.{name}", fault)
     folder = sharp("model=hierarchical")
     with mock_gpu(kind), pytest.raises((TypeError, RuntimeError), match=message):
         analyses_on("auto", [folder], tmp_path / kind)
@@ -226,7 +220,7 @@ def test_the_large_scales_recompute_only_what_would_not_fit(scale, memory, fits)
 @pytest.mark.parametrize(("memory", "recomputes"), [(80e9, False), (1e6, True)])
 def test_auto_recomputation_reaches_the_model(tiny, tmp_path, monkeypatch, memory, recomputes):
     calls = []
-    monkeypatch.setattr("hrope.model.decoder.checkpoint", lambda block, *a, **_: calls.append(1) or block(*a))
+    monkeypatch.setattr("hrope.model.transformer.checkpoint", lambda block, *a, **_: calls.append(1) or block(*a))
     with mock_gpu("cuda", memory=memory):
         train(settings_of(*tiny, "steps=1", "activation_checkpointing=auto", f"run_root={tmp_path}"))
     assert bool(calls) == recomputes

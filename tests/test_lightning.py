@@ -15,7 +15,7 @@ from pytorch_lightning.loggers import CSVLogger
 from torch.nn import functional
 
 import hrope
-from data_modules.datamodule import BatchPlan, MicroBatches
+from data_modules.datamodule import BatchPlan, CorpusDataModule
 from helpers import analyze, callbacks, manifest, metrics, settings_of, stop_at, weights
 from hrope.model.transformer import Transformer
 from hrope.training.job import train
@@ -106,7 +106,7 @@ def test_sgd_under_each_schedule_equals_a_plain_loop_across_a_resume(tiny, tmp_p
     groups = [{"params": [p for p in model.parameters() if p.ndim == n], "weight_decay": 0.1 * (n - 1)} for n in (2, 1)]
     optimizer = torch.optim.SGD(groups, momentum=0.9)
     labeller = hrope.load_run(job.folder).labeller
-    batches = MicroBatches(job.store, labeller, BatchPlan(0, 256, 4, 4, 5))
+    batches = CorpusDataModule(job.store, labeller, BatchPlan(0, 256, 4, 4, 5), None).training
     for step, factor in enumerate(factors):
         tokens, coords, targets = batches[step]
         optimizer.zero_grad()

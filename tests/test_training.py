@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional
 
 import hrope
-from data_modules.datamodule import BatchPlan, MicroBatches
+from data_modules.datamodule import BatchPlan, CorpusDataModule
 from helpers import (
     analyze,
     callbacks,
@@ -51,7 +51,7 @@ def test_training_equals_a_plain_pytorch_loop(tiny, trained):
     optimizer = torch.optim.AdamW(
         [{"params": matrices, "weight_decay": 0.1}, {"params": vectors, "weight_decay": 0}], betas=(0.9, 0.95)
     )
-    batches, losses = MicroBatches(job.store, run.labeller, BatchPlan(0, 256, 4, 4, 6)), []
+    batches, losses = CorpusDataModule(job.store, run.labeller, BatchPlan(0, 256, 4, 4, 6), None).training, []
     for step, rate in enumerate([0.5, 1, *(0.1 + 0.45 * (1 + math.cos(math.pi * n / 4)) for n in (1, 2, 3, 4))]):
         tokens, coords, targets = batches[step]
         losses.append(functional.cross_entropy(model(tokens, coords).flatten(0, 1), targets.flatten()))

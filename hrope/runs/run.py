@@ -26,15 +26,20 @@ from hrope.core.files import file_digest
 from hrope.core.plugins import NotAllowed, Plugin, not_allowed
 from hrope.core.seeds import derive_rng, digest
 from hrope.core.user_code import Sources
-from hrope.encodings.build import encoding_maker, shape_of
-from hrope.encodings.traits import Traits, find_traits
-from hrope.model.build import build_model
-from hrope.model.capture import Continuation, KVCache, after_prefix, log_attention_by_layer, next_token_losses
-from hrope.model.decoder import Decoder
-from hrope.model.decoding import NextToken
-from hrope.model.scores import ScoreFactors
+from hrope.encodings.build import Traits, encoding_maker, find_traits, shape_of
+from hrope.model.capture import (
+    Continuation,
+    KVCache,
+    NextToken,
+    ScoreFactors,
+    after_prefix,
+    log_attention_by_layer,
+    next_token_losses,
+)
+from hrope.model.graft import build_model
+from hrope.model.labels import Labeller
 from hrope.model.subject import Subject
-from hrope.positions.labels import Labeller
+from hrope.model.transformer import Transformer
 from hrope.runs.folder import MOST_REPEATS, Manifest, RunFolder, initial_weights_file, read_manifest, weights_metadata
 from hrope.runs.identity import describe
 from hrope.runs.listing import run_folders
@@ -136,7 +141,7 @@ class Run(Subject):
         return plugin.use_version(self.manifest.code[plugin.target], self.files.code_folder)
 
     @cached_property
-    def model(self) -> Decoder:
+    def model(self) -> Transformer:
         settings = self.settings.model
         self.allow(settings.outside_encoding)
         model = build_model(settings, self.training_corpus.info.vocab_size, self.manifest.auto_bases, self.seed)

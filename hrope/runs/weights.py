@@ -13,7 +13,7 @@ from torch import Tensor
 from hrope.core.errors import HropeError
 from hrope.core.files import atomic_write
 from hrope.model.capture import log_attention_by_layer
-from hrope.model.decoder import Decoder
+from hrope.model.transformer import Transformer
 from hrope.runs.folder import BLANK_CHECKSUM, RunFolder
 
 _SAMPLE_LENGTH = 64
@@ -50,7 +50,7 @@ def read_weights(path: Path) -> tuple[dict[str, Tensor], list[float]]:
 
 
 def load_weights(
-    model: Decoder, tensors: dict[str, Tensor], origin: Path, sample: Sequence[float] = (), is_exact: bool = False
+    model: Transformer, tensors: dict[str, Tensor], origin: Path, sample: Sequence[float] = (), is_exact: bool = False
 ) -> None:
     """Load the weights from the file `origin`, and refuse a model that does not give their `sample` again."""
     try:
@@ -75,13 +75,13 @@ def load_weights(
             )
 
 
-def sample_output(model: Decoder) -> list[float]:
+def sample_output(model: Transformer) -> list[float]:
     """Return what a model computes for a fixed input."""
     return torch.cat(_sample_parts(model)).tolist()
 
 
 @torch.no_grad()
-def _sample_parts(model: Decoder) -> tuple[Tensor, Tensor]:
+def _sample_parts(model: Transformer) -> tuple[Tensor, Tensor]:
     """Return some final hidden states of a short window, and some log attention of a whole window's last token."""
     modes = {module: module.training for module in model.modules()}
     context = model.settings.context
@@ -95,7 +95,7 @@ def _sample_parts(model: Decoder) -> tuple[Tensor, Tensor]:
     return hidden.flatten(), attention
 
 
-def _sample_input(model: Decoder, length: int) -> tuple[Tensor, Tensor]:
+def _sample_input(model: Transformer, length: int) -> tuple[Tensor, Tensor]:
     """Return made-up tokens [1, length] and their coordinates [1, length, axes]."""
     position = torch.arange(length, device=model.head.device)
     coarse = position * _SAMPLE_LENGTH // max(length, _SAMPLE_LENGTH)  # so that a long window has no more segments

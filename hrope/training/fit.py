@@ -29,12 +29,12 @@ from hrope.core.threads import sharing_cores
 from hrope.encodings.audit import require_sound
 from hrope.encodings.axial import unwrapped_base
 from hrope.encodings.build import encoding_maker, shape_of
-from hrope.model.build import build_model
-from hrope.model.cost import flops_per_token
-from hrope.positions.labels import Labeller
+from hrope.model.graft import build_model
+from hrope.model.labels import Labeller
 from hrope.runs.folder import Manifest, RunFolder, initial_weights_file, installed_versions, source_commit
 from hrope.runs.tracking import Tracker, wandb_description
 from hrope.runs.weights import load_weights, read_weights
+from hrope.training.cost import flops_per_token
 from hrope.training.hardware import Hardware, estimated_hours, fastest_precision, micro_batch_size, peak_flops
 from hrope.training.loggers import ProgressDisplay, TrackerLogger
 from hrope.training.module import LanguageModel

@@ -17,9 +17,9 @@ from hrope.core.devices import widest_float
 from hrope.core.errors import HropeError
 from hrope.core.plugins import not_allowed
 from hrope.core.seeds import derive_seed
-from hrope.model.build import build_model
-from hrope.model.cost import training_bytes
-from hrope.model.decoder import Decoder
+from hrope.model.graft import build_model
+from hrope.model.transformer import Transformer
+from hrope.training.cost import training_bytes
 from hrope.training.hardware import fits_in_memory
 from hrope.training.optimizer import Schedule, build_optimizer
 
@@ -56,7 +56,7 @@ class LanguageModel(pl.LightningModule):
 
     def __init__(
         self,
-        model: Decoder | dict[str, Any],
+        model: Transformer | dict[str, Any],
         optim: OptimSettings | dict[str, Any],
         plan: BatchPlan | dict[str, int],
         compiled: bool | Literal["auto"] = False,

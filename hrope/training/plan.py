@@ -19,7 +19,7 @@ from hrope.core.errors import HropeError
 from hrope.core.files import atomic_write, file_digest
 from hrope.core.user_code import relative_path
 from hrope.model.base_models import with_base
-from hrope.positions.labels import with_sentence_rule
+from hrope.model.labels import with_sentence_rule
 from hrope.runs.folder import Inputs, Manifest, RunFolder, initial_weights_file, weights_metadata
 from hrope.runs.identity import identity, run_folder
 

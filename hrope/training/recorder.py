@@ -18,7 +18,7 @@ from torch import Tensor, distributed
 from hrope.core.devices import widest_float
 from hrope.core.errors import HropeError
 from hrope.core.processes import Interrupted, StopRequest
-from hrope.model.build import build_model
+from hrope.model.graft import build_model
 from hrope.runs.differences import in_short
 from hrope.runs.folder import Manifest, RunFolder
 from hrope.runs.run import Run

@@ -12,11 +12,11 @@ from torch import nn
 
 import hrope
 from hrope import Encoding, HropeError
+from hrope.audit import require_sound
 from hrope.cli import check
-from hrope.cli.compose import CONF, compose, train_settings
+from hrope.config import ModelSettings
 from hrope.encodings import Alibi, Learned, Rope, Shape
-from hrope.encodings.audit import require_sound
-from hrope.encodings.build import encoding_maker, shape_of
+from hrope.encodings.build import encoding_maker
 
 SHAPE = Shape(layer=0, layers=1, heads=2, head_dim=8, width=16, context=48)
 
@@ -129,9 +129,19 @@ FAULTY = {
         planted(embed=lambda s, c: ahead(c["paragraph"])[..., None].float().expand(-1, -1, s.shape.width)),
         "`embed` leaks from later coordinates, through paragraph",
     ),
+    "embed and logits": (
+        planted(
+            embed=lambda s, c: ahead(c["paragraph"])[..., None] * torch.ones(16), term=lambda s, q, k, x, c: peek(x)
+        ),
+        f"(?s)2 faults.*`embed` leaks.*{LATER}",
+    ),
     "bias": (
         planted(Rope, bias=lambda s, c: distance(c) / (1 + c["paragraph"][:, -1, None, None, None])),
         "`bias` leaks from later coordinates",
+    ),
+    "bias before logits": (
+        planted(Rope, bias=lambda s, c: (1 + distance(c)) * by_key(ahead(c["paragraph"])), term=lambda *_: 0),
+        ", `bias` leaks from later coordinates",
     ),
     "rotation": (
         planted(Rope, rotation=lambda s, c: s.rotary.rotation(ahead(c["paragraph"])[..., None]), term=lambda *_: 0),
@@ -165,6 +175,10 @@ FAULTY = {
         "(?s)raises ValueError.*other examples of the batch",
     ),
     "backward": (adding(lambda s, q, k, x, c: peek(x - x.detach())), "backward pass"),
+    "backward at a key of little weight": (
+        adding(lambda s, q, k, x, c: (peek(x - x.detach()) - 99) * (distance(c) == 0)),
+        "backward pass",
+    ),
     "parameter's gradient": (
         adding(lambda s, q, k, x, c: (s.gate - s.gate.detach()) * peek(x), gate(1.0)),
         "backward pass",
@@ -208,6 +222,9 @@ HONEST = {
     "sliding window": planted(bias=lambda s, c: torch.where(distance(c, "paragraph") > 1, -math.inf, 0.0)),
     "NaN above the diagonal": planted(bias=lambda s, c: distance(c).sqrt()),
     "row constant": adding(lambda s, q, k, x, c: -(q @ k.mT).amax(-1, True)),
+    "row constant that overflows": adding(
+        lambda s, q, k, x, c: (s.gate * q @ k.mT / 8).exp().sum(-1, True).log(), gate(1.0)
+    ),
     "common rotation": planted(rotate=lambda s, q, k, x, c: tuple(turn(v, q.mean((2, 3), True)) for v in (q, k))),
     "wider": planted(rotate=lambda s, q, k, x, c: (torch.cat([q, q.sin()], -1), torch.cat([k, k.cos()], -1))),
     "mask and index buffers": adding(
@@ -274,15 +291,16 @@ def test_only_a_class_can_be_checked():
         hrope.check_encoding(Alibi(SHAPE))
 
 
+BUILT_IN = {name: cls for name, cls in vars(hrope.encodings).items() if hasattr(cls, "axes")}
+BUILT_IN["Axial"] = encoding_maker(ModelSettings(heads=2, width=16))
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_every_built_in_encoding_is_sound(name):
+    require_sound(BUILT_IN[name], replace(SHAPE, context=16), name)
+
+
 SMALL = ["scale=tiny", "model.layers=1", "model.context=16"]
-
-
-@pytest.mark.parametrize("name", sorted(file.stem for file in (CONF / "model").glob("*.yaml")))
-def test_every_model_is_sound(name):
-    model = train_settings(compose("train", [f"model={name}", *SMALL]), []).model
-    require_sound(encoding_maker(model), shape_of(model), name)
-
-
 IDEAS = """import hrope
 class Scaled(hrope.Encoding):
     def __init__(self, shape, ahead=0):

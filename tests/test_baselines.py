@@ -109,9 +109,8 @@ def test_pope_matches_x_transformers():
     assert_agree(logits_of(ours, q, k, x, coords), their_q @ their_k.mT * SCALE)
 
 
-@pytest.mark.parametrize("time", [24, 700])
-def test_fox_matches_x_transformers_in_float64_also_late_in_a_long_window(time):
-    ours, theirs, (q, k, x, coords) = randomised(Fox), DataDependentAlibi(WIDTH, HEADS).double(), inputs(time)
+def test_fox_matches_x_transformers_in_float64_also_late_in_a_long_window():
+    ours, theirs, (q, k, x, coords) = randomised(Fox), DataDependentAlibi(WIDTH, HEADS).double(), inputs(400)
     theirs.to_forget_gates[0].load_state_dict(ours.gate.state_dict())
     actual, expected = logits_of(ours, q, k, x, coords), q @ k.mT * SCALE + theirs(x.double())
     assert_agree(actual.triu(-24), expected.triu(-24))

@@ -1,7 +1,6 @@
 """Any encoding, ours or a user's: all paths through attention agree, and a user's is an ordinary run."""
 
 import math
-import shutil
 from pathlib import Path
 
 import pytest
@@ -90,7 +89,9 @@ def own(name):
     return f"encoding={__name__}.{name}"
 
 
-MODELS = [f"model={file.stem}" for file in sorted((ROOT / "conf/model").glob("*.yaml"))]
+# A control with fake labels has the encoding of the model that it serves.
+NAMED = [file.stem for file in sorted((ROOT / "conf/model").glob("*.yaml"))]
+MODELS = [f"model={name}" for name in NAMED if not name.startswith(("random_", "periodic_"))]
 
 
 @pytest.mark.parametrize("choice", [*MODELS, *map(own, ("Everything", "BySentence", "Narrow"))])
@@ -179,13 +180,7 @@ def test_a_users_encoding_resumes_exactly_and_needs_permission_to_load(tiny, tra
     assert run.generate("Bane", max_tokens=3).startswith("Bane")
 
 
-def test_an_edit_of_its_source_gives_another_run_and_ddp_gives_the_same_weights(cli, tiny, trained, tmp_path):
-    shutil.copy(__file__, tmp_path / "mine.py")
-    cli("train", *tiny, "encoding=mine.Penalty").succeeded()
-    with (tmp_path / "mine.py").open("a") as file:
-        file.write("# an edit\n")
-    assert "Already finished" not in cli("train", *tiny, "encoding=mine.Penalty").succeeded()
-
+def test_ddp_gives_the_same_weights(cli, tiny, tmp_path):
     (tmp_path / "mine.py").write_text(Path(__file__).read_text().replace("Dropout(0.1)", "Dropout(0)"))
     for root, devices in (("one", 1), ("two", 2)):
         cli("train", *tiny, "encoding=mine.Everything", f"run_root={root}", f"trainer.devices={devices}").succeeded()

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import hrope
-from data_modules.datamodule import BatchPlan, CorpusDataModule, MicroBatches
+from data_modules.datamodule import BatchPlan, CorpusDataModule
 from data_modules.store.stream import TokenStream
 from data_modules.windows import document_windows, training_start
 from helpers import analyze, build, made_up_documents, settings_of, write_lines
@@ -74,7 +74,7 @@ def test_random_labels_ignore_the_text_and_change_with_step_and_seed(store):
     assert not np.array_equal(
         here[:, 0], labeller(store, "model=random_axial", seed=1)(stream, 0, 900, ("train", 0))[:, 0]
     )
-    batches = MicroBatches(store, feed, BatchPlan(0, 512, 2, 2, 20))
+    batches = CorpusDataModule(store, feed, BatchPlan(0, 512, 2, 2, 20), None).training
     assert len({tuple(row.tolist()) for step in range(20) for row in batches[step].coords[..., 0]}) == 40
 
 
@@ -101,9 +101,9 @@ def test_variants_and_any_number_of_devices_get_the_same_batches(store):
     def step(name, micro=4, world_size=1):
         feed = labeller(store, f"model={name}")
         plans = [BatchPlan(0, 64, 4, micro, 9, rank, world_size) for rank in range(world_size)]
-        parts = [
-            MicroBatches(store, feed, p)[5 * p.accumulation + i] for i in range(plans[0].accumulation) for p in plans
-        ]
+        ranks = [CorpusDataModule(store, feed, plan, None).training for plan in plans]
+        accumulation = plans[0].accumulation
+        parts = [batches[5 * accumulation + i] for i in range(accumulation) for batches in ranks]
         return [torch.cat(column) for column in zip(*parts, strict=True)]
 
     tokens, coords, targets = step("random_axial")

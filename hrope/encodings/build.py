@@ -48,11 +48,24 @@ def encoding_maker(settings: ModelSettings, auto_bases: Mapping[str, float] | No
             encoding = make(shape)
         except Exception as error:  # whatever that code raises for arguments that it does not like
             raise HropeError(f"{name} rejects its settings ({type(error).__name__}: {error}).") from error
-        if not hasattr(encoding, "shape"):
-            raise HropeError(f"The __init__ of {name} must begin with super().__init__(shape).")
+        check_instance(encoding)
         return encoding
 
     return checked
+
+
+def check_instance(encoding: Encoding) -> None:
+    """Refuse an encoding whose constructor has left it unusable."""
+    name = type(encoding).__name__
+    if not hasattr(encoding, "shape") or not hasattr(encoding, "training"):
+        raise HropeError(f"The __init__ of {name} must begin with super().__init__(shape).")
+    axes = encoding.axes
+    are_names = isinstance(axes, tuple | list) and all(isinstance(axis, str) and axis for axis in axes)
+    if not are_names or len(set(axes)) < len(axes):
+        raise HropeError(
+            f"In {name}, `axes` is {axes!r}, which is not a tuple of different names. "
+            'Write for example `axes = ("paragraph", "token")`, or `axes = ("token",)` with the comma.'
+        )
 
 
 def build_encodings(settings: ModelSettings, auto_bases: Mapping[str, float] | None, seed: int) -> list[Encoding]:
@@ -82,12 +95,7 @@ def with_declared_axes(settings: ModelSettings) -> ModelSettings:
     """
     if settings.encoding is None:
         return settings
-    name = settings.encoding.name
-    by_layer = [encoding.axes for encoding in build_encodings(settings, None, 0)]
-    for own in by_layer:
-        if not isinstance(own, tuple | list) or not all(isinstance(axis, str) for axis in own):
-            raise HropeError(f'{name}.axes must be a tuple of names, such as ("token",), but is {own!r}.')
-    declared = [axis for own in by_layer for axis in own]
+    declared = [axis for encoding in build_encodings(settings, None, 0) for axis in encoding.axes]
     rules: dict[str, Any] = dict.fromkeys(declared, "real") | {axis: own.rule for axis, own in settings.axes.items()}
     structure = [axis for axis in declared if axis != "token"]
     if "paragraph" not in declared and structure:
@@ -95,8 +103,8 @@ def with_declared_axes(settings: ModelSettings) -> ModelSettings:
             rules[structure[0]] = rules["paragraph"]
     elif not structure and rules["paragraph"] in BOUNDARY_RULES:
         raise HropeError(
-            f"{name} reads no paragraphs or sentences, so model={settings.name} has no labels to replace. Train it "
-            "with model=hierarchical, and model=rope without encoding= as its control."
+            f"{settings.encoding.name} reads no paragraphs or sentences, so model={settings.name} has no labels to "
+            "replace. Train it with model=hierarchical, and model=rope without encoding= as its control."
         )
     if rules["token"] in ("real", "continued") and settings.indexing == "global":
         rules["token"] = "reading_order"
@@ -167,11 +175,11 @@ def find_traits(make: Maker, shape: Shape) -> Traits:
 def _outputs(encodings: list[Encoding], coords: Coords, length: int) -> Tensor:
     """Return the causal logits and any embeddings of all the encodings as one vector, for fixed queries and keys."""
     shape = encodings[0].shape
+    torch.default_generator.manual_seed(0)
     outputs = []
     for encoding in encodings:
-        generator = torch.Generator().manual_seed(0)
-        q, k = torch.randn(2, 1, shape.heads, length, shape.head_dim, generator=generator)
-        x = torch.randn(1, length, shape.width, generator=generator)
+        q, k = torch.randn(2, 1, shape.heads, length, shape.head_dim)
+        x = torch.randn(1, length, shape.width)
         declared = {axis: coords[axis] for axis in encoding.axes}
         outputs.append(encoding.embed(declared))
         q, k = encoding.rotate(q, k, x, declared)

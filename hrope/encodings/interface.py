@@ -60,7 +60,7 @@ class Rotation:
         """Heads and batch rows may share their angles. Any other broadcast would multiply `x`, or misplace it."""
         *batch, _, time, planes = self.cos.shape
         rows = x.shape[-3 - len(batch) : -3]
-        fits = x.ndim >= self.cos.ndim and x.shape[-2] == time and x.shape[-1] == 2 * planes
+        fits = x.ndim >= self.cos.ndim and x.shape[-2:] == (time, 2 * planes)
         if not fits or any(ours != 1 and ours != theirs for ours, theirs in zip(batch, rows, strict=True)):
             raise HropeError(
                 f"Queries or keys of the shape {list(x.shape)} do not fit coords for {[*batch, time]} tokens and "

@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 from data_modules.settings import Indexing
 from data_modules.store import Split, Store, nothing_held_out
 from data_modules.store.stream import TokenStream
-from data_modules.windows import Feed
+from data_modules.windows import Feed, evenly_spread
 from hrope.core.errors import unknown_choice
 
 SPLIT_CHOICES = {"test": ["test"], "validation": ["validation"], "both": ["validation", "test"]}
@@ -24,16 +23,18 @@ class Window:
     """
 
     document: str  # such as "test/17"
-    start: int  # the offset of its first token in that document
+    start: int  # the offset of the first token in that document
     tokens: torch.Tensor  # [time]
     coords: torch.Tensor  # [time, axes], as fed to the model
-    true: dict[str, torch.Tensor]  # every coordinate that the corpus has, by name
-    true_coords: torch.Tensor  # [time, axes], those in the model's order
+    true: dict[str, torch.Tensor]  # every true coordinate that the corpus has, by its axis
+    true_coords: torch.Tensor  # [time, axes], the true coordinates in the order of the model's axes
 
 
 @dataclass(frozen=True)
 class HeldOutDocument:
-    name: str
+    """A document that is read from its split on demand. Windows cover only its first `max_tokens` tokens."""
+
+    name: str  # such as "test/17"
     source: str
     split: Split
     index: int
@@ -55,32 +56,33 @@ class HeldOutDocument:
 def held_out_documents(
     store: Store, split: str, context: int, max_windows: int | None, max_documents: int | None
 ) -> list[HeldOutDocument]:
-    """Up to `max_documents`, evenly spread, each cut to its first `max_windows` windows. None is training text."""
+    """Up to `max_documents` documents, evenly spread, each cut to its first `max_windows` windows.
+
+    Documents that repeat training text are left out.
+    """
     if split not in SPLIT_CHOICES:
         raise unknown_choice("split", split, SPLIT_CHOICES)
     max_tokens = max_windows and max_windows * context
-    parts = {name: store.split(name) for name in SPLIT_CHOICES[split]}
-    documents = [
-        HeldOutDocument(f"{name}/{index}", origin["source"], part, index, max_tokens)
-        for name, part in parts.items()
-        for index, origin in enumerate(part.origins)
-        if f"{name}/{index}" not in store.left_out
-    ]
+    documents = []
+    for name in SPLIT_CHOICES[split]:
+        part = store.split(name)
+        for index, origin in enumerate(part.origins):
+            documents.append(HeldOutDocument(f"{name}/{index}", origin["source"], part, index, max_tokens))
+    documents = [document for document in documents if document.name not in store.left_out]
     if not documents:
-        raise nothing_held_out(store, " and ".join(parts))
-    if max_documents is not None and len(documents) > max_documents:
-        return [documents[i * len(documents) // max_documents] for i in range(max_documents)]
-    return documents
+        raise nothing_held_out(store, " and ".join(SPLIT_CHOICES[split]))
+    return evenly_spread(documents, max_documents)
 
 
 def cut_window(
     document: TokenStream, name: str, start: int, stop: int, feed: Feed, indexing: Indexing, axes: list[str]
 ) -> Window:
-    true = {axis: torch.from_numpy(v) for axis, v in document.coordinates(start, stop, indexing).items()}
+    """The tokens from `start` to `stop` of a document. An axis that the corpus lacks has the true coordinate 0."""
+    true = {axis: torch.from_numpy(values) for axis, values in document.coordinates(start, stop, indexing).items()}
     return Window(
         document=name,
         start=start,
-        tokens=torch.from_numpy(document.tokens[start:stop].astype(np.int64)),
+        tokens=torch.tensor(document.tokens[start:stop]).long(),
         coords=torch.from_numpy(feed(document, start, stop, (name, start))),
         true=true,
         true_coords=torch.stack([true.get(axis, torch.zeros_like(true["token"])) for axis in axes], dim=-1),

@@ -12,13 +12,16 @@ from data_modules.segment.prose import SEPARATOR
 from data_modules.settings import CorpusSettings
 from hrope.core.seeds import derive_rng
 
-DOCUMENTS, DOCUMENT_WORDS = 800, 512
+DOCUMENTS = 800
+DOCUMENT_WORDS = 512
 TOPICS = np.array([[consonant + vowel for vowel in "aeio"] for consonant in "bdfgklmnprst"])  # 12 of 4 words
 
 
 def documents(settings: CorpusSettings, _reading: object) -> Iterator[Document]:
-    """The same random numbers serve every strength and persistence, so the corpora differ in those alone."""
+    """The same random numbers serve every strength and persistence, so the corpora differ in those two alone."""
     for number in range(DOCUMENTS):
+        # Six uniform numbers for each word: whether it opens a paragraph, whether that paragraph keeps the topic,
+        # whether the word is topical, the paragraph's new topic, the topic of a word that is not topical, and the word.
         opens, keeps, topical, new_topic, any_topic, word = derive_rng(0, "planted", number).random((6, DOCUMENT_WORDS))
         starts = np.union1d([0], np.flatnonzero(opens < 1 / settings.paragraph_words))
         changes = np.union1d([0], starts[keeps[starts] >= settings.persistence])  # it may draw the same topic again

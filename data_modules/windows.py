@@ -1,7 +1,8 @@
-"""Which tokens make up each training, validation and analysis window."""
+"""Where the windows for training, validation and the analyses lie in a stream of tokens."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
+from typing import TypeVar
 
 import numpy as np
 
@@ -9,17 +10,19 @@ from data_modules.store.stream import TokenStream
 from hrope.core.errors import HropeError
 from hrope.core.seeds import derive_rng
 
+T = TypeVar("T")
 SHORTEST_TAIL = 64
 IGNORED = -100  # a target that does not count in the loss
 
-# (stream, start, stop, what the window's random labels derive from) -> coordinates [time, axes]
-Feed = Callable[[TokenStream, int, int, tuple[int | str, ...]], np.ndarray]
+LabelKey = tuple[int | str, ...]  # names a window, such as ("train", 17). The window's random labels derive from it
+# (stream, start, stop, key) -> the coordinates [time, axes] that the model is fed for the tokens from start to stop
+Feed = Callable[[TokenStream, int, int, LabelKey], np.ndarray]
 
 
 def document_windows(length: int, context: int) -> list[tuple[int, int]]:
-    """Consecutive (start, stop) within one document. Its tail counts from 64 tokens up."""
-    spans = [(start, min(start + context, length)) for start in range(0, length, context)]
-    return [(start, stop) for start, stop in spans if stop - start >= min(SHORTEST_TAIL, context)]
+    """The (start, stop) of consecutive windows in one document. A last, shorter window needs 64 tokens."""
+    last_start = length - min(SHORTEST_TAIL, context)
+    return [(start, min(start + context, length)) for start in range(0, last_start + 1, context)]
 
 
 def check_trainable(tokens: int, context: int) -> None:
@@ -31,7 +34,7 @@ def check_trainable(tokens: int, context: int) -> None:
 
 
 def training_start(tokens: int, context: int, seed: int, index: int) -> int:
-    """Where the run's `index`-th training window starts. Each pass has its own order and phase."""
+    """Where a run's `index`-th training window starts. Each pass over the text has its own order and offset."""
     per_pass = max(1, tokens // context - 1)
     number, place = divmod(index, per_pass)
     return int(_pass_starts(tokens, context, per_pass, seed, number)[place])
@@ -40,13 +43,16 @@ def training_start(tokens: int, context: int, seed: int, index: int) -> int:
 @lru_cache(maxsize=4)
 def _pass_starts(tokens: int, context: int, per_pass: int, seed: int, number: int) -> np.ndarray:
     rng = derive_rng(seed, "batches", number)
-    phase = rng.integers(tokens - per_pass * context)
-    return phase + context * rng.permutation(per_pass)
+    offset = rng.integers(tokens - per_pass * context)
+    return offset + context * rng.permutation(per_pass)
 
 
 def validation_starts(tokens: int, context: int, most: int | None) -> list[int]:
-    """Windows that predict each token once; with `most`, an evenly spread selection of them."""
-    starts = np.arange(0, tokens - 1, context)
-    if most is not None and len(starts) > most:
-        starts = starts[np.arange(most) * len(starts) // most]
-    return starts.tolist()
+    """The starts of windows that predict each token once, or of `most` of those windows."""
+    return evenly_spread(range(0, tokens - 1, context), most)
+
+
+def evenly_spread(items: Sequence[T], most: int | None) -> list[T]:
+    """At most `most` of the items, at even distances."""
+    count = len(items) if most is None else min(most, len(items))
+    return [items[index * len(items) // count] for index in range(count)]

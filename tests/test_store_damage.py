@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 import hrope
-from data_modules import store as store_module
 from data_modules.store import Store, checksums
 from helpers import ROOT, analyze, build, made_up_documents, settings_of, write_lines, write_prose
 from hrope.core.errors import HropeError
+from hrope.core.files import file_digest
 from hrope.evaluation.measurement import _read_or_measure
 from hrope.training.job import train
 
@@ -83,7 +83,7 @@ def test_a_cached_store_with_a_wrong_bit_is_built_again(labelled):
 
 def test_a_large_store_is_hashed_once_for_all_jobs_and_again_once_it_is_written_to(labelled, tmp_path, monkeypatch):
     folder, hashed = shutil.copytree(build(labelled, source="segmented").folder, tmp_path / "store"), []
-    monkeypatch.setattr(store_module, "file_digest", lambda path: hashed.append(path) or checksums.file_digest(path))
+    monkeypatch.setattr("hrope.core.files.file_digest", lambda path: hashed.append(path) or file_digest(path))
     for name, value in {"_STAMPED_BYTES": 0, "_CLOCK_SECONDS": 0, "_TRUSTED_SECONDS": 10**12}.items():
         monkeypatch.setattr(checksums, name, value)
     store = Store(folder).checked().checked()

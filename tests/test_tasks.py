@@ -14,8 +14,7 @@ from test_explorer import printed_url
 import hrope
 from benchmarks.browser import CHROMIUM, open_page, settle
 from data_modules.tasks import TASKS
-from data_modules.tasks.batches import step_examples
-from data_modules.tasks.examples import draw_examples
+from data_modules.tasks.examples import draw_examples, step_examples
 from helpers import ROOT, callbacks, manifest, metrics, settings_of, stop_at, weights
 from hrope.explorer.views import Explorer, Query
 from hrope.runs.manifest import read_manifest

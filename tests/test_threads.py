@@ -2,12 +2,13 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from helpers import wait_for
-from hrope.core import threads
+from hrope.core import devices
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="GNU OpenMP")
 
@@ -15,14 +16,14 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="GNU OpenMP")
 def test_spare_threads_are_parked_only_while_others_use_the_cores_and_change_no_result(monkeypatch):
     """The machine's load is mocked, and OpenMP is real."""
     load, matrix = SimpleLoad(), torch.randn(300, 3000)
-    monkeypatch.setattr(threads, "_seconds_of_others", load.seconds)
-    monkeypatch.setattr(threads, "_SAMPLE_SECONDS", 0.02)
+    monkeypatch.setattr(devices, "_seconds_of_others", load.seconds)
+    monkeypatch.setattr(devices, "_SAMPLE_SECONDS", 0.02)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1})
 
     def work():
         torch.set_num_threads(2)
         alone, before = (matrix @ matrix.T).sum(), threading.active_count()
-        with threads.sharing_cores():
+        with devices.sharing_cores():
             load.cores = 1
             wait_for(lambda: threading.active_count() == before + 3, 10)
             assert (matrix @ matrix.T).sum() == alone
@@ -32,7 +33,7 @@ def test_spare_threads_are_parked_only_while_others_use_the_cores_and_change_no_
             wait_for(lambda: threading.active_count() == before + 3, 10)
         assert threading.active_count() == before
         monkeypatch.setenv("OMP_WAIT_POLICY", "active")
-        with threads.sharing_cores():
+        with devices.sharing_cores():
             assert threading.active_count() == before
 
     try:
@@ -52,8 +53,8 @@ class SimpleLoad:
 
 
 def test_the_time_of_others_counts_the_given_cores_and_leaves_out_our_own(monkeypatch):
-    table = "cpu 900 900 900 0\ncpu0 100 20 30 7000\ncpu1 500 0 0 0\ncpu10 40 0 10 7000\nintr 1 2 3\n"
-    monkeypatch.setattr(threads.Path, "read_text", lambda _: table)
-    monkeypatch.setattr("os.sysconf", lambda _: 100)
+    rows = [(1, 0.2, 0.3), (5, 0, 0), (0.4, 0, 0.1)]
+    times = [SimpleNamespace(user=user, nice=nice, system=system, idle=70) for user, nice, system in rows]
+    monkeypatch.setattr("psutil.cpu_times", lambda percpu: times)
     monkeypatch.setattr("time.process_time", lambda: 0.5)
-    assert threads._seconds_of_others({0, 10}) == 1.5
+    assert devices._seconds_of_others({0, 2}) == pytest.approx(1.5)

@@ -7,18 +7,18 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
+from fnmatch import fnmatch
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from data_modules import sources
-from data_modules.build import tokenizer
 from data_modules.build.builder import build_store
-from data_modules.build.dump import check_dump
+from data_modules.build.tokenizer import end_of_text, load_named, local_file
 from data_modules.settings import OPERATIONAL, CorpusSettings
 from data_modules.store import FORMAT_VERSION, INFO_FILE, Store, is_whole
 from hrope.core.errors import HropeError
-from hrope.core.files import PARTIAL_SUFFIX, atomic_write, file_digest, safe_name, write_error
+from hrope.core.files import PARTIAL_SUFFIX, atomic_write, expand, file_digest, safe_name, write_error
 from hrope.core.plugins import Plugin
 from hrope.core.seeds import digest
 
@@ -39,9 +39,9 @@ def store_key(settings: CorpusSettings) -> str:
     if isinstance(settings.source, Plugin):
         chosen["code"] = settings.source.source_digest()
     try:
-        if file := tokenizer.local_file(settings.tokenizer):
+        if file := local_file(settings.tokenizer):
             # The config files beside it take part in choosing the end-of-text token.
-            chosen["tokenizer"] = file_digest(file), tokenizer.end_of_text(tokenizer.load_named(str(file)))
+            chosen["tokenizer"] = file_digest(file), end_of_text(load_named(str(file)))
         content = {name: file_digest(path) for name, path in sources.input_files(settings).items()}
     except OSError as error:
         raise HropeError(f"Could not read {error.filename}: {error.strerror}.") from error
@@ -50,14 +50,14 @@ def store_key(settings: CorpusSettings) -> str:
 
 
 def open_store(settings: CorpusSettings, cache_dir: str | None = None, dump: Path | None = None) -> Store:
-    """The store that `corpus.store` names, else the cached one, built now if need be."""
+    """The store that `corpus.store` names, or else the cached store, which is built if it is missing or damaged."""
     if settings.store is not None:
         if dump is not None:
             raise HropeError("dump= needs the corpus's files. Give corpus.path= instead of corpus.store=.")
         return Store(Path(settings.store).expanduser()).checked()
     folder = cache_root(cache_dir) / "stores" / f"{safe_name(settings.name)}-{store_key(settings)}"
     if dump is not None:
-        check_dump(dump, settings)
+        _check_dump(dump, settings)
     try:
         if dump is not None or not is_whole(folder):
             _build_once(settings, folder, dump)
@@ -74,7 +74,24 @@ def cached_stores(fingerprint: str, cache_dir: str | None) -> Iterator[Path]:
                 yield info.parent
 
 
+def _check_dump(dump: Path, settings: CorpusSettings) -> None:
+    """Refuse a dump that would replace an input, or be read as an input the next time."""
+    inputs = [*sources.input_files(settings).values(), local_file(settings.tokenizer)]
+    if os.path.exists(dump) and any(file and file.samefile(dump) for file in inputs):  # noqa: PTH110
+        raise HropeError(f"dump={dump} is one of the corpus's own files, and would be overwritten. Name another.")
+    if settings.path is not None:
+        target = dump.resolve()
+        pattern = str(Path(settings.path).expanduser().resolve())
+        matched = fnmatch(str(target), pattern.replace("**/", "")) if "**" in pattern else target.match(pattern)
+        if matched or any(folder.resolve() in target.parents for folder in expand(settings.path)):
+            raise HropeError(
+                f"dump={dump} lies within corpus.path={settings.path}, so it would be read as a part of the corpus. "
+                "Name a file outside."
+            )
+
+
 def _build_once(settings: CorpusSettings, folder: Path, dump: Path | None) -> None:
+    """Build the store in a scratch folder and move it into place, unless another process has done so meanwhile."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder.with_name(f".{folder.name}.lock"))
     try:

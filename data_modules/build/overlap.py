@@ -2,10 +2,10 @@
 
 import json
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from itertools import compress, groupby
 from pathlib import Path
 
 from data_modules.build.cache import cache_root
@@ -35,46 +35,47 @@ def find_overlap(store: Store, training: Store, places: Iterable[Path], cache_di
 
     That copy has only a sketch of the text, so the whole store is used if it lies at one of the `places`.
     """
-    same = store.info.fingerprint == training.info.fingerprint
-    if same and (store.has_sketch or training.has_sketch):
-        return Overlap([])  # its repeats were left out when it was built
+    fingerprint = training.info.fingerprint
+    is_same = store.info.fingerprint == fingerprint
+    if is_same and (store.has_sketch or training.has_sketch):
+        return Overlap([])  # the repeats were left out when the store was built
 
-    def cached(method: str, compare: Callable[[], Overlap | None]) -> Overlap | None:
-        key = digest([_REVISION, method, store.info.fingerprint, training.info.fingerprint])
-        return _read_or_compare(cache_root(cache_dir) / "overlaps" / f"{key[:16]}.json", compare)
+    def cache_file(method: str) -> Path:
+        key = digest([_REVISION, method, store.info.fingerprint, fingerprint])
+        return cache_root(cache_dir) / "overlaps" / f"{key[:16]}.json"
 
-    overlap = cached("store", partial(_against_store, store, training, places))
-    if overlap is None and training.has_sketch:
-        overlap = cached("sketch", partial(_against_sketch, store, training))
-    return overlap or Overlap([], 0 if same else sum(store.info.splits[name].documents for name in SPLITS[1:]))
-
-
-def _read_or_compare(path: Path, compare: Callable[[], Overlap | None]) -> Overlap | None:
-    with suppress(OSError, ValueError):
-        if is_intact(data := json.loads(path.read_bytes())):
-            return Overlap(data["repeats"], data["unchecked"])
-    if overlap := compare():
-        with suppress(HropeError):  # the cache may be read-only
-            write_json(path, with_checksum(vars(overlap)))
+    path = cache_file("store")
+    if overlap := _read(path):
+        return overlap
+    if whole := next((place for place in places if is_whole(place, fingerprint=fingerprint)), None):
+        log.info("Comparing the held-out documents of %s with the training text in %s", store.info.settings.name, whole)
+        documents = _held_out(store)
+        index = HeldOutIndex(list(documents.values()))
+        for text in _texts(Store(whole), "train"):
+            index.add_training_text(text)
+        overlap = Overlap(list(compress(documents, index.repeats())))
+    elif training.has_sketch:
+        path = cache_file("sketch")
+        if overlap := _read(path):
+            return overlap
+        sketch = Sketch(training.checked(SPLITS[1:]).folder / SKETCH_FILE)
+        documents = _held_out(store)
+        repeats = [name for name, text in documents.items() if sketch.is_repeated_by(text)]
+        overlap = Overlap(repeats, sum(not sketch.can_judge(text) for text in documents.values()))
+    else:
+        return Overlap([], 0 if is_same else sum(store.info.splits[name].documents for name in SPLITS[1:]))
+    with suppress(HropeError):  # the cache may be read-only
+        write_json(path, with_checksum(vars(overlap)))
     return overlap
 
 
-def _against_store(store: Store, training: Store, places: Iterable[Path]) -> Overlap | None:
-    folder = next((place for place in places if is_whole(place, fingerprint=training.info.fingerprint)), None)
-    if folder is None:
-        return None
-    log.info("Comparing the held-out documents of %s with the training text in %s", store.info.settings.name, folder)
-    documents = _held_out(store)
-    index = HeldOutIndex(list(documents.values()))
-    for text in _texts(Store(folder), "train"):
-        index.add_training_text(text)
-    return Overlap([name for name, repeats in zip(documents, index.repeats(), strict=True) if repeats])
-
-
-def _against_sketch(store: Store, training: Store) -> Overlap:
-    sketch, documents = Sketch(training.checked(SPLITS[1:]).folder / SKETCH_FILE), _held_out(store)
-    repeats = [name for name, text in documents.items() if sketch.is_repeated_by(text)]
-    return Overlap(repeats, sum(not sketch.can_judge(text) for text in documents.values()))
+def _read(path: Path) -> Overlap | None:
+    """The cached result of a comparison, unless it is missing or damaged."""
+    with suppress(OSError, ValueError):
+        data = json.loads(path.read_bytes())
+        if is_intact(data):
+            return Overlap(data["repeats"], data["unchecked"])
+    return None
 
 
 def _held_out(store: Store) -> dict[str, HashedText]:
@@ -83,9 +84,9 @@ def _held_out(store: Store) -> dict[str, HashedText]:
 
 
 def _texts(store: Store, name: str) -> Iterator[HashedText]:
-    split, batch, first = store.split(name), [], 0
-    for start, stop in map(split.extent, range(len(split))):
-        batch.append(split.stream.tokens[start:stop].tolist())
-        if stop - first >= _DECODED_AT_ONCE or stop + 1 == len(split.stream):
-            yield from map(HashedText.of, store.encoder.tokenizer.decode_batch(batch, skip_special_tokens=False))
-            batch, first = [], stop
+    """Decode and hash the documents of a split."""
+    split = store.split(name)
+    extents = map(split.extent, range(len(split)))
+    for _, group in groupby(extents, key=lambda extent: extent[0] // _DECODED_AT_ONCE):
+        batch = [split.stream.tokens[start:stop].tolist() for start, stop in group]
+        yield from map(HashedText.of, store.encoder.tokenizer.decode_batch(batch, skip_special_tokens=False))

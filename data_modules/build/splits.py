@@ -1,26 +1,61 @@
-"""Cut a few long files into documents, and hold documents out by a hash of their text."""
+"""Keep a corpus's documents on disk, cut a few long files into documents, and hold documents out by a hash."""
 
+import hashlib
+import os
+import pickle
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import IO
 
-from data_modules.build.spool import Entry, Spool
 from data_modules.segment.document import Document, Notes, Paragraph
 from data_modules.settings import SPLITS
 
-HELD_OUT = 60
+HELD_OUT = 60  # the documents that each held-out split should have at least
 _MOST_HELD_OUT = 1000
 _ENOUGH_DOCUMENTS = 4 * HELD_OUT
 _ENOUGH_SOURCES = 10
-_PIECE_CHARS = (2_000, 20_000)
+_SHORTEST_PIECE = 2_000  # characters
+_LONGEST_PIECE = 20_000
+
+
+@dataclass(slots=True)
+class Entry:
+    """What splitting needs to know of a document in the spool."""
+
+    offset: int
+    size: int
+    digest: bytes
+    source_digest: bytes  # of the text that the document was cut from
+    source: str
+    split: str | None
+
+
+@dataclass
+class Spool:
+    """A temporary file of documents, so that memory does not grow with the corpus. An `Entry` finds each again."""
+
+    file: IO[bytes]
+
+    def add(self, document: Document, source_digest: bytes | None = None) -> Entry:
+        offset = self.file.seek(0, os.SEEK_END)
+        pickle.dump(document, self.file)
+        text = document.text
+        digest = hashlib.sha256(text.encode()).digest()[:16]
+        return Entry(offset, len(text), digest, source_digest or digest, document.source, document.split)
+
+    def get(self, entry: Entry) -> Document:
+        self.file.seek(entry.offset)
+        document: Document = pickle.load(self.file)
+        return replace(document, split=entry.split, source=entry.source)
 
 
 def cut_long_documents(entries: list[Entry], spool: Spool, notes: Notes) -> list[Entry]:
     """Where there are too few documents to hold out, cut the long ones at paragraph boundaries."""
     if len(entries) >= _ENOUGH_DOCUMENTS:
         return entries
-    shortest, longest = _PIECE_CHARS
-    target = min(max(sum(entry.size for entry in entries) // (2 * _ENOUGH_DOCUMENTS), shortest), longest)
+    target = min(max(sum(entry.size for entry in entries) // (2 * _ENOUGH_DOCUMENTS), _SHORTEST_PIECE), _LONGEST_PIECE)
     result = []
     for entry in entries:
         pieces = list(_pieces(spool.get(entry), target)) if entry.size >= 3 * target else []
@@ -34,49 +69,47 @@ def cut_long_documents(entries: list[Entry], spool: Spool, notes: Notes) -> list
 
 
 def _pieces(document: Document, target: int) -> Iterator[Document]:
+    """Cut a document into pieces of about `target` characters. No piece ends in a heading."""
     groups: list[list[Paragraph]] = [[]]
-    size, remaining = 0, document.size
+    size = 0
+    remaining = document.size
     for paragraph in document.paragraphs:
         if size >= target and remaining >= target / 2 and groups[-1][-1].kind != "heading":
             groups.append([])
             size = 0
         groups[-1].append(paragraph)
-        length = len(paragraph.text)
-        size, remaining = size + length, remaining - length
+        size += len(paragraph.text)
+        remaining -= len(paragraph.text)
     for number, group in enumerate(groups, start=1):
         yield replace(document, paragraphs=group, id=f"{document.id}, piece {number}")
 
 
 def assign_splits(entries: list[Entry], notes: Notes) -> dict[str, list[Entry]]:
     """Keep the splits that the corpus has, and carve those it lacks out of its training documents."""
-    _share_sources(entries)
-    given = {entry.split for entry in entries}
-    pool = [entry for entry in entries if entry.split in (None, "train")]
-    missing = [split for split in ("test", "validation") if split not in given]
-    if missing and pool:
-        pool.sort(key=lambda entry: (entry.digest, entry.source))
+    # Exact duplicates get one source, since they are no independent evidence.
+    sources: dict[bytes, str] = {}
+    for entry in sorted(entries, key=lambda entry: entry.source):
+        entry.source = sources.setdefault(entry.source_digest, entry.source)
+        entry.split = entry.split or "train"
+    splits = {name: [entry for entry in entries if entry.split == name] for name in SPLITS}
+    missing = [name for name in ("test", "validation") if not splits[name]]
+    if missing and splits["train"]:
+        pool = sorted(splits["train"], key=lambda entry: (entry.digest, entry.source))
         _hold_out(pool, missing, notes)
-        entries = pool + [entry for entry in entries if entry.split in given - {None, "train"}]
-    splits = {name: [entry for entry in entries if (entry.split or "train") == name] for name in SPLITS}
-    for entry in splits["train"]:
-        entry.split = "train"
+        for name in ("train", *missing):
+            splits[name] = [entry for entry in pool if entry.split == name]
     return splits
 
 
-def _share_sources(entries: list[Entry]) -> None:
-    """Give exact duplicates one source, since they are no independent evidence."""
-    names: dict[bytes, str] = {}
-    for entry in entries:
-        names[entry.source_digest] = min(entry.source, names.get(entry.source_digest, entry.source))
-    for entry in entries:
-        entry.source = names[entry.source_digest]
-
-
 def _hold_out(pool: list[Entry], splits: list[str], notes: Notes) -> None:
+    """Move the documents with the smallest hashes from `pool` to the `splits`. Exact duplicates stay together.
+
+    So do the pieces of one source, if there are enough sources.
+    """
     sources = {entry.source for entry in pool}
-    pieces = len({entry.digest for entry in pool}) > len(sources)
-    by_source = pieces and len(sources) >= _ENOUGH_SOURCES
-    if pieces and not by_source:
+    has_pieces = len({entry.digest for entry in pool}) > len(sources)
+    by_source = has_pieces and len(sources) >= _ENOUGH_SOURCES
+    if has_pieces and not by_source:
         notes.warn(
             f"With only {len(sources)} source(s), pieces of one source fall into different splits. "
             "Held-out losses and intervals will be optimistic."
@@ -94,8 +127,8 @@ def _hold_out(pool: list[Entry], splits: list[str], notes: Notes) -> None:
     remaining = iter(ordered)
     for split in splits:
         before = len(split_of)
-        for _ in range(most_units):
-            for entry in next(remaining):
+        for unit in islice(remaining, most_units):
+            for entry in unit:
                 split_of.setdefault(entry.digest, split)
             if len(split_of) - before >= wanted:
                 break

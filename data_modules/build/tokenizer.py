@@ -11,9 +11,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 
 from data_modules.store import INFO_FILE
 from data_modules.store.encoder import TOKENIZER_FILE
-from data_modules.store.offsets import chunks
-from hrope.core.errors import HropeError
-from hrope.core.hub_errors import explained
+from data_modules.store.tokens import chunks
+from hrope.core.errors import HropeError, explained
 
 END_OF_TEXT = "<|endoftext|>"
 _END_OF_TEXT_NAMES = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
@@ -33,15 +32,14 @@ def train_bpe(texts: Iterable[str], vocab_size: int) -> Tokenizer:
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    # Training takes time quadratic in a word's length, so endless words are cut short.
     pieces = (_shortened(piece) for text in texts for _, piece in chunks(text))
     tokenizer.train_from_iterator(pieces, trainer)
     return tokenizer
 
 
 def _shortened(text: str) -> str:
-    words = text.split(" ")
-    return text if max(map(len, words)) <= 200 else _ENDLESS_RUN.sub("", text)
+    """The text with its endless words cut short, since training takes time quadratic in a word's length."""
+    return text if max(map(len, text.split(" "))) <= 200 else _ENDLESS_RUN.sub("", text)
 
 
 def local_file(name: str) -> Path | None:
@@ -78,9 +76,12 @@ def end_of_text(tokenizer: Tokenizer) -> int:
 def start_token(name: str) -> int | None:
     """The token that this tokenizer puts before every text, as Llama's does. Most have none."""
     file = _locate(name)
-    tokenizer, (config, _) = _read(file), _configs_beside(file)
+    tokenizer = _read(file)
+    config, _ = _configs_beside(file)
     first = _added_around_text(tokenizer)[0]
-    return _declared(tokenizer, config.get("bos_token")) if first is None and config.get("add_bos_token") else first
+    if first is None and config.get("add_bos_token"):
+        return _declared(tokenizer, config.get("bos_token"))
+    return first
 
 
 def download_configs(repository: str, revision: str) -> None:
@@ -94,6 +95,7 @@ def download_configs(repository: str, revision: str) -> None:
 
 
 def _locate(name: str) -> Path:
+    """The tokenizer.json of a path or of a Hub id, which is downloaded if need be."""
     if file := local_file(name):
         return file
     from huggingface_hub import hf_hub_download
@@ -135,14 +137,16 @@ def _configs_beside(file: Path) -> list[dict[str, Any]]:
 
 def _choose_end_of_text(tokenizer: Tokenizer, file: Path) -> int:
     """Follow the tokenizer's config, the model's, and then the special tokens. As a last resort, add a token."""
-    own, model = _configs_beside(file)
-    if (named := _declared(tokenizer, own.get("eos_token"))) is not None:
+    tokenizer_config, model_config = _configs_beside(file)
+    named = _declared(tokenizer, tokenizer_config.get("eos_token"))
+    if named is not None:
         return named
-    numbered = _declared(tokenizer, model.get("eos_token_id"))
+    numbered = _declared(tokenizer, model_config.get("eos_token_id"))
     special = {index for index, token in tokenizer.get_added_tokens_decoder().items() if token.special}
     # The model's id may be a leftover default of transformers, so an ordinary token yields to a special one.
     candidates = [numbered, _added_around_text(tokenizer)[1], *map(tokenizer.token_to_id, _END_OF_TEXT_NAMES)]
-    if (found := next((index for index in candidates if index in special), numbered)) is not None:
+    found = next((index for index in candidates if index in special), numbered)
+    if found is not None:
         return found
     tokenizer.add_special_tokens([END_OF_TEXT])
     return tokenizer.get_vocab()[END_OF_TEXT]
@@ -167,4 +171,5 @@ def _added_around_text(tokenizer: Tokenizer) -> tuple[int | None, int | None]:
 
 
 def _first_by_name(tokenizer: Tokenizer) -> int | None:
-    return next((index for name in _END_OF_TEXT_NAMES if (index := tokenizer.token_to_id(name)) is not None), None)
+    """The id of the first usual name for an end-of-text token that the tokenizer has."""
+    return next((index for index in map(tokenizer.token_to_id, _END_OF_TEXT_NAMES) if index is not None), None)

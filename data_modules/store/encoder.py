@@ -1,4 +1,7 @@
-"""From paragraphs to tokens that know their sentence and paragraph."""
+"""From paragraphs to tokens that know their sentence and paragraph.
+
+A text is tokenised whole. Each token then joins the sentence of its anchor, which is its first visible character.
+"""
 
 import json
 import re
@@ -15,9 +18,15 @@ from data_modules.segment import find_paragraphs, unify_line_ends
 from data_modules.segment.document import Document, Notes, Paragraph, RawDocument, arrange_headings, arrange_separators
 from data_modules.segment.sentences import SentenceSplitter, for_store, train_punkt
 from data_modules.settings import Layout
-from data_modules.store.decoding import find_sentences, text_with_offsets
-from data_modules.store.offsets import WordCache, chunks, splits_at_words, tokens_with_offsets
 from data_modules.store.stream import TokenStream
+from data_modules.store.tokens import (
+    WordCache,
+    chunks,
+    find_sentences,
+    splits_at_words,
+    text_with_offsets,
+    tokens_with_offsets,
+)
 from hrope.core.errors import HropeError, unknown_choice
 
 TOKENIZER_FILE = "tokenizer.json"
@@ -31,7 +40,9 @@ class Encoder:
     """Turns text into tokens with coordinates, by the tokenizer and sentence splitter of the store in `folder`."""
 
     def __init__(self, folder: Path, headings: str, separators: str) -> None:
-        self.folder, self.headings, self.separators = folder, headings, separators
+        self.folder = folder
+        self.headings = headings
+        self.separators = separators
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -54,10 +65,6 @@ class Encoder:
         """Whether a token's coordinates can depend on later text, as they can in stores cut by rules 1 and 2."""
         return self._splitter.rules < 3
 
-    def load(self) -> None:
-        """Read the tokenizer and the splitter now, not at their first use."""
-        _ = self.tokenizer, json.loads((self.folder / PUNKT_FILE).read_bytes())
-
     def segment(self, document: Document) -> Document:
         """Split the prose into sentences and apply the heading policy."""
         paragraphs = [self._splitter.split_paragraph(paragraph, document.layout) for paragraph in document.paragraphs]
@@ -69,7 +76,7 @@ class Encoder:
         return self.segment(find_paragraphs(RawDocument(text, layout, "text"), Notes(), self._splitter.rules))
 
     def encode_text(self, text: str, layout: Layout) -> TokenStream:
-        """A user's text as one document. It ends in the whitespace that the text ends in, not in a separator."""
+        """A user's text as one document, which ends in the text's own whitespace and not in a separator."""
         document = self._segment_text(text, layout)
         if not document.paragraphs:
             raise HropeError("There is no text to encode.")
@@ -78,7 +85,7 @@ class Encoder:
         return self.encode(document)
 
     def structure_of(self, tokens: list[int], text: str, layout: Layout) -> TokenStream:
-        """Tokens that are already chosen, such as a model's, in the sentences and paragraphs of their `text`."""
+        """Place tokens that are already chosen, such as a model's, in the sentences and paragraphs of their `text`."""
         if not tokens:
             raise HropeError("There is no text to encode.")
         document = self._segment_text(text, layout)
@@ -92,14 +99,16 @@ class Encoder:
     def encode(self, document: Document) -> TokenStream:
         """Tokenise a segmented document whole, then place each token in a sentence."""
         document = arrange_separators(document, self.separators)
-        sentences, text = document.sentences, document.text
+        sentences = document.sentences
+        text = document.text
         lengths = np.array([len(sentence) for sentence in sentences])
         indents = np.array([len(sentence) - len(sentence.lstrip()) for sentence in sentences])
         first_characters = np.cumsum(lengths) - lengths + indents
 
         parts = [self._tokenise(offset, piece) for offset, piece in chunks(text)]
         tokens, anchors, whole, sizes = (np.concatenate(column) for column in zip(*parts, strict=True))
-        return _stream(document, tokens, self._place(document, text, first_characters, anchors, whole), sizes)
+        sentence_of = self._place(document, text, first_characters, anchors, whole)
+        return _stream(document, tokens, sentence_of, sizes)
 
     def _tokenise(self, offset: int, text: str) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """For each token: its id, its anchor, how many characters are complete after it, and its size in bytes."""
@@ -111,10 +120,10 @@ class Encoder:
     def _place(
         self, document: Document, text: str, first_characters: np.ndarray, anchors: np.ndarray, whole: np.ndarray
     ) -> np.ndarray:
-        """The sentence of each token, which is that of its anchor.
+        """The index of each token's sentence. `first_characters` has each sentence's first visible character.
 
-        Within a paragraph, a sentence's first character decides that it begins. If that character takes several
-        tokens, the sentence begins only at the last of them, or the first would give the others away.
+        Within a paragraph, it takes a sentence's first character to see that the sentence begins. If that character
+        has several tokens, the sentence begins at the last of them, or the first token would give the others away.
         """
         first_tokens = anchors.searchsorted(first_characters)
         if not self.looks_ahead:
@@ -126,7 +135,7 @@ class Encoder:
 
 
 def _anchors_and_sizes(text: str, start: np.ndarray, end: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each token's anchor, which is the place of its first visible character, and the bytes of text that it adds."""
+    """Each token's anchor, and the bytes of text that the token adds."""
     codes = np.frombuffer(text.encode("utf-32-le"), dtype="<u4")
     visible = np.append(np.flatnonzero(~_IS_SPACE[np.minimum(codes, len(_IS_SPACE) - 1)]), len(text))
     first_visible = visible[np.searchsorted(visible, start)]
@@ -141,11 +150,13 @@ def _anchors_and_sizes(text: str, start: np.ndarray, end: np.ndarray) -> tuple[n
 def untrained_encoder(tokenizer: Tokenizer) -> Encoder:
     """An encoder for a model without a corpus. It knows only the built-in abbreviations."""
     encoder = Encoder(Path(), headings="paragraph", separators="keep")
-    encoder.tokenizer, encoder._splitter = tokenizer, SentenceSplitter(for_store(train_punkt("")))
+    encoder.tokenizer = tokenizer
+    encoder._splitter = SentenceSplitter(for_store(train_punkt("")))
     return encoder
 
 
 def _stream(document: Document, tokens: np.ndarray, sentence_of: np.ndarray, sizes: np.ndarray) -> TokenStream:
+    """The document as a stream, given the index of each token's sentence."""
     sentence_starts = np.flatnonzero(np.diff(sentence_of, prepend=-1))
     present = sentence_of[sentence_starts]  # a token can swallow a very short sentence
     counts = [len(paragraph.sentences) for paragraph in document.paragraphs]

@@ -20,16 +20,18 @@ _FEWEST_DIFFERENT_WORDS = 5  # a shingle with fewer, such as a row of zeros, rec
 _LARGEST_SHARE = 0.5  # of a held-out document's words that may lie in shingles of the training text
 _SKETCH_HASHES = 2**20
 _CHUNK = 2**16
-_LETTER, _IDEOGRAPH = 1, 2
+_LETTER = 1
+_IDEOGRAPH = 2
 # Stored sketches hold these hashes, so another way of hashing needs another format of the store.
 _BASE = 0x9E3779B97F4A7C15
-_POWERS, _INVERSE_POWERS = (np.full(_CHUNK, base, np.uint64).cumprod() for base in (_BASE, pow(_BASE, -1, 2**64)))
+_POWERS = np.full(_CHUNK, _BASE, np.uint64).cumprod()
+_INVERSE_POWERS = np.full(_CHUNK, pow(_BASE, -1, 2**64), np.uint64).cumprod()
 _WEIGHTS = np.full(SHINGLE_WORDS, 0xD1342543DE82EF95, np.uint64).cumprod()
 
 
 @cache
 def _character_kinds() -> np.ndarray:
-    """A word is a run of letters and digits, or one Chinese character."""
+    """The kind of every code point: `_LETTER` for letters and digits, `_IDEOGRAPH` for Chinese, and else 0."""
     kinds = np.zeros(0x110000, np.uint8)
     characters = np.arange(0x40000, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
     for kind, pattern in ((_LETTER, r"[\p{L}\p{M}\p{N}]+"), (_IDEOGRAPH, r"\p{Han}+")):
@@ -39,6 +41,7 @@ def _character_kinds() -> np.ndarray:
 
 
 def _word_hashes(text: str) -> np.ndarray:
+    """A hash of each word. A word is a run of letters and digits, or one Chinese character."""
     codes = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
     kinds = _character_kinds().take(codes)
     in_word = kinds > 0
@@ -52,7 +55,7 @@ def _word_hashes(text: str) -> np.ndarray:
 
 @dataclass(frozen=True)
 class HashedText:
-    """A document as a 64-bit hash of each word, and one of the whole."""
+    """A document as a 64-bit hash of each word, and a hash of the whole document."""
 
     words: np.ndarray
     whole: np.ndarray  # [1]
@@ -68,26 +71,61 @@ class HashedText:
         """The hash of the shingle that starts at each word."""
         return np.convolve(self.words, _WEIGHTS, "valid") if len(self.words) >= SHINGLE_WORDS else self.words[:0]
 
-    def share_in(self, found: np.ndarray, looked_up: np.ndarray) -> float:
-        """Of the words in the shingles that were looked up, the share that lies in shingles that were found."""
-        if not found.any():
-            return 0.0
-        words, telling = np.sort(sliding_window_view(self.words, SHINGLE_WORDS)[found]), found.copy()
-        telling[found] = 1 + np.count_nonzero(np.diff(words), axis=1) >= _FEWEST_DIFFERENT_WORDS
-        inside, of = (np.count_nonzero(np.convolve(flags, np.ones(SHINGLE_WORDS))) for flags in (telling, looked_up))
-        return float(inside / of)
+
+@dataclass(frozen=True)
+class _Sample:
+    """A random sample of a set of hashes: those up to `limit`, sorted. They may be cut down to their low bits."""
+
+    hashes: np.ndarray
+    limit: int = 2**64 - 1
+
+    def covers(self, hashes: np.ndarray) -> np.ndarray:
+        """For each hash, whether the sample can tell if the set has it."""
+        return hashes <= np.uint64(self.limit)
+
+    def holds(self, hashes: np.ndarray) -> np.ndarray:
+        if not len(self.hashes):
+            return np.zeros(len(hashes), bool)
+        keys = hashes.astype(self.hashes.dtype)
+        return self.covers(hashes) & (self.hashes.take(self.hashes.searchsorted(keys), mode="clip") == keys)
+
+
+def _is_repeat(document: HashedText, wholes: _Sample, shingles: _Sample) -> bool:
+    """Whether the document is a training document, or most of its words lie in shingles of the training text."""
+    if wholes.holds(document.whole)[0]:
+        return True
+    hashes = document.shingles()
+    found = shingles.holds(hashes)
+    if not found.any():
+        return False
+    words = np.sort(sliding_window_view(document.words, SHINGLE_WORDS)[found])
+    found[found.nonzero()] = 1 + np.count_nonzero(np.diff(words), axis=1) >= _FEWEST_DIFFERENT_WORDS
+    return _words_in(found) > _LARGEST_SHARE * _words_in(shingles.covers(hashes))
+
+
+def _words_in(shingles: np.ndarray) -> int:
+    """How many words lie in the shingles that are marked as true."""
+    return int(np.count_nonzero(np.convolve(shingles, np.ones(SHINGLE_WORDS))))
+
+
+def _distinct(hashes: np.ndarray) -> np.ndarray:
+    """The sorted distinct values. np.unique would put them into a hash table first, from NumPy 2.3 on."""
+    hashes = np.sort(hashes)
+    return np.delete(hashes, np.flatnonzero(hashes[1:] == hashes[:-1]))
 
 
 class HeldOutIndex:
     """The hashes of the held-out documents. Training text is streamed past them, so its size costs no memory."""
 
     def __init__(self, documents: Sequence[HashedText]) -> None:
+        self._documents = documents
         parts = [part for document in documents for part in (document.whole, document.shingles())]
-        self._documents, self._hashes = documents, _distinct(np.concatenate([np.zeros(1, np.uint64), *parts]))
+        self._hashes = _distinct(np.concatenate([np.zeros(1, np.uint64), *parts]))
         self._seen = np.zeros(len(self._hashes), bool)
         # A table of the leading bits spares most shingles the binary search.
         bits = len(self._hashes).bit_length() + 3
-        self._shift, self._occurs = np.uint64(64 - bits), np.zeros(2**bits, bool)
+        self._shift = np.uint64(64 - bits)
+        self._occurs = np.zeros(2**bits, bool)
         self._occurs[self._hashes >> self._shift] = True
 
     def add_training_text(self, text: HashedText) -> None:
@@ -98,76 +136,66 @@ class HeldOutIndex:
 
     def repeats(self) -> list[bool]:
         """For each held-out document, whether it repeats the training text that has been added."""
-        seen = self._hashes[self._seen]
-        return [_repeats(document, _Sample(seen), _Sample(seen)) for document in self._documents]
+        seen = _Sample(self._hashes[self._seen])
+        return [_is_repeat(document, seen, seen) for document in self._documents]
 
 
-@dataclass(frozen=True)
-class _Sample:
-    """The sorted hashes of a set that do not exceed `limit`. They may be cut down to their low bits."""
+class _SmallestHashes:
+    """Keeps the smallest of the hashes that it is given, which are a random sample of bounded size."""
 
-    hashes: np.ndarray
-    limit: int = 2**64 - 1
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self._kept = bytearray()
 
-    def covers(self, hashes: np.ndarray) -> np.ndarray:
-        return hashes <= np.uint64(self.limit)
+    def add(self, hashes: np.ndarray) -> None:
+        self._kept += hashes[hashes <= np.uint64(self.limit)].tobytes()
+        if len(self._kept) > 2 * _SKETCH_HASHES * hashes.itemsize:
+            self._kept = bytearray(self._thinned_out())
 
-    def holds(self, hashes: np.ndarray) -> np.ndarray:
-        if not len(self.hashes):
-            return np.zeros(len(hashes), bool)
-        keys = hashes.astype(self.hashes.dtype)
-        return self.covers(hashes) & (self.hashes.take(self.hashes.searchsorted(keys), mode="clip") == keys)
+    def _thinned_out(self) -> np.ndarray:
+        hashes = _distinct(np.frombuffer(self._kept, np.uint64))
+        if len(hashes) > _SKETCH_HASHES:
+            self.limit = int(hashes[_SKETCH_HASHES - 1])
+        return hashes[:_SKETCH_HASHES]
 
-
-def _repeats(document: HashedText, wholes: _Sample, shingles: _Sample) -> bool:
-    own = document.shingles()
-    share = document.share_in(shingles.holds(own), shingles.covers(own))
-    return bool(wholes.holds(document.whole)[0]) or share > _LARGEST_SHARE
-
-
-def _distinct(hashes: np.ndarray) -> np.ndarray:
-    """The sorted distinct values. np.unique would put them into a hash table first, from NumPy 2.3 on."""
-    hashes = np.sort(hashes)
-    return np.delete(hashes, np.flatnonzero(hashes[1:] == hashes[:-1]))
+    def low_bits(self) -> np.ndarray:
+        """The sample, cut down to 32 bits and sorted. This may lower `limit`."""
+        return np.sort(self._thinned_out().astype("<u4"))
 
 
 class SketchWriter:
-    """Keeps the smallest hashes of the training documents and of their shingles: a random sample of bounded size."""
+    """Samples the hashes of the training documents and of their shingles, and writes them as a `Sketch`."""
 
     def __init__(self) -> None:
+        self._wholes = _SmallestHashes(2**64 - 1)
         # With every shingle, a known passage could be continued word by word. So at most a quarter is kept.
-        self._limits, self._kept = [2**64 - 1, 2**62], [bytearray(), bytearray()]
+        self._shingles = _SmallestHashes(2**62)
 
     def add_training_text(self, text: HashedText) -> None:
-        for kind, hashes in enumerate((text.whole, text.shingles())):
-            self._kept[kind] += hashes[hashes <= np.uint64(self._limits[kind])].tobytes()
-            if len(self._kept[kind]) > 2 * _SKETCH_HASHES * hashes.itemsize:
-                self._thin_out(kind)
-
-    def _thin_out(self, kind: int) -> np.ndarray:
-        hashes = _distinct(np.frombuffer(self._kept[kind], np.uint64))
-        if len(hashes) > _SKETCH_HASHES:
-            hashes = hashes[:_SKETCH_HASHES]
-            self._limits[kind] = int(hashes[-1])
-        self._kept[kind] = bytearray(hashes.tobytes())
-        return hashes
+        self._wholes.add(text.whole)
+        self._shingles.add(text.shingles())
 
     def write(self, path: Path) -> None:
-        wholes, shingles = (np.sort(self._thin_out(kind).astype("<u4")) for kind in range(2))
-        np.savez(path, documents=wholes, shingles=shingles, limits=np.array(self._limits, "<u8"))
+        np.savez(
+            path,
+            documents=self._wholes.low_bits(),
+            shingles=self._shingles.low_bits(),
+            limits=np.array([self._wholes.limit, self._shingles.limit], "<u8"),
+        )
 
 
 class Sketch:
     """A sample of the hashes of a training split, which a run folder keeps in place of the text."""
 
     def __init__(self, path: Path) -> None:
-        with np.load(path, allow_pickle=False) as arrays:
-            self._wholes, self._shingles = map(
-                _Sample, (arrays["documents"], arrays["shingles"]), arrays["limits"].tolist()
-            )
+        with np.load(path) as arrays:
+            whole_limit, shingle_limit = arrays["limits"].tolist()
+            self._wholes = _Sample(arrays["documents"], whole_limit)
+            self._shingles = _Sample(arrays["shingles"], shingle_limit)
 
     def can_judge(self, document: HashedText) -> bool:
+        """Whether the sample covers any hash of the document."""
         return bool(self._wholes.covers(document.whole)[0] or self._shingles.covers(document.shingles()).any())
 
     def is_repeated_by(self, document: HashedText) -> bool:
-        return _repeats(document, self._wholes, self._shingles)
+        return _is_repeat(document, self._wholes, self._shingles)

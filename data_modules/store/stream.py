@@ -7,8 +7,6 @@ import numpy as np
 
 from data_modules.settings import Indexing
 
-Coordinates = dict[str, np.ndarray]
-
 
 @dataclass(frozen=True)
 class TokenStream:
@@ -29,32 +27,36 @@ class TokenStream:
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def coordinates(self, start: int, stop: int, indexing: Indexing) -> Coordinates:
+    def coordinates(self, start: int, stop: int, indexing: Indexing) -> dict[str, np.ndarray]:
         """The true coordinates of tokens `start` to `stop`, as their documents count them.
 
         Where the span runs into another document, the paragraph index and the further axes go on
         counting, so that two documents never share a paragraph. The controls' labels do the same.
         """
-        # All but the token index is the same throughout a sentence, so it is worked out once for each.
+        # All but the token index is the same throughout a sentence, so we work with one value for each sentence.
         first, last = self.sentence_starts.searchsorted([start, stop - 1], side="right") - 1
-        sentence, begins = np.arange(first, last + 1), self.sentence_starts[first : last + 1]
+        sentence = np.arange(first, last + 1)
+        begins = self.sentence_starts[first : last + 1]
         document = self.document_starts.searchsorted(begins, side="right") - 1
         paragraph = self.paragraph_starts.searchsorted(begins, side="right") - 1
-        document_start, nested = self.document_starts[document], indexing == "nested"
-        sentences_from = self.paragraph_starts[paragraph] if nested else document_start
+        document_start = self.document_starts[document]
+        # Nested indices restart: the sentence index in each paragraph, and the token index in each sentence.
+        sentences_from = self.paragraph_starts[paragraph] if indexing == "nested" else document_start
+        tokens_from = begins if indexing == "nested" else document_start
         coordinates = {
             "paragraph": paragraph - self.paragraph_starts.searchsorted(document_start[0]),
             "sentence": sentence - self.sentence_starts.searchsorted(sentences_from),
-            "token": -(begins if nested else document_start),
+            "token": tokens_from,
         }
         for axis, values in self.labels.items():
             label = values[sentence].astype(np.int64)
             steps = np.where(np.diff(document) > 0, 1, np.diff(label))
             coordinates[axis] = np.cumsum(np.append(label[0], steps))
         position = np.arange(start, stop)
-        of_token = begins.searchsorted(position, side="right") - 1
-        coordinates = {axis: values[of_token] for axis, values in coordinates.items()}
-        return coordinates | {"token": position + coordinates["token"]}
+        sentence_of = begins.searchsorted(position, side="right") - 1
+        coordinates = {axis: values[sentence_of] for axis, values in coordinates.items()}
+        coordinates["token"] = position - coordinates["token"]
+        return coordinates
 
     def span(self, start: int, stop: int) -> "TokenStream":
         """A copy of the tokens from a paragraph's start to `stop`, as a document of its own."""

@@ -1,22 +1,96 @@
 """Small synthetic tasks on which position decides. A task is one function, from a generator and a size to an example.
 
-The built-in ones use ASCII codes as their token ids, so that an example can be read.
+The built-in tasks use ASCII codes as their token ids, so that an example can be read.
 """
 
-from data_modules.tasks.address import address
-from data_modules.tasks.copy import copy
-from data_modules.tasks.count import count
-from data_modules.tasks.example import TaskFunction
-from data_modules.tasks.flip_flop import flip_flop
-from data_modules.tasks.table import table
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.random import Generator
+
 from hrope.core.errors import HropeError, unknown_choice
 from hrope.core.plugins import Plugin
+
+Drawn = tuple[Sequence[Sequence[int]], Sequence[int]]  # paragraphs of token ids, and the positions of the answers
+TaskFunction = Callable[[Generator, int], Drawn]
+
+
+def _paragraph(rng: Generator, alphabet: int, length: int) -> list[int]:
+    """A bar, and then `length` random letters from the first `alphabet` letters."""
+    return [ord("|"), *(ord("a") + rng.integers(alphabet, size=length)).tolist()]
+
+
+def address(rng: Generator, size: int) -> Drawn:
+    """Name the first letter of the paragraph k back: `|fa|kcc|b|pe|ah|dmo?2a6f1d`.
+
+    Six paragraphs have 1 to 6 letters for each unit of size. A last paragraph asks for three of them by distance.
+    """
+    paragraphs = [_paragraph(rng, 16, length) for length in rng.integers(1, 6 * size + 1, size=6)]
+    questions = [ord("?")]
+    for back in rng.permutation(len(paragraphs))[:3] + 1:
+        questions += [ord(str(back)), paragraphs[-back][1]]
+    start = sum(map(len, paragraphs))
+    return [*paragraphs, questions], range(start + 2, start + len(questions), 2)
+
+
+def copy(rng: Generator, size: int) -> Drawn:
+    """Copy a paragraph, which has 9 to 16 letters for each unit of size: `|abdca|abdca`.
+
+    There are only four letters, so a model cannot find its place in the original by the last letter alone.
+    """
+    length = int(rng.integers(8 * size, 16 * size)) + 1
+    paragraph = _paragraph(rng, 4, length)
+    return [paragraph, paragraph], range(length + 2, 2 * length + 2)
+
+
+def count(rng: Generator, size: int) -> Drawn:
+    """Count the marked tokens since the last reset, after Golovneva et al. 2024: `|x..xx.?3|.x?1|..?0`.
+
+    Each of three paragraphs mixes 0 to 5 `x` with up to 8 dots for each unit of size, and ends with the count of `x`.
+    """
+    paragraphs = []
+    for marked, ignored in rng.integers([6, 8 * size + 1], size=(3, 2)):
+        mixed = rng.permutation([ord("x")] * marked + [ord(".")] * ignored).tolist()
+        paragraphs.append([ord("|"), *mixed, ord("?"), ord(str(marked))])
+    return paragraphs, (np.cumsum(list(map(len, paragraphs))) - 1).tolist()
+
+
+def flip_flop(rng: Generator, size: int) -> Drawn:
+    """Write, ignore and read one bit (Liu et al. 2023): `w1i0i1r1w0i1r0`. A read is followed by the last written bit.
+
+    There are 24 instructions for each unit of size, a paragraph each. A larger example has no more writes and reads,
+    so the gaps between them grow.
+    """
+    share = 0.2 / size
+    instructions = ["w", *rng.choice(["w", "r", "i"], 24 * size - 2, p=[share, share, 1 - 2 * share]), "r"]
+    paragraphs = []
+    answers = []
+    for place, bit in enumerate(rng.integers(2, size=24 * size)):
+        instruction = instructions[place]
+        if instruction == "w":
+            stored = bit
+        if instruction == "r":
+            bit = stored
+            answers.append(2 * place + 1)
+        paragraphs.append([ord(instruction), ord(str(bit))])
+    return paragraphs, answers
+
+
+def table(rng: Generator, size: int) -> Drawn:
+    """Repeat the row two above, in a ragged table: `|cab|ddacb|bca|ddacb`.
+
+    Two to four rows have 3 to 8 letters for each unit of size, and a last row is the answer.
+    """
+    rows = [_paragraph(rng, 4, length) for length in rng.integers(3 * size, 8 * size + 1, rng.integers(2, 5))]
+    start = sum(map(len, rows))
+    return [*rows, rows[-2]], range(start + 1, start + len(rows[-2]))
+
 
 TASKS: dict[str, TaskFunction] = {task.__name__: task for task in (address, copy, count, flip_flop, table)}
 
 
 def load_task(name: str) -> TaskFunction:
-    """Return a built-in task, or import a user's by its dotted name."""
+    """Return a built-in task, or import a user's task by its dotted name."""
     if "." in name:
         return Plugin(_target_=name).load().func
     if name not in TASKS:

@@ -1,1 +1,1 @@
-"""What any other part may need: errors, seeds, files, plug-ins and the like. It imports nothing else of ours."""
+"""What any other part may need: errors, seeds, files, processes and plug-ins. It imports nothing else of hrope."""

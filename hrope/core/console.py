@@ -8,23 +8,26 @@ from collections.abc import Iterable, Sequence
 class _Messages(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
-        # Looked up each time, so that a progress bar can keep the message above itself.
+        # sys.stderr is looked up each time, so that a progress bar can keep the message above itself.
         print(prefix + record.getMessage(), file=sys.stderr, flush=True)
 
 
 def show_messages() -> logging.Logger:
+    """Send hrope's log to stderr, and return the logger."""
     log = logging.getLogger("hrope")
-    log.handlers, log.propagate = [_Messages()], False
+    log.handlers = [_Messages()]
+    log.propagate = False
     log.setLevel(logging.INFO)
     return log
 
 
 def printable(text: str) -> str:
-    """A user's text without the control characters that a terminal would obey."""
+    """A user's text, with escapes in place of the control characters that a terminal would obey."""
     return "".join(c if c.isprintable() or c in "\n\t" or (c.isspace() and c > "\x9f") else repr(c)[1:-1] for c in text)
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]], width: int = 1000) -> None:
+    """Print a table of at most `width` columns. Cells are plain text, never rich's markup."""
     from rich import box
     from rich.console import Console
     from rich.table import Table

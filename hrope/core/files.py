@@ -1,6 +1,7 @@
-"""Writes that either happen whole or not at all, and hashes of files."""
+"""Files: find them, write them whole or not at all, and take their checksums."""
 
 import errno
+import glob
 import hashlib
 import json
 import os
@@ -13,11 +14,51 @@ from typing import BinaryIO
 from hrope.core.errors import HropeError
 
 PARTIAL_SUFFIX = ".partial"
-_WRITE_ADVICE: dict[int | None, str] = {
-    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "Free some disk space or choose another folder"),
-    **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "Choose a folder that you can write to"),
-    errno.ENAMETOOLONG: "Choose a shorter name",
-}
+
+
+def walk(*roots: Path) -> Iterator[tuple[Path, list[str], list[str]]]:
+    """Like `os.walk`, in sorted order and without hidden names.
+
+    Links are followed, but no folder is visited twice, and a link to a folder above itself is not followed.
+    """
+    seen: set[Path] = set()
+    for root in roots:
+        for path, subfolders, files in os.walk(root, followlinks=True):
+            folder = Path(path)
+            real = folder.resolve()
+            if real in seen or (folder.is_symlink() and real in folder.parent.resolve().parents):
+                subfolders.clear()
+                continue
+            seen.add(real)
+            subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+            yield folder, subfolders, [name for name in files if not name.startswith(".")]
+
+
+def expand(pattern: str) -> list[Path]:
+    """The path itself if it exists, else what it matches as a glob. Python's own `**` would run round a link's loop."""
+    path = Path(pattern).expanduser()
+    if os.path.exists(path):  # noqa: PTH110 (Path.exists raises for a name that is too long)
+        return [path]
+    if "**" not in path.parts:
+        return sorted(map(Path, glob.glob(str(path))))  # noqa: PTH207 (it skips hidden names)
+    at = path.parts.index("**")
+    roots = expand(str(Path(*path.parts[:at])))
+    rest = Path(*path.parts[at + 1 :] or "*")
+    return [match for folder, _, _ in walk(*roots) for match in expand(str(glob.escape(str(folder)) / rest))]
+
+
+def find_files(pattern: str, key: str) -> dict[str, Path]:
+    """The files that the setting `key=pattern` names, each once, by their paths below their common folder."""
+    matches = expand(pattern)
+    if not matches:
+        raise HropeError(f"{key}={pattern} does not exist. Give a file, a folder or a glob.")
+    root = Path(pattern).expanduser()
+    if not (root in matches and root.is_dir()):
+        root = Path(os.path.commonpath([path.parent for path in matches]))
+    below = [folder / name for folder, _, names in walk(*matches) for name in names]
+    # Of several links to one file, the first in sorted order stays.
+    files = {file.resolve(): file for file in sorted(matches + below, reverse=True) if file.is_file()}
+    return {file.relative_to(root).as_posix(): file for file in sorted(files.values())}
 
 
 @contextmanager
@@ -39,7 +80,14 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
 
 
 def write_error(path: Path, error: OSError) -> HropeError:
-    advice = _WRITE_ADVICE.get(error.errno, "Mend that or choose another folder")
+    """The error for a failed write, with advice that fits its cause."""
+    advice = "Mend that or choose another folder"
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        advice = "Free some disk space or choose another folder"
+    elif error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+        advice = "Choose a folder that you can write to"
+    elif error.errno == errno.ENAMETOOLONG:
+        advice = "Choose a shorter name"
     return HropeError(
         f"Could not write {path}: {error.strerror or error}. What was saved earlier is intact. "
         f"{advice}, then run the same command again."

@@ -13,7 +13,7 @@ from enum import IntEnum
 from functools import partial
 from typing import Any, TypeVar
 
-from hrope.core.user_code import Sources, pin_sources, pinned_sources
+from hrope.core.plugins import Sources, pin_sources, pinned_sources
 
 T = TypeVar("T")
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR2)  # submitit warns of a time limit with USR2
@@ -22,13 +22,15 @@ ECHO_SECONDS = 1  # one Ctrl-C reaches a job twice within this time: from the te
 
 
 class Urgency(IntEnum):
+    """How firmly a process has been asked to stop."""
+
     NONE = 0
     SAVE_AND_STOP = 1
     END_NOW = 2
 
 
 class Interrupted(BaseException):
-    """Leaves a training loop. It is no Exception, so that a user's code does not catch it."""
+    """Breaks off a training loop. It is not an `Exception`, so that a user's code does not catch it."""
 
 
 def within_deadline(call: Callable[[], T], seconds: float = 10) -> T:
@@ -50,15 +52,15 @@ def within_deadline(call: Callable[[], T], seconds: float = 10) -> T:
 
 
 def asked_threads() -> int | None:
-    """The threads for each process, if the user has set them."""
+    """The number of threads for each process, if the user has set one."""
     text = os.environ.get("OMP_NUM_THREADS", "")
-    return int(text) or None if text.isdigit() else None
+    return int(text) if text.isdigit() and int(text) else None
 
 
 def postpone_collections() -> None:
-    """Save a command a quarter of its start-up, which goes to searching the libraries' million objects for garbage.
+    """Make full garbage collections rare. Young objects are collected as often as usual.
 
-    Young objects are collected as often as before.
+    A command would spend a quarter of its start-up on searching the libraries' million objects for garbage.
     """
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
     atexit.register(gc.freeze)
@@ -77,8 +79,8 @@ def end_with(parent: int, grace: float = GRACE_SECONDS) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def serve(parent: int, sources: Sources | None = None) -> None:
-    """Set up a worker process: its parent answers Ctrl-C, and it does not outlive that parent."""
+def serve(parent: int, sources: Sources) -> None:
+    """Set up a worker process. The worker leaves Ctrl-C to its parent, and does not outlive that parent."""
     postpone_collections()
     pin_sources(sources)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -106,7 +108,7 @@ class Pool:
             self._executor.shutdown(kill_workers=True)
 
     def submit(self, function: Callable[..., T], *arguments: Any) -> Callable[[], T]:
-        """Start a call, and return a function that waits for the result. Without workers, that function calls."""
+        """Start a call, and return a function that waits for its result. Without workers, the call is made then."""
         if self.size:
             return self._executor.submit(function, *arguments).result
         return partial(function, *arguments)
@@ -123,20 +125,23 @@ class Pool:
 
 
 class StopRequest:
-    """While it is entered, a stop signal is only noted in `signal`, to be acted on between two steps.
+    """Within the `with` block, a stop signal is only noted in `signal`, so that a job can stop between two steps.
 
-    A second signal makes it urgent. With `can_break_off`, that raises `Interrupted`, which also ends a step that hangs.
+    A second signal raises the `urgency`. With `can_break_off` it also raises `Interrupted`, to end a step that hangs.
     """
 
     def __init__(self, can_break_off: bool = False) -> None:
-        self.signal, self.urgency, self.can_break_off = 0, Urgency.NONE, can_break_off
+        self.can_break_off = can_break_off
+        self.signal = 0
+        self.urgency = Urgency.NONE
         self._first_at = 0.0
         self._previous: dict[int, Any] = {}
 
     def _record(self, number: int, _frame: object) -> None:
         self.signal = self.signal or number
         if not self.urgency:
-            self.urgency, self._first_at = Urgency.SAVE_AND_STOP, time.monotonic()
+            self.urgency = Urgency.SAVE_AND_STOP
+            self._first_at = time.monotonic()
         elif time.monotonic() - self._first_at > ECHO_SECONDS:
             self.urgency = Urgency.END_NOW
             if self.can_break_off:

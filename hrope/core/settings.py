@@ -1,4 +1,4 @@
-"""The base class of all typed settings, and how plain data becomes them, with one clear message if it cannot."""
+"""The base class of all typed settings, and the parsing of plain data into them."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar, get_args
@@ -19,12 +19,15 @@ class Settings(BaseModel):
 
 
 def parse_settings(kind: type[Model], data: Mapping[str, Any], prefix: str = "") -> Model:
+    """Validate `data`, or raise a HropeError about one fault. `prefix` is the dotted key that `data` stands under."""
     try:
         return kind.model_validate(data)
     except ValidationError as error:
         faults = error.errors()
     fault = next((f for f in faults if f["type"] == "extra_forbidden"), faults[0])
-    path = _path_in(data, fault["loc"], fault["type"] == "missing")
+    path = _path_in(data, fault["loc"])
+    if fault["type"] == "missing":
+        path.append(str(fault["loc"][-1]))
     key = ".".join(filter(None, (prefix, *path)))
     if fault["type"] == "extra_forbidden":
         stem = key.removesuffix(path[-1])
@@ -38,22 +41,23 @@ def parse_settings(kind: type[Model], data: Mapping[str, Any], prefix: str = "")
         subject = "" if isinstance(fault["input"], Mapping) else f"{key}={fault['input']}: "
         raise HropeError(f"Impossible setting: {subject}{message}.")
     # A value that may have several types has a fault for each. Those for a `_target_` table do not help here.
-    same = [f for f in faults if _path_in(data, f["loc"], False) == path and f["type"] != "model_type"] or [fault]
+    same = [f for f in faults if _path_in(data, f["loc"]) == path and f["type"] != "model_type"] or [fault]
     wishes = ", or ".join(dict.fromkeys(f["msg"].removeprefix("Input should be ") for f in same))
     raise HropeError(f"Impossible setting: {key}={fault['input']} should be {wishes}.")
 
 
-def _path_in(data: Any, location: tuple[int | str, ...], missing: bool) -> list[str]:
+def _path_in(data: Any, location: tuple[int | str, ...]) -> list[str]:
     """The keys of `location`, without the names of union members that pydantic puts among them."""
     path = []
     for step in location:
         if isinstance(data, Mapping) and step in data:
             path.append(str(step))
             data = data[step]
-    return [*path, str(location[-1])] if missing else path
+    return path
 
 
 def _fields_at(kind: Any, path: list[str]) -> list[str]:
+    """The keys that the settings at `path` within the settings class `kind` accept."""
     for key in path:
         if key in kind.model_fields:  # else it is a key of a dict, whose value type we already have
             annotation = kind.model_fields[key].annotation

@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from data_modules.store import Store
 from data_modules.tasks.examples import COUNT, Example, TaskExamples, as_arrays, step_examples
-from data_modules.windows import IGNORED, Feed, LabelKey, check_trainable, training_start, validation_starts
+from data_modules.windows import IGNORED, Feed, LabelKey, training_start, validation_starts
 from hrope.core.errors import HropeError
 from hrope.core.processes import STOP_SIGNALS
 
@@ -88,17 +88,15 @@ class CorpusDataModule(pl.LightningDataModule):
         self._prepare(validation_windows)
 
     def _prepare(self, validation_windows: int | None) -> None:
-        """Check the training data, and choose what to validate on: here, the starts of windows."""
-        tokens = {split: len(self.store.split(split).stream) for split in ("train", "validation")}
-        check_trainable(tokens["train"], self.plan.context)
-        self._validation_items = validation_starts(tokens["validation"], self.plan.context, validation_windows)
+        """Choose what to validate on. For a corpus, the items are the starts of windows."""
+        tokens = len(self.store.split("validation").stream)
+        self._validation_items = validation_starts(tokens, self.plan.context, validation_windows)
 
     def _training_batch(self, index: int) -> Any:
         plan = self.plan
         tokens = self.store.info.splits["train"].tokens
-        return self._cut(
-            "train", {row: training_start(tokens, plan.context, plan.seed, row) for row in plan.rows(index)}
-        )
+        starts = {row: training_start(tokens, plan.context, plan.seed, row) for row in plan.rows(index)}
+        return self._cut("train", starts)
 
     def _validation_batch(self, items: list[int]) -> Any:
         return self._cut("validation", {start: start for start in items})

@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pandas as pd
@@ -14,7 +15,7 @@ import torch
 
 import hrope
 from benchmarks.gpu_check import StopAt
-from helpers import callbacks, logged_step, manifest, settings_of, wait_for, weights
+from helpers import callbacks, manifest, settings_of, wait_for, weights
 from hrope.encodings import Alibi
 from hrope.training.job import train
 
@@ -84,13 +85,15 @@ def spawn_jobs():
     processes._start_method = lambda: "spawn"
 
 
-@pytest.mark.parametrize("before", [None, spawn_jobs], ids=["forked", "spawned"])
-def test_an_edit_during_a_sweep_reaches_none_of_its_jobs(cli, tiny, lab, tmp_path, before):
-    sweep = cli("train", "-m", *tiny, MINE, "seed=0,1", before=before)
+@pytest.mark.parametrize(("before", "seeds"), [(None, "0,1"), (spawn_jobs, "0")], ids=["forked", "spawned"])
+def test_an_edit_during_a_sweep_reaches_none_of_its_jobs(cli, tiny, lab, tmp_path, before, seeds):
+    """A spawned job takes seconds to start, so the edit comes before even the first job imports the code."""
+    sweep = cli("train", "-m", *tiny, MINE, f"seed={seeds}", before=before)
     wait_for(lambda: "job(s)" in sweep.output)
     (tmp_path / "lab/shapes.py").write_text("GAIN = 30.0\n")
     sweep.succeeded()
-    assert [weights(run)["positions.0.gain"].item() for run in cli.runs()] == pytest.approx([1, 1], abs=0.1)
+    gains = [weights(run)["positions.0.gain"].item() for run in cli.runs()]
+    assert gains == pytest.approx([1] * len(seeds.split(",")), abs=0.1)
     assert {(run / "code/lab/shapes.py").read_text() for run in cli.runs()} == {FILES["lab/shapes.py"]}
 
 
@@ -146,6 +149,7 @@ import os, pathlib, time, pytorch_lightning
 class Hangs(pytorch_lightning.Callback):
     def on_train_batch_start(self, trainer, *_):
         while trainer.global_step == 2:
+            pathlib.Path(f"hangs-{os.getpid()}").touch()
             try:
                 time.sleep(1000)
             except Exception:
@@ -153,22 +157,26 @@ class Hangs(pytorch_lightning.Callback):
 """
 
 
-def start_hanging(cli, tiny, folder, *more, before=None):
+def start_hanging(cli, tiny, folder, ways, before=None):
+    """Start a command for each list of further arguments in `ways`, and wait until all their jobs hang."""
     (folder / "hangs.py").write_text(HANGS)
-    command = cli("train", *more, *tiny, "log_every=1", "checkpoint_every=2", callbacks("hangs.Hangs"), before=before)
-    wait_for(lambda: logged_step(folder) == 2 and manifest(cli.runs()[0])["step"] == 2)
-    return command
+    options = *tiny, "checkpoint_every=2", callbacks("hangs.Hangs")
+    commands = [cli("train", *way, *options, f"seed={seed}", before=before) for seed, way in enumerate(ways)]
+    wait_for(lambda: len(list(folder.glob("hangs-*"))) == len(ways))
+    return commands
 
 
-@pytest.mark.parametrize("how", [(), ("-m",), ("-m", "hydra/launcher=basic")], ids=["alone", "sweep", "launcher"])
-def test_a_second_signal_ends_a_job_that_hangs(cli, tiny, tmp_path, how):
-    command = start_hanging(cli, tiny, tmp_path, *how)
-    os.kill(command.pid, signal.SIGTERM)
-    command.process.join(1.5)
-    assert command.process.is_alive()
-    os.kill(command.pid, signal.SIGTERM)
-    assert command.code == 143 and manifest(cli.runs()[0])["step"] == 2
-    wait_for(lambda: not command.living(), 10)
+def test_a_second_signal_ends_a_job_that_hangs_alone_or_in_a_sweep(cli, tiny, tmp_path):
+    commands = start_hanging(cli, tiny, tmp_path, [(), ("-m",), ("-m", "hydra/launcher=basic")])
+    for command in commands:
+        os.kill(command.pid, signal.SIGTERM)
+    time.sleep(1.5)
+    for command in commands:
+        assert command.process.is_alive()
+        os.kill(command.pid, signal.SIGTERM)
+    assert [command.code for command in commands] == [143] * 3
+    assert [manifest(run)["step"] for run in cli.runs()] == [2] * 3
+    wait_for(lambda: not any(command.living() for command in commands), 10)
 
 
 def little_grace():
@@ -178,7 +186,7 @@ def little_grace():
 
 
 def test_a_job_that_hangs_does_not_outlive_its_sweep(cli, tiny, tmp_path):
-    command = start_hanging(cli, tiny, tmp_path, "-m", before=little_grace)
+    (command,) = start_hanging(cli, tiny, tmp_path, [("-m",)], before=little_grace)
     assert len(command.living()) == 2
     os.kill(command.pid, signal.SIGKILL)
     wait_for(lambda: not command.living(), 10)

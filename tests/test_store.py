@@ -134,15 +134,21 @@ def test_long_names_work_as_far_as_the_file_system_takes_them(prose, tiny, tmp_p
         build(prose, dump=tmp_path / (name * 2))
 
 
+def small_batches():
+    from data_modules.build import builder
+
+    builder._BATCH_CHARS = 10_000  # so that a small corpus starts the workers, and they get many batches
+
+
 def test_parallel_jobs_build_once_and_a_killed_build_is_never_read(cli, tmp_path):
-    path = write_prose(tmp_path / "large.jsonl", count=1500)  # enough to start the worker processes
+    path = write_prose(tmp_path / "a.jsonl", count=60)
     arguments = "prepare", "corpus=text", f"corpus.path={path}", "scale=tiny", "cache_dir=cache", "corpus.workers=2"
-    killed = cli(*arguments)
+    killed = cli(*arguments, before=small_batches)
     wait_for(lambda: len(killed.living()) > 2)
     os.kill(killed.pid, signal.SIGKILL)
     wait_for(lambda: not killed.living())
     assert not list(tmp_path.glob("cache/stores/text-*")) and list(tmp_path.glob("cache/stores/.*.partial"))
-    outputs = [command.succeeded() for command in (cli(*arguments), cli(*arguments))]
+    outputs = [command.succeeded() for command in [cli(*arguments, before=small_batches) for _ in range(2)]]
     assert sum("Preparing the corpus" in output for output in outputs) == 1
     (folder,) = (path for path in (tmp_path / "cache/stores").iterdir() if path.is_dir())
     assert Store(folder).info.fingerprint == build(path, vocab_size=512, max_tokens=200_000).info.fingerprint

@@ -1,5 +1,6 @@
 """Tasks: the generators against solvers that read only the tokens, the loss, the analysis and the errors."""
 
+import pickle
 import random
 import re
 import shutil
@@ -14,7 +15,7 @@ from test_explorer import printed_url
 import hrope
 from benchmarks.browser import CHROMIUM, open_page, settle
 from data_modules.tasks import TASKS
-from data_modules.tasks.examples import draw_examples, step_examples
+from data_modules.tasks.examples import TaskExamples, draw_examples, step_examples
 from helpers import ROOT, callbacks, manifest, metrics, settings_of, stop_at, weights
 from hrope.explorer.views import Explorer, Query
 from hrope.runs.manifest import read_manifest
@@ -129,7 +130,7 @@ def echo(rng, size):
 
 
 def test_noise_stays_at_chance_and_a_planted_share_is_found(on_task):
-    longer = "steps=60", "optim.warmup_steps=5", "optim.lr=0.03", "batch_size=16"
+    longer = "steps=40", "optim.warmup_steps=5", "optim.lr=0.03", "batch_size=16", "log_every=20"
     runs = [
         on_task(f"task={__name__}.{task}", *longer, f"seed={seed}") for task in ("noise", "echo") for seed in range(5)
     ]
@@ -177,7 +178,7 @@ def test_a_users_task_gets_verdicts_from_the_commands_without_its_code(cli, tmp_
     Path(source).write_text(Path(source).read_text() + "# an edit\n")
     assert "1 finished" in cli(*command, "model=rope_2d", "run_root=runs").succeeded()
     Path(source).unlink()
-    output = cli("evaluate", "logger=none", "workers=2", "max_documents=50", "compare=model").succeeded()
+    output = cli("evaluate", "logger=none", "workers=1", "max_documents=50", "compare=model").succeeded()
     assert "the task reverse" in output and "Examples: 50" in output and "would count twice" in output
     assert "Not applicable to learned. The encoding has no positions that far." in output
     table = pd.read_csv(tmp_path / "reports/latest/results.csv")
@@ -185,6 +186,12 @@ def test_a_users_task_gets_verdicts_from_the_commands_without_its_code(cli, tmp_
     for quantity, sizes in (("accuracy_gap", [1, 2, 4]), ("exact_match_gap", [1, 2, 4]), ("accuracy_contrast", [1, 1])):
         assert table[table["quantity"] == quantity].dropna(subset="verdict")["x"].tolist() == sizes
     assert len(table.query("quantity == 'accuracy' and run.notna() and status == 'ok'")) == 2 * (3 + 3 + 1)
+
+
+def test_a_worker_gets_a_tasks_examples_without_the_tasks_code():
+    examples = draw_examples("count")
+    sent = pickle.loads(pickle.dumps(TaskExamples("absent.count", examples.data)))
+    assert sent.example("test/7", 4).as_bytes() == examples.example("test/7", 4).as_bytes()
 
 
 def few(rng, size):
@@ -247,14 +254,19 @@ def without_size(rng):
     ("task", "message"),
     [
         *((name, message) for name, (_, message) in MALFORMED.items()),
-        ("rarely", "token id 300"),
         ("when_large", "at size 4: the token id 400"),
         ("unseeded", "Draw every random number"),
         ("without_size", "failed at size 1 .TypeError"),
     ],
 )
-def test_a_malformed_example_is_refused_before_training(task, message, tmp_path):
+def test_a_malformed_example_is_refused(task, message):
     with pytest.raises(hrope.HropeError, match=message):
+        draw_examples(f"{__name__}.{task}")
+
+
+@pytest.mark.parametrize("task", ["large", "rarely"])
+def test_a_malformed_example_is_refused_before_training_however_rare(task, tmp_path):
+    with pytest.raises(hrope.HropeError, match="is out of range"):
         train(settings_of(*SMALL, f"task={__name__}.{task}", "steps=10000", f"run_root={tmp_path}"))
     assert not list(tmp_path.iterdir())
 

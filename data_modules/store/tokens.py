@@ -1,7 +1,6 @@
 """Which characters each token stands for: from text to tokens, and from tokens back to text."""
 
 import re
-from array import array
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -30,14 +29,9 @@ def chunks(text: str) -> Iterator[tuple[int, str]]:
 
 def tokens_with_offsets(tokenizer: Tokenizer, text: str) -> np.ndarray:
     """[tokens, 3]: each token's id, its first character, and the character after its last."""
-    return np.frombuffer(_packed(tokenizer, text), np.intc).reshape(-1, 3)
-
-
-def _packed(tokenizer: Tokenizer, text: str) -> bytes:
-    """The bytes of `tokens_with_offsets`."""
     encoding = tokenizer.encode(text, add_special_tokens=False)
     rows = zip(encoding.ids, encoding.offsets, strict=True)
-    return array("i", [value for token, offsets in rows for value in (token, *offsets)]).tobytes()
+    return np.array([value for token, offsets in rows for value in (token, *offsets)], np.intc).reshape(-1, 3)
 
 
 def splits_at_words(tokenizer: Tokenizer) -> bool:
@@ -64,7 +58,7 @@ class WordCache(dict[str, bytes]):
     def __missing__(self, word: str) -> bytes:
         if len(self) >= _MOST_WORDS:
             self.clear()
-        packed = _packed(self._tokenizer, word)
+        packed = tokens_with_offsets(self._tokenizer, word).tobytes()
         if len(word) <= 64:
             self[word] = packed
         return packed

@@ -18,7 +18,7 @@ from data_modules.store import SplitCounts, Store, StoreInfo
 from data_modules.store.stream import TokenStream
 from data_modules.tasks import TASKS, Drawn, TaskFunction, load_task
 from data_modules.windows import IGNORED, Feed, LabelKey
-from hrope.core.errors import HropeError, unknown_choice
+from hrope.core.errors import HropeError
 from hrope.core.files import atomic_write
 from hrope.core.seeds import derive_rng
 
@@ -192,8 +192,6 @@ class TaskExamples(Store):
         return _opened, (self.task, self.data)
 
     def split(self, name: str) -> Any:
-        if name not in SPLITS:
-            raise unknown_choice("split", name, SPLITS)
         return _TaskSplit(self.examples[name][1])
 
     def checked(self, splits: tuple[str, ...] = SPLITS) -> "TaskExamples":

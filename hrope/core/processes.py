@@ -9,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from contextlib import ExitStack
 from enum import IntEnum
 from functools import partial
 from typing import Any, TypeVar
@@ -87,25 +88,20 @@ def serve(parent: int, sources: Sources) -> None:
     end_with(parent, grace=0)
 
 
-class Pool:
+class Pool(ExitStack):
     """`size` worker processes, which end with the `with` block. A pool of size 0 makes every call in this process.
 
     The workers import the user's code as this process has read it.
     """
 
     def __init__(self, size: int) -> None:
+        super().__init__()
         self.size = size
         if size:
             from joblib.externals.loky import ProcessPoolExecutor  # here, since every command imports this module
 
             self._executor = ProcessPoolExecutor(size, initializer=serve, initargs=(os.getpid(), pinned_sources()))
-
-    def __enter__(self) -> "Pool":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self.size:
-            self._executor.shutdown(kill_workers=True)
+            self.callback(self._executor.shutdown, kill_workers=True)
 
     def submit(self, function: Callable[..., T], *arguments: Any) -> Callable[[], T]:
         """Start a call, and return a function that waits for its result. Without workers, the call is made then."""

@@ -39,7 +39,7 @@ class Example:
     answers: np.ndarray  # the positions of the scored tokens, in order
 
     @classmethod
-    def of(cls, paragraphs: list[list[int]], answers: list[int]) -> "Example":
+    def of(cls, paragraphs: Sequence[Sequence[int]], answers: list[int]) -> "Example":
         starts = [0, *accumulate(map(len, paragraphs[:-1]))]
         return cls(*(np.array(values, np.int64) for values in (list(chain(*paragraphs)), starts, answers)))
 

@@ -2,32 +2,45 @@
 
 import json
 import math
-from itertools import permutations
+from itertools import islice, permutations
 
 import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
 
+from data_modules import planted
 from data_modules.heldout import held_out_documents
-from helpers import analyze, build, manifest, values, write_lines, write_prose
+from data_modules.settings import CorpusSettings
+from data_modules.store.stream import TokenStream
+from helpers import FEW, analyze, build, manifest, values, write_lines, write_prose
+from hrope.analyses import choose_analyses
+from hrope.config import EvaluateSettings
+from hrope.evaluation.engine import evaluate
 from hrope.stats.intervals import Sampling
 from hrope.stats.ranks import left_out_errors, rank_test
 from hrope.stats.repeats import repeat_sums, repeat_well
 
 
-def well_of(store, context=128):
-    sums = repeat_sums([d.load() for d in held_out_documents(store, "both", context, None, None)], context)
+def well_of(texts):
+    sums = repeat_sums(texts, 128)
     resampling = Sampling(np.arange(len(sums)), draws=0).resample(sums.any(axis=1))
     return resampling.estimate(repeat_well(sums, resampling.weights)[:, None])
+
+
+def one_token_a_word(document):
+    paragraphs = ["".join(paragraph.sentences).split() for paragraph in document.paragraphs]
+    tokens = np.searchsorted(planted.TOPICS.ravel(), np.concatenate(paragraphs))
+    starts = np.cumsum([0, *map(len, paragraphs[:-1])])
+    return TokenStream(tokens, starts[:1], starts, starts, labels={}, sizes=np.ones_like(tokens))
 
 
 @pytest.mark.parametrize(("strength", "words"), [(0, 24), (0.4, 24), (0.4, 12), (0.8, 24)])
 def test_the_repeat_well_of_a_planted_corpus_is_that_of_its_probabilities(strength, words, monkeypatch):
     """Two words of one paragraph are equal 1 + 11 s^2 times as often as any two, whatever its length."""
     monkeypatch.setattr("hrope.stats.repeats._COMMON_SHARE", 0)  # here all words are about as common
-    planted = {"source": "planted", "separators": "drop", "vocab_size": 512}
-    found = well_of(build(None, strength=strength, paragraph_words=words, **planted))
+    settings = CorpusSettings(source="planted", strength=strength, paragraph_words=words)
+    found = well_of(map(one_token_a_word, islice(planted.documents(settings, None), 120)))
     assert found.value == pytest.approx(-math.log(1 + 11 * strength**2), abs=0.15) and found.high - found.low < 0.4
 
 
@@ -59,9 +72,10 @@ def test_a_few_repetitive_documents_do_not_carry_the_repeat_well(tmp_path, monke
     rows = [document(number < 3) for number in range(100)] + [document(False) | {"split": "train"} for _ in range(30)]
     rows.append(document(False) | {"split": "validation"})
     store = build(write_lines(tmp_path / "a.jsonl", rows), source="segmented", separators="drop", vocab_size=500)
-    assert abs(well_of(store).value) < 0.3
+    texts = [document.load() for document in held_out_documents(store, "both", 128, None, None)]
+    assert abs(well_of(texts).value) < 0.3
     monkeypatch.setattr("hrope.stats.repeats._HEAVIEST", 1)
-    assert well_of(store).value < -0.6
+    assert well_of(texts).value < -0.6
 
 
 def test_the_rank_test_equals_scipy_and_a_loop_over_all_orders():
@@ -105,9 +119,10 @@ def test_the_atlas_of_a_folder(cli, tiny, tmp_path):
     last = next(run for run in cli.runs() if manifest(run)["config"]["corpus"]["name"] == "v1.4")
     (last / "run.json").write_text(json.dumps(manifest(last) | {"best_validation_loss": 1, "last_validation_loss": 9}))
 
-    chosen = "analysis=[well,corpus_stats]", "analysis.well.min_documents=2", "bootstrap_draws=0", "workers=1"
-    output = cli("evaluate", *chosen, "max_windows=2", "logger=none", "checkpoint=last").succeeded()
-    table = pd.read_csv(tmp_path / "reports/latest/results.csv").query("run.isna()")
+    chosen = {"well": {"min_documents": 2}, "corpus_stats": {}}
+    settings = EvaluateSettings(runs=str(tmp_path / "runs"), checkpoint="last", **FEW | {"bootstrap_draws": 0})
+    results = evaluate(settings, choose_analyses(chosen))
+    table = results.table.query("run == ''")
     gaps, text = values(table, "gap_within"), values(table.query("model == 'random_axial'"), "depth_true")
     assert values(table, "atlas_gap") == pytest.approx(gaps) and values(table, "atlas_text") == pytest.approx(text)
     assert values(table, "atlas_coordinate") == pytest.approx(values(table, "gap_true"))
@@ -118,8 +133,12 @@ def test_the_atlas_of_a_folder(cli, tiny, tmp_path):
     assert "gap_by_repeat_well_p" in set(overfitted) and overfitted.str.startswith("spread").any()
     best = table.set_index("quantity").loc["gap_best_rho"]
     assert abs(best["value"]) == table[table["quantity"].str.fullmatch("gap_by_.*_rho")]["value"].abs().max()
-    assert "predict the depth across corpora?" in output and best["verdict"] == "too little data"  # from one seed
-    assert (tmp_path / "reports/latest/figures/atlas.png").exists()
+    assert "predict the depth across corpora?" in best["question"]
+    assert best["verdict"] == "too little data"  # from one seed
+    analysis, findings = results.findings[1]
+    (shown,) = analysis.figures(findings)
+    assert shown.name == "atlas" and len(shown.figure.axes[0].texts) == 5
+    assert [len(table.rows) > 0 for table in analysis.tables(findings)] == [True, True]
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from helpers import FEW, analyze, values, write_lines, write_prose
 from hrope.analyses import choose_analyses
 from hrope.analyses.shuffle import reorder
 from hrope.config import EvaluateSettings
-from hrope.evaluation.boundaries import choose_sites
+from hrope.evaluation.attention import choose_sites
 from hrope.evaluation.engine import evaluate
 from hrope.evaluation.measurement import Sample
 from hrope.runs.run import Run

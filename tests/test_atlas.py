@@ -17,9 +17,8 @@ from helpers import FEW, analyze, build, manifest, values, write_lines, write_pr
 from hrope.analyses import choose_analyses
 from hrope.config import EvaluateSettings
 from hrope.evaluation.engine import evaluate
+from hrope.stats.corpora import left_out_errors, rank_test, repeat_sums, repeat_well
 from hrope.stats.intervals import Sampling
-from hrope.stats.ranks import left_out_errors, rank_test
-from hrope.stats.repeats import repeat_sums, repeat_well
 
 
 def well_of(texts):
@@ -38,7 +37,7 @@ def one_token_a_word(document):
 @pytest.mark.parametrize(("strength", "words"), [(0, 24), (0.4, 24), (0.4, 12), (0.8, 24)])
 def test_the_repeat_well_of_a_planted_corpus_is_that_of_its_probabilities(strength, words, monkeypatch):
     """Two words of one paragraph are equal 1 + 11 s^2 times as often as any two, whatever its length."""
-    monkeypatch.setattr("hrope.stats.repeats._COMMON_SHARE", 0)  # here all words are about as common
+    monkeypatch.setattr("hrope.stats.corpora._COMMON_SHARE", 0)  # here all words are about as common
     settings = CorpusSettings(source="planted", strength=strength, paragraph_words=words)
     found = well_of(map(one_token_a_word, islice(planted.documents(settings, None), 120)))
     assert found.value == pytest.approx(-math.log(1 + 11 * strength**2), abs=0.15) and found.high - found.low < 0.4
@@ -74,7 +73,7 @@ def test_a_few_repetitive_documents_do_not_carry_the_repeat_well(tmp_path, monke
     store = build(write_lines(tmp_path / "a.jsonl", rows), source="segmented", separators="drop", vocab_size=500)
     texts = [document.load() for document in held_out_documents(store, "both", 128, None, None)]
     assert abs(well_of(texts).value) < 0.3
-    monkeypatch.setattr("hrope.stats.repeats._HEAVIEST", 1)
+    monkeypatch.setattr("hrope.stats.corpora._HEAVIEST", 1)
     assert well_of(texts).value < -0.6
 
 

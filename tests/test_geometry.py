@@ -9,7 +9,7 @@ from hrope.analyses.embeddings import describe_table
 from hrope.analyses.geometry import Displacements, Geometry, fit_layers, transport_layers
 from hrope.evaluation.measurement import Sample
 from hrope.evaluation.rows import Key
-from hrope.pretrained.model import Pretrained
+from hrope.model.pretrained import Pretrained
 from hrope.runs.run import Run
 from hrope.stats import subspace
 from tiny_models import ROPE, save_model

@@ -6,8 +6,7 @@ import torch
 
 import hrope
 from helpers import FEW, analyze, values
-from hrope.explorer.reading import read
-from hrope.explorer.views import Explorer, Query
+from hrope.explorer.views import Explorer, ForwardPass, Query
 from hrope.runs.run import Run
 
 CURVE = torch.tensor([0, -0.6, -1.2, -0.6, -0.3])  # by displacement; the last value holds from there on
@@ -93,4 +92,4 @@ def test_the_grid_has_no_number_for_a_text_that_is_too_short(trained, text):
 def test_the_grid_has_no_number_where_the_displacement_is_the_distance(trained):
     run = hrope.load_run(trained())
     window = next(run.windows())
-    assert read(run, window.tokens, window.coords, torch.arange(len(window.tokens)), True).curves is None
+    assert ForwardPass(run, window.tokens, window.coords, torch.arange(len(window.tokens)), True).curves is None

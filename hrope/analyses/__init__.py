@@ -8,8 +8,7 @@ from typing import Any
 from hrope.core.errors import unknown_choice
 from hrope.core.plugins import Plugin
 from hrope.core.settings import parse_settings
-from hrope.evaluation.analysis import Analysis
-from hrope.evaluation.user_analysis import UserAnalysis
+from hrope.evaluation.analysis import Analysis, UserAnalysis
 
 
 def _classes_by_name() -> dict[str, type[Analysis]]:

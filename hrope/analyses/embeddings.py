@@ -1,11 +1,10 @@
 """What does an additive position table look like, and how well does it interpolate?"""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
-from hrope.evaluation.analysis import Analysis
-from hrope.evaluation.findings import Findings
+from hrope.evaluation.analysis import Analysis, Findings
 from hrope.evaluation.measurement import Arrays, Measurement, Sample
 from hrope.evaluation.plots import ReportFigure, heat_map, panel_title, panels, quantity_figure
 from hrope.evaluation.rows import Key, ResultRow, seed_rows
@@ -20,8 +19,8 @@ _SHOWN_POSITIONS = 512  # in the map of cosines, at most
 class PositionTable(Measurement):
     """The vector that the model adds at each position."""
 
-    def parts(self, subject: Subject, sample: Sample) -> list[Callable[[], Arrays]]:
-        return [lambda: {"table": subject.position_table().cpu().numpy()}]
+    def measure_whole(self, subject: Subject, sample: Sample) -> Arrays:
+        return {"table": subject.position_table().cpu().numpy()}
 
 
 def _table(study: Study, subject: Subject) -> np.ndarray:

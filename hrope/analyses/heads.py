@@ -11,9 +11,8 @@ from torch import Tensor
 from data_modules.heldout import Window
 from hrope.analyses.interventions import mean_change
 from hrope.analyses.well.fits import TOO_FEW_DOCUMENTS, AnalysisOfWells, summing_device, within_products
-from hrope.evaluation.attention import WindowHooks, WindowMeasurement, WindowOutputs, labels_of
-from hrope.evaluation.boundaries import Editor, choose_sites
-from hrope.evaluation.findings import Findings
+from hrope.evaluation.analysis import Findings
+from hrope.evaluation.attention import Editor, WindowHooks, WindowMeasurement, WindowOutputs, choose_sites, labels_of
 from hrope.evaluation.groups import Group
 from hrope.evaluation.measurement import Arrays, Measurement
 from hrope.evaluation.plots import ReportFigure, panels

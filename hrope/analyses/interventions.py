@@ -5,7 +5,7 @@ measure the change of a(i, j), the log of the mean attention, over the pairs of 
 """
 
 import textwrap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Literal
 
@@ -17,18 +17,24 @@ from torch import Tensor
 from data_modules.heldout import Window
 from hrope.analyses.common import FirstWindows, rule_of
 from hrope.core.settings import Count
-from hrope.evaluation.analysis import LOG_ATTENTION, AxisAnalysis
-from hrope.evaluation.attention import WindowMeasurement, WindowOutputs, is_hidden, log_mean_attention, visible_change
-from hrope.evaluation.boundaries import Editor, choose_sites
-from hrope.evaluation.findings import Findings
+from hrope.evaluation.analysis import LOG_ATTENTION, AxisAnalysis, Findings
+from hrope.evaluation.attention import (
+    Editor,
+    WindowMeasurement,
+    WindowOutputs,
+    choose_sites,
+    is_hidden,
+    log_mean_attention,
+    visible_change,
+)
 from hrope.evaluation.measurement import Arrays, Measurement, Sample
 from hrope.evaluation.plots import ReportFigure, curves_by_corpus, panels
 from hrope.evaluation.rows import ResultRow, gap_rows, mark_without_axis, mean_rows
 from hrope.evaluation.study import Study
 from hrope.evaluation.verdicts import Question
 from hrope.model.capture import KVCache
+from hrope.model.edits import DISPLACEMENT_AFTER, Site
 from hrope.model.subject import Subject
-from hrope.positions.edits import DISPLACEMENT_AFTER, Site
 from hrope.stats.intervals import Term, divide
 from hrope.stats.within import DEPTH_RANGE
 
@@ -117,15 +123,12 @@ class Passage(Measurement):
 
     axis: str
 
-    def parts(self, subject: Subject, sample: Sample) -> list[Callable[[], Arrays]]:
-        def first_passage() -> Arrays:
-            for document in sample.documents(subject):
-                for window in subject.windows_of(document.load(), document.name):
-                    for site in choose_sites(subject, window, self.axis, "merge", 1):
-                        return self._measure(subject, window, site)
-            return {}
-
-        return [first_passage]
+    def measure_whole(self, subject: Subject, sample: Sample) -> Arrays:
+        for document in sample.documents(subject):
+            for window in subject.windows_of(document.load(), document.name):
+                for site in choose_sites(subject, window, self.axis, "merge", 1):
+                    return self._measure(subject, window, site)
+        return {}
 
     def _measure(self, subject: Subject, window: Window, site: Site) -> Arrays:
         start = max(site.start, site.at - _PASSAGE_TOKENS)
@@ -271,7 +274,7 @@ class Dose(AxisAnalysis):
     def figures(self, findings: Findings) -> Iterator[ReportFigure]:
         rows = findings.plotted("dose")
         if len(rows):
-            x_label = f"{self.axis} displacement, as set"
-            figure, _ = curves_by_corpus(rows, findings.palette, x_label, "change of log attention")
+            labels = {"dose": (f"{self.axis} displacement, as set", "change of log attention")}
+            figure, _ = curves_by_corpus(rows, findings.palette, labels)
             caption = "The same pairs of tokens across one boundary, with only the displacement changed."
             yield ReportFigure("dose", caption, figure)

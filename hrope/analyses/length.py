@@ -15,9 +15,8 @@ from data_modules.heldout import HeldOutDocument, Window
 from data_modules.store.stream import TokenStream, join_paragraphs
 from hrope.analyses.common import restarts
 from hrope.core.settings import Count
-from hrope.encodings.extension import Scaling, extended
-from hrope.evaluation.analysis import NATS, Analysis
-from hrope.evaluation.findings import Findings
+from hrope.encodings.rotary import Scaling, extended
+from hrope.evaluation.analysis import NATS, Analysis, Findings
 from hrope.evaluation.groups import Group, Pair
 from hrope.evaluation.measurement import Arrays, Measurement, PerDocument
 from hrope.evaluation.plots import ReportFigure, quantity_figure
@@ -215,7 +214,7 @@ class RepeatSavings(PerDocument):
         return {"saved": saved, "counts": counts, "faults": faults}
 
     def _losses(self, subject: Subject, parts: list[TokenStream], name: str) -> list[tuple[float, int]]:
-        """Return each way's fault and mean loss on the last part, less its first token, which nothing announces."""
+        """For each way, return the last part's mean loss and any fault. That part's first token is left out."""
         text = join_paragraphs(parts)
         window = subject.window(text, name, 0, len(text))
         found = [long_losses(subject, window.tokens, window.coords)]
@@ -236,7 +235,8 @@ class Retrieval(Analysis):
     )
     titles = {"saved_near": "loss saved nearby", "saved_far": "loss saved far back"}
     units = {"": NATS}
-    table = main = tuple(titles)
+    table = tuple(titles)
+    main = table
     compared = ".*_gap"
     terms = {"Retrieval": "The loss that a model saves on a span of text because it has seen that span before."}
 

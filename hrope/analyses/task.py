@@ -12,11 +12,10 @@ from torch import Tensor
 from data_modules.tasks.example import as_arrays
 from data_modules.tasks.examples import SIZES
 from hrope.analyses.common import control_flags
-from hrope.evaluation.analysis import Analysis
-from hrope.evaluation.findings import Findings
+from hrope.evaluation.analysis import Analysis, Findings
 from hrope.evaluation.groups import Group
 from hrope.evaluation.measurement import Arrays, Measurement, Sample
-from hrope.evaluation.plots import ReportFigure, draw_curves, panels
+from hrope.evaluation.plots import ReportFigure, curves_by_corpus, draw_curves
 from hrope.evaluation.reach import attempt, without_faulty
 from hrope.evaluation.rows import ResultRow, gap_rows, mean_rows
 from hrope.evaluation.study import Study
@@ -144,23 +143,16 @@ class TaskAccuracy(Analysis):
 
     def figures(self, findings: Findings) -> Iterator[ReportFigure]:
         rows = findings.rows.query("status == 'ok' and control == ''")
-        cases = list(product(rows["corpus"].unique(), _SCORES))
-        if not cases:
+        if rows.empty:
             return
-        by_case = rows.groupby(["corpus", "quantity"])
-        figure, axes = panels([task for task, _ in cases], columns=2)
-        for ax, (task, quantity) in zip(axes, cases, strict=True):
-            for run, curves in by_case.get_group((task, quantity)).groupby("run"):  # the means come first
-                if run:
-                    thin = curves.assign(ci_low=np.nan)
-                    draw_curves(ax, thin, findings.palette, markersize=2, linewidth=0.5, alpha=0.5)
-                else:
-                    draw_curves(ax, curves, findings.palette)
-            if quantity == "accuracy":
-                ax.plot(
-                    by_case.get_group((task, "chance")).groupby("x")["value"].mean(), color="#888888", linestyle=":"
-                )
-            ax.set(xlabel="size, where training has 1", ylabel=self.title_of(quantity), xticks=SIZES, ylim=(0, 1.03))
-        findings.palette.legend(figure, rows["model"])
+        labels = {score: ("size, where training has 1", self.titles[score]) for score in _SCORES}
+        figure, axes = curves_by_corpus(rows, findings.palette, labels, baseline=None)
+        for (task, quantity, run), curve in rows.assign(ci_low=np.nan).groupby(["corpus", "quantity", "run"]):
+            if run and quantity in _SCORES:
+                draw_curves(axes[task, quantity], curve, findings.palette, markersize=2, linewidth=0.5, alpha=0.5)
+        for task, chance in rows[rows["quantity"] == "chance"].groupby("corpus"):
+            axes[task, "accuracy"].plot(chance.groupby("x")["value"].mean(), color="#888888", linestyle=":")
+        for ax in figure.axes:
+            ax.set(xticks=SIZES, ylim=(0, 1.03))
         caption = "Each model's mean with its 95% interval, and each seed as a thin line. The dotted line is chance."
         yield ReportFigure("task", caption, figure)

@@ -123,15 +123,18 @@ def draw_curves(ax: Axes, rows: pd.DataFrame, palette: Palette, baseline: float 
         ax.axhline(baseline, color="#bbbbbb", linewidth=0.8, zorder=0)
 
 
-def curves_by_corpus(rows: pd.DataFrame, palette: Palette, x: str, y: str) -> tuple[Figure, dict[str, Axes]]:
-    """Draw one quantity, with a panel for each corpus. `x` and `y` label the axes."""
-    corpora = list(rows["corpus"].unique())
-    figure, axes = panels(corpora)
-    for ax, corpus in zip(axes, corpora, strict=True):
-        draw_curves(ax, rows[rows["corpus"] == corpus], palette, baseline=0)
-        ax.set(xlabel=x, ylabel=y)
+def curves_by_corpus(
+    rows: pd.DataFrame, palette: Palette, labels: Mapping[str, tuple[str, str]], baseline: float | None = 0
+) -> tuple[Figure, dict[tuple[str, str], Axes]]:
+    """Draw the pooled rows in a panel for each corpus and quantity. `labels` has each quantity's x and y label."""
+    cases = list(product(rows["corpus"].unique(), labels))
+    figure, axes = panels([corpus for corpus, _ in cases], columns=3 if len(labels) == 1 else len(labels))
+    for ax, (corpus, quantity) in zip(axes, cases, strict=True):
+        pooled = (rows["corpus"] == corpus) & (rows["quantity"] == quantity) & (rows["run"] == "")
+        draw_curves(ax, rows[pooled], palette, baseline)
+        ax.set(xlabel=labels[quantity][0], ylabel=labels[quantity][1])
     palette.legend(figure, rows["model"])
-    return figure, dict(zip(corpora, axes, strict=True))
+    return figure, dict(zip(cases, axes, strict=True))
 
 
 def quantity_figure(

@@ -5,7 +5,7 @@ which ranks the statistics by how well they predict the gap in depth, and each o
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, partial
 from itertools import combinations, product
@@ -20,8 +20,7 @@ from data_modules.heldout import HeldOutDocument
 from hrope.analyses.common import across_corpora, common_seeds, control_flags, families, is_graft, rule_of
 from hrope.analyses.well.fits import AnalysisOfWells
 from hrope.core.errors import HropeError
-from hrope.evaluation.analysis import LOG_ATTENTION
-from hrope.evaluation.findings import Findings
+from hrope.evaluation.analysis import LOG_ATTENTION, Findings
 from hrope.evaluation.groups import Pair
 from hrope.evaluation.measurement import Arrays, Measurement, PerDocument, Sample
 from hrope.evaluation.plots import ReportFigure, panels, wrap
@@ -31,10 +30,18 @@ from hrope.evaluation.tables import Cell, Table, listing, tabulate
 from hrope.evaluation.verdicts import Question
 from hrope.model.subject import Subject
 from hrope.runs.differences import partition
-from hrope.stats import persistence
-from hrope.stats.intervals import Estimate, divide, estimate_sum
-from hrope.stats.ranks import left_out_errors, rank_test
-from hrope.stats.repeats import repeat_sums, repeat_well
+from hrope.stats.corpora import (
+    excess,
+    half_lag,
+    histogram_median,
+    lag_sums,
+    left_out_errors,
+    rank_test,
+    repeat_sums,
+    repeat_well,
+    similarity,
+)
+from hrope.stats.intervals import Estimate, difference, divide, estimate_sum
 
 ORDER = caveat("order", "larger in the corpus where the well is {}")
 LEFT_OUT = caveat("left_out", "without {}, where it could not be measured")
@@ -80,22 +87,22 @@ class ParagraphStatistics(PerDocument):
         paragraphs = np.split(whole.tokens, whole.paragraph_starts[1:])[:_MOST_PARAGRAPHS]
         texts = [subject.decode(torch.from_numpy(tokens)) for tokens in paragraphs]
         arrays = {
-            "lexical": persistence.lag_sums(_jaccard(texts)),
+            "lexical": lag_sums(_jaccard(texts)),
             "moments": np.array([len(lengths), lengths.sum(), lengths @ lengths], float),
             "histogram": np.bincount(lengths.clip(max=_LONGEST), minlength=_LONGEST + 1),
         }
         if self.embeddings:
             vectors = _embedder(subject.device).encode(texts, normalize_embeddings=True, show_progress_bar=False)
-            arrays["embedding"] = persistence.lag_sums(vectors @ vectors.T)
+            arrays["embedding"] = lag_sums(vectors @ vectors.T)
         return arrays
 
 
 class TokenRepeats(Measurement):
     """The sums of the repeat well. All documents are one part, since they decide together which tokens are common."""
 
-    def parts(self, subject: Subject, sample: Sample) -> list[Callable[[], Arrays]]:
+    def measure_whole(self, subject: Subject, sample: Sample) -> Arrays:
         texts = (document.load_whole() for document in sample.documents(subject))
-        return [lambda: {"repeats": repeat_sums(texts, subject.context)}]
+        return {"repeats": repeat_sums(texts, subject.context)}
 
 
 def _jaccard(texts: list[str]) -> np.ndarray:
@@ -129,16 +136,16 @@ def _statistics(data: Arrays, weights: np.ndarray) -> Arrays:
     mean = divide(total, count)
     statistics = {
         "repeat_well": repeat_well(data["repeats"], weights),
-        "lexical_excess": persistence.excess(totals["lexical"])[:, 0],
-        "lexical_half_lag": persistence.half_lag(totals["lexical"]),
+        "lexical_excess": excess(totals["lexical"])[:, 0],
+        "lexical_half_lag": half_lag(totals["lexical"]),
         "length_mean": mean,
-        "length_median": persistence.histogram_median(totals["histogram"]),
+        "length_median": histogram_median(totals["histogram"]),
         "length_cv": divide(np.sqrt(np.maximum(divide(squares, count) - mean**2, 0)), mean),
     }
     if "embedding" in totals:
-        statistics["embedding_cosine"] = persistence.similarity(totals["embedding"])[:, 0]
-        statistics["embedding_excess"] = persistence.excess(totals["embedding"])[:, 0]
-        statistics["embedding_half_lag"] = persistence.half_lag(totals["embedding"])
+        statistics["embedding_cosine"] = similarity(totals["embedding"])[:, 0]
+        statistics["embedding_excess"] = excess(totals["embedding"])[:, 0]
+        statistics["embedding_half_lag"] = half_lag(totals["embedding"])
     return statistics
 
 
@@ -167,11 +174,12 @@ class CorpusStats(AnalysisOfWells):
 
     def summarise(self, study: Study) -> Iterator[ResultRow]:
         resamplings = {}  # by the group that stands for a corpus
-        statistics = {}  # replicates [replicates, 1], by corpus and name
+        statistics = {}  # each statistic's replicates, by corpus and name
         for peers in partition(study.groups, lambda group: group.corpus):
             group = replace(peers[0], label="")
             data = study.data(group.first, ParagraphStatistics(embeddings=self.embeddings))
-            resampling = resamplings[group] = study.sampling(group).resample(data["moments"][:, 0] > 0)
+            resampling = study.sampling(group).resample(data["moments"][:, 0] > 0)
+            resamplings[group] = resampling
             statistics[group.corpus] = _statistics(data | study.data(group.first, TokenRepeats()), resampling.weights)
             for name, replicates in statistics[group.corpus].items():
                 yield ResultRow(group, name, resampling.estimate(replicates[:, None]), axis="")
@@ -180,12 +188,12 @@ class CorpusStats(AnalysisOfWells):
             deeper = self._deeper(study, first.corpus, second.corpus)
             for name, replicates in statistics[first.corpus].items():
                 subtracted = -statistics[second.corpus][name]
-                difference = estimate_sum(
+                gap = estimate_sum(
                     [(resamplings[first], replicates[:, None]), (resamplings[second], subtracted[:, None])]
                 )
-                row = ResultRow(Pair(first, second), f"{name}_difference", difference, axis="")
-                if deeper and difference.significant:
-                    larger = first if difference.value > 0 else second
+                row = ResultRow(Pair(first, second), f"{name}_difference", gap, axis="")
+                if deeper and gap.significant:
+                    larger = first if gap.value > 0 else second
                     row = replace(row, flags=(ORDER("deeper" if larger.corpus == deeper else "shallower"),))
                 yield row
 
@@ -201,28 +209,22 @@ class CorpusStats(AnalysisOfWells):
         for family in partition(real, lambda group: group.label):
             seeds = common_seeds(family)
             if len(seeds) > 1:
-                first, second = (self.well.wells(study, group.at_seeds(seeds), bootstrap=False) for group in family)
-                difference = estimate_sum(
-                    [
-                        (first.resampling, first.replicates(0, "u_star")),
-                        (second.resampling, -second.replicates(0, "u_star")),
-                    ]
-                )
-                if first.status() == second.status() == "ok" and difference.significant:
-                    return family[difference.value > 0].corpus
-                break
+                fits = (self.well.wells(study, group.at_seeds(seeds), bootstrap=False) for group in family)
+                (first, _), (second, _) = (fit.contrast([1], "u_star") for fit in fits)  # blank without a well
+                every_seed = [True] * len(seeds)
+                gap = difference(first, second, every_seed, every_seed)
+                return family[gap.value > 0].corpus if gap.significant else None
         return None
 
     def _atlas_rows(self, study: Study, family: list[Pair], statistics: dict[str, Arrays]) -> Iterator[ResultRow]:
         """For one model and control, give each outcome on each corpus, and how well each statistic predicts it."""
-        fit = partial(self.well.curves, study, bootstrap=False)
         for outcome, (binning, factors) in _DEPTHS.items():
             if outcome == "gap" and is_graft(family[0]):
                 continue
             values = {}
             lacking = []
             for pair in family:
-                estimate = fit(binning, pair.model, pair.control).depth(factors)
+                estimate = self.well.curves(study, binning, pair.model, pair.control, bootstrap=False).depth(factors)
                 yield ResultRow(pair, f"atlas_{outcome}", estimate)
                 if np.isfinite(estimate.value):
                     values[pair] = estimate.value
@@ -266,6 +268,7 @@ def _ranking_rows(
     """Give each statistic's rank correlation with an outcome over the corpora, its p, and its error of prediction."""
     pairs = list(by_pair)
     values = np.array([by_pair[pair] for pair in pairs])
+    # A line for each corpus. A statistic's first replicate is its value on the whole sample.
     table = pd.DataFrame([pd.DataFrame(statistics[pair.model.corpus]).iloc[0] for pair in pairs])
     ranked = table.loc[:, np.isfinite(table).all() & (table.nunique() > 1)]
     about = across_corpora(pairs, f"{len(pairs)} corpora")

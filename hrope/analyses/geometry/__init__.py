@@ -22,8 +22,7 @@ from hrope.analyses.common import rule_of
 from hrope.core.errors import HropeError
 from hrope.core.seeds import derive_rng
 from hrope.core.settings import Count
-from hrope.evaluation.analysis import Analysis
-from hrope.evaluation.findings import Findings
+from hrope.evaluation.analysis import Analysis, Findings
 from hrope.evaluation.measurement import Arrays, Measurement, Sample
 from hrope.evaluation.plots import ReportFigure, heat_map, panel_title, panels, quantity_figure
 from hrope.evaluation.rows import Key, ResultRow, seed_rows
@@ -153,8 +152,8 @@ def _summary(changes: Tensor, unmoved: Tensor) -> dict[str, Tensor]:
 class Frequencies(Measurement):
     """The rotary frequencies of each axis."""
 
-    def parts(self, subject: Subject, sample: Sample) -> list[Callable[[], Arrays]]:
-        return [lambda: {f"of_{axis}": values.cpu().numpy() for axis, values in subject.frequencies().items()}]
+    def measure_whole(self, subject: Subject, sample: Sample) -> Arrays:
+        return {f"of_{axis}": values.cpu().numpy() for axis, values in subject.frequencies().items()}
 
 
 class Geometry(Analysis):
@@ -260,7 +259,8 @@ class Geometry(Analysis):
             grid = np.array(measurement.grid)
             frequencies = study.data(subject, Frequencies())[f"of_{axis}"]
             design = subspace.design_matrix(grid, frequencies)
-            rank = values[Key("rank", axis=axis)] = subspace.rank(design)
+            rank = subspace.rank(design)
+            values[Key("rank", axis=axis)] = rank
             values[Key("reach", axis=axis)] = grid[-1]
             for index, value in enumerate(subspace.spectrum(design), start=1):
                 values[Key("design_spectrum", index, axis=axis)] = value

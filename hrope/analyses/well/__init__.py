@@ -8,18 +8,16 @@ import numpy as np
 
 from hrope.analyses.common import across_corpora, common_seeds, control_flags, families
 from hrope.analyses.well.fits import BINNINGS, TOO_FEW_DOCUMENTS, WellFits
-from hrope.evaluation.analysis import LOG_ATTENTION
-from hrope.evaluation.findings import Findings
+from hrope.evaluation.analysis import LOG_ATTENTION, Findings
 from hrope.evaluation.groups import Group, Pair, across
-from hrope.evaluation.plots import ReportFigure, curves_by_corpus, draw_curves, panels, quantity_figure
+from hrope.evaluation.plots import ReportFigure, curves_by_corpus, quantity_figure
 from hrope.evaluation.rows import NOT_APPLICABLE, Flag, ResultRow, caveat, pooled_and_single
 from hrope.evaluation.study import Study
 from hrope.evaluation.tables import Cell, Table, tabulate
 from hrope.evaluation.verdicts import MORE_TEXT, Question
 from hrope.runs.differences import partition
 from hrope.stats.intervals import Estimate, range_ratio, shortfall, value_range
-from hrope.stats.shape import find_dip
-from hrope.stats.well import SMALL_DEPTH, Depth, Wells
+from hrope.stats.well import SMALL_DEPTH, Depth, Wells, find_dip
 from hrope.stats.within import DEPTH_RANGE, REACH
 
 TOO_FEW_PAIRS = caveat("few_pairs", "{} of {} displacements have cells of {} pairs from {} documents; a fit needs 3")
@@ -32,9 +30,10 @@ NO_SHARED_CELLS = Flag("no_shared_cells", "U* is compared only on the same windo
 ADVICE = Flag("advice", "{} add the most variance; {} would detect a gap of {:g}")
 
 _FEWEST_SHOWN = 12  # displacements of the curve U
+# The labels of the axes in the figure of how U* depends on its fit.
 _VARIED = {
-    "u_star_by_min_pairs": "pairs that a cell needs",
-    "u_star_by_fit_range": "K, the last displacement in the fit",
+    "u_star_by_min_pairs": ("pairs that a cell needs", "U*"),
+    "u_star_by_fit_range": ("K, the last displacement in the fit", "U*"),
 }
 _of_u = partial(Question, yes="below", more=f"{MORE_TEXT}, or lower analysis.well.min_pairs")
 
@@ -106,12 +105,10 @@ class Well(WellFits):
 
         wells = self.wells(study, group, bootstrap=not single)
         depth, status = wells.contrast([1], "u_star")
+        flags = _if_small(depth) if status == "ok" else (NO_MINIMUM,)
         if status == "unsupported":
-            flags: tuple[Flag, ...] = (
-                TOO_FEW_PAIRS(len(wells.fitted), rules.fit_range, rules.min_pairs, self.min_documents),
-            )
+            flags = (TOO_FEW_PAIRS(len(wells.fitted), rules.fit_range, rules.min_pairs, self.min_documents),)
         else:
-            flags = _if_small(depth) if status == "ok" else (NO_MINIMUM,)
             flags += tuple(self._shape_flags(study, group, shown, status == "ok"))
         yield row("u_star", depth, status=status, flags=flags)
         lowest, lowest_status = wells.contrast([1], "u_min")
@@ -124,6 +121,7 @@ class Well(WellFits):
         """Say where the points disagree with the parabola: the dip lies further out, or it is not shown to end."""
         last = self.last_fitted(group.first)
         dip = find_dip(shown.curve_replicates(), shown.resampling, last)
+        # A dip at the range's last displacement counts as beyond it only if the parabola has found no well.
         if dip and dip.comes_back and dip.bottom >= last + has_well:
             yield BEYOND_RANGE(dip.bottom, dip.bottom + 3)
         if not has_well:
@@ -158,15 +156,16 @@ class Well(WellFits):
     def _u_gap_rows(self, study: Study, pair: Pair) -> Iterator[ResultRow]:
         """Give the gaps in U* and in the lowest U. The one that answers the question gets the advice."""
         wells = self.wells(study, pair.model, pair.control)
-        flags = (SHARED_CELLS, *control_flags(pair, self.axis))
+        flags = control_flags(pair, self.axis)
+        row = partial(ResultRow, pair, flags=(SHARED_CELLS, *flags))
         gap, status = wells.contrast([1, -1], "u_star", self.have_wells(study, pair.model, pair.control))
         lowest, lowest_status = wells.contrast([1, -1], "u_min")
-        gap_u_min = ResultRow(pair, "gap_u_min", lowest, status=lowest_status, flags=flags)
+        gap_u_min = row("gap_u_min", lowest, status=lowest_status)
         if status == "ok":
-            yield from self._with_advice(ResultRow(pair, "gap", gap, status=status, flags=flags))
+            yield from self._with_advice(row("gap", gap, status=status))
             yield gap_u_min
         else:
-            yield ResultRow(pair, "gap", gap, status=status, flags=flags[1:])
+            yield row("gap", gap, status=status, flags=flags)
             yield from self._with_advice(gap_u_min)
 
     def _spread_rows(self, study: Study) -> Iterator[ResultRow]:
@@ -250,7 +249,6 @@ class Well(WellFits):
 
     def figures(self, findings: Findings) -> Iterator[ReportFigure]:
         """Draw the curve W, the curve U with its wells, and how U* depends on the settings of its fit."""
-        palette = findings.palette
         yield from quantity_figure(
             "within",
             "The within-query curve W: log attention to a token k boundaries back, less that to an equally distant "
@@ -258,7 +256,7 @@ class Well(WellFits):
             "that each model is told of. On the right they are the true ones, so a control shows the shared part of "
             "the dip. Bands are 95% intervals.",
             findings.pooled(),
-            palette,
+            findings.palette,
             "displacement k, in boundaries",
             {"u_within": "W(k), by its own labels", "u_true": "W(k), by true labels"},
             baseline=0,
@@ -266,13 +264,13 @@ class Well(WellFits):
 
         rows = findings.pooled("u")
         if len(rows):
-            x_label = f"{rows['axis'].iloc[0]} displacement k"
-            figure, by_corpus = curves_by_corpus(rows, palette, x_label, "U(k), change of log attention")
+            labels = {"u": (f"{self.axis} displacement k", "U(k), change of log attention")}
+            figure, axes = curves_by_corpus(rows, findings.palette, labels)
             for found in findings.by_subject("u_star", "location"):
                 depth = found["u_star"]
                 if depth.status == "ok":
-                    colour = palette[depth.model]["color"]
-                    by_corpus[depth.corpus].plot(
+                    colour = findings.palette[depth.model]["color"]
+                    axes[depth.corpus, "u"].plot(
                         found["location"].value, depth.value, "*", color=colour, markersize=11, markeredgecolor="white"
                     )
             caption = (
@@ -286,18 +284,15 @@ class Well(WellFits):
         rows = findings.pooled(*_VARIED)
         rows = rows[rows.groupby(["corpus", "model"])["value"].transform("count") > 0]  # models with any well
         if len(rows):
-            cases = rows.groupby(["corpus", "quantity"], sort=False)
-            figure, axes = panels([corpus for (corpus, _), _ in cases], columns=2)
-            for ax, ((_, quantity), own) in zip(axes, cases, strict=True):
-                draw_curves(ax, own, palette, baseline=0)
+            figure, axes = curves_by_corpus(rows, findings.palette, _VARIED)
+            for (corpus, quantity), own in rows.groupby(["corpus", "quantity"]):
+                ax = axes[corpus, quantity]
                 if quantity == "u_star_by_min_pairs":
                     ax.set_xscale("log")
                     ax.minorticks_off()
                 values = sorted(set(own["x"]))
                 ticks = values[:: 1 + len(values) // 9]
                 ax.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
-                ax.set(xlabel=_VARIED[quantity], ylabel="U*")
-            palette.legend(figure, rows["model"])
             yield ReportFigure(
                 "sensitivity", "How U* moves with the settings of its fit. A missing point has no well.", figure
             )

@@ -26,9 +26,8 @@ from hrope.evaluation.rows import Flag, ResultRow, caveat
 from hrope.evaluation.study import Study
 from hrope.model.subject import Subject
 from hrope.runs.run import Run
-from hrope.stats.curves import Cells
 from hrope.stats.intervals import Sampling
-from hrope.stats.well import MIN_DOCUMENTS, WellRules, Wells, default_range
+from hrope.stats.well import MIN_DOCUMENTS, Cells, WellRules, Wells, default_range
 from hrope.stats.within import (
     REACH,
     SIZE,
@@ -239,12 +238,10 @@ class WellFits(AxisAnalysis):
     def without_graft_gaps(self, rows: Iterable[ResultRow]) -> Iterator[ResultRow]:
         """Withhold the gaps in which each graft goes by its own labels: their base alone would give a large one."""
         for row in rows:
-            by_true_labels = "_true" in row.quantity or not row.groups[-1].first.sees(self.axis)
-            if (
-                isinstance(row.about, Pair)
-                and is_graft(row.about)
-                and ("_within" in row.quantity or not by_true_labels)
-            ):
+            # U goes by the control's own labels if it has the axis, and by the true ones otherwise.
+            control_has_axis = row.groups[-1].first.sees(self.axis)
+            by_own_labels = "_within" in row.quantity or (control_has_axis and "_true" not in row.quantity)
+            if by_own_labels and isinstance(row.about, Pair) and is_graft(row.about):
                 row = row.withheld(GRAFT)
             yield row
 

@@ -1,7 +1,6 @@
 """Any encoding, ours or a user's: all paths through attention agree, and a user's is an ordinary run."""
 
 import math
-from pathlib import Path
 
 import pytest
 import torch
@@ -25,11 +24,12 @@ class Everything(Rope):
 
     axes = ("paragraph", "token")
 
-    def __init__(self, shape, buckets=4):
+    def __init__(self, shape, buckets=4, dropout=0.1):
         super().__init__(shape)
         self.table = nn.Parameter(torch.full((shape.heads, buckets), 0.25))
         self.first = nn.Embedding(shape.context, shape.width)
-        self.gate, self.dropout = nn.Linear(shape.width, shape.heads), nn.Dropout(0.1)
+        self.gate = nn.Linear(shape.width, shape.heads)
+        self.dropout = nn.Dropout(dropout)
 
     def embed(self, coords):
         return 0.02 * self.first(coords["paragraph"])
@@ -89,9 +89,9 @@ def own(name):
     return f"encoding={__name__}.{name}"
 
 
-# A control with fake labels has the encoding of the model that it serves.
+# The models that are left out differ from another only in their labels.
 NAMED = [file.stem for file in sorted((ROOT / "conf/model").glob("*.yaml"))]
-MODELS = [f"model={name}" for name in NAMED if not name.startswith(("random_", "periodic_"))]
+MODELS = [f"model={name}" for name in NAMED if not name.startswith(("random_", "periodic_", "hierarchical_"))]
 
 
 @pytest.mark.parametrize("choice", [*MODELS, *map(own, ("Everything", "BySentence", "Narrow"))])
@@ -165,7 +165,7 @@ def test_an_encoding_keeps_its_initialisation_and_gets_neither_weight_decay_nor_
 
 
 def test_a_users_encoding_resumes_exactly_and_needs_permission_to_load(tiny, trained, tmp_path):
-    options = own("Everything"), "+model.encoding.buckets=3", "steps=6"
+    options = own("Everything"), "+model.encoding.buckets=3", "steps=6", "model.context=64"
     settings = settings_of(*tiny, *options, f"run_root={tmp_path}", callbacks(stop_at(3)))
     assert [train(settings).status for _ in range(2)] == ["interrupted", "finished"]
     (folder,), straight = tmp_path.iterdir(), trained(*options)
@@ -180,11 +180,10 @@ def test_a_users_encoding_resumes_exactly_and_needs_permission_to_load(tiny, tra
     assert run.generate("Bane", max_tokens=3).startswith("Bane")
 
 
-def test_ddp_gives_the_same_weights(cli, tiny, tmp_path):
-    (tmp_path / "mine.py").write_text(Path(__file__).read_text().replace("Dropout(0.1)", "Dropout(0)"))
-    for root, devices in (("one", 1), ("two", 2)):
-        cli("train", *tiny, "encoding=mine.Everything", f"run_root={root}", f"trainer.devices={devices}").succeeded()
-    torch.testing.assert_close(*(weights(*(tmp_path / root).iterdir()) for root in ("one", "two")), atol=2e-4, rtol=0)
+def test_ddp_gives_the_same_weights(cli, tiny, trained, tmp_path):
+    options = own("Everything"), "+model.encoding.dropout=0", "model.context=16"
+    cli("train", *tiny, *options, "run_root=two", "trainer.devices=2").succeeded()
+    torch.testing.assert_close(weights(*(tmp_path / "two").iterdir()), weights(trained(*options)), atol=2e-4, rtol=0)
 
 
 def test_a_fixed_penalty_comes_back_as_the_depth_beside_its_matched_control(trained):
@@ -197,8 +196,8 @@ def test_a_fixed_penalty_comes_back_as_the_depth_beside_its_matched_control(trai
 
 def test_the_control_of_an_encoding_gets_random_labels_on_the_axis_that_it_reads(trained):
     real, control = (
-        hrope.load_run(trained(own("BySentence"), f"model={name}"), allow_code=True)
-        for name in ("hierarchical", "random_axial")
+        hrope.load_run(trained(own("BySentence"), "model.context=64", *model), allow_code=True)
+        for model in ([], ["model=random_axial"])
     )
     ours, theirs = (next(window for window in run.windows() if window.start) for run in (real, control))
     assert torch.equal(ours.coords[:, 1], ours.true["sentence"] - ours.true["sentence"][0])
@@ -222,7 +221,7 @@ def test_the_control_of_an_encoding_gets_random_labels_on_the_axis_that_it_reads
 )
 def test_an_encoding_that_cannot_be_used_gets_the_cause(tiny, overrides, message):
     with pytest.raises(hrope.HropeError, match=message):
-        hrope.build(*tiny, *overrides)
+        hrope.build(*tiny, "model.context=16", *overrides)
 
 
 def test_a_compiled_step_has_the_eager_gradients(monkeypatch):

@@ -1,6 +1,6 @@
 import math
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from itertools import pairwise
 
 import numpy as np
@@ -34,8 +34,13 @@ def store(prose):
     return build(prose)
 
 
+@cache
+def nested_model(*overrides):
+    return settings_of("scale=tiny", "model.indexing=nested", *overrides).model
+
+
 def labeller(store, *overrides, seed=0):
-    return Labeller(settings_of("scale=tiny", "model.indexing=nested", *overrides).model, store.info.lengths, seed)
+    return Labeller(nested_model(*overrides), store.info.lengths, seed)
 
 
 def test_true_coordinates_by_hand():
@@ -50,9 +55,8 @@ def test_true_coordinates_by_hand():
     assert STREAM.coordinates(8, 10, "nested")["paragraph"].tolist() == [0, 0]
 
 
-@pytest.mark.parametrize("rule", ["random", "resampled", "periodic"])
 @pytest.mark.parametrize("axis", ["paragraph", "sentence", "token"])
-def test_fake_labels_have_the_density_of_the_real_ones(store, rule, axis):
+def test_fake_labels_have_the_density_of_the_real_ones(store, axis):
     stream, column = store.split("train").stream, ["paragraph", "sentence", "token"].index(axis)
 
     def boundaries(feed):
@@ -61,9 +65,9 @@ def test_fake_labels_have_the_density_of_the_real_ones(store, rule, axis):
         changes = (w[1:, 2] == 0 if axis == "token" else np.diff(w[:, : column + 1], axis=0).any(1) for w in windows)
         return sum(map(np.count_nonzero, changes))
 
-    assert boundaries(labeller(store, f"model.axes.{axis}.rule={rule}")) == pytest.approx(
-        boundaries(labeller(store)), rel=0.08
-    )
+    real = boundaries(labeller(store))
+    for rule in ("random", "resampled", "periodic"):
+        assert boundaries(labeller(store).with_rule(axis, rule)) == pytest.approx(real, rel=0.08), rule
 
 
 def test_random_labels_ignore_the_text_and_change_with_step_and_seed(store):

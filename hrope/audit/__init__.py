@@ -7,7 +7,7 @@ import math
 import timeit
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -105,6 +105,7 @@ def audit(make: Maker, shape: Shape, name: str) -> Report:
 def _without_gradient(setup: Setup, tokens: int) -> list[str]:
     """Name the parameters that get no gradient. One that merely waits for another to leave zero is not listed."""
     names = list(trained(setup.encoding))
+    # A pass on a long window is costly, so it comes last, and only if some parameter is left.
     for weights, batch, time in (("initial", 6, SHORT), ("nudged", 6, SHORT), ("nudged", 1, tokens)):
         for each in replace(setup, weights=weights).for_each_output():
             with suppress(Fault):
@@ -132,10 +133,11 @@ class SavedTensors(torch.autograd.graph.saved_tensors_hooks):
     """Counts the memory that autograd keeps for the backward pass, inside a `with` block."""
 
     def __init__(self) -> None:
-        super().__init__(self.keep, Tensor.detach)
+        super().__init__(self.keep, self.keep)
         self._storages: dict[int, torch.UntypedStorage] = {}  # held, so that no address is used twice
 
     def keep(self, tensor: Tensor) -> Tensor:
+        """Count the memory of a tensor, once however many tensors share it."""
         self._storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
         return tensor.detach()
 
@@ -146,13 +148,12 @@ class SavedTensors(torch.autograd.graph.saved_tensors_hooks):
 def _cost(setup: Setup, tokens: int) -> Cost:
     """Measure the model's own attention under the encoding."""
     inputs = setup.draw(1, tokens)
+    for values in inputs.activations.values():
+        values.requires_grad_()
 
     def run_attention() -> Tensor:
         q, k, x, coords = inputs.arguments()
-        v = k.clone()
-        for leaf in (q, k, v, x):
-            leaf.requires_grad_()
-        return attend(q, k, v, x, prepare(setup.encoding, coords))
+        return cast(Tensor, attend(q, k, k.clone(), x, prepare(setup.encoding, coords)))
 
     saved = SavedTensors()
     with saved:

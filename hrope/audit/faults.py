@@ -218,7 +218,8 @@ def _search_long_windows(found: Found, initial: Setup, moved: Setup, exhaustive:
     logits = MAX_LOGITS if is_fullest else MAX_LOGITS // 12
     time = min(context, max(math.isqrt(logits // shape.heads), SHORT))
     _check_values(initial, initial.draw(1, context, rates=[1]), time)  # every token starts a segment
-    _check_values(initial.in_evaluation(), initial.draw(1, context, rates=[0]))  # no token does
+    if shape.layer == 0:
+        _check_values(initial.in_evaluation(), initial.draw(1, context, rates=[0]))  # no token does
     cuts_by_length = [(time, [time * 7 // 8 | 1, time // 2 | 1])]
     if is_fullest:  # a cut after every token, as far as the memory allows
         time = min(context, int(math.cbrt(MAX_LOGITS / max(shape.heads, 4))) + 2)

@@ -6,7 +6,6 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,7 +28,7 @@ _HROPE_CALLERS = "audit", "cli", "core", "encodings/build.py", "encodings/interf
 _LIBRARY_CODE = (
     Path(torch.__file__).parent,
     Path(importlib.__file__).parent,
-    contextlib.__file__,
+    Path(contextlib.__file__),
     *map(Path(__file__).parents[1].joinpath, _HROPE_CALLERS),
 )
 
@@ -161,17 +160,19 @@ class Setup:
         return replace(self, training=False, grad=False)
 
     def for_each_output(self) -> list["Setup"]:
-        """Return a setup for the logits, and one for the embedding if the model asks this layer for one."""
+        """Return a setup for the embedding, if the model asks this layer for one, and a setup for the logits."""
         if self.shape.layer == 0 and overrides(self.encoding, "embed"):
             return [replace(self, method="embed"), self]
         return [self]
 
     @cached_property
     def encoding(self) -> Encoding:
+        """The instance that all passes share, unless the setup is stateful."""
         return self.new_instance()
 
     @torch.no_grad()
     def new_instance(self) -> Encoding:
+        """Make the encoding with this setup's weights and mode. Every instance of a setup is the same."""
         seed_cpu(self.shape.layer)
         with _crashes_of("__init__"):
             with self._precision():
@@ -214,23 +215,27 @@ class Setup:
             stack.enter_context(torch.autocast("cpu", torch.bfloat16, self.autocast))
             if inputs.batch * self.shape.heads * inputs.time**2 > 2 * MAX_LOGITS:  # too large for a backward pass
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda _: 0, torch.empty))
+
+            # The encoding gets copies of the leaves, so that it can harm neither them nor `inputs`.
             leaves = {name: values.detach().requires_grad_(self.grad) for name, values in inputs.activations.items()}
             q, k, x, coords = Inputs(leaves, inputs.coords).arguments()
             if self.autocast:
                 q = q.bfloat16()
                 k = k.bfloat16()
             call = partial(checked_call, encoding, q=q, k=k, x=x, coords=coords, strict=strict)
+
+            # Call the methods up to `self.method`.
             embedding = call("embed") if self.shape.layer == 0 else None
             if self.method == "embed":
                 output = (0 * x if embedding is None else embedding.expand_as(x))[:, None]
             else:
-                if strict:
+                if strict:  # `rotate` and `logits` call these two, but a fault should bear the right name
                     call("rotation")
                     call("bias")
                 q, k = (part.to(q.dtype) for part in call("rotate"))
                 if self.method == "logits":
                     output = call("logits", q=q, k=k)
-                else:
+                else:  # the logits as they would be without the later methods
                     with _crashes_of(self.method):
                         output = Encoding.logits(encoding, q, k, x, coords) if self.method == "bias" else q @ k.mT
         return Pass(output, leaves | trained(encoding), not torch.get_rng_state().equal(seeded))
@@ -254,8 +259,8 @@ class Setup:
         """Name the methods of the encoding's own class that make the output, in the order in which they apply."""
         if self.method == "embed":
             return ["embed"]
-        turning = "rotate" if overrides(self.encoding, "rotate") else "rotation"
-        return [name for name in (turning, "bias", "logits") if overrides(self.encoding, name)] or ["logits"]
+        rotating = "rotate" if overrides(self.encoding, "rotate") else "rotation"
+        return [name for name in (rotating, "bias", "logits") if overrides(self.encoding, name)] or ["logits"]
 
     def first_method(self, shows: Callable[["Setup"], object]) -> str:
         """Name the first method after which a fault already `shows`."""
@@ -343,7 +348,7 @@ def checked_call(
 
     With `strict`, the method may neither change its arguments nor ask for an undeclared axis.
     """
-    # Call the method.
+    # Call the method. An undeclared axis is the cause of any KeyError, so that fault takes the place of a crash.
     activations = {"q": q, "k": k, "x": x} if method in ("rotate", "logits") else {}
     arguments = activations | {f"coords[{axis!r}]": values for axis, values in coords.items()}
     copies = {name: values.nan_to_num() for name, values in arguments.items() if strict}  # NaN would differ from itself
@@ -382,12 +387,12 @@ def checked_call(
         is_valid = is_valid and (overrides(encoding, "logits") or shapes[0] == shapes[1])
     elif method == "embed":
         wanted = f"floats of the shape [batch, time, width] = {[batch, time, width]}"
-        is_valid = result is None or shape in product((1, batch), [time], [width])
+        is_valid = result is None or shape in [(batch, time, width), (1, time, width)]
     else:
         wanted = f"floats of the shape [batch, heads, time, time] = {[batch, heads, time, time]}"
         is_valid = shape == (batch, heads, time, time)
         if method == "bias":
-            is_valid = result is None or shape in product((1, batch), (1, heads), [time], [time])
+            is_valid = result is None or shape in [(b, h, time, time) for b in (1, batch) for h in (1, heads)]
     if not is_valid:
         fix = "Check the order of the dimensions, and the dtype."
         raise Fault(method, f"returns {_described(result)}, but must return {wanted}", fix, when)

@@ -1,6 +1,6 @@
 """Measure finished runs. See `python evaluate.py --help`."""
 
-from hrope.cli.evaluate import main
+from hrope.cli.commands import evaluate
 
 if __name__ == "__main__":
-    main()
+    evaluate()

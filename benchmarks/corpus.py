@@ -59,7 +59,7 @@ def _prepare(path: Path, succeed: bool = True, checkout: Path = Path(__file__).p
         "corpus.max_tokens=null",
         f"cache_dir={path.parent}",
     ]
-    command = [sys.executable, "-c", "from hrope.cli.prepare import main; main()", *arguments]
+    command = [sys.executable, "-c", "from hrope.cli.commands import prepare; prepare()", *arguments]
     shutil.rmtree(path.parent / "stores", ignore_errors=True)
     started, peak = time.perf_counter(), 0
     with subprocess.Popen(

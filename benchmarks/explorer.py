@@ -42,7 +42,7 @@ def run(scratch: Path) -> Iterator[Finding]:
         model.model(window.tokens[None], window.coords[None])
         return time.perf_counter() - started
 
-    command = [sys.executable, "-c", "from hrope.cli.explore import main; main()", *folders, "port=0"]
+    command = [sys.executable, "-c", "from hrope.cli.folders import explore; explore()", *folders, "port=0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server, open_page() as page:
         try:
             assert server.stdout is not None

@@ -1,6 +1,12 @@
 """Training and the analyses, for notebooks and scripts."""
 
+import json
 import logging
+import os
+import re
+import subprocess
+import sys
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,6 +15,9 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from hrope.analyses import NAMES, analysis_class, choose_analyses
+from hrope.cli.arguments import key_of, parse_arguments
+from hrope.cli.compose import compose, train_settings
+from hrope.cli.train import ERRORS_FILE, FOLDERS_FILE
 from hrope.config import EvaluateSettings
 from hrope.core.errors import HropeError
 from hrope.core.settings import parse_settings
@@ -25,11 +34,21 @@ if TYPE_CHECKING:
 Runs = str | Path | Run | Sequence[str | Path | Run] | None
 Analyses = str | Sequence[str] | Mapping[str, Mapping[str, Any]] | None
 
+log = logging.getLogger("hrope")
 
 # The keys of `train.py` that describe its Trainer and its run folder.
 _TRAINER_KEYS = {
-    *("trainer", "logger", "run_root", "tag", "dry_run", "snapshots", "probe_documents", "evaluation"),
-    *("validate_every", "checkpoint_every", "log_every"),
+    "checkpoint_every",
+    "dry_run",
+    "evaluation",
+    "log_every",
+    "logger",
+    "probe_documents",
+    "run_root",
+    "snapshots",
+    "tag",
+    "trainer",
+    "validate_every",
 }
 
 
@@ -45,13 +64,64 @@ def train(*overrides: str) -> list[Run]:
     Traceback (most recent call last):
     hrope.core.errors.HropeError: ... begin its cell with the line `%%writefile my_ideas.py`...
     """
-    from hrope.cli.from_python import train_in_child
-
+    for override in overrides:
+        if not isinstance(override, str):
+            raise HropeError(f"Each setting is a string of its own, as in 'seed=0,1', but one is {override!r}.")
+        if re.search(r"\b__main__\.|^encoding=(?!null$)\w+$", override):
+            raise HropeError(
+                f"{override} names no module, but a run must be able to import its code from a "
+                "file. In a notebook, begin its cell with the line `%%writefile my_ideas.py`, put its imports into "
+                "that cell too, and name it as in 'encoding=my_ideas.MyBias'."
+            )
+    if flags := parse_arguments(overrides).flags:
+        raise HropeError(f"{flags[0]} is for the command train.py. hrope.train takes settings, such as 'seed=0,1'.")
     runs = []
-    for folder in train_in_child(overrides):
-        runs.append(load_run(folder, allow_code=True))
-        runs[-1].release()  # a sweep's weights may not fit into memory together
+    for folder in _train_in_child(overrides):
+        run = load_run(Path(folder).resolve(), allow_code=True)
+        run.release()  # a sweep's weights may not fit into memory together
+        runs.append(run)
     return runs
+
+
+def _train_in_child(overrides: Sequence[str]) -> list[str]:
+    """Run the sweep in a new interpreter, show its output, and return the folder of each job.
+
+    The caller may be a notebook, with threads, a GPU context and signal handlers of its own, so it must not be forked.
+    """
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "PYTHONIOENCODING": "utf-8"}
+    environment.pop("FORCE_COLOR", None)  # Jupyter sets it, and bars would be drawn as if the pipe were a terminal
+    program = "from hrope.cli.train import main_for_python; main_for_python()"
+    with tempfile.TemporaryDirectory() as scratch:
+        with subprocess.Popen(
+            [sys.executable, "-uP", "-c", program, scratch, *overrides],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            errors="replace",
+            env=environment,
+            start_new_session=True,
+        ) as child:
+            try:
+                _relay(child)
+            except KeyboardInterrupt:
+                child.terminate()  # its jobs save before they stop
+                _relay(child)
+                raise
+            finally:
+                child.terminate()  # after a second interrupt, this ends any job that hangs
+        if child.returncode:
+            errors = Path(scratch, ERRORS_FILE)
+            cause = errors.read_text("utf-8").strip() if errors.exists() else ""
+            raise HropeError(cause or f"Training ended with the code {child.returncode}. Its output above says why.")
+        return json.loads(Path(scratch, FOLDERS_FILE).read_bytes())
+
+
+def _relay(child: "subprocess.Popen[str]") -> None:
+    """Print the child's output until the child has ended."""
+    for line in child.stdout or ():
+        print(line, end="", flush=True)
+    child.wait()
 
 
 def build(*overrides: str) -> "tuple[LanguageModel, CorpusDataModule]":
@@ -64,17 +134,13 @@ def build(*overrides: str) -> "tuple[LanguageModel, CorpusDataModule]":
     >>> module.plan.steps, len(data.train_dataloader())
     (20, 20)
     """
-    from hrope.cli.arguments import parse_arguments
-    from hrope.cli.compose import compose, refuse_idle_settings, train_settings
     from hrope.training.parts import build_parts
     from hrope.training.plan import plan_job
 
-    arguments = parse_arguments(list(overrides))
-    if idle := [key for key in arguments.keys() if key.partition(".")[0] in _TRAINER_KEYS]:  # noqa: SIM118
-        logging.getLogger("hrope").warning("hrope.build makes no Trainer, so it has no use for %s.", ", ".join(idle))
-    config = compose("train", arguments.overrides)
-    refuse_idle_settings(arguments, config)
-    settings = train_settings(config, ())
+    typed = parse_arguments(overrides).overrides
+    if idle := [key for key in map(key_of, typed) if key.partition(".")[0] in _TRAINER_KEYS]:
+        log.warning("hrope.build makes no Trainer, so it has no use for %s.", ", ".join(idle))
+    settings = train_settings(compose("train", typed, typed))
     return build_parts(plan_job(settings), settings.micro_batch_size or settings.batch_size, world_size=1)
 
 
@@ -100,22 +166,27 @@ def figures(runs: Runs, analysis: Analyses = None, **settings: Any) -> dict[str,
 
 
 def _evaluate(runs: Runs, analysis: Analyses, settings: dict[str, Any]) -> Results:
-    names = ["well", "task"] if analysis is None else [analysis] if isinstance(analysis, str) else list(analysis)
-    chosen = {name: dict(analysis[name]) if isinstance(analysis, Mapping) else {} for name in names}
+    if isinstance(analysis, Mapping):
+        chosen = {name: dict(own) for name, own in analysis.items()}
+    elif isinstance(analysis, str):
+        chosen = {analysis: {}}
+    else:
+        chosen = {name: {} for name in (("well", "task") if analysis is None else analysis)}
+    # A keyword goes to each chosen analysis that has such a setting, and otherwise to the evaluation.
     general = {key: str(value) if isinstance(value, Path) else value for key, value in settings.items()}
     for name in chosen.keys() & NAMES:
         fields = analysis_class(name).model_fields
-        for key in settings:
+        for key, value in settings.items():
             if key in fields:
-                chosen[name][key] = settings[key]
+                chosen[name][key] = value
                 general.pop(key, None)
             elif "well" in fields and key in analysis_class("well").model_fields:
-                chosen[name].setdefault("well", {})[key] = settings[key]
+                chosen[name].setdefault("well", {})[key] = value
                 general.pop(key, None)
     parsed = parse_settings(EvaluateSettings, _with_runs(general, runs) | {"analysis": chosen})
     results = evaluate(parsed, choose_analyses(parsed.analysis), by_default=analysis is None)
     for warning in results.warnings:
-        logging.getLogger("hrope").warning("%s", warning)
+        log.warning("%s", warning)
     return results
 
 

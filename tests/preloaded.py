@@ -5,8 +5,8 @@ from importlib import import_module
 
 gc.disable()
 for name in (
-    *("hrope.training.fit", "hrope.report.outputs", "hrope.launch.side_by_side", "hrope.analyses", "helpers"),
-    *(f"hrope.cli.{command}" for command in ("train", "sweep", "evaluate", "prepare", "corpora")),
+    *("hrope.training.fit", "hrope.report.outputs", "hrope.analyses", "helpers"),
+    *(f"hrope.cli.{command}" for command in ("train", "launchers", "commands")),
     *("data_modules.build.builder", "nltk", "wandb", "matplotlib.backends.backend_pdf", "pytest"),
 ):
     import_module(name)

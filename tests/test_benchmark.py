@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import signal
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -11,11 +12,12 @@ import pytest
 from scipy import stats
 
 from helpers import Commands, manifest, wait_for
-from hrope.benchmark import report, timing
-from hrope.cli.arguments import parse_arguments
-from hrope.cli.benchmark import DEFAULTS, Request
+from hrope.benchmark import plan, scores
+from hrope.cli.benchmark import Request
 from hrope.core.errors import HropeError
-from hrope.evaluation.rows import COLUMNS
+from hrope.evaluation.groups import Labels
+from hrope.evaluation.rows import COLUMNS, as_frame
+from hrope.evaluation.verdicts import judge
 
 IDEAS = """
 import torch
@@ -85,7 +87,10 @@ def test_a_planted_winner_is_found_and_its_control_is_not(planted):
     assert gaps["verdict"]["ReadsFirst", "rope"] == gaps["verdict"]["ReadsFirst", "random_ReadsFirst"] == "yes"
     assert gaps["verdict"]["random_ReadsFirst", "rope"] != "yes" and len(gaps) == 3
     assert re.search(r"\n  ReadsFirst +0\.02\* .*\n    less rope +\+0\.\d+ \[.*\] .* better\n", second)
-    assert all((folder / "reports/benchmark" / name).stat().st_size for name in ("figures/benchmark.png", "tables"))
+    for name in ("figures/benchmark.png", "figures/benchmark.pdf", "tables/benchmark.tex"):
+        assert (folder / "reports/benchmark" / name).stat().st_size
+    page = (folder / "reports/benchmark/report.html").read_text()
+    assert "Is the encoding better than RoPE?" in page and "figures/benchmark.pdf" in page and "not matched" not in page
 
     # The score is the mean over the sizes and the fresh seeds, and never holds the seed of the search.
     runs = {path.name: manifest(path)["config"] for path in (folder / "benchmark_runs").iterdir()}
@@ -93,25 +98,33 @@ def test_a_planted_winner_is_found_and_its_control_is_not(planted):
     assert trained == sorted(3 * [*((100, rate) for rate in RATES), *((seed, RATES[1]) for seed in range(5))])
     each = table.query("quantity == 'accuracy' and run != ''")
     assert {runs[name]["seed"] for name in each["run"]} == {0, 1, 2, 3, 4}
-    scores = table.query("quantity == 'mean_accuracy' and run == ''").set_index("model")["value"]
-    assert scores.to_dict() == pytest.approx(each.groupby("model")["value"].mean().to_dict())
-    assert scores["ReadsFirst"] > 0.9 > 0.5 > scores["rope"]
+    means = table.query("quantity == 'mean_accuracy' and run == ''").set_index("model")["value"]
+    assert means.to_dict() == pytest.approx(each.groupby("model")["value"].mean().to_dict())
+    assert means["ReadsFirst"] > 0.9 > 0.5 > means["rope"]
     counted = {config["model"]["name"] for config in runs.values()}, table.query("quantity == 'parameters'")["value"]
     assert counted[0] == {"rope", "hierarchical", "random_axial"}
     assert set(counted[1]) == {manifest(folder / "benchmark_runs" / name)["parameters"] for name in runs}
 
 
-def test_finished_runs_are_reused_and_a_diverged_learning_rate_is_not_chosen(planted, cli, tmp_path):
+def test_only_a_missing_run_goes_to_the_launcher_and_a_diverged_arm_keeps_its_label(planted, cli, tmp_path):
     shutil.copytree(planted[0], tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".log*"))
     for path in tmp_path.glob("benchmark_runs/random_ReadsFirst-*-seed100-*"):
         diverged = {"status": "failed", "has_diverged": True}
         (path / "run.json").write_text(json.dumps(manifest(path) | diverged))
+    shutil.rmtree(*tmp_path.glob("benchmark_runs/ReadsFirst-*-seed3-*"))
     before = {path: path.stat().st_mtime_ns for path in tmp_path.glob("benchmark_runs/*/*.safetensors")}
-    output = cli("benchmark", *PLANTED).succeeded()
-    assert before == {path: path.stat().st_mtime_ns for path in tmp_path.glob("benchmark_runs/*/*.safetensors")}
-    assert "none is left" in " ".join(output.split()) and re.search(r"random_ReadsFirst +diverged", output)
-    now, then = (read(f).query("model == 'ReadsFirst' and control == 'rope'")["value"] for f in (tmp_path, planted[0]))
-    assert now.tolist() == then.tolist() and "random_ReadsFirst" not in set(read(tmp_path)["control"])
+    labels = "labels={ReadsFirst:Ours,random_ReadsFirst:Control,rope:RoPE,first_of_paragraph:Opening}"
+    output = cli("benchmark", *PLANTED, labels, "hydra/launcher=submitit_local", "logger=wandb").succeeded()
+    assert before == {path: path.stat().st_mtime_ns for path in before}
+    assert len(list(tmp_path.glob("benchmark_runs/.sweeps/*/.submitit/*/*_submitted.pkl"))) == 1
+    assert "1 are left" in " ".join(output.split()) and re.search(r"Control +diverged", output)
+    assert "Accuracy on Opening" in output and re.search(r"less RoPE .* better\n", output)
+    logged = tmp_path.glob("reports/benchmark/wandb/offline-run-*/files/media/images/figures/benchmark*.png")
+    assert len(list(logged)) == 1
+    now = read(tmp_path)
+    then = read(planted[0]).query("model == 'ReadsFirst' and control == 'rope'")
+    assert now.query("model == 'Ours' and control == 'RoPE'")["value"].tolist() == then["value"].tolist()
+    assert set(now["control"]) == {"", "RoPE"} and set(now["corpus"]) == {"Opening"}
 
 
 def test_a_damaged_run_is_named_and_not_left_out(planted, cli, tmp_path):
@@ -143,8 +156,14 @@ def test_on_text_the_losses_are_corrected_as_one_family(cli, tmp_path, prose):
 
 @pytest.mark.parametrize(("quantity", "higher", "lower"), [("mean_accuracy", "yes", "no"), ("loss", "no", "yes")])
 def test_better_means_a_higher_accuracy_but_a_lower_loss(quantity, higher, lower):
-    for question in report.QUESTIONS:
-        verdicts = [question.verdict(f"{quantity}_gap", *case) for case in ((1, 0.01), (-1, 0.01), (1, 0.051))]
+    def judged(question, value, p):
+        gap = {"quantity": f"{quantity}_gap", "value": value, "ci_low": -2, "ci_high": 2, "p": p, "status": "ok"}
+        arms = {"model": "a", "control": "b", "sides": frozenset(), "flags": (), "stands_alone": True}
+        rows = as_frame([gap | arms | {"at": "", "is_task": False, "needs_seeds": False}])
+        return judge(rows, [replace(question, pairs=(("a", "b"),))])["verdict"].item()
+
+    for question in scores.QUESTIONS:
+        verdicts = [judged(question, *case) for case in ((1, 0.01), (-1, 0.01), (1, 0.051))]
         assert verdicts == [higher, lower, "not significant"]
 
 
@@ -158,8 +177,8 @@ def test_a_leak_stops_it_before_any_training(cli, tmp_path):
 def entries(tmp_path, monkeypatch):
     (tmp_path / "arm_ideas.py").write_text(IDEAS)
     monkeypatch.syspath_prepend(tmp_path)
-    base = [word for word in DEFAULTS if not word.startswith("out=")], ["task=copy", "corpus=null", "seed=0,1"]
-    return lambda *words: Request(parse_arguments(["-m", *base[0], *base[1], "optim.lr=0.1,0.2", *words])).entries()
+    base = "task=copy", "corpus=null", "seed=0,1", "optim.lr=0.1,0.2"
+    return lambda *words, labels=None: Request([*base, *words]).entries(Labels(labels))
 
 
 def test_an_encodings_own_settings_reach_only_it_and_all_others_reach_every_arm(entries):
@@ -193,9 +212,16 @@ def test_a_trial_that_would_mislead_is_refused(entries, words, message):
         entries(*words)
 
 
+def test_a_label_must_name_an_arm_and_must_not_join_two(entries):
+    with pytest.raises(HropeError, match="Did you mean 'fox'"):
+        entries("model=fox", labels={"foxx": "FoX"})
+    with pytest.raises(HropeError, match="the same name"):
+        entries("model=fox,cope", labels={"fox": "cope"})
+
+
 def test_steps_on_a_gpu_are_timed_in_another_process(entries, monkeypatch):
     found = entries("encoding=arm_ideas.Flat", *SMALL)
-    monkeypatch.setattr(timing, "choose_device", lambda *_: "cuda")
-    monkeypatch.setattr(timing, "build_parts", None)  # so this process can time nothing
-    rope, flat = timing.speeds(found).values()
+    monkeypatch.setattr(plan, "choose_device", lambda *_: "cuda")
+    monkeypatch.setattr(plan, "build_parts", None)  # so this process can time nothing
+    rope, flat = plan.apart(plan.speeds, found)
     assert rope.value == 1 and 0 < flat.low < flat.high

@@ -3,13 +3,13 @@ import os
 import shutil
 import subprocess
 import sys
-from importlib import import_module
 from pathlib import Path
 
 import pytest
 
 from helpers import ROOT, settings_of
-from hrope.cli.arguments import parse_arguments
+from hrope.cli import commands, train
+from hrope.cli.arguments import parse_arguments, parse_folders
 from hrope.cli.compose import compose, plain, sweep_axes
 
 
@@ -26,6 +26,11 @@ from hrope.cli.compose import compose, plain, sweep_axes
         ("train -m model=rope,rnadom_axial", "Did you mean 'random_axial'?"),
         ("train -m +sweep=papr", "Did you mean 'paper'?"),
         ("train sweep=paper", "+sweep="),
+        ("train hydra/launcher=joblib hydra.launcher.njobs=2", "Did you mean 'hydra.launcher.n_jobs'?"),
+        ("train --config-dir", "expected one argument"),
+        ("evaluate split=test,both", "needs -m"),
+        ("evaluate model=rope", "Unknown key 'model'"),
+        ("evaluate corpus.path=books", "needs a corpus to be chosen"),
         ("train seed=0,1", "Add -m"),
         ("train --steps=3", "without dashes"),
         ("train steps=(", "Cannot read"),
@@ -73,7 +78,7 @@ def test_a_mistake_gets_one_message_before_any_work(tmp_path, monkeypatch, capfd
     for state in ("handlers", "propagate", "level"):  # a command sets these
         monkeypatch.setattr(log := logging.getLogger("hrope"), state, getattr(log, state))
     with pytest.raises(SystemExit, match="1"):
-        import_module(f"hrope.cli.{name}").main()
+        (train.main if name == "train" else getattr(commands, name))()
     (message,) = (line for line in "".join(capfd.readouterr()).splitlines() if not line.startswith("Preparing"))
     assert message.startswith("Error: ") and expected in message
     assert not (tmp_path / "runs").exists()
@@ -114,6 +119,13 @@ def test_any_letter_can_stand_in_a_table_or_a_list():
     settings = plain(compose("evaluate", given.overrides))
     assert settings["labels"] == {"größe": "Größe", 0.1: "全局 😀", "a": "ü, ö"}
     assert (settings["logger"]["tags"], settings["baseline"]) == (["été"], "größe")
+
+
+def test_a_folder_may_look_like_a_setting(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "lr=0.1/run").mkdir(parents=True)
+    words = ["lr=0.1", "lr=*/run", "runs=a", "b/c=d", "json=true", "out=exported/"]
+    assert parse_folders(words, "") == (["lr=0.1", "lr=*/run", "a", "b/c=d"], {"json": "true", "out": "exported/"})
 
 
 def test_null_in_a_swept_path_unsets_it():

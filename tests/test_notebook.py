@@ -77,8 +77,14 @@ def test_train_names_a_mistake(override, message):
 
 
 def test_a_failed_job_leaves_its_message_for_the_caller(cli, tiny, tmp_path):
-    cli("from_python", tmp_path, *tiny, "init_from=nowhere", "seed=0,1").failed()
+    cli("train", tmp_path, *tiny, "init_from=nowhere", "seed=0,1", before=as_the_child_of_python).failed()
     assert "seed=1: nowhere is no run folder" in (tmp_path / "errors.txt").read_text()
+
+
+def as_the_child_of_python():
+    from hrope.cli import train
+
+    train.main = train.main_for_python
 
 
 def test_a_run_is_analysed_at_its_own_checkpoint(trained):

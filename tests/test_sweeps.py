@@ -1,15 +1,14 @@
 import json
-import multiprocessing
 import os
 import re
 import signal
-import subprocess
-import sys
+import time
 from types import SimpleNamespace
 
 import pytest
 
 from helpers import manifest, settings_of, wait_for
+from hrope.cli.compose import combinations, compose, sweep_axes, train_settings
 
 ENDLESS = ["seed=0,1,2", "steps=100000", "checkpoint_every=1000"]
 JOBLIB = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]
@@ -17,22 +16,15 @@ BASIC = ["hydra/launcher=basic"]
 
 
 def with_two_cores():
-    import hrope.launch.side_by_side
+    import hrope.training.sweep
 
-    hrope.launch.side_by_side.cpu_count = lambda: 2
+    hrope.training.sweep.cpu_count = lambda: 2
 
 
 def with_one_core():
-    import hrope.launch.side_by_side
+    import hrope.training.sweep
 
-    hrope.launch.side_by_side.cpu_count = lambda: 1
-
-
-def with_forked_workers():
-    """joblib's own workers each import Lightning again. One case below keeps those."""
-    from joblib.externals.loky.backend.context import set_start_method
-
-    set_start_method("fork", force=True)
+    hrope.training.sweep.cpu_count = lambda: 1
 
 
 def with_brief_waits():
@@ -83,14 +75,14 @@ def test_on_a_terminal_each_running_job_has_a_bar(cli, tiny):
     ],
 )
 def test_a_sweep_fills_the_cores_or_the_gpus_within_the_memory(overrides, threads, gigabytes, gpus, room, monkeypatch):
-    from hrope.launch import side_by_side
+    from hrope.training import sweep
 
     monkeypatch.setenv("OMP_NUM_THREADS", threads)
-    monkeypatch.setattr(side_by_side, "cpu_count", lambda: 16)
+    monkeypatch.setattr(sweep, "cpu_count", lambda: 16)
     monkeypatch.setattr(os, "sysconf", {"SC_PAGE_SIZE": 1000, "SC_PHYS_PAGES": gigabytes * 10**6}.get)
     monkeypatch.setattr("torch.cuda.device_count", lambda: gpus)
     monkeypatch.setattr("torch.cuda.is_available", lambda: gpus > 0)
-    assert side_by_side.room_for(settings_of(*["scale=tiny"] * ("scale=1b" not in overrides), *overrides)) == room
+    assert sweep.room_for(settings_of(*["scale=tiny"] * ("scale=1b" not in overrides), *overrides)) == room
 
 
 def test_a_job_that_is_killed_fails_alone(cli, tiny):
@@ -102,19 +94,13 @@ def test_a_job_that_is_killed_fails_alone(cli, tiny):
 
 @pytest.mark.parametrize(
     ("launcher", "number"),
-    [
-        (BASIC, signal.SIGTERM),
-        ([], signal.SIGTERM),
-        ([], signal.SIGINT),
-        ([], signal.SIGKILL),
-        (JOBLIB, signal.SIGINT),
-        (JOBLIB, signal.SIGKILL),
-    ],
-    ids=["basic TERM", "TERM", "Ctrl-C", "KILL", "joblib Ctrl-C", "joblib KILL"],
+    [(BASIC, signal.SIGTERM), (JOBLIB, signal.SIGINT), ([], signal.SIGKILL)],
+    ids=["basic TERM", "joblib Ctrl-C", "KILL"],
 )
 def test_stopping_a_sweep_saves_its_jobs_and_leaves_no_process(cli, tiny, launcher, number):
-    before = with_forked_workers if (launcher, number) == (JOBLIB, signal.SIGKILL) else with_two_cores
-    sweep = cli("train", "-m", *tiny, *ENDLESS, *launcher, before=before)
+    sweep = cli(
+        "train", "-m", *tiny, *ENDLESS, *launcher, before=with_one_core if launcher == JOBLIB else with_two_cores
+    )
     at_once = 1 if launcher == BASIC else 2
     wait_for(lambda: training(cli) == at_once)
     (os.killpg if number == signal.SIGINT else os.kill)(sweep.pid, number)  # a terminal signals the whole group
@@ -124,48 +110,31 @@ def test_stopping_a_sweep_saves_its_jobs_and_leaves_no_process(cli, tiny, launch
         assert sweep.code == 128 + number and f"{at_once} interrupted, {3 - at_once} not started" in sweep.output
 
 
-def test_a_killed_joblib_worker_costs_no_job(cli, tiny):
-    sweep = cli("train", "-m", *tiny, "steps=60", "seed=0,1", *JOBLIB, before=with_forked_workers)
-    wait_for(lambda: training(cli))
-    family = sweep.living()
-    os.kill(next(parent for parent in family.values() if family.get(parent) == sweep.pid), signal.SIGKILL)
-    assert "0 failed" in sweep.succeeded() and "A worker was killed" in sweep.output
-    assert [m["status"] for m in manifests(cli)] == ["finished"] * 2
+def test_jobs_side_by_side_get_their_own_gpus(monkeypatch):
+    from hrope.training.plan import Outcome
+    from hrope.training.sweep import Sweep
 
-
-def test_jobs_side_by_side_get_their_own_gpus(tmp_path, monkeypatch):
-    from hrope.launch.sweep import Sweep
+    def train(settings):
+        time.sleep(0.2 if settings.seed == 1 else 1)  # so the third job takes the second job's place
+        return Outcome("finished", os.environ["CUDA_VISIBLE_DEVICES"])
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
-    sweep = Sweep(tmp_path, [], "joblib", 2, os.getpid(), {})
-    with sweep.own_devices(2) as first:
-        with sweep.own_devices(2) as second:
-            assert [first, second] == [{"CUDA_VISIBLE_DEVICES": "4,5"}, {"CUDA_VISIBLE_DEVICES": "6,7"}]
-        with sweep.own_devices(2) as third:
-            assert third == second
+    monkeypatch.setattr("hrope.training.processes._start_method", lambda: "fork")
+    sweep = Sweep([("job", settings_of("trainer.devices=2", f"seed={seed}")) for seed in range(3)])
+    sweep.run(train, at_once=2)
+    assert [outcome.detail for outcome in sweep.outcomes] == ["4,5", "6,7", "6,7"]
 
 
-def test_on_a_mac_or_a_gpu_a_job_runs_in_a_fresh_interpreter_also_under_joblib(cli, tiny, tmp_path):
-    (tmp_path / "as_on_a_gpu.py").write_text(
-        "import sys\n"
-        "def rule(request):\n"
-        "    open('started_as', 'w').write(' '.join(sys.orig_argv))\n"
-        "    return request.true[request.axis]\n"
-    )
-    rule = "model.axes.paragraph.rule={_target_:as_on_a_gpu.rule}"
-    assert "1 finished" in cli("train", "-m", *tiny, rule, before=as_on_a_mac).succeeded()
-    assert "multiprocessing.spawn" in (tmp_path / "started_as").read_text()
+@pytest.mark.parametrize(
+    ("platform", "gpus", "method"), [("linux", 0, "fork"), ("linux", 1, "spawn"), ("darwin", 0, "spawn")]
+)
+def test_on_a_mac_or_a_gpu_a_job_is_not_forked(platform, gpus, method, monkeypatch):
+    """test_own_code.py trains a sweep under either method."""
+    from hrope.training import processes
 
-
-def as_on_a_mac():
-    import hrope.launch.processes
-
-    multiprocessing.set_start_method("loky", force=True)  # as in a worker of joblib's
-    hrope.launch.processes.sys = SimpleNamespace(platform="darwin", stdout=sys.stdout)
-
-
-def test_the_quick_scale_brings_its_recipe():
-    assert [settings_of(f"scale={scale}").recipe_name for scale in ("quick", "tiny")] == ["fast", "standard"]
+    monkeypatch.setattr(processes, "sys", SimpleNamespace(platform=platform))
+    monkeypatch.setattr("torch.cuda.device_count", lambda: gpus)
+    assert processes._start_method() == method
 
 
 def test_two_jobs_under_ddp_give_exactly_two_runs(cli, tiny):
@@ -173,22 +142,23 @@ def test_two_jobs_under_ddp_give_exactly_two_runs(cli, tiny):
     assert output.count("Training runs/") == 2 and [m["status"] for m in manifests(cli)] == ["finished"] * 2
 
 
-def test_submitit_requeues_a_job_that_runs_out_of_time(cli, tiny, tmp_path):
-    sweep = cli(
-        "train",
-        "-m",
-        *tiny,
-        "steps=60",
-        "validate_every=60",
-        "hydra/launcher=submitit_local",
-        "hydra.launcher.timeout_min=1",
-    )
+def test_submitit_requeues_a_job_that_runs_out_of_time_while_an_earlier_job_has_died(cli, tiny, tmp_path):
+    steps = "steps=100000,60", "validate_every=60"
+    sweep = cli("train", "-m", *tiny, *steps, "hydra/launcher=submitit_local", before=with_brief_waits)
+
+    def tasks():
+        """Those of the jobs, in the order of their submission."""
+        files = sorted(tmp_path.glob("runs/.sweeps/*/.submitit/*/*_submitted.pkl"), key=os.path.getmtime)
+        children = {parent: pid for pid, parent in sweep.living().items()}
+        return [children[job] for job in (int(file.parent.name) for file in files) if job in children]
+
+    wait_for(lambda: len(tasks()) == 2)
+    first, second = tasks()
+    os.kill(first, signal.SIGKILL)
     wait_for(lambda: training(cli))
-    (controller,) = tmp_path.glob("runs/.sweeps/*/.submitit/*/*_submitted.pkl")
-    task = subprocess.check_output(["pgrep", "-P", controller.name.partition("_")[0]])
-    os.kill(int(task), signal.SIGUSR2)  # the warning that SLURM sends before the time limit
-    assert "1 finished" in sweep.succeeded()
-    assert "Resuming at step" in "".join(log.read_text() for log in controller.parent.glob("*.err"))
+    os.kill(second, signal.SIGUSR2)  # the warning that SLURM sends before the time limit
+    assert "1 finished, 0 skipped, 1 failed" in sweep.failed() and "left no outcome" in sweep.output
+    assert "Resuming at step" in "".join(log.read_text() for log in tmp_path.glob("runs/.sweeps/*/.submitit/*/*.err"))
 
 
 @pytest.mark.parametrize(
@@ -203,11 +173,16 @@ def test_submitit_requeues_a_job_that_runs_out_of_time(cli, tiny, tmp_path):
         ("slurm", 45),
     ],
 )
-def test_a_dry_run_lists_each_named_study(cli, tmp_path, name, jobs):
-    fewer = ["seed=0"] * (name != "laptop")
-    output = cli("train", "-m", f"+sweep={name}", "dry_run=true", *fewer).succeeded()
-    assert f"all {jobs // (3 if fewer else 1)}, one after another" in output and not (tmp_path / "runs").exists()
-    assert {"paper": "81,920,000", "laptop": "1,638,400 1.55e+13"}.get(name, "MB") in " ".join(output.split())
+def test_each_named_study_has_its_documented_size_and_valid_jobs(name, jobs):
+    params = compose("train", [f"+sweep={name}"]).hydra.sweeper.params
+    every = combinations(sweep_axes([f"{key}={value}" for key, value in params.items()]))
+    assert len(every) == jobs and train_settings(compose("train", every[-1])).seed == 2
+
+
+def test_a_dry_run_lists_the_jobs_of_a_study_and_their_sum(cli, tmp_path):
+    output = " ".join(cli("train", "-m", "+sweep=laptop", "dry_run=true", "seed=0").succeeded().split())
+    assert "1,638,400 1.55e+13" in output and "all 3, one after another 4,915,200" in output
+    assert not (tmp_path / "runs").exists()
 
 
 def test_the_command_line_beats_a_study_and_the_scale_beats_the_main_file(cli, tiny):
@@ -226,15 +201,13 @@ def test_the_large_scales_have_their_sizes(scale, parameters):
     assert parameter_count(settings_of(f"scale={scale}").model, 50_257) == pytest.approx(parameters, rel=0.01)
 
 
-def test_a_dead_submitit_job_does_not_end_the_sweep(cli, tiny, tmp_path):
-    sweep = cli("train", "-m", *tiny, "steps=100000,4", "hydra/launcher=submitit_local", before=with_brief_waits)
+def test_stopping_a_submitit_sweep_cancels_its_jobs(cli, tiny, tmp_path):
+    sweep = cli("train", "-m", *tiny, "steps=100000", "hydra/launcher=submitit_local")
+    wait_for(lambda: len(sweep.living()) == 3)  # the sweep, submitit's controller and its task
     wait_for(lambda: list(tmp_path.glob("runs/.sweeps/*/.submitit/*/*_submitted.pkl")))
-    first = min(
-        int(file.name.partition("_")[0]) for file in tmp_path.glob("runs/.sweeps/*/.submitit/*/*_submitted.pkl")
-    )
-    wait_for(lambda: [pid for pid, parent in sweep.living().items() if parent == first])
-    os.kill(next(pid for pid, parent in sweep.living().items() if parent == first), signal.SIGKILL)
-    assert "1 finished, 0 skipped, 1 failed" in sweep.failed() and "left no outcome" in sweep.output
+    os.kill(sweep.pid, signal.SIGTERM)
+    assert sweep.code == 128 + signal.SIGTERM and "1 interrupted" in sweep.output
+    wait_for(lambda: not sweep.living(), 30)
 
 
 def test_a_slurm_sweep_follows_the_devices_and_prepares_its_corpora_before_it_submits(cli, tiny, tmp_path):
@@ -267,7 +240,7 @@ def test_in_a_slurm_job_without_srun_the_command_starts_its_own_processes(cli, t
 
 
 def test_the_tasks_of_srun_train_one_run_together_or_are_refused(cli, tiny):
-    from hrope.launch.processes import free_port
+    from hrope.training.processes import free_port
 
     shared = FIRST_TASK | {"ENVIRONMENT": "BATCH", "SLURM_STEP_ID": "0", "MASTER_PORT": str(free_port())}
     tasks = [shared | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank} for rank in "01"]

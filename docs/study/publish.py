@@ -13,9 +13,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from hrope.analyses.corpus_stats.atlas import scatter
-from hrope.benchmark.report import Scores
-from hrope.benchmark.report import figure as benchmark_figure
-from hrope.benchmark.scores import AGAINST_CONTROL, QUESTIONS, SCORES
+from hrope.benchmark.scores import AGAINST_CONTROL, QUESTIONS, SCORES, Scores
+from hrope.benchmark.scores import draw as benchmark_figure
 from hrope.evaluation.plots import RC, Palette, draw_curves, panels
 from hrope.evaluation.tables import estimate
 from hrope.evaluation.verdicts import CORRECTED

@@ -1,1 +1,1 @@
-"""`hrope-benchmark`: put encodings on trial against RoPE, each at its own best learning rate."""
+"""`hrope-benchmark`: `plan.py` plans and trains the runs, and `scores.py` is the analysis that compares them."""

@@ -1,15 +1,15 @@
-"""What every command shares: reading its command line for Hydra, and ending with a message and an exit code."""
+"""What every command shares: reading its command line, and ending with a message and an exit code."""
 
 import argparse
 import io
 import os
 import re
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 from functools import wraps
+from glob import glob
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
@@ -18,122 +18,34 @@ from hrope.core.errors import HropeError
 from hrope.core.processes import Interrupted, postpone_collections
 from hrope.core.user_code import pin_sources
 
-# Their values are text. Hydra would reject `é`, `=`, brackets or `~` in them, and read 007 as a number.
+# The values of these keys are text. Hydra would reject `é`, `=`, brackets or `~` in them, and read 007 as a number.
 _TEXT_KEYS = {
-    *("runs", "out", "dump", "run_root", "cache_dir", "corpora", "tag", "init_from", "pretrained", "graft"),
-    *(f"corpus.{key}" for key in ("path", "store", "tokenizer", "column", "id", "config", "revision", "name")),
-    *(
-        "model.name",
-        "model.graft.revision",
-        "logger.project",
-        "logger.entity",
-        "analysis.geometry.phrases",
-        "analysis.geometry.prefix",
-    ),
+    "analysis.geometry.phrases",
+    "analysis.geometry.prefix",
+    "cache_dir",
+    "corpora",
+    "corpus.column",
+    "corpus.config",
+    "corpus.id",
+    "corpus.name",
+    "corpus.path",
+    "corpus.revision",
+    "corpus.store",
+    "corpus.tokenizer",
+    "dump",
+    "graft",
+    "init_from",
+    "logger.entity",
+    "logger.project",
+    "model.graft.revision",
+    "model.name",
+    "out",
+    "pretrained",
+    "run_root",
+    "runs",
+    "tag",
 }
-_HYDRA_FLAGS = (
-    "-h",
-    "--help",
-    "--hydra-help",
-    "--version",
-    "-c",
-    "--cfg",
-    "-i",
-    "--info",
-    "-sc",
-    "--shell-completion",
-)
-
-
-@dataclass(frozen=True)
-class Arguments:
-    overrides: list[str]
-    multirun: bool
-    flags: list[str]  # Hydra's own, which ask for information
-
-    def keys(self) -> list[str]:
-        return [override.partition("=")[0].lstrip("+~") for override in self.overrides]
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise HropeError(f"{message}. See --help.")
-
-
-def parse_arguments(argv: list[str]) -> Arguments:
-    parser = _Parser(add_help=False, allow_abbrev=False)
-    parser.add_argument("-m", "--multirun", action="store_true")
-    parser.add_argument("-cd", "--config-dir")
-    known, rest = parser.parse_known_args(argv)
-    multirun = known.multirun or any(word.startswith("+sweep=") for word in rest)
-    informing = any(word in _HYDRA_FLAGS for word in rest)
-    flags = [word for word in rest if word.startswith("-") or ("=" not in word and not word.startswith("~"))]
-    if flags and not informing:
-        raise HropeError(f"Cannot read '{flags[0]}'. Settings are written key=value, without dashes. See --help.")
-    overrides = [_prepare(word, multirun) for word in rest if word not in flags]
-    overrides += task_scale(overrides)
-    if known.config_dir is not None:
-        folder = Path(known.config_dir).expanduser().resolve()
-        if not folder.is_dir():
-            raise HropeError(f"--config-dir {known.config_dir} is no folder.")
-        overrides.append(f"hydra.searchpath=[{quoted(f'file://{folder}')}]")
-    return Arguments(overrides, multirun, flags)
-
-
-def task_scale(overrides: list[str]) -> list[str]:
-    """The override that gives a task its own scale, unless another is named."""
-    given = dict(override.lstrip("+").partition("=")[::2] for override in overrides)
-    return ["scale=task"] * (given.get("task", "null") != "null" and "scale" not in given)
-
-
-def quoted(text: str) -> str:
-    """`text` as one literal value, in which not even `${...}` means anything."""
-    return QuotedString(text.replace("${", "\\${"), Quote.single).with_quotes()
-
-
-def _prepare(override: str, multirun: bool) -> str:
-    key, equals, value = override.partition("=")
-    name = key.lstrip("+")
-    if name.startswith("trainer."):
-        return f"++{name}={_escaped(value)}"  # any argument of Lightning's; the names are checked later
-    already_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
-    if not equals or value == "null" or already_quoted or name.startswith("hydra"):
-        return override
-    if not (name in _TEXT_KEYS or name.startswith("paths.")):
-        return _escaped(override)
-    if not value:
-        raise HropeError(f"{name}= needs a value. To unset it, write {name}=null.")
-    if _exists(value):
-        return f"{key}={quoted(value)}"
-    if name in ("runs", "corpora") and value.startswith("[") and value.endswith("]"):
-        items = ",".join(quoted(item.strip().strip("'\"")) for item in value[1:-1].split(","))
-        return f"{key}=[{items}]" if name == "runs" else f"{key}={items}"
-    sweepable = multirun and name not in ("run_root", "cache_dir")
-    parts = value.split(",") if sweepable else [value]
-    return f"{key}={','.join(part if part == 'null' else quoted(part) for part in parts)}"
-
-
-def _escaped(text: str) -> str:
-    """Hydra's grammar takes other letters than ASCII only in quotes, and a table's keys cannot have quotes."""
-    return re.sub(r"[^\0-\x7f]", lambda letter: f"__u{ord(letter[0]):06x}", text)
-
-
-def unescaped(value: Any) -> Any:
-    """A text, or nested lists and dicts of texts, with the letters that `_escaped` had replaced."""
-    if isinstance(value, dict):
-        return {unescaped(key): unescaped(part) for key, part in value.items()}
-    if isinstance(value, list):
-        return list(map(unescaped, value))
-    if isinstance(value, str):
-        return re.sub(r"__u((?:0[0-9a-f]|10)[0-9a-f]{4})", lambda code: chr(int(code[1], 16)), value)
-    return value
-
-
-def _exists(value: str) -> bool:
-    try:
-        return Path(value).expanduser().exists()
-    except (OSError, RuntimeError):  # too long for a file name, or ~nobody
-        return False
+_HYDRA_FLAGS = {"-h", "--help", "--hydra-help", "--version", "-c", "--cfg", "-i", "--info", "-sc", "--shell-completion"}
 
 
 def command(body: Callable[[list[str]], int]) -> Callable[[], None]:
@@ -157,3 +69,117 @@ def command(body: Callable[[list[str]], int]) -> Callable[[], None]:
             sys.exit(130)
 
     return main
+
+
+def answer_help(argv: list[str], usage: str) -> None:
+    """Print the usage and exit, if the command line asks for help."""
+    if "-h" in argv or "--help" in argv:
+        print(usage)
+        sys.exit(0)
+
+
+def parse_folders(argv: list[str], usage: str) -> tuple[list[str], dict[str, str]]:
+    """The folders and the settings of a command that needs no Hydra. The name of a folder may look like a setting."""
+    answer_help(argv, usage)
+    folders = []
+    settings = {}
+    for word in argv:
+        key, equals, value = word.partition("=")
+        if key == "runs" and value:
+            folders.append(value)
+        elif equals and key.isidentifier() and not _exists(word) and not glob(word):  # noqa: PTH207
+            settings[key] = value
+        elif word and not word.startswith("-"):
+            folders.append(word)
+        else:
+            raise HropeError(f"Cannot read '{word}'. Give folders, and settings as key=value.\n\n{usage}")
+    return folders, settings
+
+
+class Arguments(NamedTuple):
+    """The command line of a command whose settings Hydra composes."""
+
+    overrides: list[str]
+    multirun: bool
+    flags: list[str]  # Hydra's own, which ask for information
+
+
+def parse_arguments(argv: Iterable[str]) -> Arguments:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    parser.add_argument("-m", "--multirun", action="store_true")
+    parser.add_argument("-cd", "--config-dir")
+    try:
+        known, rest = parser.parse_known_args(list(argv))
+    except argparse.ArgumentError as error:
+        raise HropeError(f"{error}. See --help.") from None
+    multirun = known.multirun or any(word.startswith("+sweep=") for word in rest)
+    flags = [word for word in rest if word.startswith("-") or ("=" not in word and not word.startswith("~"))]
+    if flags and _HYDRA_FLAGS.isdisjoint(flags):
+        raise HropeError(f"Cannot read '{flags[0]}'. Settings are written key=value, without dashes. See --help.")
+    overrides = [_for_hydra(word, multirun) for word in rest if word not in flags]
+    overrides += task_scale(overrides)
+    if known.config_dir is not None:
+        folder = Path(known.config_dir).expanduser().resolve()
+        if not folder.is_dir():
+            raise HropeError(f"--config-dir {known.config_dir} is no folder.")
+        overrides.append(f"hydra.searchpath=[{quoted(f'file://{folder}')}]")
+    return Arguments(overrides, multirun, flags)
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def task_scale(overrides: list[str]) -> list[str]:
+    """The override that gives a task its own scale. There is none without a task, or if another scale is named."""
+    given = dict(override.lstrip("+").partition("=")[::2] for override in overrides)
+    return ["scale=task"] if given.get("task", "null") != "null" and "scale" not in given else []
+
+
+def quoted(text: str) -> str:
+    """`text` as one literal value, in which not even `${...}` means anything."""
+    return QuotedString(text.replace("${", "\\${"), Quote.single).with_quotes()
+
+
+def _for_hydra(override: str, multirun: bool) -> str:
+    """The override with the quotes and escapes under which Hydra reads it as the user meant it."""
+    key, equals, value = override.partition("=")
+    name = key.lstrip("+")
+    if name.startswith("trainer."):
+        return f"++{name}={_escaped(value)}"  # any argument of Lightning's; the names are checked later
+    is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
+    if not equals or value == "null" or is_quoted or name.startswith("hydra"):
+        return override
+    if not (name in _TEXT_KEYS or name.startswith("paths.")):
+        return _escaped(override)
+    if not value:
+        raise HropeError(f"{name}= needs a value. To unset it, write {name}=null.")
+    if _exists(value):
+        return f"{key}={quoted(value)}"
+    if name in ("runs", "corpora") and value.startswith("[") and value.endswith("]"):
+        items = ",".join(quoted(item.strip().strip("'\"")) for item in value[1:-1].split(","))
+        return f"{key}=[{items}]" if name == "runs" else f"{key}={items}"
+    is_swept = multirun and name not in ("run_root", "cache_dir", "out")
+    parts = value.split(",") if is_swept else [value]
+    return f"{key}={','.join(part if part == 'null' else quoted(part) for part in parts)}"
+
+
+def _escaped(text: str) -> str:
+    """Hydra's grammar takes other letters than ASCII only in quotes, and the keys of a table cannot have quotes."""
+    return re.sub(r"[^\0-\x7f]", lambda letter: f"__u{ord(letter[0]):06x}", text)
+
+
+def unescaped(value: Any) -> Any:
+    """A text, or nested lists and dicts of texts, with the letters that `_escaped` had replaced."""
+    if isinstance(value, dict):
+        return {unescaped(key): unescaped(part) for key, part in value.items()}
+    if isinstance(value, list):
+        return list(map(unescaped, value))
+    if isinstance(value, str):
+        return re.sub(r"__u((?:0[0-9a-f]|10)[0-9a-f]{4})", lambda code: chr(int(code[1], 16)), value)
+    return value
+
+
+def _exists(path: str) -> bool:
+    """Unlike pathlib, this raises no error for a text that is too long for a file's name, or for ~nobody."""
+    return os.path.exists(os.path.expanduser(path))  # noqa: PTH110, PTH111

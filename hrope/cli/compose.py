@@ -1,4 +1,4 @@
-"""Compose a config with Hydra, and put its errors in our words."""
+"""Compose a command's settings with Hydra, and put Hydra's errors in our words."""
 
 import re
 import sys
@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 import hydra
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from hrope.cli.arguments import Arguments, unescaped
+from hrope.cli.arguments import Arguments, key_of, unescaped
 from hrope.core.errors import HropeError, unknown_choice
 
 if TYPE_CHECKING:
@@ -26,52 +26,59 @@ _GIVEN_BY_A_BASE = r"corpus\.(tokenizer|vocab_size)|model\.(layers|heads|width|d
 
 
 def run_hydra(name: str, task: Callable[[DictConfig], Any], argv: list[str]) -> None:
-    original, sys.argv = sys.argv, [sys.argv[0], *argv]
+    original = sys.argv
+    sys.argv = [original[0], *argv]
     try:
         hydra.main(str(CONF), name, version_base="1.3")(task)()
     finally:
         sys.argv = original
 
 
-def inform(name: str, arguments: Arguments) -> int:
-    """Let Hydra answer --help, --cfg and the like."""
-    run_hydra(name, lambda _: None, [*arguments.overrides, *arguments.flags])
-    return 0
+def answer_flags(name: str, arguments: Arguments) -> None:
+    """Let Hydra answer --help, --cfg and the like, and exit."""
+    if arguments.flags:
+        run_hydra(name, lambda _: None, arguments.overrides + arguments.flags)
+        sys.exit(0)
 
 
-def compose(name: str, overrides: list[str]) -> DictConfig:
-    callers = GlobalHydra.instance().hydra  # `hrope.build` may be called inside a user's own Hydra program
+def compose(name: str, overrides: list[str], typed: Iterable[str] = ()) -> DictConfig:
+    """conf/<name>.yaml under the overrides. An override that the user has `typed` is refused if it has no effect."""
+    callers_hydra = GlobalHydra.instance().hydra  # `hrope.build` may be called inside a user's own Hydra program
     GlobalHydra.instance().clear()
     try:
         with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
             try:
-                return hydra.compose(name, overrides, return_hydra_config=True)
+                config = hydra.compose(name, overrides, return_hydra_config=True)
             except (HydraException, OmegaConfBaseException, ValueError) as error:
                 raise _explain(error, name, overrides) from None
     finally:
-        GlobalHydra.instance().hydra = callers
+        GlobalHydra.instance().hydra = callers_hydra
+    for override in typed:
+        _refuse_if_idle(key_of(override), config)
+    return config
 
 
 def plain(config: DictConfig) -> dict[str, Any]:
-    """The settings as plain data, without what only serves the composing."""
+    """The settings as plain data. The shorthands `graft`, `encoding` and `corpora` move to where they belong."""
+    own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
     try:
-        keys = [str(key) for key in config if key != "hydra"]
-        data: Any = OmegaConf.to_container(OmegaConf.masked_copy(config, keys), resolve=True, throw_on_missing=True)
+        data: Any = OmegaConf.to_container(own, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
-        raise HropeError(f"Impossible setting: {' '.join(str(error).split())}") from None
+        raise _impossible(error) from None
     del data["paths"]
     if "graft" in data:
         source = data.pop("graft")
         data["model"]["graft"] = source and data["model"]["graft"] | {"source": source}
     if (target := data.pop("encoding", None)) is not None:
-        if "_target_" in (arguments := data["model"].get("encoding") or {}):
+        arguments = data["model"].get("encoding") or {}
+        if "_target_" in arguments:
             raise HropeError(f"model={data['model']['name']} has an encoding of its own. Use model=hierarchical.")
         data["model"]["encoding"] = arguments | {"_target_": target}
     if (entry := data.pop("corpora", None)) is not None:
         if data["corpus"]["source"] not in ("text", "segmented"):
             raise HropeError(f"corpora= reads your own files. Give corpus=text, not corpus={data['corpus']['name']}.")
         data["corpus"] |= _one_of_the_corpora(entry)
-    return dict(unescaped(data))
+    return unescaped(data)
 
 
 def _one_of_the_corpora(entry: str) -> dict[str, Any]:
@@ -86,15 +93,14 @@ def _one_of_the_corpora(entry: str) -> dict[str, Any]:
     return {"path": entry, "name": path.name[: path.name.lower().rfind(ending)] or path.name}
 
 
-def train_settings(config: DictConfig, overrides: Iterable[str]) -> "TrainSettings":
+def train_settings(config: DictConfig, overrides: Iterable[str] = ()) -> "TrainSettings":
     """The typed settings of a job, with a `variant` that names the overrides that shape its result."""
     from hrope.config import TrainSettings  # here, so that --help stays quick
     from hrope.core.settings import parse_settings
     from hrope.runs.identity import name_variant
 
     settings = parse_settings(TrainSettings, plain(config))
-    keys = [override.partition("=")[0].lstrip("+~") for override in overrides]
-    return settings.model_copy(update={"variant": settings.variant or name_variant(settings, keys)})
+    return settings.model_copy(update={"variant": settings.variant or name_variant(settings, map(key_of, overrides))})
 
 
 def sweep_axes(overrides: list[str]) -> dict[str, list[str]]:
@@ -104,9 +110,9 @@ def sweep_axes(overrides: list[str]) -> dict[str, list[str]]:
         try:
             override = OverridesParser.create().parse_overrides([text])[0]
             key = override.get_key_element()
-            swept = override.is_sweep_override()
-            axes[key] = [f"{key}={value}" for value in override.sweep_string_iterator()] if swept else [text]
-        except (OverrideParseException, HydraException):
+            is_swept = override.is_sweep_override()
+            axes[key] = [f"{key}={value}" for value in override.sweep_string_iterator()] if is_swept else [text]
+        except HydraException:
             raise HropeError(
                 f"Cannot read '{text}'. Write key=value, and put quotes around odd values: key=\"'a b'\"."
             ) from None
@@ -117,65 +123,71 @@ def combinations(axes: Mapping[str, list[str]]) -> list[list[str]]:
     return [list(job) for job in product(*axes.values())]
 
 
-def refuse_idle_settings(arguments: Arguments, data: Mapping[str, Any] | DictConfig) -> None:
+def _refuse_if_idle(key: str, config: DictConfig) -> None:
     """A prepared store, a task and a pretrained model have settings of their own, so the user's would be ignored."""
-    has_store, has_base = (data.get("corpus") or {}).get("store") is not None, data.get("graft") is not None
-    has_encoding = data.get("encoding") or (data.get("model") or {}).get("encoding")
-    for key in arguments.keys():  # noqa: SIM118
-        if data.get("task") and re.fullmatch(r"corpus(\..*)?|corpora|graft|model\.context", key):
-            raise HropeError(f"{key} has no effect with task=, whose examples replace the corpus and set the context.")
-        if has_store and key.startswith("corpus.") and key != "corpus.store":
-            raise HropeError(f"{key} has no effect on a prepared store. Give it to hrope-prepare instead.")
-        if has_base and re.fullmatch(_GIVEN_BY_A_BASE, key):
-            raise HropeError(
-                f"{key} has no effect on a graft, which keeps its base model's shape, tokenizer and token planes. "
-                "model.graft.planes sets the new ones."
-            )
-        if has_encoding and re.fullmatch(r"model\.axes\.\w+\.(share|base|top|learnable)", key):
-            raise HropeError(f"{key} has no effect on that encoding. Its own settings are under model.encoding.")
-        if not has_base and key.startswith("model.graft"):
-            raise HropeError(f"{key} needs a model to graft onto. Add graft=<Hub id or folder>.")
+    has_store = OmegaConf.select(config, "corpus.store") is not None
+    has_base = config.get("graft") is not None
+    has_encoding = config.get("encoding") or OmegaConf.select(config, "model.encoding")
+    if config.get("task") and re.fullmatch(r"corpus(\..*)?|corpora|graft|model\.context", key):
+        raise HropeError(f"{key} has no effect with task=, whose examples replace the corpus and set the context.")
+    if has_store and key.startswith("corpus.") and key != "corpus.store":
+        raise HropeError(f"{key} has no effect on a prepared store. Give it to hrope-prepare instead.")
+    if has_base and re.fullmatch(_GIVEN_BY_A_BASE, key):
+        raise HropeError(
+            f"{key} has no effect on a graft, which keeps its base model's shape, tokenizer and token planes. "
+            "model.graft.planes sets the new ones."
+        )
+    if has_encoding and re.fullmatch(r"model\.axes\.\w+\.(share|base|top|learnable)", key):
+        raise HropeError(f"{key} has no effect on that encoding. Its own settings are under model.encoding.")
+    if not has_base and key.startswith("model.graft"):
+        raise HropeError(f"{key} needs a model to graft onto. Add graft=<Hub id or folder>.")
 
 
 def _explain(error: Exception, name: str, overrides: list[str]) -> HropeError:
-    text = str(error)
+    """Find the mistake in the overrides that Hydra could not compose."""
     if isinstance(error, MissingConfigException) and error.missing_cfg_file and "/" in error.missing_cfg_file:
         group, _, option = error.missing_cfg_file.rpartition("/")
         # Hydra names no options for an entry of a list.
-        return unknown_choice(group, option, error.options or sorted(f.stem for f in (CONF / group).glob("*.yaml")))
-    if "Ambiguous value" in text or "Sweep overrides" in text or "Sweep parameters" in text:
+        return unknown_choice(group, option, error.options or (file.stem for file in CONF.glob(f"{group}/*.yaml")))
+    if len(combinations(sweep_axes(overrides))) > 1:
         return HropeError(
             "A list of values with commas needs -m, which runs them all. One list is written 'key=[a,b]'."
         )
-    if not (match := re.search(r"Could not override '([^']+)'", text)):
-        cause = f" {error.__cause__}" if error.__cause__ else ""
-        return HropeError(f"Impossible setting: {' '.join((text + cause).split())}")
-    key = match.group(1)
+
+    # Which keys exist depends on the choice of model, corpus and so on, so compose without the other overrides.
+    config = hydra.compose(name, return_hydra_config=True)
+    groups = {*config.hydra.runtime.choices, *config.keys() & {"analysis"}, "hydra.searchpath"}
+    choices = [override for override in overrides if key_of(override) in groups or override.startswith("+")]
+    try:
+        config = hydra.compose(name, choices, return_hydra_config=True)
+    except HydraException:
+        return _impossible(error)
+    known = list(_keys(OmegaConf.to_container(config)))
+    replaced = [key_of(override) for override in overrides if not override.startswith(("+", "~"))]
+    key = next((key for key in replaced if key not in (*known, *config.hydra.runtime.choices)), None)
+    if key is None:
+        return _impossible(error)
+
+    parent = key.rpartition(".")[0]
     if key == "sweep":
         return HropeError("A study from sweeps/ is chosen with a plus: +sweep=<name>.")
-    groups = [
-        o
-        for o in overrides
-        if "=" in o and (CONF / o.partition("=")[0].lstrip("+")).is_dir() and not o.startswith(key + "=")
-    ]
-    config = hydra.compose(
-        name,
-        groups + [o for o in overrides if o.startswith("hydra.searchpath")],
-        return_hydra_config=key.startswith("hydra"),
-    )
-    keys = list(_keys(OmegaConf.to_container(config)))
-    parent = key.rpartition(".")[0]
-    if parent.startswith("analysis.") and parent not in keys and (CONF / f"{parent.replace('.', '/')}.yaml").exists():
-        return HropeError(
-            f"{key} needs {parent.removeprefix('analysis.')} among the analyses: add it to 'analysis=[...]'."
-        )
-    if parent == "corpus" and parent not in keys:
+    if parent.startswith("analysis.") and parent not in known and (CONF / f"{parent.replace('.', '/')}.yaml").exists():
+        analysis = parent.removeprefix("analysis.")
+        return HropeError(f"{key} needs {analysis} among the analyses: add it to 'analysis=[...]'.")
+    if parent == "corpus" and parent not in known:
         return HropeError(f"{key} needs a corpus to be chosen too, as in corpus=text.")
-    siblings = [other for other in keys if other.rpartition(".")[0] == parent]
-    return unknown_choice("key", key, siblings or [other for other in keys if "." not in other], also_near=keys)
+    known = [other for other in known if other.startswith("hydra") == key.startswith("hydra")]
+    siblings = [other for other in known if other.rpartition(".")[0] == parent]
+    return unknown_choice("key", key, siblings or [other for other in known if "." not in other], also_near=known)
+
+
+def _impossible(error: Exception) -> HropeError:
+    words = f"{error} {error.__cause__ or ''}".split()
+    return HropeError(f"Impossible setting: {' '.join(words)}")
 
 
 def _keys(node: Any, prefix: str = "") -> Iterator[str]:
+    """The dotted keys of a nested table, with those of the tables themselves."""
     if isinstance(node, dict):
         for key, value in node.items():
             yield f"{prefix}{key}"

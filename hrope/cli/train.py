@@ -1,59 +1,142 @@
-"""train.py and hrope-train."""
+"""train.py and hrope-train. The slow imports stand inside the functions, so that --help stays quick."""
 
-from dataclasses import replace
-from typing import TYPE_CHECKING
+import json
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from hrope.cli.arguments import Arguments, command, parse_arguments, task_scale, unescaped
-from hrope.cli.compose import combinations, compose, inform, refuse_idle_settings, sweep_axes, train_settings
+from hydra.core.override_parser.overrides_parser import OverridesParser
+
+from hrope.cli.arguments import Arguments, command, parse_arguments, quoted, task_scale, unescaped
+from hrope.cli.compose import answer_flags, combinations, compose, sweep_axes, train_settings
 from hrope.core.errors import HropeError
+from hrope.core.processes import end_with
 
 if TYPE_CHECKING:
     from hrope.config import TrainSettings
+    from hrope.training.plan import Outcome
+
+log = logging.getLogger("hrope")
+
+ERRORS_FILE = "errors.txt"
+FOLDERS_FILE = "folders.json"
 
 
 @command
 def main(argv: list[str]) -> int:
     arguments = parse_arguments(argv)
-    return inform("train", arguments) if arguments.flags else train(arguments)[0]
+    answer_flags("train", arguments)
+    return train(arguments)[0]
 
 
-def train(arguments: Arguments) -> "tuple[int, list[TrainSettings]]":
-    """Train the jobs that `arguments` describe. Return the exit code, and the settings of each."""
-    from hrope.cli.corpora import with_each_corpus  # here, so that --help stays quick
+@command
+def main_for_python(argv: list[str]) -> int:
+    """The child of `hrope.train`. It leaves its errors and the runs' folders in the folder that `argv` begins with."""
+    scratch, *overrides = argv
+    end_with(os.getppid())
+    errors = logging.FileHandler(Path(scratch, ERRORS_FILE), encoding="utf-8")
+    errors.setLevel(logging.ERROR)
+    log.addHandler(errors)
+    code, outcomes = train(parse_arguments(["-m", *overrides]))
+    if not code:
+        folders = [outcome.detail for outcome in outcomes if Path(outcome.detail).is_dir()]
+        Path(scratch, FOLDERS_FILE).write_text(json.dumps(folders))
+    return code
+
+
+def train(arguments: Arguments) -> "tuple[int, list[Outcome]]":
+    """Train the jobs that `arguments` describe. Return the exit code, and the outcome of each job."""
     from hrope.training.options import TrainerOptions
     from hrope.training.plan import with_task
 
-    arguments = replace(arguments, overrides=list(with_each_corpus(arguments.overrides)))
-    axes = sweep_axes(arguments.overrides)
-    if not arguments.multirun and (lists := [key for key, values in axes.items() if len(values) > 1]):
-        raise HropeError(f"{lists[0]} has several values. Add -m to train them all.")
-    first = [values[0] for values in axes.values()]
-    hydra_settings = (first_config := compose("train", first)).hydra
+    # Expand the command line, and any study that +sweep= names, into the overrides of each job.
+    typed = list(with_each_corpus(arguments.overrides))
+    axes = sweep_axes(typed)
+    swept = [key for key, values in axes.items() if len(values) > 1]
     if arguments.multirun:
-        study = [f"{key}={value}" for key, value in (hydra_settings.sweeper.get("params") or {}).items()]
-        arguments = replace(arguments, overrides=arguments.overrides + task_scale(study + arguments.overrides))
-        axes = sweep_axes(study + arguments.overrides)
+        params = compose("train", combinations(axes)[0]).hydra.sweeper.get("params") or {}
+        overrides = [f"{key}={value}" for key, value in params.items()] + typed
+        axes = sweep_axes(overrides + task_scale(overrides))
+    elif swept:
+        raise HropeError(f"{swept[0]} has several values. Add -m to train them all.")
 
-    # Every job's settings are checked before any job starts.
+    # Check the settings of every job before any job starts.
     jobs = []
     for overrides in combinations(axes):
-        config = first_config if overrides == first else compose("train", overrides)
-        refuse_idle_settings(arguments, config)
-        settings = train_settings(config, overrides)
+        settings = train_settings(compose("train", overrides, typed), overrides)
         TrainerOptions.of(settings).check_names()
-        settings = with_task(settings)[0] if settings.task else settings
+        if settings.task:
+            settings = with_task(settings)[0]
         for plugin in settings.outside_code:
             plugin.sources()  # read now, so that every job runs the same code
-        varying = [o for o, values in zip(overrides, axes.values(), strict=True) if len(values) > 1]
+        varying = [override for override, values in zip(overrides, axes.values(), strict=True) if len(values) > 1]
         jobs.append((unescaped(" ".join(varying)) or settings.model.title, settings))
 
-    from hrope.cli import sweep
-    from hrope.launch import dry_run, processes
-
     if any(settings.dry_run for _, settings in jobs):
-        code = dry_run.show(jobs)
-    elif arguments.multirun:
-        code = sweep.run(jobs, arguments.overrides, hydra_settings.launcher)
-    else:
-        code = processes.run_alone(jobs[0][1])
-    return code, [settings for _, settings in jobs]
+        from hrope.training.sweep import print_costs
+
+        print_costs(jobs)
+        return 0, []
+
+    if arguments.multirun:
+        from hrope.cli.launchers import Launcher
+        from hrope.training.sweep import Sweep
+
+        sweep = Sweep(jobs)
+        Launcher(combinations(axes)[0], train_job).run(sweep)
+        return sweep.summarise(), sweep.outcomes
+
+    from hrope.training.processes import train_alone
+
+    outcome = train_alone(train_job, settings)
+    if outcome.status == "failed":
+        raise HropeError(outcome.detail)
+    if outcome.status != "skipped":
+        log.info("%s: %s", outcome.status.capitalize(), outcome.detail)
+    return outcome.exit_code, [outcome]
+
+
+def train_job(settings: "TrainSettings") -> "Outcome":
+    """What each process of a job does."""
+    from hrope.training import job
+
+    return job.train(settings, probe)
+
+
+def probe(run: Any) -> dict[str, float]:
+    """The well's depth, for a job's metrics. Training may not import the analyses, so it is handed this function."""
+    from hrope.analyses.well.probe import probe_well
+
+    return probe_well(run)
+
+
+def with_each_corpus(overrides: list[str]) -> Iterator[str]:
+    """The overrides, with `corpora=` as a list of paths to sweep over."""
+    for text in overrides:
+        if not text.startswith("corpora=") or text == "corpora=null":
+            yield text
+            continue
+        if not any(other.startswith("corpus=") for other in overrides):
+            yield "corpus=text"
+        entries = OverridesParser.create().parse_overrides(sweep_axes([text])["corpora"])
+        paths = _corpora([Path(str(entry.value())).expanduser() for entry in entries])
+        yield "corpora=" + ",".join(quoted(str(path)) for path in paths)
+
+
+def _corpora(paths: list[Path]) -> list[Path]:
+    """A folder that is named alone holds the corpora, unless it is a prepared store or a saved data set."""
+    from data_modules.sources.local import CARD, SAVED_STATE
+    from data_modules.store import INFO_FILE
+
+    for path in paths:
+        if not path.exists():
+            raise HropeError(f"corpora= takes files and folders, and there is no {path}. For ours, use corpus=a,b.")
+    is_one_corpus = any((path / name).exists() for name in (INFO_FILE, SAVED_STATE, "dataset_dict.json"))
+    if len(paths) > 1 or not path.is_dir() or is_one_corpus:
+        return paths
+    inside = [entry for entry in sorted(path.glob("[!.]*")) if not CARD.fullmatch(entry.name.lower())]
+    if not inside:
+        raise HropeError(f"corpora={path} is empty. It needs a file or a folder for each corpus.")
+    return inside

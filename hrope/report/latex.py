@@ -1,4 +1,0 @@
-# FORWARD
-from hrope.evaluation.tables import Table
-
-latex = Table.latex

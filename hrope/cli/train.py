@@ -66,7 +66,7 @@ def train(arguments: Arguments) -> "tuple[int, list[Outcome]]":
     jobs = []
     for overrides in combinations(axes):
         settings = train_settings(compose("train", overrides, typed), overrides)
-        TrainerOptions.of(settings).check_names()
+        TrainerOptions.of(settings)  # refuses a mistake under trainer
         if settings.task:
             settings = with_task(settings)[0]
         for plugin in settings.outside_code:

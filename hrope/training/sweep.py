@@ -212,7 +212,7 @@ def print_costs(jobs: list[tuple[str, TrainSettings]]) -> None:
         h100_hours = hardware.estimated_hours(flops, h100_peak, "cuda")
         micro_batch = hardware.micro_batch_size(settings, h100, vocab, hardware.H100_MEMORY)
         kept = training_bytes(settings.model, vocab, micro_batch, precision)
-        h100_bytes = max(kept / hardware.USABLE_MEMORY, kept + hardware.LOSS_BYTES * vocab)
+        h100_bytes = hardware.memory_needed(kept, vocab)
         costs.append(_Cost(settings.tokens, flops, disk_bytes, hours, h100_hours, h100_bytes))
 
     *summed, memories = zip(*costs, strict=True)

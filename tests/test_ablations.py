@@ -11,8 +11,10 @@ from scipy import stats
 import hrope
 from data_modules import planted
 from data_modules.build.cache import open_store
+from data_modules.heldout import held_out_documents
 from data_modules.settings import CorpusSettings
 from helpers import FEW, analyze, settings_of, values, write_prose
+from hrope.cli import evaluate
 from hrope.stats.intervals import Sampling, Term, difference, estimate_terms
 
 MODELS = ("hierarchical", "random_axial")
@@ -30,12 +32,14 @@ def indexings(trained):
 
 def test_a_contrast_is_paired_by_seed_and_document(indexings):
     table = hrope.analyze(indexings, "loss", compare="model.indexing", **FEW)
-    nats, tokens = [], None
+    nats = []
     for folder in indexings:
-        with np.load(
-            min(folder.glob("measurements/HeldOutLoss-*/*"), key=lambda f: len(np.load(f)["nats"]) != 8)
-        ) as data:
-            nats, tokens = [*nats, data["nats"]], data["tokens"]
+        run = hrope.load_run(folder)
+        documents = held_out_documents(run.corpus, "test", run.context, 1, 8)
+        windows = [next(run.windows_of(document.load(), document.name)) for document in documents]
+        losses = [run.token_losses(window.tokens, window.coords) for window in windows]
+        nats.append([float(loss.sum()) for loss in losses])
+    tokens = np.array(list(map(len, losses)))
     change = -np.diff(np.reshape(nats, (2, 2, 2, 8)), axis=1)[:, 0]  # [model, seed, document]
 
     def expected(sums):
@@ -73,12 +77,13 @@ def test_labels_rename_models_and_corpora_without_a_comparison(trained):
     ]
 
 
-def test_one_command_gives_the_ablations_table_figure_and_verdicts(cli, indexings, tmp_path):
+def test_one_command_gives_the_ablations_table_figure_and_verdicts(indexings, tmp_path, capsys):
     runs = f"runs=[{','.join(map(str, indexings))}]"
-    options = "analysis=[loss,well]", "analysis.well.min_documents=3", "logger=none", "out=out"
+    options = "analysis=[loss,well]", "analysis.well.min_documents=3", "logger=none", f"out={tmp_path}/out"
     options += "bootstrap_draws=0", "workers=1", "max_documents=8", "max_windows=1"
     choice = "compare=model.indexing", "baseline=global", "labels={nested:'In <paragraphs>',hierarchical:Ours}"
-    output = cli("evaluate", runs, *options, *choice).succeeded()
+    assert evaluate.main.__wrapped__([runs, *options, *choice]) == 0
+    output = capsys.readouterr().out
     assert "Does model.indexing change the gap in depth?" in output
     assert "Ours, In <paragraphs> against global" in output
     assert "In &lt;paragraphs&gt; against global" in (tmp_path / "out/report.html").read_text()

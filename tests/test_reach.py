@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import hrope
-from helpers import analyze
+from helpers import analyze, settings_of
+from hrope.training.job import train
 
 
 class Short(hrope.encodings.Rope):
@@ -43,9 +44,9 @@ def test_length_and_retrieval_stop_at_the_last_position(trained, fault, cause):
 
 
 @pytest.mark.parametrize(("fault", "cause"), CAUSES)
-def test_a_task_has_no_score_where_the_model_fails(cli, tmp_path, messages, fault, cause):
-    settings = "task=test_reach.padded_bit", "steps=2", "batch_size=2", "logger=none"
-    cli("train", "encoding=test_reach.Short", f"+model.encoding.fault={fault}", *settings).succeeded()
+def test_a_task_has_no_score_where_the_model_fails(tmp_path, messages, fault, cause):
+    settings = "task=test_reach.padded_bit", "steps=2", "batch_size=2", "logger=none", f"run_root={tmp_path}/runs"
+    train(settings_of("encoding=test_reach.Short", f"+model.encoding.fault={fault}", *settings))
     table = analyze(tmp_path / "runs", "task", allow_code=True, max_documents=20)
     accuracy = table.query("quantity in ('accuracy', 'mean_accuracy')")
     assert accuracy["status"].tolist() == ["ok", "ok", "not_applicable", "not_applicable"]

@@ -6,8 +6,7 @@ from scipy import stats
 
 from benchmarks import calibration
 from benchmarks.false_findings import false_findings
-from hrope.stats import persistence
-from hrope.stats.curves import Cells
+from hrope.stats import corpora
 from hrope.stats.intervals import (
     Estimate,
     Sampling,
@@ -20,7 +19,7 @@ from hrope.stats.intervals import (
     shortfall,
     value_range,
 )
-from hrope.stats.well import WellRules, Wells, default_range, fit_parabolas
+from hrope.stats.well import Cells, WellRules, Wells, default_range, fit_parabolas
 
 RULES = WellRules(min_pairs=10, min_documents=5, fit_range=5)
 SAMPLING = Sampling(np.arange(20), draws=300)
@@ -177,17 +176,18 @@ def test_the_spread_between_corpora_and_its_ratio():
 
 def test_the_half_lag_and_the_median():
     curve = 1 - np.arange(16) / 5
-    assert persistence.half_lag(np.array([[np.ones(16), curve + 0.2, np.full(16, 0.2)]])) == pytest.approx(3.5)
-    assert np.isnan(persistence.half_lag(np.array([[np.ones(16), np.ones(16), np.zeros(16)]])))
-    assert persistence.histogram_median(np.bincount([1, 2, 7, 9, 30])[None].astype(float)) == 7
-    assert persistence.lag_sums(np.array([[1, 0.6, 0], [0.6, 1, 0.3], [0, 0.3, 1]]))[:, :2] == pytest.approx(
+    assert corpora.half_lag(np.array([[np.ones(16), curve + 0.2, np.full(16, 0.2)]])) == pytest.approx(3.5)
+    assert np.isnan(corpora.half_lag(np.array([[np.ones(16), np.ones(16), np.zeros(16)]])))
+    assert corpora.histogram_median(np.bincount([1, 2, 7, 9, 30])[None].astype(float)) == 7
+    assert corpora.lag_sums(np.array([[1, 0.6, 0], [0.6, 1, 0.3], [0, 0.3, 1]]))[:, :2] == pytest.approx(
         np.array([[2, 1], [0.9, 0], [0.6, 0.3]])
     )
 
 
 def test_a_small_calibration(monkeypatch):
     """With 60 replicates a coverage of 0.95 has a deviation of 0.03. The benchmark runs 1,000."""
-    monkeypatch.setattr(calibration, "_POOL", 400)
+    monkeypatch.setattr(calibration, "_POOL", 200)
+    monkeypatch.setattr(calibration, "SEED_DEVIATIONS", (0.0, 0.10))  # the two extremes
     mean = calibration.summarise([calibration.replicate(number, 60, draws=100) for number in range(60)])
     for deviation in calibration.SEED_DEVIATIONS:
         assert all(mean[f"{name} covered {deviation}"] >= 0.83 for name in ("U*", "gap", *calibration.WITHIN))

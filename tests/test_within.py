@@ -7,12 +7,13 @@ import pytest
 import torch
 
 import hrope
+from data_modules.heldout import held_out_documents
 from helpers import analyze, values
 from hrope.analyses.well.sums import within_products
 from hrope.runs.identity import describe as describe_run
 from hrope.runs.run import Run
 from hrope.stats.intervals import Sampling
-from hrope.stats.shape import find_dip
+from hrope.stats.well import find_dip
 from hrope.stats.within import Products, WithinCurves
 
 
@@ -52,13 +53,15 @@ def test_a_displacement_is_shown_only_if_enough_documents_decide_it():
 
 @pytest.mark.parametrize("first_token", ["keep", "drop"])
 def test_real_attention_gives_the_least_squares_fit_by_either_labels(sharp, first_token):
-    folder = sharp("model=random_axial", "model.context=64", "evaluation.max_windows=5")
+    folder = sharp("model=random_axial", "model.context=64")
     run, skip = hrope.load_run(folder), int(first_token == "drop")
+    documents = held_out_documents(run.corpus, "test", run.context, 5, 8)
     windows = [
         (run.attention(w.tokens, w.coords).double().mean(dim=(0, 1)).log().numpy()[skip:, skip:], w)
-        for w in run.windows("test")
+        for document in documents
+        for w in run.windows_of(document.load(), document.name)
     ]
-    table = analyze(folder, "well", max_documents=24, max_windows=5, min_documents=2, first_token=first_token)
+    table = analyze(folder, "well", max_documents=8, max_windows=5, min_documents=2, first_token=first_token)
     for ending, coords in (("within", "coords"), ("true", "true_coords")):
         expected = least_squares([(a, getattr(w, coords)[skip:, 0].numpy()) for a, w in windows])
         found = values(table, f"u_{ending}")

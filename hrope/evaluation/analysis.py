@@ -24,8 +24,9 @@ from hrope.evaluation.plots import Palette, ReportFigure
 from hrope.evaluation.rows import ResultRow, gap_rows, mean_rows
 from hrope.evaluation.study import Study
 from hrope.evaluation.tables import Cell, Table, TableLine, listing, tabulate
-from hrope.evaluation.verdicts import Question
+from hrope.evaluation.verdicts import Question, whose
 from hrope.model.subject import Subject
+from hrope.runs.differences import partition
 from hrope.stats.intervals import Term, difference
 
 LOG_ATTENTION = "log attention"
@@ -54,10 +55,8 @@ class Findings:
 
     def by_subject(self, *quantities: str) -> list[dict[str, TableLine]]:
         """For each corpus, model and control, its pooled rows by quantity."""
-        subjects: dict[tuple[str, ...], dict[str, TableLine]] = {}
-        for row in self.pooled(*quantities).itertuples():
-            subjects.setdefault((row.corpus, row.model, row.control), {})[row.quantity] = row
-        return list(subjects.values())
+        subjects: list[list[TableLine]] = partition(self.pooled(*quantities).itertuples(), whose)
+        return [{row.quantity: row for row in rows} for rows in subjects]
 
     def table(self, name: str, title: str, quantities: Sequence[str]) -> Table:
         """A line for each corpus and model, and a column for each quantity."""

@@ -85,9 +85,9 @@ def across(groups: Sequence[Group], corpora: str) -> Group:
     return Group(corpora, groups[0].label, [subject for group in groups for subject in group.subjects])
 
 
-def text_of(subject: Subject) -> str | None:
+def text_of(subject: Subject) -> str:
     """The fingerprint of the text that a model is measured on, if it has any."""
-    return subject.corpus.info.fingerprint if subject.has_corpus else None
+    return subject.corpus.info.fingerprint if subject.has_corpus else ""
 
 
 # Groups and their labels
@@ -120,7 +120,7 @@ class Labels:
 
     def __call__(self, name: str, differences: Sequence[str] = ()) -> str:
         """The label of a model or a corpus, with the settings in which it differs from its namesakes."""
-        words = []
+        words: list[str] = []
         for text in (name, *differences):
             key = text.partition("=")[2] if words and text.startswith(self._keys) else text
             self.known.add(key)

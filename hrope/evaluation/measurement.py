@@ -188,11 +188,11 @@ def measure_all(requests: Iterable[Request], devices: list[str]) -> None:
     for request in dict.fromkeys(requests):  # analyses share measurements
         for number, (path, _) in enumerate(request.parts()):
             if not path.exists():
-                key = request.subject, request.measurement.shared_pass(), number
+                key = id(request.subject), request.measurement.shared_pass(), number
                 missing.setdefault(key, _MissingPart(request.subject, number, [])).requests.append(request)
     if not missing:
         return
-    by_subject = partition(missing.values(), lambda part: part.subject)
+    by_subject = partition(missing.values(), lambda part: id(part.subject))
     count = min(len(devices), max(1, len(missing) // _PARTS_PER_WORKER))
     log.info("Measuring %d model(s) on %s", len(by_subject), ", ".join(devices[:count]))
     with ExitStack() as stack:

@@ -111,13 +111,14 @@ class ResultRow:
         control = self.groups[1] if len(self.groups) > 1 else None
         model = group.first
         estimate = self.estimate
+        comparison = self.comparison
         flags = self._all_flags(study)
         status = self.status or ("unsupported" if math.isnan(estimate.value) else "ok")
         interval = self._interval(study)
         steps = {run.step for run in group.subjects}
         seeds = (estimate.n_seeds or len(group.subjects)) if group.label else None
         keys = [arm.key for arm in self.arms or self.groups]
-        record = {
+        return {
             "corpus": group.corpus,
             "model": group.label,
             "run": model.name if self.single else "",
@@ -136,6 +137,8 @@ class ResultRow:
             "layer": self.layer,
             "interval": interval,
             "note": "; ".join(map(str, flags)),
+            "variant": comparison.value if comparison else "",
+            "baseline": comparison.baseline_value if comparison else "",
             # For the verdict.
             "p": estimate.p,
             "flags": flags,
@@ -146,16 +149,13 @@ class ResultRow:
             "sides": frozenset(key for key in keys if control and keys.count(key) == 1),
             # For the report.
             "interval_caveat": interval not in ("", "documents and seeds"),
-            "comparison": self.comparison,
+            "comparison": comparison,
             "baseline_value": self.baseline_value,
-            "is_gap": bool(self.comparison and keys[1] != self.comparison.baseline),
+            "is_gap": bool(comparison and keys[1] != comparison.baseline),
             "corpus_name": model.corpus.info.settings.name if model.has_corpus else "",
             "model_name": model.description.model,
             "control_name": control.first.description.model if control else "",
         }
-        if self.comparison:
-            record.update(variant=self.comparison.value, baseline=self.comparison.baseline_value)
-        return record
 
 
 def pooled_and_single(group: Group) -> Iterator[tuple[Group, bool]]:

@@ -11,7 +11,7 @@ from hrope.config import EvaluateSettings
 from hrope.core.errors import unknown_choice
 from hrope.core.seeds import derive_seed
 from hrope.evaluation.groups import Group, Labels, form_comparisons, form_groups, form_pairs, text_of
-from hrope.evaluation.measurement import Measurement, Request, Sample
+from hrope.evaluation.measurement import Arrays, Measurement, Request, Sample
 from hrope.evaluation.tables import sentence
 from hrope.evaluation.tuning import Search, caveats_of
 from hrope.model.subject import Subject
@@ -34,7 +34,7 @@ class Study:
         if unknown := self.labels.names.keys() - self.labels.known:
             raise unknown_choice("key in labels", min(unknown), self.labels.known)
         self.optimistic: set[str] = set()  # the corpora whose documents come from too few sources
-        self.data = lru_cache(maxsize=48)(lambda subject, measurement: self.request(subject, measurement).result())
+        self.data: Callable[..., Arrays] = lru_cache(maxsize=48)(lambda *what: self.request(*what).result())
 
         # Under `tune=`, each group's search takes the group's labels and its place. The other searches come last.
         self._search_of = {folder: search for search in searches for trial in search.trials for folder in trial.folders}

@@ -6,6 +6,7 @@
 import re
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from hrope.stats.intervals import ALPHA, holm, p_on_a_task, seeds_for_a_task
 Verdict = Literal["yes", "no", "not significant", "too little data", "not comparable"]
 Side = Literal["below", "above", "either side"]
 MORE_TEXT = "split=both max_documents=all max_windows=all"
+whose = attrgetter("corpus", "model", "control")  # whom a row is about
 
 ONE_SEED = caveat("one_seed", "one seed cannot show the noise of training: train with -m seed=0,1,2")
 TOO_LITTLE = caveat("too_little", "for more data, set {}")
@@ -49,29 +51,25 @@ class Question:
         rows = [row for row in rows if not row.run and row.stands_alone and row.status != "not_applicable"]
         if self.at:
             rows = [row for row in rows if row.x in self.at]
-        fallbacks = {_whose(row): row for row in rows if row.quantity == self.fallback and not np.isnan(row.value)}
+        fallbacks = {whose(row): row for row in rows if row.quantity == self.fallback and not np.isnan(row.value)}
         shown = [row for row in rows if row.quantity == self.beside]
         for row in rows:
             if re.fullmatch(self.quantities, row.quantity):
                 shown.append(row)
-                if np.isnan(row.value) and _whose(row) in fallbacks:
-                    shown.append(fallbacks[_whose(row)])
+                if np.isnan(row.value) and whose(row) in fallbacks:
+                    shown.append(fallbacks[whose(row)])
         return sorted(shown, key=lambda row: row.x if row.at else 0)
 
     def answers(self, rows: Iterable[TableLine]) -> list[TableLine]:
         """The rows that get a verdict."""
         shown = self.shown(rows)
-        fallbacks = {_whose(row): row for row in shown if row.quantity == self.fallback and not self.asks_for_well}
-        return [fallbacks.get(_whose(row), row) for row in shown if re.fullmatch(self.quantities, row.quantity)]
+        fallbacks = {whose(row): row for row in shown if row.quantity == self.fallback and not self.asks_for_well}
+        return [fallbacks.get(whose(row), row) for row in shown if re.fullmatch(self.quantities, row.quantity)]
 
 
 def gap_question(text: str, quantity: str, yes: Side) -> Question:
     """A question that a quantity's gap answers, with each model's own value beside the gap."""
     return Question(text, f"{quantity}_gap", yes, beside=quantity)
-
-
-def _whose(row: TableLine) -> tuple[str, str, str]:
-    return row.corpus, row.model, row.control
 
 
 class Decision(NamedTuple):

@@ -1,1 +1,1 @@
-"""Well fits, intervals and subspace fits, on plain arrays."""
+"""Statistics on plain arrays: intervals and tests, the well's curves, a corpus's statistics, and subspace fits."""

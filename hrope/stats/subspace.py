@@ -1,4 +1,8 @@
-"""Fits to displacements p [D, width] of the residual stream. Held-out rows never reach a basis or a fit."""
+"""Linear fits for the analysis `geometry`.
+
+p [D, width] holds the change of a layer's residual stream at each displacement D of a phrase's position. Some rows of
+p are held out, and those never reach a basis or a fit.
+"""
 
 import math
 from dataclasses import dataclass
@@ -14,7 +18,8 @@ _SUBSPACE_ENERGY = 0.99
 
 
 def design_matrix(displacements: np.ndarray, frequencies: np.ndarray) -> np.ndarray:
-    angles = np.outer(displacements.astype(np.float64), frequencies.astype(np.float64))
+    """The rotary features [D, 2 * frequencies], which are all zero at a displacement of zero."""
+    angles = np.outer(displacements.astype(float), frequencies)
     return np.hstack((np.cos(angles) - 1, np.sin(angles)))
 
 
@@ -31,15 +36,17 @@ def rank(matrix: np.ndarray) -> int:
 def held_out_masks(count: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
     """A random fifth of the rows, and the contiguous fifth in the middle."""
     size = max(2, round(count * _HELD_OUT_SHARE))
-    index, first = np.arange(count), (count - size) // 2
-    return {"random": rng.permutation(count) < size, "block": (index >= first) & (index < first + size)}
+    from_first = np.arange(count) - (count - size) // 2
+    return {"random": rng.permutation(count) < size, "block": (from_first >= 0) & (from_first < size)}
 
 
 def unit(vectors: np.ndarray) -> np.ndarray:
+    """Scale each row to a length of 1."""
     return divide(vectors, np.linalg.norm(vectors, axis=-1, keepdims=True))
 
 
 def cosine_gram(vectors: np.ndarray) -> np.ndarray:
+    """The cosine between each two rows."""
     return unit(vectors) @ unit(vectors).T
 
 
@@ -57,12 +64,14 @@ def predictor(design: np.ndarray, held_out: np.ndarray) -> np.ndarray:
 
 
 def score(predicted: np.ndarray, true: np.ndarray) -> dict[str, float]:
-    grams = cosine_gram(predicted), cosine_gram(true)
+    """How well a prediction gives the rows themselves, and the cosines between the rows."""
+    predicted_gram = cosine_gram(predicted)
+    true_gram = cosine_gram(true)
     return {
         "vector_cosine": mean_cosine(predicted, true),
-        "gram_cosine": mean_cosine(grams[0].ravel(), grams[1].ravel()),
+        "gram_cosine": mean_cosine(predicted_gram.ravel(), true_gram.ravel()),
         "vector_error": relative_error(predicted, true),
-        "gram_error": relative_error(*grams),
+        "gram_error": relative_error(predicted_gram, true_gram),
     }
 
 
@@ -76,6 +85,8 @@ def compare_layers(layers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 @dataclass(frozen=True)
 class Transport:
+    """Two maps from one layer's p to the next layer's, within a subspace."""
+
     basis: np.ndarray  # [width, rank], shared by both layers
     linear: np.ndarray  # [rank, rank]
     orthogonal: np.ndarray  # a rotation times one scale
@@ -86,7 +97,9 @@ class Transport:
         return np.linalg.svd(self.linear, compute_uv=False)
 
     def errors(self, source: np.ndarray, target: np.ndarray) -> dict[str, float]:
-        reduced, wanted = source @ self.basis, target @ self.basis
+        """The relative errors of the subspace alone, and of each map inside the subspace and in the full width."""
+        reduced = source @ self.basis
+        wanted = target @ self.basis
         errors = {"projection_error": relative_error(wanted @ self.basis.T, target)}
         for suffix, matrix in (("", self.linear), ("_orthogonal", self.orthogonal)):
             errors[f"reduced_error{suffix}"] = relative_error(reduced @ matrix, wanted)
@@ -95,29 +108,31 @@ class Transport:
 
 
 def fit_transport(source: np.ndarray, target: np.ndarray, size: int) -> Transport:
-    """From one layer's training rows to the next one's. Both layers weigh the same in the basis."""
+    """Fit maps from one layer's training rows to the next layer's. Both layers weigh the same in the basis."""
     stacked = np.vstack([layer / np.linalg.norm(layer) for layer in (source, target)])
     basis = np.linalg.svd(stacked, full_matrices=False)[2][:size].T
-    reduced, wanted = source @ basis, target @ basis
+    reduced = source @ basis
+    wanted = target @ basis
     rotation, overlap = orthogonal_procrustes(reduced, wanted)
     linear = np.linalg.lstsq(reduced, wanted, rcond=RANK_TOLERANCE)[0]
     return Transport(basis, linear, rotation * overlap / (reduced**2).sum())
 
 
 def main_subspace(vectors: np.ndarray) -> np.ndarray:
-    """[width, size]: the fewest directions that hold 99% of the squared length."""
+    """A basis [width, size] of the fewest directions that hold 99% of the vectors' squared length."""
     _, values, directions = np.linalg.svd(vectors, full_matrices=False)
     return directions[: 1 + np.searchsorted(np.cumsum(values**2) / (values**2).sum(), _SUBSPACE_ENERGY)].T
 
 
 def compare_subspaces(own: np.ndarray, other: np.ndarray, rng: np.random.Generator) -> dict[str, float]:
     """Principal angles in degrees, beside those of random subspaces of the same sizes."""
-    a, b = main_subspace(own), main_subspace(other)
-    angles = np.degrees(subspace_angles(a, b))
-    chance = [subspace_angles(rng.normal(size=a.shape), b).mean() for _ in range(10)]
+    own_basis = main_subspace(own)
+    other_basis = main_subspace(other)
+    angles = np.degrees(subspace_angles(own_basis, other_basis))
+    chance = [subspace_angles(rng.normal(size=own_basis.shape), other_basis).mean() for _ in range(10)]
     return {
         "angle_min": float(angles.min()),
         "angle_mean": float(angles.mean()),
         "angle_mean_by_chance": math.degrees(np.mean(chance)),
-        "share_outside_token": relative_error(own @ b @ b.T, own) ** 2,
+        "share_outside_token": relative_error(own @ other_basis @ other_basis.T, own) ** 2,
     }

@@ -110,8 +110,8 @@ class _Linear:
         self.columns = slice(1, reach + 1)
         pairs = np.array([counts.sum(axis=1) for _, counts in arms])  # [arms, documents, displacement]
         enough = (pairs.sum(axis=1) >= rules.min_pairs) & (np.count_nonzero(pairs, axis=1) >= rules.min_documents)
-        self.supported = enough.all(axis=0)[self.columns]
-        self.contributes = pairs.any(axis=(0, 2))[:, None] & self.supported
+        self.supported = enough[:, self.columns].all(axis=0)
+        self.contributes = np.outer(pairs.any(axis=(0, 2)), self.supported)
 
     def curves(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         curves = []
@@ -179,7 +179,7 @@ class Wells:
         self.supported = np.flatnonzero(np.all([estimator.supported for estimator in estimators], axis=0))
         self.fitted = self.supported[self.supported < rules.fit_range]  # both hold indices, which are k - 1
         contributes = [estimator.contributes[:, self.supported] for estimator in estimators]
-        self.resampling = sampling.resample(np.hstack(contributes).any(axis=1))
+        self.resampling = sampling.resample(np.hstack(contributes).sum(axis=1) > 0)
         curves, pairs = zip(*(estimator.curves(self.resampling.weights) for estimator in estimators), strict=True)
         edges = np.cumsum([len(seeds[0]) for seeds in conditions])[:-1]
         self._curves = np.split(np.stack(curves, axis=2), edges)  # per condition: [repeats, replicates, seeds, reach]
@@ -224,7 +224,7 @@ class Wells:
         """
         terms = [factor * self.replicates(condition, depth) for condition, factor in enumerate(factors)]
         estimate = self.resampling.estimate(np.sum(terms, axis=0))
-        statuses = {self.status(condition) for condition in np.flatnonzero(factors) if depth == "u_star"}
+        statuses = {self.status(condition) for condition, factor in enumerate(factors) if factor and depth == "u_star"}
         if "unsupported" in statuses or not len(self.fitted):
             return estimate.blank(), "unsupported"
         if has_wells is None or depth != "u_star":

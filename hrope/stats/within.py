@@ -178,7 +178,7 @@ class WithinCurves:
         self, conditions: Sequence[Sequence[Sequence[Products]]], min_documents: int, sampling: Sampling
     ) -> None:
         present = np.array([each.pairs > 0 for seeds in conditions for repeats in seeds for each in repeats])
-        self.resampling = sampling.resample(present.any(axis=(0, 2)))
+        self.resampling = sampling.resample(present.sum(axis=(0, 2)) > 0)
         weights = self.resampling.weights
         self._curves = np.array(  # [conditions, seeds, replicates, REACH]
             [[np.mean([each.curves(weights) for each in repeats], axis=0) for repeats in seeds] for seeds in conditions]

@@ -11,10 +11,11 @@ from scipy import stats
 import hrope
 from data_modules import planted
 from data_modules.build.cache import open_store
-from data_modules.heldout import held_out_documents
 from data_modules.settings import CorpusSettings
 from helpers import FEW, analyze, settings_of, values, write_prose
+from hrope.analyses.loss import HeldOutLoss
 from hrope.cli import evaluate
+from hrope.evaluation.measurement import Request, Sample
 from hrope.stats.intervals import Sampling, Term, difference, estimate_terms
 
 MODELS = ("hierarchical", "random_axial")
@@ -32,14 +33,10 @@ def indexings(trained):
 
 def test_a_contrast_is_paired_by_seed_and_document(indexings):
     table = hrope.analyze(indexings, "loss", compare="model.indexing", **FEW)
-    nats = []
-    for folder in indexings:
-        run = hrope.load_run(folder)
-        documents = held_out_documents(run.corpus, "test", run.context, 1, 8)
-        windows = [next(run.windows_of(document.load(), document.name)) for document in documents]
-        losses = [run.token_losses(window.tokens, window.coords) for window in windows]
-        nats.append([float(loss.sum()) for loss in losses])
-    tokens = np.array(list(map(len, losses)))
+    runs = map(hrope.load_run, indexings)
+    stored = [Request(run, HeldOutLoss(), Sample("test", 1, 8), run.measurements).result() for run in runs]
+    nats = [arrays["nats"] for arrays in stored]
+    tokens = stored[0]["tokens"]
     change = -np.diff(np.reshape(nats, (2, 2, 2, 8)), axis=1)[:, 0]  # [model, seed, document]
 
     def expected(sums):

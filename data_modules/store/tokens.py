@@ -31,7 +31,7 @@ def tokens_with_offsets(tokenizer: Tokenizer, text: str) -> np.ndarray:
     """[tokens, 3]: each token's id, its first character, and the character after its last."""
     encoding = tokenizer.encode(text, add_special_tokens=False)
     rows = zip(encoding.ids, encoding.offsets, strict=True)
-    return np.array([value for token, offsets in rows for value in (token, *offsets)], np.intc).reshape(-1, 3)
+    return np.array([value for token, (start, end) in rows for value in (token, start, end)], np.intc).reshape(-1, 3)
 
 
 def splits_at_words(tokenizer: Tokenizer) -> bool:

@@ -270,7 +270,3 @@ def _obey_only_the_parent(_worker: int) -> None:
         os._exit(0)
 
     threading.Thread(target=wait, daemon=True).start()
-
-
-def MicroBatches(store: Store, feed: Feed, plan: BatchPlan) -> _Batches:
-    return CorpusDataModule(store, feed, plan).training

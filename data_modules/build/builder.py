@@ -1,6 +1,7 @@
 """Build a store: read, find paragraphs, split, fit Punkt and the tokenizer, encode, leave out repeats, write."""
 
 import json
+import os
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -118,6 +119,7 @@ def build_store(settings: CorpusSettings, folder: Path, dump: BinaryIO | None) -
                     index.add_training_text(item.hashed)
                     sketch.add_training_text(item.hashed)
                 progress.advance(bar)
+            writer.sync()
             if name == "train":
                 repeats = _leave_out(list(compress(held_out, index.repeats())), splits, notes)
 
@@ -317,3 +319,8 @@ class _SplitWriter(ExitStack):
         counts.sentences += len(sentences)
         counts.tokens += length
         counts.bytes += int(document.sizes.sum())
+
+    def sync(self) -> None:
+        for file in (*self._files, self._origins):
+            file.flush()
+            os.fsync(file.fileno())

@@ -3,6 +3,7 @@ import os
 import shutil
 import signal
 from collections import Counter
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from data_modules.settings import CorpusSettings
 from data_modules.store import Store
 from helpers import as_text, build, made_up_documents, settings_of, wait_for, write_lines, write_prose
 from hrope.core.errors import HropeError
+from hrope.core.processes import Pool
 from hrope.report.corpus import pair_counts
 from hrope.training.job import train
 
@@ -132,6 +134,14 @@ def test_long_names_work_as_far_as_the_file_system_takes_them(prose, tiny, tmp_p
     assert train(settings).status == "finished"
     with pytest.raises(HropeError, match=r"Could not write .*語.*shorter name"):
         build(prose, dump=tmp_path / (name * 2))
+
+
+@pytest.mark.parametrize("size", [0, 1])
+def test_a_pool_keeps_the_order_and_reads_little_ahead(size):
+    items = iter(range(-100, 0))
+    with Pool(size) as pool:
+        assert list(islice(pool.map(abs, items), 5)) == [100, 99, 98, 97, 96] and len(list(items)) > 90
+        assert (pool.submit(os.getpid)() == os.getpid()) == (size == 0)
 
 
 def small_batches():

@@ -80,8 +80,8 @@ def end_with(parent: int, grace: float = GRACE_SECONDS) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def serve(parent: int, sources: Sources) -> None:
-    """Set up a worker process. The worker leaves Ctrl-C to its parent, and does not outlive that parent."""
+def _set_up_worker(parent: int, sources: Sources) -> None:
+    """A worker leaves Ctrl-C to its parent, and does not outlive that parent."""
     postpone_collections()
     pin_sources(sources)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -100,7 +100,8 @@ class Pool(ExitStack):
         if size:
             from joblib.externals.loky import ProcessPoolExecutor  # here, since every command imports this module
 
-            self._executor = ProcessPoolExecutor(size, initializer=serve, initargs=(os.getpid(), pinned_sources()))
+            arguments = os.getpid(), pinned_sources()
+            self._executor = ProcessPoolExecutor(size, initializer=_set_up_worker, initargs=arguments)
             self.callback(self._executor.shutdown, kill_workers=True)
 
     def submit(self, function: Callable[..., T], *arguments: Any) -> Callable[[], T]:

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import pandas as pd
 import pytest
@@ -80,9 +81,7 @@ def test_two_versions_are_kept_apart_and_open_without_the_users_files(cli, tiny,
 
 
 def spawn_jobs():
-    from hrope.launch import processes
-
-    processes._start_method = lambda: "spawn"
+    patch("hrope.training.processes._start_method", lambda: "spawn").start()
 
 
 @pytest.mark.parametrize(("before", "seeds"), [(None, "0,1"), (spawn_jobs, "0")], ids=["forked", "spawned"])

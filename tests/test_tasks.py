@@ -130,7 +130,14 @@ def echo(rng, size):
 
 
 def test_noise_stays_at_chance_and_a_planted_share_is_found(on_task):
-    longer = "steps=40", "optim.warmup_steps=5", "optim.lr=0.03", "batch_size=16", "log_every=20"
+    longer = (
+        "steps=40",
+        "optim.warmup_steps=5",
+        "optim.lr=0.03",
+        "batch_size=16",
+        "log_every=20",
+        "validation_windows=4",
+    )
     runs = [
         on_task(f"task={__name__}.{task}", *longer, f"seed={seed}") for task in ("noise", "echo") for seed in range(5)
     ]

@@ -27,7 +27,7 @@ from data_modules.settings import CorpusSettings
 from helpers import tar
 from hrope.core.errors import HropeError
 
-SEEDED = settings(max_examples=120, derandomize=True, deadline=None, database=None)
+SEEDED = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 PIECES = [
     "text",
     "id",

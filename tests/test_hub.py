@@ -4,12 +4,13 @@ import json
 import math
 import shutil
 import socket
+import time
 
 import pandas as pd
 import pytest
 from huggingface_hub import hf_hub_download
 
-from helpers import ROOT, as_text, made_up_documents, manifest, metrics
+from helpers import as_text, made_up_documents, manifest, metrics
 from services import API_KEY
 
 
@@ -37,8 +38,8 @@ def test_the_users_command_after_wandb_login(cli, hub):
     (hub.repos / "openai-community/gpt2").mkdir(parents=True)
     shutil.copy(hf_hub_download("openai-community/gpt2", "tokenizer.json"), hub.repos / "openai-community/gpt2")
     cli.program("wandb", "login", "--host", hub.url, API_KEY)
-    brief = "steps=2", "batch_size=1", "validation_windows=1"
-    cli.program("python", ROOT / "train.py", "model=random_axial", "corpus=wikitext2", *brief)
+    brief = "steps=2", "batch_size=1", "validation_windows=1", "model.context=128"
+    cli("train", "model=random_axial", "corpus=wikitext2", *brief).succeeded()
 
     (run,), (folder,) = hub.runs.values(), cli.runs()
     rows = metrics(folder).set_index("step")
@@ -72,11 +73,11 @@ def test_python_code_loads_from_numbered_json_files(cli, services):
 
 
 @pytest.mark.parametrize(
-    "trouble", [{"README.md": 429}, {"/revision/": 429}, {"/revision/": 2.0}, {".parquet": 503}], ids=str
+    "trouble", [{"README.md": 429, "/revision/": 429, ".parquet": 503}, {"/revision/": 2.0}], ids=["busy", "slow"]
 )
 def test_a_busy_or_slow_hub_is_asked_again(cli, hub, trouble):
     hub.trouble = dict(trouble)
-    cli("prepare", "corpus=wikitext2", "scale=tiny", HF_HUB_ETAG_TIMEOUT="1").succeeded()
+    cli("prepare", "corpus=wikitext2", "scale=tiny", before=without_pauses, HF_HUB_ETAG_TIMEOUT="1").succeeded()
     assert not hub.trouble and counts(cli)[1] == [20, 2, 3]
 
 
@@ -101,11 +102,9 @@ def test_not_found_is_told_from_not_reachable(cli, hub):
 
 
 def without_pauses():
-    from types import SimpleNamespace
-
-    from huggingface_hub.utils import _http
-
-    _http.time = SimpleNamespace(**vars(_http.time) | {"sleep": lambda _: None})
+    """In the command's process, skip the long waits of hrope and of the clients between two requests."""
+    sleep = time.sleep
+    time.sleep = lambda seconds: sleep(min(seconds, 0.05))
 
 
 def test_a_mistyped_tokenizer_is_noticed_before_any_text_is_fetched(cli, hub):

@@ -54,6 +54,19 @@ def test_valid_python_is_cut_where_pythons_own_tokenizer_cuts_it():
         assert find_paragraphs(raw, Notes()) == find_paragraphs(raw, Notes(), rules=2)
 
 
+@pytest.mark.parametrize(
+    ("layout", "text", "expected"),
+    [
+        ("python", "x = (1,\n2)\n)", [["x = (1,\n", "2)\n", ")\n\n"]]),
+        ("indented", "  One and\n  two\nmore.", [["One and\n\n"], ["two more.\n\n"]]),
+        ("markdown", "Two\n---\nSee\n- a\n\n- b\n- c", [["Two\n---\n\n"], ["See - a\n\n"], ["- b\n", "- c\n\n"]]),
+    ],
+)
+def test_the_earlier_rules_find_the_paragraphs_that_they_did(layout, text, expected):
+    found = find_paragraphs(RawDocument(text, layout, ""), Notes(), rules=2)
+    assert [paragraph.sentences for paragraph in found.paragraphs] == expected
+
+
 def test_the_margin_of_indented_prose_is_that_of_the_lines_so_far():
     flush, with_margin = "  One.\n  Two and\nmore.\n  Three.", "  One and\n  more.\n    Two.\n  And on."
     assert paragraphs(flush, "indented") == [["One.\n\n"], ["Two and more.\n\n"], ["Three.\n\n"]]

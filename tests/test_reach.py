@@ -45,9 +45,16 @@ def test_length_and_retrieval_stop_at_the_last_position(trained, fault, cause):
 
 @pytest.mark.parametrize(("fault", "cause"), CAUSES)
 def test_a_task_has_no_score_where_the_model_fails(tmp_path, messages, fault, cause):
-    settings = "task=test_reach.padded_bit", "steps=2", "batch_size=2", "logger=none", f"run_root={tmp_path}/runs"
+    settings = (
+        "task=test_reach.padded_bit",
+        "steps=2",
+        "batch_size=2",
+        "validation_windows=4",
+        "logger=none",
+        f"run_root={tmp_path}/runs",
+    )
     train(settings_of("encoding=test_reach.Short", f"+model.encoding.fault={fault}", *settings))
-    table = analyze(tmp_path / "runs", "task", allow_code=True, max_documents=20)
+    table = analyze(tmp_path / "runs", "task", allow_code=True, max_documents=4)
     accuracy = table.query("quantity in ('accuracy', 'mean_accuracy')")
     assert accuracy["status"].tolist() == ["ok", "ok", "not_applicable", "not_applicable"]
     assert cause in accuracy["note"].iloc[2] and accuracy["value"].count() == 2

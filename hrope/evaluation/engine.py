@@ -4,7 +4,6 @@
 analysis summarise its measurements as rows, and has `verdicts.judge` give the verdicts.
 """
 
-import inspect  # FORWARD
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -24,12 +23,11 @@ from hrope.evaluation.rows import COLUMNS, NOT_APPLICABLE, ResultRow, as_frame, 
 from hrope.evaluation.study import Study
 from hrope.evaluation.tuning import is_number, tune
 from hrope.evaluation.verdicts import Question, judge
+from hrope.model.pretrained import Pretrained
 from hrope.model.subject import Subject
-from hrope.pretrained.model import Pretrained
-from hrope.runs.discovery import find_runs
+from hrope.runs.folder import read_manifest
 from hrope.runs.listing import run_folders
-from hrope.runs.manifest import METRICS_FILE, read_manifest
-from hrope.runs.run import Run
+from hrope.runs.run import Run, find_runs
 from hrope.stats.intervals import Estimate
 
 OTHER_TEXT = caveat("other_text", "the variants are measured on different texts or tokens")
@@ -157,9 +155,8 @@ def evaluate_study(
 
 
 def _stack(first: pd.DataFrame, *others: pd.DataFrame | None) -> pd.DataFrame:
-    """Append the tables that have any rows, in the column types of the first."""
-    parts = [other.astype(first.dtypes[other.columns]) for other in others if other is not None and len(other)]
-    return pd.concat([first, *parts], ignore_index=True)
+    """Append the tables that have any rows. An empty table would change the types of the columns."""
+    return pd.concat([first, *(other for other in others if other is not None and len(other))], ignore_index=True)
 
 
 # Opening the models
@@ -223,9 +220,7 @@ def _requests(study: Study, analyses: Mapping[str, Analysis]) -> Iterator[Reques
 def _records(study: Study, analyses: Mapping[str, Analysis]) -> Iterator[dict[str, object]]:
     """Each analysis's rows and their contrasts, and a row with the reason for each model that the analysis skips."""
     for name, analysis in analyses.items():
-        own = study.where(analysis.applies)
-        old = (own.groups, own.pairs) if "pairs" in inspect.signature(analysis.summarise).parameters else ()  # FORWARD
-        rows = list(analysis.summarise(own, *old))
+        rows = list(analysis.summarise(study.where(analysis.applies)))
         rows += _contrasts(study, analysis, rows)
         for group in study.groups:
             if why := analysis.obstacle(group.first):
@@ -331,17 +326,8 @@ def _training_curves(study: Study) -> pd.DataFrame:
         for run in group.subjects:
             if isinstance(run, Run):
                 try:
-                    metrics = pd.read_csv(run.folder / METRICS_FILE, usecols=["step", "train_loss", "val_loss"])
+                    metrics = pd.read_csv(run.files.metrics_file, usecols=["step", "train_loss", "val_loss"])
                     curves.append(metrics.assign(corpus=group.corpus, model=group.label, run=run.name))
                 except (OSError, ValueError):
-                    study.notify(f"{run.name} has no readable {METRICS_FILE}, so it has no training curve.")
+                    study.notify(f"{run.name} has no readable metrics.csv, so it has no training curve.")
     return pd.concat(curves) if curves else pd.DataFrame()
-
-
-def measured_rows(study: Study, analyses: Mapping[str, Analysis], devices: list[str]) -> pd.DataFrame:  # FORWARD
-    measure_all(_requests(study, analyses), devices)
-    return as_frame(_records(study, analyses))
-
-
-def search_rows(study: Study) -> pd.DataFrame:  # FORWARD
-    return as_frame(_search_records(study))

@@ -15,8 +15,7 @@ from hrope.config import EvaluateSettings, TrainSettings
 from hrope.core.errors import HropeError, unknown_choice
 from hrope.core.seeds import digest
 from hrope.model.subject import Subject
-from hrope.runs.differences import PRESETS, partition, sort_key, varying
-from hrope.runs.identity import flatten, in_short
+from hrope.runs.differences import PRESETS, flatten, in_short, partition, sort_key, varying
 
 _CORPUS_KEYS = set(CorpusSettings.model_fields) - OPERATIONAL | {"name"}
 # Where the commands start from other values than `TrainSettings` has.

@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,12 +20,11 @@ import torch
 from joblib import cpu_count
 
 from data_modules.heldout import HeldOutDocument, held_out_documents
-from hrope.core.devices import choose_device, cuda_devices
+from hrope.core.devices import choose_device, cuda_devices, sharing_cores
 from hrope.core.files import atomic_write
 from hrope.core.processes import Pool, asked_threads
 from hrope.core.seeds import digest
 from hrope.core.settings import Settings
-from hrope.core.threads import sharing_cores
 from hrope.model.subject import Subject
 from hrope.runs.differences import partition
 
@@ -121,7 +120,7 @@ class Request:
     sample: Sample
     root: Path
 
-    @property
+    @cached_property
     def folder(self) -> Path:
         name = type(self.measurement).__name__
         settings = self.measurement.model_dump(mode="json")
@@ -129,14 +128,17 @@ class Request:
         key = digest([_REVISION, name, settings, self.subject.fingerprint, vars(self.sample), *left_out])
         return self.root / f"{name}-{key[:16]}"
 
-    def parts(self) -> list[tuple[Path, Callable[[], Arrays]]]:
-        """The file of each part, and the function that measures the part."""
-        folder = self.folder
-        parts = self.measurement.parts(self.subject, self.sample)
-        return [(folder / f"{number:04}.npz", part) for number, part in enumerate(parts)]
+    def file(self, number: int) -> Path:
+        """The file that keeps the part of that number."""
+        return self.folder / f"{number:04}.npz"
+
+    def parts(self) -> list[Callable[[], Arrays]]:
+        return self.measurement.parts(self.subject, self.sample)
 
     def result(self) -> Arrays:
-        return _join([_read_or_measure(*part) for part in self.parts()], np.concatenate)
+        """The arrays of all the parts, from the disk where they are there."""
+        parts = [_read_or_measure(self.file(number), part) for number, part in enumerate(self.parts())]
+        return _join(parts, np.concatenate)
 
 
 def _write(path: Path, arrays: Arrays) -> None:
@@ -186,8 +188,8 @@ def measure_all(requests: Iterable[Request], devices: list[str]) -> None:
     """Measure and store what is missing. Each worker takes a share of every subject, so even one run uses them all."""
     missing: dict[Hashable, _MissingPart] = {}
     for request in dict.fromkeys(requests):  # analyses share measurements
-        for number, (path, _) in enumerate(request.parts()):
-            if not path.exists():
+        for number in range(len(request.parts())):
+            if not request.file(number).exists():
                 key = id(request.subject), request.measurement.shared_pass(), number
                 missing.setdefault(key, _MissingPart(request.subject, number, [])).requests.append(request)
     if not missing:
@@ -216,14 +218,13 @@ def _measure(parts: list[_MissingPart], device: str, workers: int) -> None:
     subject.device = device
     with sharing_cores():
         for _, number, requests in parts:
-            paths, functions = zip(*(request.parts()[number] for request in requests), strict=True)
-            sharing = [request.measurement for request in requests]
-            if len(sharing) > 1:
+            if len(requests) > 1:
+                sharing = [request.measurement for request in requests]
                 measured = _measure_documents(sharing, subject, requests[0].sample, number)
             else:
-                measured = [functions[0]()]
-            for path, arrays in zip(paths, measured, strict=True):
-                _write(path, arrays)
+                measured = [requests[0].parts()[number]()]
+            for request, arrays in zip(requests, measured, strict=True):
+                _write(request.file(number), arrays)
     subject.release()
 
 

@@ -22,12 +22,12 @@ _NUMBER_TYPES = dict.fromkeys(("step", "n_documents", "n_seeds", "layer"), "Int6
 _NUMBER_TYPES |= dict.fromkeys(
     ("x", "value", "ci_low", "ci_high", "boot_low", "boot_high", "p_value", "p_holm"), "float64"
 )
-BLANK: dict[str, object] = {column: math.nan if column in _NUMBER_TYPES else "" for column in COLUMNS}
 
 
 def as_frame(records: Iterable[dict[str, object]]) -> pd.DataFrame:
     """A table with the `COLUMNS` of results.csv, blank where a record lacks one, and then the records' other keys."""
-    filled = [BLANK | record for record in records]
+    blank = {column: math.nan if column in _NUMBER_TYPES else "" for column in COLUMNS}
+    filled = [blank | record for record in records]
     return pd.DataFrame(filled, columns=None if filled else COLUMNS).astype(_NUMBER_TYPES)
 
 

@@ -14,9 +14,9 @@ from typing import Any
 from hrope.config import EvaluateSettings
 from hrope.core.errors import HropeError
 from hrope.core.seeds import digest
-from hrope.runs.differences import PRESETS, partition, sort_key, varying
-from hrope.runs.identity import describe, in_short
-from hrope.runs.manifest import Manifest, read_manifest
+from hrope.runs.differences import PRESETS, in_short, partition, sort_key, varying
+from hrope.runs.folder import Manifest, read_manifest
+from hrope.runs.identity import describe
 from hrope.runs.run import Run
 
 # These settings make another model, or validate it on other windows, so no search runs over them.

@@ -1,2 +1,0 @@
-# FORWARD
-from hrope.evaluation.measurement import choose_devices as choose_devices

@@ -1,2 +1,0 @@
-# FORWARD
-from hrope.stats.well import find_dip as find_dip

@@ -46,6 +46,7 @@ def test_length_and_retrieval_stop_at_the_last_position(trained, fault, cause):
 @pytest.mark.parametrize(("fault", "cause"), CAUSES)
 def test_a_task_has_no_score_where_the_model_fails(tmp_path, messages, fault, cause):
     settings = (
+        "scale=task",
         "task=test_reach.padded_bit",
         "steps=2",
         "batch_size=2",

@@ -18,6 +18,7 @@ from hrope.evaluation.engine import evaluate
 from hrope.evaluation.measurement import Request
 from hrope.evaluation.verdicts import Question, judge
 from hrope.report.outputs import write_report
+from hrope.report.sections import Section
 from hrope.report.terminal import print_report
 from hrope.stats.within import REACH, SIZE
 
@@ -111,7 +112,8 @@ def check_page(table, source):
 
 def test_every_output_tells_the_same_story_about_random_results(trained, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("hrope.evaluation.engine.measure_all", lambda *_: None)
-    monkeypatch.setattr("hrope.report.outputs.by_section", lambda _: {})
+    # Figures take most of a report's time, and show no verdict.
+    monkeypatch.setattr("hrope.report.sections.Section", lambda title, tables, *_: Section(title, tables))
     chosen = choose_analyses({"loss": {}, "well": {"min_documents": 4}, "interventions": {}})
     met = set()
     for case in range(CASES):

@@ -181,11 +181,11 @@ class RunFolder:
         patterns = self.weights_file("best"), self.weights_file(), self.weights_file("*")
         return [file for pattern in patterns for file in pattern.parent.glob(pattern.name)]
 
-    def check_weights(self, path: Path) -> dict[str, str]:
+    def check_weights(self, path: Path) -> dict[str, Any]:
         """Return the metadata of a weights file, once the file has proved to be whole and this run's own."""
         stored = weights_metadata(path)
         if "sha256" not in stored:
-            if self._contradicts_checkpoint(path, int(stored["step"])):
+            if self._contradicts_checkpoint(path, stored["step"]):
                 raise _unusable(path, "is damaged, or another run's: it differs from the resume.pt of the same step")
             return stored
         with path.open("rb") as file:
@@ -266,15 +266,15 @@ def initial_weights_file(init_from: str) -> Path:
     return RunFolder(path).weights_file()
 
 
-def weights_metadata(path: Path) -> dict[str, str]:
+def weights_metadata(path: Path) -> dict[str, Any]:
     """Read the header of a weights file: its `step`, and from format 3 on its `sha256`, `run` and `sample`.
 
     This notices a file of the wrong size, but no other damage.
     """
     try:
         with safe_open(path, "np") as file:
-            stored = file.metadata()
-        int(stored["step"])
+            stored: dict[str, Any] = file.metadata()
+        stored["step"] = int(stored["step"])
     except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
         raise _unusable(path, f"is missing or damaged ({error})") from error
     return stored

@@ -173,7 +173,7 @@ def clean(folder: Path, peers: list[Path]) -> tuple[dict[str, int], str]:
         with FileLock(files.lock_file, timeout=0):
             manifest = files.read_manifest()
             last = weights_metadata(files.weights_file())
-            if manifest.status != "finished" or int(last["step"]) != manifest.step:
+            if manifest.status != "finished" or last["step"] != manifest.step:
                 return {}, "Its last weights are not those of a finished run."
             if shared := share_held_out(folder, peers):
                 freed["its own copy of the held-out text"] = shared

@@ -88,7 +88,7 @@ class Run(Subject):
     @cached_property
     def _files_by_step(self) -> dict[int, Path | None]:
         """The weights of step 0 need no file, unless the run began from other weights: they follow from the seed."""
-        files = {int(weights_metadata(file)["step"]): file for file in self.files.weights_files()}
+        files = {weights_metadata(file)["step"]: file for file in self.files.weights_files()}
         return {0: None, **files} if self.settings.init_from is None else {**files}
 
     def has_step(self, step: int) -> bool:
@@ -123,7 +123,7 @@ class Run(Subject):
 
     @cached_property
     def step(self) -> int:
-        return int(weights_metadata(self.weights_path)["step"]) if self.weights_path else 0
+        return weights_metadata(self.weights_path)["step"] if self.weights_path else 0
 
     @cached_property
     def fingerprint(self) -> str:
@@ -275,8 +275,7 @@ class Run(Subject):
 
     def encode(self, text: str, layout: Layout | None = None) -> tuple[Tensor, Tensor]:
         """Return the tokens [time] and coordinates [time, axes] of a text. `layout` replaces the corpus's."""
-        stream = self.read(text, layout)
-        return self._inputs(stream, 0)
+        return self._inputs(self.read(text, layout), 0)
 
     def _inputs(self, stream: TokenStream, start: int) -> tuple[Tensor, Tensor]:
         """Return the tokens and coordinates of a text from `start` on, on the model's device."""
@@ -433,6 +432,4 @@ def _load_finished(folder: Path, checkpoint: str | int, allow_code: bool) -> Run
     run = load_run(folder, checkpoint, "cpu", allow_code)
     run.release()
     run.labeller  # noqa: B018 (raises if a label rule is not allowed)
-    for split in filter(run.corpus.has, SPLITS[1:]):
-        run.corpus.split(split).origins  # noqa: B018 (raises if the list of documents is damaged)
     return run

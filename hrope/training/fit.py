@@ -121,8 +121,15 @@ class Training:
     def __init__(self, job: Job, hardware: Hardware, probe: Probe | None) -> None:
         settings = job.settings
         state = job.files.read_checkpoint(job.identity)
-        if state and "state_dict" not in state:
-            _upgrade_format_1(state)
+        if state and "state_dict" not in state:  # the resume.pt of format 1 was no Lightning checkpoint
+            state |= {
+                "totals": state["totals"][[0, 1, 2, 2]],  # every step had a gradient norm
+                "pytorch-lightning_version": pl.__version__,
+                "state_dict": {f"model.{name}": weight for name, weight in state["model"].items()},
+                "optimizer_states": [state["optimizer"]],
+                "lr_schedulers": [{"last_epoch": state["step"]}],
+                "callbacks": {},
+            }
         earlier = job.earlier_manifest()
         if state and earlier:  # a resumed run keeps its precision on any device
             hardware = replace(hardware, precision=earlier.precision)
@@ -162,19 +169,16 @@ class Training:
         if settings.task or not settings.probe_documents or hardware.rank != 0:
             probe = None
         self.recorder = Recorder(job.files, self.manifest, module, state.get("rows", []), probe, hardware.rank == 0)
-        self.tracker = Tracker(settings.logger, job.folder.parent)
-        self.loggers: list[Any] = [self.recorder.metrics]
+        self.tensorboard = None
         if settings.logger.name == "tensorboard":
-            # `purge_step` drops what a killed job had logged after its last checkpoint.
-            first_step = self.manifest.step + 1
-            try:
-                board = TensorBoardLogger(job.folder, "", "tensorboard", default_hp_metric=False, purge_step=first_step)
+            try:  # `purge_step` drops what a killed job had logged after its last checkpoint
+                self.tensorboard = TensorBoardLogger(
+                    job.folder, "", "tensorboard", default_hp_metric=False, purge_step=self.manifest.step + 1
+                )
             except ModuleNotFoundError:
                 raise HropeError(
                     "logger=tensorboard needs TensorBoard. Install hrope with its `tensorboard` extra."
                 ) from None
-            if hardware.rank == 0:
-                self.loggers.insert(0, board)
         self.trainer = self._build_trainer(state)
 
     def _build_trainer(self, state: dict[str, Any]) -> pl.Trainer:
@@ -227,6 +231,7 @@ class Training:
         job = self.job
         manifest = self.manifest
         recorder = self.recorder
+        trainer = self.trainer
         recorder.metrics.save()
         if recorder.writes:
             job.copy_inputs()
@@ -234,15 +239,21 @@ class Training:
             recorder.publish(self.final_weights, is_finished=True)
             return Outcome("finished", str(job.folder))
 
+        tracker = Tracker(job.settings.logger, job.folder.parent)
+        has_bar = recorder.writes and self.hardware.options.enable_progress_bar and not trainer.progress_bar_callback
+        recorder.display = ProgressDisplay(manifest.step, job.settings.steps, has_bar)
+        resume_file = job.files.resume_file if manifest.step else None
         outcome = Outcome("failed", "the job ended unexpectedly", 1)
         with recorder.stop as stop:
             try:
                 if recorder.writes:
                     job.files.write_manifest(manifest)
                     self._announce()
-                    self._open_loggers()
+                    self._open_loggers(tracker)
+                trainer.loggers.append(recorder.metrics)
                 if not stop.signal or self.hardware.world_size > 1:  # ranks can only agree to stop once they have met
-                    self._fit()
+                    with recorder.display, suppress(Interrupted), sharing_cores():
+                        trainer.fit(recorder.module, datamodule=self.data, ckpt_path=resume_file)
                 if manifest.status == "finished":
                     outcome = Outcome("finished", str(job.folder))
                 else:
@@ -250,10 +261,14 @@ class Training:
                     outcome = Outcome("interrupted", detail, 128 + stop.signal if stop.signal else 1)
             except Exception as error:
                 outcome = Outcome("failed", str(error), 1)
+                # A callback's mistyped `monitor` shows only at the first validation.
+                if isinstance(error, MisconfigurationException) or str(error).startswith("Early stopping conditioned"):
+                    raise HropeError(f"Lightning rejects the trainer.* settings: {error}") from error
                 raise
             finally:
                 if recorder.writes:
-                    self._close(outcome)
+                    recorder.close(outcome)
+                    tracker.finish(outcome.exit_code)
         return outcome
 
     def _announce(self) -> None:
@@ -289,54 +304,20 @@ class Training:
                 "memorise them. Watch val_loss, or lower steps."
             )
 
-    def _open_loggers(self) -> None:
+    def _open_loggers(self, tracker: Tracker) -> None:
+        """Give the Trainer the logger that `logger=` names."""
         job = self.job
         manifest = self.manifest
-        tracker = self.tracker
-        for logger in self.loggers:
-            logger.log_hyperparams(job.settings.model_dump(mode="json"))
+        if self.tensorboard:
+            self.tensorboard.log_hyperparams(job.settings.model_dump(mode="json"))
+            self.trainer.logger = self.tensorboard
         tracker.start(**wandb_description(manifest, job.folder), continues=manifest.wandb_id)
-        if tracker.run and not tracker.run.offline and tracker.run.id != manifest.wandb_id:
-            manifest.wandb_id = tracker.run.id  # a new online run, perhaps of a job that began offline
-            job.files.write_manifest(manifest)
-            tracker.log_past(job.files.metrics_file)
-        if tracker.run:
-            self.loggers.insert(0, TrackerLogger(tracker))
-
-    def _fit(self) -> None:
-        trainer = self.trainer
-        recorder = self.recorder
-        step = self.manifest.step
-        trainer.loggers = self.loggers
-        has_bar = recorder.writes and self.hardware.options.enable_progress_bar and not trainer.progress_bar_callback
-        recorder.display = ProgressDisplay(step, self.job.settings.steps, has_bar)
-        resume_file = self.job.files.resume_file if step else None
-        try:
-            with recorder.display, suppress(Interrupted), sharing_cores():
-                trainer.fit(recorder.module, datamodule=self.data, ckpt_path=resume_file)
-        except (MisconfigurationException, RuntimeError) as error:
-            if isinstance(error, MisconfigurationException) or str(error).startswith("Early stopping conditioned"):
-                raise HropeError(f"Lightning rejects the trainer.* settings: {error}") from error
-            raise
-
-    def _close(self, outcome: Outcome) -> None:
-        """Remark on a finished run, or say in the manifest why the run stopped short. Then close wandb."""
-        job = self.job
-        manifest = self.manifest
-        if manifest.status == "finished":
-            if manifest.step < job.settings.steps:
-                log.info(f"A callback ended the run at step {manifest.step} of {job.settings.steps}.")
-            if warning := manifest.overfitting():
-                log.warning(f"{job.folder.name}: {warning}")
-        else:
-            manifest.status = "interrupted"
-            if outcome.status == "failed":
-                manifest.status = "failed"
-                manifest.error = outcome.detail
-            with suppress(HropeError):  # on a full disk, the first error is the one to report
+        if run := tracker.run:
+            self.trainer.logger = TrackerLogger(tracker)
+            if not run.offline and run.id != manifest.wandb_id:  # a new online run, perhaps of a job that began offline
+                manifest.wandb_id = run.id
                 job.files.write_manifest(manifest)
-                self.recorder.save_best()
-        self.tracker.finish(outcome.exit_code)
+                tracker.log_past(job.files.metrics_file)
 
 
 class _CheckpointIO(TorchCheckpointIO):
@@ -381,18 +362,6 @@ class _CheckpointIO(TorchCheckpointIO):
         }
         state["callbacks"].pop("Timer", None)  # trainer.max_time limits each start, not the whole run
         return state | {"loops": {"fit_loop": loop}}
-
-
-def _upgrade_format_1(state: dict[str, Any]) -> None:
-    """Make the resume.pt of format 1 into a Lightning checkpoint."""
-    state |= {
-        "totals": state["totals"][[0, 1, 2, 2]],  # every step had a gradient norm
-        "pytorch-lightning_version": pl.__version__,
-        "state_dict": {f"model.{name}": weight for name, weight in state["model"].items()},
-        "optimizer_states": [state["optimizer"]],
-        "lr_schedulers": [{"last_epoch": state["step"]}],
-        "callbacks": {},
-    }
 
 
 def _quiet_lightning() -> None:

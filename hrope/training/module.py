@@ -37,7 +37,6 @@ class LanguageModel(pl.LightningModule):
         plan: gives the seed of the dropout, and the steps that the schedule spans.
         compiled: whether training steps use `torch.compile`. "auto" tries it on CUDA.
         recompute: whether to compute activations again in the backward pass. "auto" does if they would not fit.
-        totals: the running sums of a run that is resumed.
         allow_code: whether `load_from_checkpoint` may import an encoding from outside hrope.
 
     >>> module, data = hrope.build("corpus=text", f"corpus.path={texts}", "scale=tiny", "steps=2")
@@ -46,10 +45,7 @@ class LanguageModel(pl.LightningModule):
     2
     """
 
-    # Since the last row of metrics: the summed loss, the summed gradient norm, and the number of steps in each sum.
-    totals: Tensor
     last_learning_rate = 0.0
-    last_validation: dict[str, float]  # the logged values, but in double precision
     # hrope's own jobs turn this off and report means, because a progress bar would wait for the GPU at every step.
     reports_itself = True
     _is_first_batch = True
@@ -61,7 +57,6 @@ class LanguageModel(pl.LightningModule):
         plan: BatchPlan | dict[str, int],
         compiled: bool | Literal["auto"] = False,
         recompute: bool | Literal["auto"] = False,
-        totals: Tensor | None = None,
         allow_code: bool = False,
     ) -> None:
         super().__init__()
@@ -78,7 +73,8 @@ class LanguageModel(pl.LightningModule):
         self.plan = plan
         self.compiled = compiled
         self.recompute = recompute
-        self.totals = torch.zeros(4) if totals is None else totals.clone()
+        # Since the last row of metrics: the summed loss, the summed gradient norm, and the steps in each sum.
+        self.totals = torch.zeros(4)
         shape = {
             "settings": model.settings.model_dump(mode="json"),
             "vocab_size": model.vocab_size,
@@ -197,7 +193,7 @@ class LanguageModel(pl.LightningModule):
         for axis, frequencies in self.model.encoding().frequencies().items():
             if axis in axes and axes[axis].learnable:
                 values |= {f"frequency/{axis}/{k}": value for k, value in enumerate(frequencies.tolist())}
-        self.last_validation = values
+        self.last_validation = values  # in double precision, unlike the logged values
         for name, value in values.items():
             self._log(name, torch.tensor(value))
 

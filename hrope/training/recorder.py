@@ -5,8 +5,10 @@ as weight averaging does. A callback can also change the model in ways that no w
 every later measurement wrong; so each validation is then repeated on a newly built model.
 """
 
+import logging
 import math
 import time
+from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -25,7 +27,9 @@ from hrope.runs.run import Run
 from hrope.runs.weights import CHANGED_MODEL_ADVICE, sample_output, save_weights
 from hrope.training.loggers import MetricsFile, MetricsRow, ProgressDisplay
 from hrope.training.module import LanguageModel
-from hrope.training.plan import Probe
+from hrope.training.plan import Outcome, Probe
+
+log = logging.getLogger("hrope")
 
 _SECONDS_BETWEEN_SAVES = 300  # where `checkpoint_every` names no steps
 _TOLERANCE = 1e-4  # nats a token, between two validations with the same kernels
@@ -144,7 +148,7 @@ class Recorder(Checkpoint):
     def _end_step(self, trainer: Trainer) -> None:
         step = trainer.global_step
         if self._row:
-            for logger in {*trainer.loggers, self.metrics}:  # fast_dev_run takes the Trainer's loggers away
+            for logger in trainer.loggers:
                 logger.log_metrics(self._row, step)
             self.metrics.save()
             self._timed_from = step, time.perf_counter()
@@ -218,7 +222,7 @@ class Recorder(Checkpoint):
         totals = self._finite_totals(trainer)
         if not torch.stack([weight.isfinite().all() for weight in self.module.parameters()]).all():
             raise self._diverged("size of the weights")
-        self.save_best()  # first, since a run that resumes from here will not pass the best step again
+        self._save_best()  # first, since a run that resumes from here will not pass the best step again
         weights = self._weights(trainer)
         self._run_state = {
             "identity": self.manifest.identity,
@@ -253,7 +257,24 @@ class Recorder(Checkpoint):
         if self.writes:
             self.files.write_manifest(manifest)
 
-    def save_best(self) -> None:
+    def close(self, outcome: Outcome) -> None:
+        """Remark on a finished run, or say in the manifest why the run stopped short."""
+        manifest = self.manifest
+        if manifest.status == "finished":
+            if manifest.step < self.settings.steps:
+                log.info(f"A callback ended the run at step {manifest.step} of {self.settings.steps}.")
+            if warning := manifest.overfitting():
+                log.warning(f"{self.files.path.name}: {warning}")
+            return
+        manifest.status = "interrupted"
+        if outcome.status == "failed":
+            manifest.status = "failed"
+            manifest.error = outcome.detail
+        with suppress(HropeError):  # on a full disk, the first error is the one to report
+            self.files.write_manifest(manifest)
+            self._save_best()
+
+    def _save_best(self) -> None:
         if self._unsaved_best:
             self._save_weights("best", self._unsaved_best)
             self._unsaved_best = None

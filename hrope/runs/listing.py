@@ -12,8 +12,7 @@ from filelock import FileLock, Timeout
 from data_modules.settings import OPERATIONAL, SPLITS
 from data_modules.store import INFO_FILE, Store
 from hrope.core.errors import HropeError
-from hrope.core.files import PARTIAL_SUFFIX, file_digest, has_checksum
-from hrope.core.walk import expand, walk
+from hrope.core.files import PARTIAL_SUFFIX, expand, file_digest, has_checksum, walk
 from hrope.runs.differences import PRESETS, flatten, partition, varying
 from hrope.runs.folder import CORPUS_FOLDER, METRICS_FILE, Manifest, RunFolder, weights_metadata
 from hrope.runs.identity import describe

@@ -17,15 +17,14 @@ from data_modules.build.overlap import Overlap, find_overlap
 from data_modules.heldout import Window, cut_window
 from data_modules.settings import SPLITS, Layout
 from data_modules.store import Store
-from data_modules.store.decoding import token_texts
 from data_modules.store.encoder import TOKENIZER_FILE
 from data_modules.store.stream import TokenStream
+from data_modules.store.tokens import token_texts
 from data_modules.tasks.examples import TaskExamples
 from hrope.core.errors import HropeError
 from hrope.core.files import file_digest
-from hrope.core.plugins import NotAllowed, Plugin, not_allowed
+from hrope.core.plugins import NotAllowed, Plugin, Sources, not_allowed
 from hrope.core.seeds import derive_rng, digest
-from hrope.core.user_code import Sources
 from hrope.encodings.build import Traits, encoding_maker, find_traits, shape_of
 from hrope.model.capture import (
     Continuation,

@@ -10,9 +10,9 @@ from functools import lru_cache
 import numpy as np
 
 from data_modules.settings import Layout
-from data_modules.store.decoding import token_texts
 from data_modules.store.encoder import Encoder
 from data_modules.store.stream import TokenStream
+from data_modules.store.tokens import token_texts
 
 _WORD = re.compile(r" ?[^\W_]+|,")  # no sentence begins between two such tokens, so the segmenter is not asked
 _READ_INDENTS = ("indented", "markdown")  # these layouts can be reread only from a paragraph that has no indent

@@ -16,17 +16,16 @@ from pytorch_lightning.loggers import TensorBoardLogger
 from pytorch_lightning.plugins import MixedPrecision, TorchCheckpointIO
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
-from data_modules.datamodule import BatchPlan, CorpusDataModule
+from data_modules.datamodule import BatchPlan, CorpusDataModule, TaskDataModule
 from data_modules.store.encoder import TOKENIZER_FILE
-from data_modules.tasks.batches import TaskDataModule
 from data_modules.tasks.examples import TaskExamples
 from data_modules.windows import validation_starts
+from hrope.audit.faults import require_sound
+from hrope.core.devices import sharing_cores
 from hrope.core.errors import HropeError
 from hrope.core.files import atomic_write, file_digest
 from hrope.core.plugins import instantiate
 from hrope.core.processes import Interrupted
-from hrope.core.threads import sharing_cores
-from hrope.encodings.audit import require_sound
 from hrope.encodings.axial import unwrapped_base
 from hrope.encodings.build import encoding_maker, shape_of
 from hrope.model.graft import build_model

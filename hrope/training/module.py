@@ -10,8 +10,7 @@ import torch
 from pytorch_lightning.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 
-from data_modules.datamodule import Batch, BatchPlan, CorpusDataModule
-from data_modules.tasks.batches import TaskBatch
+from data_modules.datamodule import Batch, BatchPlan, CorpusDataModule, TaskBatch
 from hrope.config import ModelSettings, OptimSettings
 from hrope.core.devices import widest_float
 from hrope.core.errors import HropeError

@@ -17,7 +17,7 @@ from data_modules.windows import check_trainable
 from hrope.config import TrainSettings
 from hrope.core.errors import HropeError
 from hrope.core.files import atomic_write, file_digest
-from hrope.core.user_code import relative_path
+from hrope.core.plugins import relative_path
 from hrope.model.base_models import with_base
 from hrope.model.labels import with_sentence_rule
 from hrope.runs.folder import Inputs, Manifest, RunFolder, initial_weights_file, weights_metadata

@@ -11,7 +11,6 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 _ARITHMETIC = {"add", "sub", "mul", "div", "foreach_mul", "foreach_sub", "fused_adamw"}
 _CROSS_DEVICES = {Tensor.copy_, Tensor.__setitem__, Tensor.data.__set__, torch._has_compatible_shallow_copy_type}
@@ -19,6 +18,12 @@ _CROSS_DEVICES = {Tensor.copy_, Tensor.__setitem__, Tensor.data.__set__, torch._
 
 def _on_gpu(tensor):
     return hasattr(tensor.untyped_storage(), "on_gpu")  # marked on the storage, which views share
+
+
+def _tensors_in(value):
+    if isinstance(value, list | tuple):
+        return [tensor for part in value for tensor in _tensors_in(part)]
+    return [value] if isinstance(value, Tensor) else []
 
 
 class _Rules(TorchFunctionMode):
@@ -29,7 +34,7 @@ class _Rules(TorchFunctionMode):
 
     def __torch_function__(self, function, types, arguments=(), keywords=None):
         keywords = dict(keywords or {})
-        tensors = [leaf for leaf in tree_leaves([arguments, keywords]) if isinstance(leaf, Tensor)]
+        tensors = _tensors_in([*arguments, *keywords.values()])
         if function in (Tensor.to, Tensor.cpu):
             return self._move(function, arguments, keywords)
         if function is not torch._C._nn._parse_to and str(keywords.get("device")) not in ("None", "meta"):
@@ -72,7 +77,9 @@ class _Rules(TorchFunctionMode):
         )
 
     def _mark(self, result, on_gpu):
-        for tensor in (leaf for leaf in tree_leaves(result) if on_gpu and isinstance(leaf, Tensor)):
+        if not on_gpu:
+            return result
+        for tensor in _tensors_in(result):
             if self.gpu.type == "mps" and tensor.dtype == torch.float64:
                 raise TypeError("MPS has no float64")
             tensor.untyped_storage().on_gpu = True

@@ -90,16 +90,15 @@ class Job:
 def plan_job(settings: TrainSettings) -> Job:
     """This prepares the corpus, since the corpus's content is part of the run's identity."""
     settings = with_base(settings)
-    code = {}
     for plugin in settings.outside_code:
-        plugin.sources()  # drops any version from before an edit
-        code[plugin.target] = plugin.source_digest()
+        plugin.sources()  # first, since this drops any version from before an edit
     if settings.model.encoding:
         from hrope.encodings.build import with_declared_axes  # here, since it needs torch
 
         settings = settings.model_copy(update={"model": with_declared_axes(settings.model)})
     settings, store = with_task(settings) if settings.task else _with_corpus(settings)
     settings = settings.model_copy(update={"model": with_sentence_rule(settings.model, store.info.lengths)})
+    code = {plugin.target: plugin.source_digest() for plugin in settings.outside_code}
     initial_weights = settings.init_from and file_digest(initial_weights_file(settings.init_from))[:16]
     inputs = Inputs(corpus_fingerprint=store.info.fingerprint, code=code, initial_weights=initial_weights)
     key = _identity_by_precision(settings, inputs)

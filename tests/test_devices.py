@@ -26,7 +26,7 @@ from hrope.training.plan import Outcome
 from mock_gpu import mock_gpu
 from tiny_models import llama2_tokenizer, save_model
 
-PROBED = ["model=random_axial", "probe_documents=4", "steps=6", "validate_every=3", "log_every=1"]
+PROBED = ["model=random_axial", "probe_documents=4", "steps=6", "validate_every=3", "log_every=1", "batch_size=2"]
 LEARNED = ["step", "train_loss", "grad_norm", "val_loss", "well_u_min", "well_depth_within", "well_depth_true"]
 T4 = {"name": "Tesla T4", "capability": (7, 5), "memory": 16e9}
 EVERY_ANALYSIS = {name: {} for name in NAMES} | {
@@ -147,7 +147,7 @@ def test_deterministic_training_can_probe_the_well_on_cuda(tiny, tmp_path):
 
 
 def test_a_t4_trains_in_float16_and_clips_the_true_gradient(tiny, trained, tmp_path):
-    options = "steps=6", "log_every=1", "optim.clip=0.1", "micro_batch_size=2", "model.context=16"
+    options = "steps=6", "log_every=1", "optim.clip=0.1", "micro_batch_size=2", "model.context=16", "validate_every=3"
     with mock_gpu("cuda", **T4):
         folder = train_in(tmp_path, *tiny, *options)
     assert manifest(folder)["precision"] == "16-mixed"
@@ -229,7 +229,7 @@ def test_auto_recomputation_reaches_the_model(tiny, tmp_path, monkeypatch, memor
 def test_gpu_check_at_a_tiny_size(tiny, capsys):
     assert gpu_check.main(tiny, 8) == 0 and "no GPU" in capsys.readouterr().out
     with mock_gpu("cuda"):
-        code = gpu_check.main([*tiny, "model.context=128"], 8)
+        code = gpu_check.main([*tiny, "model.context=128", "batch_size=2", "validate_every=8"], 8)
     table = capsys.readouterr().out
     assert code == 0 and table.count(" ok ") == 8 and table.count("%") == 6 and "H100" in table, table
 
@@ -294,7 +294,7 @@ def test_gpu_check_notices_a_device_that_computes_wrongly(tiny, tmp_path, monkey
 
     monkeypatch.setattr(attention, "log_mean_attention", wrong_on_the_device)
     with mock_gpu("mps"):
-        checks = gpu_check.run_checks(tmp_path, tiny, 2)
+        checks = gpu_check.run_checks(tmp_path, [*tiny, "model.context=128", "batch_size=2"], 2)
         assert [next(checks).passed, next(checks).passed] == [True, False]
 
 

@@ -21,7 +21,7 @@ from hrope.model.transformer import Transformer
 from hrope.training.job import train
 from hrope.training.plan import plan_job
 
-DROPOUT = ["model=random_axial", "model.dropout=0.1", "steps=6", "micro_batch_size=2"]
+DROPOUT = ["model=random_axial", "model.dropout=0.1", "steps=6", "micro_batch_size=2", "model.context=32"]
 # No validation can improve on the first by 100, so this stops at the third.
 EARLY = "EarlyStopping,monitor:val_loss,patience:2,min_delta:100"
 
@@ -41,7 +41,7 @@ def own_trainer(**options):
 
 
 def test_early_stopping_finishes_a_run_of_its_own_at_that_step_also_across_a_resume(tiny, trained, tmp_path):
-    options = "steps=20", "validate_every=2", "snapshots=[6]", "micro_batch_size=2"
+    options = "steps=20", "validate_every=2", "snapshots=[6]", "micro_batch_size=2", "model.context=64"
     settings = settings_of(*tiny, *options, f"run_root={tmp_path}", callbacks(EARLY, stop_at(4)))
     assert [train(settings).status for _ in range(3)] == ["interrupted", "finished", "skipped"]
     (folder,), whole = tmp_path.iterdir(), trained(*options)
@@ -55,7 +55,7 @@ def test_early_stopping_finishes_a_run_of_its_own_at_that_step_also_across_a_res
 
 
 def test_callbacks_that_only_watch_leave_the_run_as_it_is(tiny, trained, tmp_path):
-    options = "steps=6", "validate_every=2", "log_every=2", "micro_batch_size=2"
+    options = "steps=6", "validate_every=2", "log_every=2", "micro_batch_size=2", "model.context=32"
     watching = callbacks("LearningRateMonitor", "ModelCheckpoint,monitor:val_loss,save_top_k:2", "TQDMProgressBar")
     sanity = "+trainer.num_sanity_val_steps=1"
     folder = Path(train(settings_of(*tiny, *options, watching, sanity, f"run_root={tmp_path}")).detail)
@@ -285,7 +285,7 @@ def test_a_run_that_patched_a_class_is_refused_where_that_patch_is_absent(traine
 
 
 def test_averaged_weights_are_the_ones_that_are_saved_and_restored(tiny, trained, tmp_path):
-    options = "steps=6", "validate_every=4", "snapshots=[1,2,3,4,5,6]"
+    options = "steps=6", "validate_every=4", "snapshots=[1,2,3,4,5,6]", "model.context=32"
     settings = settings_of(*tiny, *options, f"run_root={tmp_path}", callbacks("WeightAveraging", stop_at(2)))
     assert [train(settings).status for _ in range(2)] == ["interrupted", "finished"]
     (folder,), raw = tmp_path.iterdir(), [weights(trained(*options) / "snapshots", f"step-{n}") for n in range(1, 7)]
@@ -300,3 +300,9 @@ def test_a_finished_run_is_trained_further_as_a_new_one(trained, tmp_path):
     first = shutil.copytree(trained("steps=20"), tmp_path / "first")
     further = trained(f"init_from={first}", "seed=1", "optim.warmup_steps=0", "optim.lr=5e-4")
     assert metrics(further)["val_loss"].iloc[-1] < metrics(first)["val_loss"].iloc[-1]
+
+
+def test_lightnings_banners_are_hidden_but_not_what_a_callback_says(cli, tiny):
+    output = cli("train", *tiny, callbacks("ModelCheckpoint,monitor:val_loss,verbose:true")).succeeded()
+    assert "'val_loss' reached" in output
+    assert "GPU available" not in output and "Tip" not in output and "Trainer.fit" not in output

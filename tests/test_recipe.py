@@ -71,7 +71,11 @@ def test_it_resumes_to_the_same_bits_and_two_processes_match_one(cli, tiny, trai
 
 
 def test_it_is_a_run_of_its_own_that_learns_sooner_and_can_be_compared(trained):
-    folders = [trained(f"recipe={name}", "steps=20", f"seed={n}") for name in ("standard", "fast") for n in (0, 1)]
+    folders = [
+        trained(f"recipe={name}", "steps=20", "model.context=128", f"seed={n}")
+        for name in ("standard", "fast")
+        for n in (0, 1)
+    ]
     assert "-tiny-seed0-" in folders[0].name and "-tiny-fast-seed0-" in folders[2].name
     (row,) = analyze(folders, "loss", compare="recipe").query("quantity == 'loss_contrast'").itertuples()
     assert (row.variant, row.baseline, row.model, row.note) == ("fast", "standard", "hierarchical [recipe=fast]", "")

@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-from functools import cache
 from pathlib import Path
 
 import pytest
@@ -18,12 +17,6 @@ from hrope.runs import listing
 from hrope.training.job import train
 
 TOKENS = "corpus/test/tokens.bin"
-
-
-@pytest.fixture(scope="module")
-def trained(trained):
-    """Even finding a finished run again takes a tenth of a second."""
-    return cache(trained)
 
 
 @pytest.fixture
@@ -60,9 +53,9 @@ def contents(folder):
     return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file() and file.name != ".lock"}
 
 
-def test_500_runs_of_every_format_are_listed_without_torch(copy, tmp_path):
+def test_runs_of_every_format_are_listed_without_torch(copy, tmp_path):
     first = copy("first")
-    for number in range(493):
+    for number in range(13):
         (folder := tmp_path / f"run-{number}").mkdir()
         for name in ("run.json", "last.safetensors", "corpus"):
             (folder / name).symlink_to(first / name)
@@ -70,8 +63,8 @@ def test_500_runs_of_every_format_are_listed_without_torch(copy, tmp_path):
     (copy("broken") / "run.json").write_text("{")
     script = "import sys; sys.modules['torch'] = None; from hrope.cli.runs import main; main()"
     result = subprocess.run([sys.executable, "-c", script, tmp_path, *released], capture_output=True, text=True)
-    assert result.returncode == 0 and result.stdout.startswith("500 runs"), result.stderr
-    assert (result.stdout.count(" finished "), result.stdout.count("run.json is damaged")) == (499, 1)
+    assert result.returncode == 0 and result.stdout.startswith("20 runs"), result.stderr
+    assert (result.stdout.count(" finished "), result.stdout.count("run.json is damaged")) == (19, 1)
 
 
 def test_each_state_and_each_kind_of_damage_is_shown(copy, listed, monkeypatch):

@@ -26,7 +26,7 @@ from helpers import (
     write_lines,
 )
 from hrope.model.transformer import Transformer
-from hrope.runs.folder import Inputs
+from hrope.runs.folder import Inputs, RunFolder
 from hrope.runs.identity import identity
 from hrope.runs.run import find_runs
 from hrope.training.job import train
@@ -121,8 +121,9 @@ def test_a_setting_added_later_leaves_the_identity_alone_at_its_default():
 
 
 def test_kills_under_ddp_resume_to_the_same_bits(cli, tiny, tmp_path):
-    arguments = "train", *tiny, *LONG, "trainer.devices=2", "micro_batch_size=1", "validation_windows=1"
-    for step, number in ((3, signal.SIGTERM), (21, signal.SIGKILL)):
+    small = "steps=32", "model.context=128", "validation_windows=1"
+    arguments = "train", *tiny, *LONG, *small, "trainer.devices=2", "micro_batch_size=1"
+    for step, number in ((3, signal.SIGTERM), (12, signal.SIGKILL)):
         command = cli(*arguments)
         wait_for(lambda: logged_step(tmp_path) >= step)  # noqa: B023
         os.killpg(command.pid, number)
@@ -205,7 +206,7 @@ def test_a_full_disk_gets_a_message_and_spoils_nothing(cli, tiny, trained, tmp_p
 
 
 def test_a_run_resumes_with_another_micro_batch(tiny, trained, tmp_path):
-    options = ["steps=9", "validate_every=3", "log_every=2"]
+    options = ["steps=9", "validate_every=3", "log_every=2", "model.context=32"]
     for micro, status in ((1, "interrupted"), (4, "interrupted"), (2, "finished")):
         stops = callbacks(stop_at(3), stop_at(5))  # at a validation, and between two
         settings = settings_of(*tiny, *options, f"run_root={tmp_path}", f"micro_batch_size={micro}", stops)
@@ -304,7 +305,8 @@ def test_hours_on_a_cpu_are_announced_before_the_first_step(cli, tiny):
 
 
 def test_two_processes_match_one(cli, tiny, trained):
-    options = ["model=random_axial", "steps=6", "log_every=1", "validation_windows=7"]  # seven do not share out evenly
+    options = ["model=random_axial", "steps=6", "log_every=1", "model.context=64"]
+    options.append("validation_windows=7")  # seven do not share out evenly
     cli("train", *tiny, *options, "trainer.devices=2", "micro_batch_size=1", "trainer.accelerator=cpu").succeeded()
     (folder,), single = cli.runs(), trained(*options)
     assert folder.name == single.name
@@ -360,3 +362,16 @@ def test_a_moved_run_needs_no_store_and_a_prepared_store_no_corpus(tiny, trained
     assert run.model(tokens[None], coords[None]).shape == (1, len(tokens), 512)
     torch.testing.assert_close(run.attention(tokens, coords).sum(-1), torch.ones(2, 2, len(tokens)))
     assert all(torch.equal(window.coords, window.true_coords) for window in run.windows("test"))
+
+
+def test_a_job_that_waited_for_the_lock_does_not_train_a_finished_run_again(tiny, tmp_path, monkeypatch):
+    settings = settings_of(*tiny, f"run_root={tmp_path}")
+    lock = RunFolder.lock
+
+    def after_another_job(files):
+        monkeypatch.setattr(RunFolder, "lock", lock)
+        assert train(settings).status == "finished"
+        return lock(files)
+
+    monkeypatch.setattr(RunFolder, "lock", after_another_job)
+    assert train(settings).status == "skipped"

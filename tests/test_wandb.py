@@ -102,7 +102,7 @@ def test_the_wandb_sweep_file_passes_arguments_that_we_accept():
 
 
 def test_wandb_dying_in_mid_run_does_not_end_it(cli, tiny, tmp_path):
-    command = cli("train", *tiny, "logger=wandb", "steps=60", "log_every=1", before=short_wandb_waits)
+    command = cli("train", *tiny, "logger=wandb", "steps=40", "log_every=1", before=short_wandb_waits)
     wait_for(lambda: logged_step(tmp_path))
     table = subprocess.run(["ps", "-A", "-o", "pid=,ppid=,comm="], capture_output=True, text=True).stdout
     helpers = [

@@ -178,8 +178,8 @@ class RunFolder:
 
     def weights_files(self) -> list[Path]:
         """List the weights that the folder has: the best, the last, and the snapshots."""
-        patterns = self.weights_file("best"), self.weights_file(), self.weights_file("*")
-        return [file for pattern in patterns for file in pattern.parent.glob(pattern.name)]
+        patterns = "best.safetensors", "last.safetensors", "snapshots/step-*.safetensors"
+        return [file for pattern in patterns for file in self.path.glob(pattern)]
 
     def check_weights(self, path: Path) -> dict[str, Any]:
         """Return the metadata of a weights file, once the file has proved to be whole and this run's own."""
@@ -249,9 +249,6 @@ def _migrate(data: dict[str, Any]) -> None:
     if data["format_version"] < 4:  # only the error's text recorded a divergence
         data["has_diverged"] = "no longer finite" in (data.get("error") or "")
     if data["format_version"] == 1:
-        logger = data["config"]["logger"]
-        if logger["project"] == "hrope":  # format 1 wrote this where the user had named no project
-            logger["project"] = None
         controls = data["config"]["model"]["controls"]
         if "rope" in controls:  # format 1 had no partial_rope to name
             controls.append("partial_rope")

@@ -399,10 +399,18 @@ def find_runs(places: Sequence[str], checkpoint: str | int, allow_code: bool) ->
     left_out = {}
     for folder in run_folders(places):
         try:
-            run = _load_finished(folder, checkpoint, allow_code)
+            manifest = read_manifest(folder)
+            if manifest.status != "finished":
+                raise HropeError(
+                    f"Unfinished: {manifest.status} at step {manifest.step} of {manifest.config.steps}. "
+                    + (manifest.error or "Its training command continues it.")
+                )
+            run = load_run(folder, checkpoint, "cpu", allow_code)
+            run.release()  # the weights have been checked, and those of many runs would not fit into memory
+            run.labeller  # noqa: B018 (raises if a label rule is not allowed)
             # Equal settings can have two identities: one run may name the precision that the other got by default.
             own = run.description
-            keys = run.manifest.identity, digest([own.role, own.settings, own.training_fingerprint, run.seed])
+            keys = manifest.identity, digest([own.role, own.settings, own.training_fingerprint, run.seed])
             for key in seen.keys() & keys:
                 raise HropeError(f"It has the same settings and seed as {seen[key]}, and would count twice.")
             seen |= dict.fromkeys(keys, folder)
@@ -418,17 +426,3 @@ def find_runs(places: Sequence[str], checkpoint: str | int, allow_code: bool) ->
             + reasons
         )
     return runs, left_out
-
-
-def _load_finished(folder: Path, checkpoint: str | int, allow_code: bool) -> Run:
-    """Check all that a measurement will need. The weights are then freed, so that many runs fit into memory."""
-    manifest = read_manifest(folder)
-    if manifest.status != "finished":
-        raise HropeError(
-            f"Unfinished: {manifest.status} at step {manifest.step} of {manifest.config.steps}. "
-            + (manifest.error or "Its training command continues it.")
-        )
-    run = load_run(folder, checkpoint, "cpu", allow_code)
-    run.release()
-    run.labeller  # noqa: B018 (raises if a label rule is not allowed)
-    return run

@@ -6,7 +6,6 @@ Lightning takes seconds to import, so only a job that trains imports `fit.py` an
 import logging
 import os
 import tempfile
-from contextlib import ExitStack
 
 from hrope.config import LoggerSettings, TrainSettings
 from hrope.runs.listing import peers_by_run, share_held_out
@@ -45,26 +44,26 @@ def train(settings: TrainSettings, probe: Probe | None = None) -> Outcome:
 
 
 def _train(job: Job, probe: Probe | None) -> Outcome:
+    earlier = job.earlier_manifest()
     if job.is_finished():
         return _skip(job)
 
     from hrope.training.fit import Training
     from hrope.training.hardware import choose_hardware
 
-    hardware = choose_hardware(job.settings)
-    folder = job.folder
-    # A new job is assembled before its folder is made, so that bad settings leave no folder.
-    training = None if folder.exists() else Training(job, hardware, probe)
-    with ExitStack() as stack:
-        if hardware.rank == 0:
-            stack.enter_context(job.files.lock())
-            if job.is_finished():  # by the process that held the lock
-                return _skip(job)
-            # This comes last, when the jobs beside this one have their copies of the text too.
-            stack.callback(lambda: share_held_out(folder, peers_by_run(folder.parent.glob("*")).get(folder, [])))
-        if training is None or job.files.resume_file.exists():  # a checkpoint is read only under the lock
-            training = Training(job, hardware, probe)
+    # The job is assembled before it takes its folder, so that bad settings leave no folder.
+    training = Training(job, choose_hardware(job.settings), probe)
+    if training.hardware.rank != 0:
         return training.run()
+    with job.files.lock():
+        if job.earlier_manifest() == earlier:
+            try:
+                return training.run()
+            finally:  # last, when the jobs beside this one have their copies of the text too
+                peers = peers_by_run(job.folder.parent.glob("*"))
+                share_held_out(job.folder, peers.get(job.folder, []))
+    del training
+    return _train(job, probe)  # another process trained this run while this process waited for the lock
 
 
 def _skip(job: Job) -> Outcome:

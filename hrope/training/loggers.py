@@ -101,8 +101,7 @@ class TrackerLogger(WandbLogger):
     """Lightning's WandbLogger on the run of a `Tracker`, so that a failure of wandb cannot end the training."""
 
     def __init__(self, tracker: Tracker) -> None:
-        run = tracker.run
-        super().__init__(experiment=run, name=run.name, id=run.id, project=run.project, save_dir=tracker.folder)
+        super().__init__(experiment=tracker.run, project=tracker.run.project, save_dir=tracker.folder)
         self._tracker = tracker
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:

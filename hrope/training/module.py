@@ -47,7 +47,6 @@ class LanguageModel(pl.LightningModule):
     last_learning_rate = 0.0
     # hrope's own jobs turn this off and report means, because a progress bar would wait for the GPU at every step.
     reports_itself = True
-    _is_first_batch = True
 
     def __init__(
         self,

@@ -266,9 +266,8 @@ class Recorder(Checkpoint):
             if warning := manifest.overfitting():
                 log.warning(f"{self.files.path.name}: {warning}")
             return
-        manifest.status = "interrupted"
+        manifest.status = outcome.status  # type: ignore[assignment]
         if outcome.status == "failed":
-            manifest.status = "failed"
             manifest.error = outcome.detail
         with suppress(HropeError):  # on a full disk, the first error is the one to report
             self.files.write_manifest(manifest)

@@ -14,10 +14,10 @@ import hrope
 from benchmarks import gpu_check
 from helpers import callbacks, logged_step, manifest, metrics, settings_of, stop_at, wait_for, weights
 from hrope.analyses import NAMES
+from hrope.cli.train import probe
 from hrope.config import TrainSettings
 from hrope.encodings import pope
 from hrope.evaluation import attention
-from hrope.launch.processes import probe
 from hrope.model.transformer import Transformer
 from hrope.training.cost import training_bytes
 from hrope.training.hardware import choose_hardware, fits_in_memory, micro_batch_size, peak_flops

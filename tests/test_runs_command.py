@@ -12,7 +12,7 @@ from filelock import FileLock
 
 import hrope
 from helpers import ROOT, analyze, manifest, settings_of, values
-from hrope.cli.runs import main
+from hrope.cli.folders import runs
 from hrope.runs import listing
 from hrope.training.job import train
 
@@ -35,7 +35,7 @@ def copy(trained, tmp_path):
 def listed(tmp_path, capsys):
     def by_name(*options):
         capsys.readouterr()
-        assert main.__wrapped__([str(tmp_path), "json=true", *options]) == 0
+        assert runs.__wrapped__([str(tmp_path), "json=true", *options]) == 0
         return {Path(record["folder"]).name: record for record in json.loads(capsys.readouterr().out)}
 
     return by_name
@@ -61,7 +61,7 @@ def test_runs_of_every_format_are_listed_without_torch(copy, tmp_path):
             (folder / name).symlink_to(first / name)
     released = [*ROOT.glob("tests/formats/*/finished"), ROOT / "tests/formats/3/task"]
     (copy("broken") / "run.json").write_text("{")
-    script = "import sys; sys.modules['torch'] = None; from hrope.cli.runs import main; main()"
+    script = "import sys; sys.modules['torch'] = None; from hrope.cli.runs import runs; runs()"
     result = subprocess.run([sys.executable, "-c", script, tmp_path, *released], capture_output=True, text=True)
     assert result.returncode == 0 and result.stdout.startswith("20 runs"), result.stderr
     assert (result.stdout.count(" finished "), result.stdout.count("run.json is damaged")) == (19, 1)
@@ -99,12 +99,12 @@ def test_only_the_settings_that_no_name_explains_are_differences(copy, listed, t
     config["optim"]["lr"] = 0.25
     (control / "run.json").write_text(json.dumps(manifest(control) | {"config": config}))
     assert [record["differences"] for record in listed().values()] == [{"optim.lr": 0.005}, {"optim.lr": 0.25}]
-    main.__wrapped__([str(tmp_path)])
+    runs.__wrapped__([str(tmp_path)])
     table = capsys.readouterr().out
     assert "model=random_axial optim.lr=0.25" in table and "[red]ours\\x1b" in table
     for word, message in (("clen=true", "Did you mean 'clean'"), ("--json", "json=true"), ("", "Cannot read")):
         with pytest.raises(hrope.HropeError, match=message):
-            main.__wrapped__([str(tmp_path), word])
+            runs.__wrapped__([str(tmp_path), word])
 
 
 def test_cleaning_removes_only_finished_runs_checkpoints_and_they_still_work(copy, listed, tiny, trained, tmp_path):

@@ -315,7 +315,7 @@ def test_two_processes_match_one(cli, tiny, trained):
 
 
 def test_two_nodes_meet_and_stop_together(cli, tiny, tmp_path):
-    from hrope.launch.processes import free_port
+    from hrope.training.processes import free_port
 
     meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     arguments = "train", *tiny, "steps=100000", "trainer.num_nodes=2", "trainer.accelerator=cpu"

@@ -61,7 +61,7 @@ def test_runs_of_every_format_are_listed_without_torch(copy, tmp_path):
             (folder / name).symlink_to(first / name)
     released = [*ROOT.glob("tests/formats/*/finished"), ROOT / "tests/formats/3/task"]
     (copy("broken") / "run.json").write_text("{")
-    script = "import sys; sys.modules['torch'] = None; from hrope.cli.runs import runs; runs()"
+    script = "import sys; sys.modules['torch'] = None; from hrope.cli.folders import runs; runs()"
     result = subprocess.run([sys.executable, "-c", script, tmp_path, *released], capture_output=True, text=True)
     assert result.returncode == 0 and result.stdout.startswith("20 runs"), result.stderr
     assert (result.stdout.count(" finished "), result.stdout.count("run.json is damaged")) == (19, 1)

@@ -70,9 +70,6 @@ class TrainerOptions(Settings):
             )
         return options
 
-    def check_names(self) -> None:
-        """`of` has checked them."""
-
     @property
     def device_count(self) -> int:
         """The number of processes on each node."""

@@ -31,9 +31,10 @@ def test_the_estimate_is_near_what_a_longer_window_keeps(name):
 
 
 def test_flops_count_an_encodings_own_products():
-    rope, pope, cope = (flops_per_token(settings_of(f"model={name}").model, 100) for name in ("rope", "pope", "cope"))
-    assert pope - rope == pytest.approx(3 * 8 * 2 * 1024 * 512)  # its queries and keys are twice as wide
-    assert cope - rope == pytest.approx(3 * 8 * 2 * 64 * 512)  # each query meets a table of 64 rows
+    models = (settings_of(f"model={name}").model.model_copy(update={"layers": 2}) for name in ("rope", "pope", "cope"))
+    rope, pope, cope = (flops_per_token(model, 100) for model in models)
+    assert pope - rope == pytest.approx(3 * 2 * 2 * 1024 * 512)  # its queries and keys are twice as wide
+    assert cope - rope == pytest.approx(3 * 2 * 2 * 64 * 512)  # each query meets a table of 64 rows
 
 
 def test_the_micro_batch_follows_the_encoding_and_the_memory():

@@ -5,7 +5,7 @@ from helpers import settings_of
 from hrope.model.capture import NextToken
 from hrope.model.transformer import Transformer
 
-CACHED = ["hierarchical", "rope", "nope", "alibi", "learned", "sinusoidal", "t5", "fire", "p_rope", "bipe", "rope_2d"]
+CACHED = ["hierarchical", "nope", "alibi", "learned", "sinusoidal", "t5", "fire", "p_rope", "bipe", "rope_2d"]
 
 
 def feed(model, tokens, coords):

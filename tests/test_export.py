@@ -18,7 +18,7 @@ import hrope
 from data_modules.build.tokenizer import train_bpe
 from data_modules.settings import Layout
 from data_modules.store.decoding import token_texts
-from helpers import ROOT, as_text, made_up_documents, manifest, write_lines
+from helpers import ROOT, as_text, made_up_documents, manifest, write_lines, write_prose
 from hrope.cli.export import main
 from hrope.core.errors import HropeError
 from hrope.export.folder import export
@@ -199,7 +199,7 @@ def test_sections_are_counted_and_a_longer_text_is_not_reread(monkeypatch):
 
 def test_a_graft_needs_neither_its_base_nor_its_path(trained, tmp_path):
     base = save_model(tmp_path / "private/base", "llama", llama2_tokenizer(), eos_token_id=2, tie_word_embeddings=True)
-    run = sharpened(trained(f"graft={base}", "corpus.max_tokens=2000"))
+    run = sharpened(trained(f"graft={base}", f"corpus.path={write_prose(tmp_path / 'few.jsonl', count=20)}"))
     export(run, tmp_path / "model")
     shutil.rmtree(base)
     assert run.model.start_token is not None and len(run.model.head) > run.model.vocab_size
@@ -262,7 +262,8 @@ def test_only_an_unchanged_export_is_replaced_and_a_failure_leaves_it(pair, tmp_
 def test_what_cannot_be_exported_or_derived_says_why(trained, tmp_path, monkeypatch):
     with pytest.raises(HropeError, match="task=count"):
         main.__wrapped__([str(next(ROOT.glob("tests/formats/3/task/*"))), str(tmp_path / "task")])
-    run = hrope.load_run(trained("corpus.separators=drop", "corpus.max_tokens=2000"))
+    few = write_prose(tmp_path / "few.jsonl", count=20)
+    run = hrope.load_run(trained("corpus.separators=drop", f"corpus.path={few}"))
     (model, _), (tokens, coords) = exported(run, tmp_path / "dropped"), run.encode(TEXT)
     close(model(tokens[None], coords=coords).logits, run.model(tokens[None], coords[None]))
     with pytest.raises(HropeError, match="separators=drop"):

@@ -19,7 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import hrope
 from benchmarks.gpu_check import largest_difference
-from helpers import FEW, build, callbacks, manifest, metrics, settings_of, stop_at, values, weights
+from helpers import FEW, build, callbacks, manifest, metrics, settings_of, stop_at, values, weights, write_prose
 from hrope.core.errors import HropeError
 from hrope.explorer.views import ForwardPass
 from hrope.launch.processes import probe
@@ -58,6 +58,12 @@ def base(prose, tmp_path_factory):
         return folder
 
     return make
+
+
+@pytest.fixture(scope="module")
+def few(tmp_path_factory):
+    """A short corpus, for the tests that build a store with a tokenizer of their own."""
+    return write_prose(tmp_path_factory.mktemp("few") / "few.jsonl", count=20)
 
 
 def first_window(run):
@@ -116,9 +122,9 @@ def test_the_new_planes_add_a_rotated_term_to_the_bases_own_score(base, trained)
     assert run.generate("Bane tiso.", max_tokens=3).startswith("Bane tiso.")
 
 
-def test_a_graft_reads_its_bases_start_token_in_every_path(trained, tmp_path):
+def test_a_graft_reads_its_bases_start_token_in_every_path(trained, few, tmp_path):
     folder = save_model(tmp_path, "llama", llama2_tokenizer(), eos_token_id=2)
-    graft = f"graft={folder}", "corpus.max_tokens=2000", "optim.lr=0.05"
+    graft = f"graft={folder}", f"corpus.path={few}", "optim.lr=0.05"
     run, without = hrope.load_run(trained(*graft)), hrope.load_run(trained(*graft, "model.graft.start_token=null"), 0)
     assert manifest(run.folder)["config"]["model"]["graft"]["start_token"] == START and without.folder != run.folder
     tokens, coords = run.encode("Snow fell.\n\nThe road was shut.\n\nWe stayed in.")
@@ -149,21 +155,23 @@ def test_a_graft_reads_its_bases_start_token_in_every_path(trained, tmp_path):
         close(run.model.final_norm(state[0]), hidden[length:])
 
 
-def test_a_hub_model_is_pinned_to_its_commit_and_starts_as_it_was(prose):
+def test_a_hub_model_is_pinned_to_its_commit_and_starts_as_it_was(few):
     name = "EleutherAI/pythia-70m"
-    module, data = hrope.build(f"graft={name}", "corpus=text", f"corpus.path={prose}", "scale=tiny", "model.context=48")
+    corpus = "corpus=text", f"corpus.path={few}"
+    module, data = hrope.build(f"graft={name}", *corpus, "scale=tiny", "model.context=48", "batch_size=2")
     assert len(module.model.settings.graft.revision) == 40
     assert "start_token" not in module.model.settings.graft.model_dump(exclude_defaults=True)  # nor in its identity
     tokens, coords, _ = data.training[0]
     with torch.no_grad():
-        ours, theirs = module(tokens, coords).log_softmax(-1), plain_model(name)(tokens).logits.log_softmax(-1)
-        exact = plain_model(name).double()(tokens).logits.log_softmax(-1)
-    assert (
-        (ours - exact).abs().mean() < 2 * (theirs - exact).abs().mean() < 0.02
-    )  # its logits are huge, and get rounded
+        ours = module(tokens, coords).log_softmax(-1)
+        plain = plain_model(name)
+        theirs = plain(tokens).logits.log_softmax(-1)
+        exact = plain.double()(tokens).logits.log_softmax(-1)
+    # The logits of this model are huge, and get rounded.
+    assert (ours - exact).abs().mean() < 2 * (theirs - exact).abs().mean() < 0.02
 
 
-def test_after_fetching_a_hub_model_loads_without_a_network(services, tiny, tmp_path, monkeypatch):
+def test_after_fetching_a_hub_model_loads_without_a_network(services, few, tmp_path, monkeypatch):
     folder = services.repos / "maker/sharded"
     save_model(folder, "llama", llama2_tokenizer(("<unk>", "<s>", "<stop>")), shard_size="60KB")
     (folder / "tokenizer_config.json").write_text('{"eos_token": "<stop>"}')
@@ -175,7 +183,7 @@ def test_after_fetching_a_hub_model_loads_without_a_network(services, tiny, tmp_
     assert not any(path.endswith(".bin") for path in services.hub_requests) and len(list(folder.glob("model-*"))) > 1
 
     monkeypatch.setattr(hub, "HF_HUB_OFFLINE", True)
-    module, data = hrope.build(*tiny, "graft=maker/sharded", "corpus.max_tokens=2000")
+    module, data = hrope.build("graft=maker/sharded", "corpus=text", f"corpus.path={few}", "scale=tiny")
     assert (
         torch.equal(module.model.head, plain_model(folder).lm_head.weight)
         and data.store.split("train").stream.tokens[-1] == 2
@@ -208,7 +216,7 @@ def test_a_cast_keeps_every_frequency_and_the_kernel_gets_values_as_wide_as_the_
 
 
 def test_the_arms_are_matched_and_the_analyses_agree_on_both_gpus(base, trained, tiny, tmp_path):
-    graft = f"graft={base()}", "optim.lr=0.02"
+    graft = f"graft={base()}", "optim.lr=0.02", "model.context=128"
     folders = [trained(*graft, f"model={name}") for name in ("hierarchical", "random_axial", "sentence_axial")]
 
     def analyses(device):
@@ -237,7 +245,7 @@ def test_the_arms_are_matched_and_the_analyses_agree_on_both_gpus(base, trained,
 
 @pytest.mark.parametrize("more", [[], ["model.graft.train_base=true", "activation_checkpointing=true"]])
 def test_it_resumes_to_the_same_bits_and_two_processes_match_one(more, base, cli, tiny, trained, tmp_path):
-    graft = f"graft={base()}", "model=periodic_axial", *more
+    graft = f"graft={base()}", "model=periodic_axial", "model.context=64", *more
     settings = settings_of(*tiny, *graft, f"run_root={tmp_path}/stopped", callbacks(stop_at(2)))
     assert train(settings).exit_code == 143
     whole = weights(trained(*graft))
@@ -251,7 +259,7 @@ def test_it_resumes_to_the_same_bits_and_two_processes_match_one(more, base, cli
 
 
 def test_the_layers_compile_whole_and_share_their_graph(base, prose, monkeypatch):
-    deep = base("llama", "deep", num_hidden_layers=4)
+    deep = base("llama", "deep", num_hidden_layers=3)
     module, data = hrope.build(f"graft={deep}", "corpus=text", f"corpus.path={prose}", "scale=tiny")
     expected, counter = module.model.loss(*data.training[0]), CompileCounter()
     torch._dynamo.reset()
@@ -315,9 +323,9 @@ def test_what_cannot_be_grafted_gets_a_message(family, changes, overrides, messa
         hrope.build(f"graft={base(family, **changes)}", "corpus=text", f"corpus.path={prose}", "scale=tiny", *overrides)
 
 
-def test_a_store_of_another_tokenizer_is_refused_and_no_code_of_the_model_runs(base, prose, tmp_path):
+def test_a_store_of_another_tokenizer_is_refused_and_no_code_of_the_model_runs(base, prose, few, tmp_path):
     with pytest.raises(HropeError, match="another tokenizer"):
-        hrope.build(f"graft={base()}", f"corpus.store={build(prose, vocab_size=290).folder}", "scale=tiny")
+        hrope.build(f"graft={base()}", f"corpus.store={build(few, vocab_size=290).folder}", "scale=tiny")
     folder = shutil.copytree(base(), tmp_path / "base")
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"auto_map": {"AutoModelForCausalLM": "own.Model"}}))

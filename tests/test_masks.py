@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import hrope
-from helpers import analyze, values
+from helpers import FEW, analyze, values
 from hrope.analyses.well.sums import within_products
 from hrope.explorer.views import Explorer, Query, Source
 from hrope.stats.within import Products
@@ -38,7 +38,8 @@ def run_of(trained, *settings):
 
 @pytest.mark.parametrize("settings", [("window=90",), ("window=90", "fill=-1e9"), ("slope=2",)])
 def test_a_planted_step_comes_back_in_every_fit(trained, settings):
-    table = hrope.analyze(run_of(trained, *settings), ["well", "heads"], allow_code=True, bootstrap_draws=0, workers=1)
+    analyses = {"well": {"min_pairs": 5, "min_documents": 2}, "heads": {}}
+    table = hrope.analyze(run_of(trained, *settings), analyses, allow_code=True, **FEW | {"bootstrap_draws": 0})
     depths = table.query("quantity == 'depth_within'")["value"].tolist()
     assert depths == pytest.approx([STEP] * 6, abs=1e-3)  # pooled, the run's own, and four heads
 

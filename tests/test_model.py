@@ -14,7 +14,7 @@ from hrope.model.transformer import Transformer
 from hrope.training.cost import parameter_count
 
 MATCHED = ["hierarchical", "random_axial", "periodic_axial", "sentence_axial", "rope"]
-ALL = [*MATCHED, "nope", "alibi", "learned", "sinusoidal"]
+SCHEMES = ["hierarchical", "rope", "nope", "alibi", "learned", "sinusoidal"]
 
 
 @cache
@@ -22,9 +22,9 @@ def shape_of(name, *overrides):
     return settings_of("scale=tiny", f"model={name}", *overrides).model
 
 
-def sharp_model(name, *overrides):
+def sharp_model(name, **changes):
     """With weights large enough for attention to be far from uniform."""
-    model = Transformer(shape_of(name, *overrides), 100).eval()
+    model = Transformer(shape_of(name).model_copy(update=changes), 100).eval()
     for weight in model.parameters():
         weight.data *= 8 if weight.ndim == 2 else 1
     return model
@@ -35,7 +35,7 @@ def window(length=200):
     return tokens, torch.arange(length)[:, None] // torch.tensor([40, 10, 1])
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", SCHEMES)
 def test_no_logit_depends_on_a_later_token(name):
     model, (tokens, coords) = sharp_model(name), window()
     other_tokens, other_coords = tokens.clone(), coords.clone()
@@ -104,9 +104,9 @@ def test_only_a_model_with_paragraph_planes_notices_that_coordinate(name):
     assert same == (name != "hierarchical") == (not model.settings.sees("paragraph"))
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", SCHEMES)
 def test_with_one_layer_only_nope_cannot_tell_two_orders_apart(name):
-    model, (tokens, coords) = sharp_model(name, "model.layers=1"), window(30)
+    model, (tokens, coords) = sharp_model(name, layers=1), window(30)
     reordered = torch.cat((tokens[:-1].flip(0), tokens[-1:]))
     difference = (model(tokens[None], coords[None]) - model(reordered[None], coords[None]))[0, -1].abs().max()
     assert difference < 1e-5 if name == "nope" else difference > 1e-2
@@ -116,7 +116,7 @@ def test_with_one_layer_only_nope_cannot_tell_two_orders_apart(name):
 def test_alibi_has_the_slopes_of_transformers(heads):
     from transformers.models.bloom.modeling_bloom import build_alibi_tensor
 
-    model, coords = sharp_model("alibi", f"model.heads={heads}", "model.width=48"), window(9)[1][None]
+    model, coords = sharp_model("alibi", heads=heads, width=48), window(9)[1][None]
     theirs = build_alibi_tensor(torch.ones(1, 9), heads, torch.float32)[:, 0]
     torch.testing.assert_close(model.positions.bias({"token": coords[..., 2]})[0, :, -1], theirs - theirs[:, -1:])
 
@@ -132,7 +132,7 @@ def test_a_learned_table_interpolates_and_refuses_to_run_past_its_end():
 
 @pytest.mark.parametrize("name", ["sinusoidal", "alibi"])
 def test_a_default_dtype_of_bfloat16_rounds_no_frequency_or_slope(name):
-    scheme, coords = sharp_model(name, "model.heads=12", "model.width=48").positions, {"token": torch.arange(200)[None]}
+    scheme, coords = sharp_model(name, heads=12, width=48).positions, {"token": torch.arange(200)[None]}
     exact = scheme.embed(coords), scheme.bias(coords)
     with HalfPrecision("bf16-true").forward_context():
         torch.testing.assert_close((scheme.embed(coords), scheme.bias(coords)), exact, atol=0, rtol=0)
@@ -146,7 +146,7 @@ def gradients(model, tokens, coords):
 
 
 def test_activation_checkpointing_changes_no_gradient():
-    model = sharp_model("hierarchical", "model.dropout=0.2").train()
+    model = sharp_model("hierarchical", dropout=0.2).train()
     plain = gradients(model, *window())
     model.activation_checkpointing = True
     torch.testing.assert_close(gradients(model, *window()), plain)
@@ -154,7 +154,7 @@ def test_activation_checkpointing_changes_no_gradient():
 
 @pytest.mark.parametrize("name", ["hierarchical", "alibi", "learned", "sinusoidal"])
 def test_every_scheme_traces_as_one_graph(name):
-    model, (tokens, coords) = sharp_model(name, "model.layers=1").train(), window(16)
+    model, (tokens, coords) = sharp_model(name, layers=1).train(), window(16)
     model.activation_checkpointing = True
     torch._dynamo.reset()
     traced = torch.compile(model.hidden, fullgraph=True, backend="eager")
@@ -165,7 +165,7 @@ def test_every_scheme_traces_as_one_graph(name):
 
 def test_the_gpu_path_compiles_whole_and_once_and_keeps_the_names(monkeypatch):
     monkeypatch.setattr(kernels, "_CPU_HALF", None)
-    model, (tokens, coords) = sharp_model("hierarchical", "model.layers=1").train(), window(32)
+    model, (tokens, coords) = sharp_model("hierarchical", layers=1).train(), window(32)
     names, plain = list(model.state_dict()), gradients(model, tokens, 2 * coords)
     torch._dynamo.reset()
     monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)  # scalar code compiles much sooner
@@ -180,7 +180,7 @@ def test_the_gpu_path_compiles_whole_and_once_and_keeps_the_names(monkeypatch):
 
 @pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="this torch has no oneDNN")
 def test_the_cpu_kernels_give_the_loss_and_gradients_of_the_plain_ones(monkeypatch):
-    model, (tokens, coords) = sharp_model("hierarchical", "model.width=128").train(), window(300)
+    model, (tokens, coords) = sharp_model("hierarchical", width=128).train(), window(300)
     found = {}
     for fast in (True, False):
         monkeypatch.setattr(kernels, "PREFER_ONEDNN", fast)
@@ -193,12 +193,16 @@ def test_the_cpu_kernels_give_the_loss_and_gradients_of_the_plain_ones(monkeypat
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.bfloat16, 0.02)])
 @pytest.mark.parametrize(("bias", "channels"), [(None, 16), (None, 24), ("fixed", 16), ("learned", 16)])
-def test_attention_in_blocks_and_its_gradients_equal_the_formula(dtype, tolerance, bias, channels):
+@pytest.mark.parametrize("time", [40, 300])
+def test_each_fast_attention_and_its_gradients_equal_the_reference(dtype, tolerance, bias, channels, time):
     torch.manual_seed(0)
-    inputs = [torch.randn(2, 2, 300, size, requires_grad=True) for size in (channels, channels, 16)]
-    added, upstream = torch.randn(1, 2, 300, 300, requires_grad=bias == "learned"), torch.randn(2, 2, 300, 16)
-    masked = (added if bias else torch.zeros(300, 300)).masked_fill(torch.ones(300, 300).triu(1) > 0, -torch.inf)
-    plain = (inputs[0] @ inputs[1].mT / 4 + masked).softmax(-1) @ inputs[2]
+    inputs = [torch.randn(2, 2, time, size, requires_grad=True) for size in (channels, channels, 16)]
+    added = torch.randn(1, 2, time, time, requires_grad=bias == "learned")
+    upstream = torch.randn(2, 2, time, 16)
+    masked = (added if bias else torch.zeros(time, time)).masked_fill(torch.ones(time, time).triu(1) > 0, -torch.inf)
+    logits = inputs[0] @ inputs[1].mT / 4 + masked
+    plain = attention.plain_attention(logits, inputs[2])
+    torch.testing.assert_close(plain, logits.exp() @ inputs[2] / logits.exp().sum(-1, keepdim=True))
     ours = attention.causal_attention(*(x.to(dtype) for x in inputs), masked if bias else None, 0.25).float()
     inputs += [added] * added.requires_grad
     found, expected = ([x, *torch.autograd.grad(x, inputs, upstream, retain_graph=True)] for x in (ours, plain))

@@ -12,7 +12,7 @@ import hrope
 from data_modules.build.cache import store_key
 from data_modules.build.tokenizer import end_of_text, load_named, start_token
 from data_modules.settings import CorpusSettings
-from helpers import build
+from helpers import build, write_prose
 from hrope.analyses.geometry import Geometry
 from hrope.analyses.geometry.displacement import Displacements
 from hrope.model.pretrained import Pretrained
@@ -40,7 +40,8 @@ def test_the_end_of_text_token_is_the_declared_one_or_else_a_special_one(tokeniz
     assert loaded.id_to_token(end_of_text(loaded)) == expected
 
 
-def test_a_store_ends_its_documents_with_that_token_and_remembers_it(prose, tmp_path):
+def test_a_store_ends_its_documents_with_that_token_and_remembers_it(tmp_path):
+    prose = write_prose(tmp_path / "few.jsonl", count=20)
     folder = save_tokenizer(tmp_path, llama2_tokenizer(SPECIAL), config={"eos_token_id": 2})
     store = build(prose, tokenizer=str(folder), max_tokens=500)
     tokens = store.split("test").stream.tokens.tolist()
@@ -100,6 +101,19 @@ def test_a_model_reads_its_start_token_and_the_results_stay_aligned_with_the_tex
     )
     logits = sum(model.scores(tokens, coords).values()) + torch.full((39, 39), -torch.inf).triu(1)
     torch.testing.assert_close(logits.softmax(dim=-1), attention / attention.sum(dim=-1, keepdim=True))
+
+
+@torch.no_grad()
+def test_a_sliding_window_hides_the_keys_that_it_hides_in_transformers(tmp_path):
+    sliding = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1, "num_key_value_heads": 2}
+    folder = save_model(tmp_path, "qwen2", llama2_tokenizer(template=None), **sliding)
+    model = hrope.load_pretrained(folder)
+    tokens, coords = model.encode("The road was shut.")
+    theirs = plain_model(folder, attn_implementation="eager")(tokens[None], output_attentions=True)
+    assert theirs.attentions[0][0, :, -1, 0].all() and not theirs.attentions[1][0, :, -1, :-5].any()
+    torch.testing.assert_close(model.attention(tokens, coords), torch.cat(theirs.attentions))
+    *_, state = model.after_prefix(tokens[:9], coords[:9])(tokens[None, 9:], coords[None, 9:])
+    torch.testing.assert_close(model.model.lm_head(model.model.model.norm(state)), theirs.logits[:, 9:])
 
 
 @pytest.mark.parametrize("prefix_tokens", [0, 6])

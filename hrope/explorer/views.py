@@ -25,7 +25,7 @@ from hrope.evaluation.groups import form_groups, form_pairs
 from hrope.evaluation.plots import Palette
 from hrope.evaluation.reach import FAULTS, long_losses
 from hrope.model.capture import KVCache, ScoreFactors
-from hrope.positions.edits import Site, edit_boundary
+from hrope.model.edits import Site, edit_boundary
 from hrope.report.attention import check_head, paragraph_map
 from hrope.runs.run import Run
 from hrope.runs.task_run import TaskRun
@@ -225,7 +225,7 @@ class Explorer:
             if after is not before:
                 change = _numbers(visible_change(row, before.log_rows(pointed, query.head)[0])[0])
             parts = {}
-            for name, part in after.factors.parts(pointed).items():
+            for name, part in after.factors.parts(query.token).items():
                 logits = _of_head(part[:, :, 0, : pointed.stop], query.head).tolist()
                 parts[name] = [logit if math.isfinite(logit) else None for logit in logits]  # a masked key has none
             models.append({"attention": _numbers(row.exp()), "change": change, "parts": parts})

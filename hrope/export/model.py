@@ -29,8 +29,8 @@ from hrope.core.errors import HropeError
 from hrope.core.plugins import Plugin
 from hrope.model.capture import log_attention_by_layer
 from hrope.model.graft import Graft
+from hrope.model.labels import BOUNDARY_RULES, Labeller
 from hrope.model.transformer import Transformer, prepend_start
-from hrope.positions.labels import BOUNDARY_RULES, Labeller
 from hrope.runs.structure import GrowingText
 
 FORMAT_VERSION = 1

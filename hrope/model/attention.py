@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hrope.encodings.interface import Coords, Encoding, overrides
+from hrope.encodings.interface import Coords, Encoding, Rotation, overrides
 from hrope.model.kernels import is_cpu_bfloat16, is_eager_cpu
-from hrope.positions.rotary import Rotation
 
 CPU_QUERY_BLOCK = 128  # a block of queries needs only the keys up to its end, which skips most of the masked half
 _KEY_BLOCK = 512  # torch's CPU kernel skips masked keys only in whole blocks of this size

@@ -44,8 +44,9 @@ def load(kind: str, location: str, **options: Any) -> Any:
 
 
 def load_language_model(location: str, **options: Any) -> Any:
+    """Load a causal language model in float32."""
     model, report = load("AutoModelForCausalLM", location, dtype="float32", output_loading_info=True, **options)
-    if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
+    if missing := sorted(report["missing_keys"]):  # transformers would fill these weights with random numbers
         raise HropeError(f"{location} has no weights for {', '.join(missing[:3])}. Name a whole language model.")
     return model
 
@@ -62,11 +63,12 @@ def blank_language_model(config: dict[str, Any]) -> Any:
 
 
 def folder_content(folder: Path) -> list[str]:
+    """Return the checksums of the files that define a model."""
     return [file_digest(file) for file in sorted(folder.iterdir()) if file.suffix in (".json", ".safetensors", ".bin")]
 
 
 def pinned_options(graft: GraftSettings) -> dict[str, Any]:
-    """The options with which `load` gets exactly the weights that a run was trained on."""
+    """Return the options with which `load` gets exactly the weights that a run was trained on."""
     folder = Path(graft.source)
     if not folder.is_absolute():
         return {"revision": graft.revision}
@@ -75,7 +77,7 @@ def pinned_options(graft: GraftSettings) -> dict[str, Any]:
             f"The base model {folder} is gone. Put it back, or write its new place into the run's run.json, "
             "at config.model.graft.source."
         )
-    if folder_revision(folder) != graft.revision:
+    if _folder_revision(folder) != graft.revision:
         raise HropeError(
             f"The base model in {folder} has changed: its files no longer have the hash {graft.revision}, so the "
             "grafted weights would not fit them. Restore those files, or train again."
@@ -105,31 +107,38 @@ def fetch_weights(graft: GraftSettings) -> None:
                 download(shard)
 
 
-def folder_revision(folder: Path) -> str:
+def _folder_revision(folder: Path) -> str:
+    """Return the hash that pins a folder, as a commit pins a model on the Hub."""
     return digest(folder_content(folder))[:40]
 
 
 def with_base(settings: TrainSettings, pin: bool = True) -> TrainSettings:
-    """A graft's settings with its base's shape, revision, tokenizer and start token.
+    """Fill in a graft's settings with its base's shape, revision, tokenizer and start token.
 
-    Without `pin`, only config.json is read, for the shape.
+    Without `pin`, only the shape is filled in, and only config.json is read.
     """
     graft = settings.model.graft
     if graft is None:
         return settings
     folder = Path(graft.source).expanduser().resolve()
-    source, revision = (str(folder) if folder.is_dir() else graft.source), graft.revision
+    source = str(folder) if folder.is_dir() else graft.source
+    revision = graft.revision
     config = _file(source, "config.json", revision)
     shape = _read_shape(config, graft.source)
-    corpus, start = settings.corpus, graft.start_token
+    corpus = settings.corpus
+    start = graft.start_token
     if pin:
-        # The Hub's client keeps a file in a folder that is named after the commit.
-        revision = revision or folder_revision(folder) if folder.is_dir() else config.parent.name
+        if not folder.is_dir():
+            revision = config.parent.name  # the Hub's client keeps a file in a folder that is named after the commit
+        elif not revision:
+            revision = _folder_revision(folder)
         corpus = corpus.model_copy(update={"tokenizer": str(_tokenizer_file(source, revision))})
-        start = start_token(corpus.tokenizer) if start == "auto" else start
+        if start == "auto":
+            start = start_token(corpus.tokenizer)
     if isinstance(start, int) and start >= shape.vocab_size:
         raise HropeError(f"graft={graft.source} has no token {start} to start with. Change model.graft.start_token.")
-    if settings.model.context > (longest := shape.max_position_embeddings - isinstance(start, int)):
+    longest = shape.max_position_embeddings - int(isinstance(start, int))  # a start token takes one position
+    if settings.model.context > longest:
         raise HropeError(f"graft={graft.source} reads {longest} tokens of text at most. Lower model.context.")
     model: dict[str, Any] = settings.model.model_dump() | {
         "graft": graft.model_dump() | {"source": source, "revision": revision, "shape": shape, "start_token": start},
@@ -143,8 +152,10 @@ def with_base(settings: TrainSettings, pin: bool = True) -> TrainSettings:
 
 
 def _file(source: str, name: str, revision: str | None) -> Path:
-    if Path(source).is_absolute():
-        if not (file := Path(source, name)).is_file():
+    """Return one of a base model's files, from its folder or downloaded from the Hub."""
+    file = Path(source, name)
+    if file.is_absolute():
+        if not file.is_file():
             raise HropeError(f"graft={source} has no {name}. Name a folder that `save_pretrained` wrote, or a Hub id.")
         return file
     from huggingface_hub import hf_hub_download
@@ -154,7 +165,7 @@ def _file(source: str, name: str, revision: str | None) -> Path:
 
 
 def _tokenizer_file(source: str, revision: str | None) -> Path:
-    """The base model's tokenizer.json, with the configs that name its special tokens beside it."""
+    """Return the base model's tokenizer.json, with the configs that name its special tokens beside it."""
     file = _file(source, "tokenizer.json", revision)
     if not Path(source).is_absolute():
         with _explained(f"the tokenizer of {source}"):
@@ -163,15 +174,18 @@ def _tokenizer_file(source: str, revision: str | None) -> Path:
 
 
 def _read_shape(file: Path, name: str) -> BaseShape:
+    """Read a config.json, and refuse a model that cannot be grafted onto."""
     try:
         config = dict(json.loads(file.read_bytes()))
     except (ValueError, TypeError) as error:
         raise HropeError(f"{file} is no model's config ({error}). Restore it.") from error
-    family, choices = config.get("model_type"), f"Choices: a model of the type {', '.join(GRAFT_FAMILIES)}."
+    family = config.get("model_type")
     if family not in GRAFT_FAMILIES:
         rotary = any("rope" in key or "rotary" in key for key in config)
         reason = "a family that is not supported" if rotary else "whose config shows no rotary positions"
-        raise HropeError(f"graft={name} is of the type {family}, {reason}. {choices}")
+        raise HropeError(
+            f"graft={name} is of the type {family}, {reason}. Choices: a model of the type {', '.join(GRAFT_FAMILIES)}."
+        )
     if config.get("use_sliding_window"):
         raise HropeError(f"graft={name} attends in a sliding window, which a graft would not keep. Name another.")
     try:

@@ -189,30 +189,36 @@ class ScoreFactors:
         logits = self.layers[layer].masked_block(skipped + queries.start, skipped + queries.stop)
         return logits.log_softmax(dim=-1)[0, :, :, skipped:]
 
-    def parts(self, queries: range | None = None) -> dict[str, Tensor]:
-        """Return each part of the logits [layers, heads, queries, keys]. A layer without that part has zeros."""
+    def parts(self, query: int | None = None) -> dict[str, Tensor]:
+        """Return each part of the logits [layers, heads, queries, keys], for one query or for all.
+
+        A layer without some part has zeros there.
+        """
         skipped = self.start_length
-        rows = slice(skipped, None) if queries is None else slice(skipped + queries.start, skipped + queries.stop)
-        layers = [_parts(logits, owners, rows) for logits, owners in zip(self.layers, self.owners, strict=True)]
-        zeros = torch.zeros_like(next(iter(layers[0].values())))
-        names = dict.fromkeys(name for parts in layers for name in parts)
-        return {name: torch.cat([parts.get(name, zeros) for parts in layers])[..., skipped:] for name in names}
+        rows = slice(skipped, None) if query is None else slice(skipped + query, skipped + query + 1)
+        parts = {}
+        for layer, logits in enumerate(self.layers):
+            for name, part in _split(logits, self.owners[layer], rows):
+                if name not in parts:
+                    parts[name] = part.new_zeros(len(self.layers), *part.shape[1:])
+                parts[name][layer] += part[0]
+        return {name: part[..., skipped:] for name, part in parts.items()}
 
 
-def _parts(logits: Logits, owners: list[str] | None, rows: slice) -> dict[str, Tensor]:
-    """Split one layer's logits for the queries in `rows`."""
+def _split(logits: Logits, owners: list[str] | None, rows: slice) -> Iterator[tuple[str, Tensor]]:
+    """Yield named terms [1, heads, queries, keys] that add up to one layer's logits for the queries in `rows`."""
     if not owners:
         assert logits.unrotated
         queries, keys = logits.unrotated
         content = queries[:, :, rows] @ keys.mT / math.sqrt(keys.shape[-1])
-        return {"content": content, "position": logits.block(rows) - content}
+        yield "content", content
+        yield "position", logits.block(rows) - content
+        return
     if not logits.is_rotated:
         owners = [UNROTATED] * len(owners)
     queries = logits.queries[:, :, rows]
-    axes = list(dict.fromkeys(owners))
-    apart = [queries * queries.new_tensor([owner == axis for owner in owners]) for axis in axes]
-    products = torch.cat(apart, dim=2) @ logits.keys.mT  # one product, since reading the keys is most of the work
-    parts = dict(zip(axes, products.chunk(len(axes), dim=2), strict=True))
-    if logits.bias is not None:
-        parts["token"] = parts.get("token", torch.zeros_like(parts[axes[0]])) + logits.bias[:, :, rows]
-    return parts
+    for axis in dict.fromkeys(owners):
+        is_owned = queries.new_tensor([owner == axis for owner in owners])
+        yield axis, (queries * is_owned) @ logits.keys.mT
+    if logits.bias is not None:  # logits split by axis only where the token's position alone decides the bias
+        yield "token", logits.bias[:, :, rows].expand(-1, queries.shape[1], -1, -1).to(queries)

@@ -13,11 +13,10 @@ from data_modules.settings import TOKEN_COLUMN
 from hrope.config import ModelSettings
 from hrope.core.errors import HropeError
 from hrope.core.seeds import derive_seed
-from hrope.encodings.interface import UNROTATED, Encoding
+from hrope.encodings.interface import UNROTATED, Encoding, Rotation
 from hrope.model.attention import Logits, Observer, causal_attention
 from hrope.model.base_models import blank_language_model, import_transformers, load_language_model, pinned_options
 from hrope.model.transformer import Transformer
-from hrope.positions.rotary import Rotation
 
 
 def _attention(

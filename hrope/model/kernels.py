@@ -87,7 +87,3 @@ class Linear(nn.Linear):
         if _suits_onednn(x) and (self.training or not torch.is_grad_enabled()):
             return _Product.apply(x, self.weight)
         return super().forward(x)
-
-
-def squared_relu(x: Tensor, _training: bool) -> Tensor:
-    return functional.relu(x).square()

@@ -21,8 +21,8 @@ from data_modules.store.stream import TokenStream
 from hrope.config import Description, EvaluationDefaults
 from hrope.core.errors import HropeError
 from hrope.core.seeds import digest
+from hrope.encodings.build import Traits
 from hrope.encodings.interface import UNROTATED
-from hrope.encodings.traits import Traits
 from hrope.model.attention import Logits, fused_attention, mask_later_keys
 from hrope.model.base_models import GRAFT_FAMILIES, folder_content, import_transformers, load, load_language_model
 from hrope.model.capture import Continuation, KVCache, ScoreFactors

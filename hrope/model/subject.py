@@ -15,9 +15,9 @@ from data_modules.store.stream import TokenStream
 from data_modules.windows import document_windows
 from hrope.config import Description, EvaluationDefaults
 from hrope.core.errors import HropeError
-from hrope.encodings.traits import Traits
+from hrope.encodings.build import Traits
 from hrope.model.capture import Continuation, KVCache, ScoreFactors
-from hrope.positions.edits import edit_boundary
+from hrope.model.edits import edit_boundary
 
 
 class Subject(Protocol):

@@ -130,7 +130,7 @@ def test_any_damage_to_a_binary_format(name, at, patch):
 
 def bomb(start, filler, compress=gzip.compress):
     """Four gigabytes, as compressed pieces one after the other."""
-    return compress(start) + compress(filler * (10**7 // len(filler))) * 400
+    return compress(start) + compress(filler * (10**6 // len(filler))) * 4000
 
 
 def repeated_text():

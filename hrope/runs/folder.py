@@ -213,6 +213,7 @@ class RunFolder:
     def read_checkpoint(self, identity: str | None = None) -> dict[str, Any]:
         """Return the content of resume.pt, once the file has proved to be whole and of the run `identity`.
 
+        It is a Lightning checkpoint, with the further keys that `Recorder._save` lists.
         The result is empty if there is no such file. The tensors are mapped, so the ranks of a job share one copy.
         """
         import torch
@@ -227,6 +228,15 @@ class RunFolder:
             state = torch.load(path, "cpu", weights_only=True, mmap=True)
             if identity and state["identity"] != identity:
                 raise ValueError("it belongs to another run")
+            if "state_dict" not in state:  # the resume.pt of format 1 was no Lightning checkpoint
+                state |= {
+                    "pytorch-lightning_version": "2.6.0",  # the release whose layout these keys follow
+                    "state_dict": {f"model.{name}": weight for name, weight in state["model"].items()},
+                    "optimizer_states": [state["optimizer"]],
+                    "lr_schedulers": [{"last_epoch": state["step"]}],
+                    "callbacks": {},
+                    "totals": state["totals"][[0, 1, 2, 2]],  # every step had a gradient norm
+                }
         except pickle.UnpicklingError as error:
             raise HropeError(
                 f"The checkpoint {path} holds objects other than tensors and plain values, which are not safe to load. "

@@ -76,7 +76,7 @@ def list_runs(places: Sequence[str], verify: bool = False) -> list[Listed]:
     for key in varying([table for _, table in tables]):
         givers = [name for name, starts in _GIVEN_BY.items() if key.startswith(starts)]
         for peers in partition(tables, lambda pair: tuple(pair[0].names[name] for name in givers)):  # noqa: B023
-            if varying([{key: table.get(key)} for _, table in peers]):
+            if key in varying([table for _, table in peers]):
                 for run, table in peers:
                     run.differences[key] = table.get(key)
     return runs

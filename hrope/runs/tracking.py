@@ -39,9 +39,10 @@ def under_agent() -> bool:
 def wandb_description(manifest: Manifest, folder: Path, job_type: str = "train") -> dict[str, Any]:
     """Return the name, group, tags and config under which wandb shows a run. A group holds the seeds of one model."""
     settings = manifest.config
-    config = settings.model_dump(mode="json") | manifest.model_dump(include={*Inputs.model_fields, "parameters"})
+    tables = settings.model_dump(mode="json")
+    config = tables | manifest.model_dump(include={*Inputs.model_fields, "parameters"})
     if under_agent():  # the agent replaces the tables `model` and `corpus` by the names that it chose
-        config["settings"] = settings.model_dump(mode="json")
+        config["settings"] = tables
     words = "-".join(filter(None, (readable_name(settings), settings.variant)))
     key = identity(settings, manifest, without=["seed"])  # tells apart the groups that have the same words
     return {

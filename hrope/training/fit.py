@@ -119,16 +119,9 @@ class Training:
 
     def __init__(self, job: Job, hardware: Hardware, probe: Probe | None) -> None:
         settings = job.settings
+
+        # What an earlier start of this job has left.
         state = job.files.read_checkpoint(job.identity)
-        if state and "state_dict" not in state:  # the resume.pt of format 1 was no Lightning checkpoint
-            state |= {
-                "totals": state["totals"][[0, 1, 2, 2]],  # every step had a gradient norm
-                "pytorch-lightning_version": pl.__version__,
-                "state_dict": {f"model.{name}": weight for name, weight in state["model"].items()},
-                "optimizer_states": [state["optimizer"]],
-                "lr_schedulers": [{"last_epoch": state["step"]}],
-                "callbacks": {},
-            }
         earlier = job.earlier_manifest()
         if state and earlier:  # a resumed run keeps its precision on any device
             hardware = replace(hardware, precision=earlier.precision)
@@ -150,7 +143,7 @@ class Training:
             if state.get("finished") or saved.step == settings.steps:
                 self.final_weights = saved
 
-        # What records the run.
+        # The manifest, and what records the run.
         self.manifest = Manifest(
             **job.inputs.model_dump(),
             identity=job.identity,
@@ -178,11 +171,8 @@ class Training:
                 raise HropeError(
                     "logger=tensorboard needs TensorBoard. Install hrope with its `tensorboard` extra."
                 ) from None
-        self.trainer = self._build_trainer(state)
 
-    def _build_trainer(self, state: dict[str, Any]) -> pl.Trainer:
-        settings = self.job.settings
-        hardware = self.hardware
+        # The Trainer, with the user's callbacks in front of the Recorder.
         options = hardware.options
         accumulation = self.data.plan.accumulation
         callbacks = instantiate(options.callbacks)
@@ -190,7 +180,7 @@ class Training:
             if not isinstance(callback, pl.Callback):
                 raise HropeError(f"{entry['_target_']} in trainer.callbacks is no pytorch_lightning.Callback.")
             if isinstance(callback, ModelCheckpoint) and callback.dirpath is None:
-                callback.dirpath = str(self.job.folder.resolve() / "checkpoints")
+                callback.dirpath = str(job.folder.resolve() / "checkpoints")
         plugins = [hardware.environment, _CheckpointIO(state, accumulation)]
         if hardware.precision != "32-true":  # by its name alone, 16-mixed would silently become bf16 on a CPU
             plugins.append(MixedPrecision(hardware.precision, hardware.accelerator))  # type: ignore[arg-type]
@@ -199,7 +189,7 @@ class Training:
         passed_on = {"enable_model_summary": False, "num_sanity_val_steps": 0} | instantiate(options.model_extra)
         _quiet_lightning()
         try:
-            trainer = pl.Trainer(
+            self.trainer = pl.Trainer(
                 accelerator=hardware.accelerator,
                 devices=options.devices if isinstance(options.devices, list) else options.device_count,
                 num_nodes=options.num_nodes,
@@ -215,15 +205,14 @@ class Training:
                 logger=False,  # `run` opens the loggers
                 enable_autolog_hparams=False,
                 enable_progress_bar=any(isinstance(callback, ProgressBar) for callback in callbacks),
-                default_root_dir=self.job.folder,
+                default_root_dir=job.folder,
                 **passed_on,
             )
         except (MisconfigurationException, TypeError, ValueError) as error:
             raise HropeError(f"Lightning rejects the trainer.* settings: {error}") from error
         # Lightning's SIGTERM handler leaves without saving, and under DDP starts a broadcast that no other rank joins.
         # No public option turns that handler off, and no hook runs soon enough to replace it.
-        trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
-        return trainer
+        self.trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
 
     def run(self) -> Outcome:
         """Train from the checkpoint in the job's folder, or from the start."""

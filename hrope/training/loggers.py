@@ -55,7 +55,6 @@ class MetricsFile(Logger):
     version = 0
 
     def __init__(self, path: Path | None, rows: list[MetricsRow]) -> None:
-        super().__init__()
         self.path = path
         self.rows = rows  # in the order of their steps
         self._columns = dict.fromkeys(_COLUMNS)

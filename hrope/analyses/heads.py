@@ -115,7 +115,7 @@ class Heads(AnalysisOfWells):
             for quantity, value in (("depth_within", curve[:DEPTH_RANGE].mean()), ("u_min", lowest)):
                 flags = (EXPLORATORY, TOO_FEW_DOCUMENTS(self.well.min_documents)) if np.isnan(value) else (EXPLORATORY,)
                 yield row(quantity, Estimate(value, n_documents=int(present.any(axis=1).sum())), flags=flags)
-            estimate = Estimate(merge, n_documents=np.count_nonzero(data["merges"]))
+            estimate = Estimate(merge, n_documents=int(np.count_nonzero(data["merges"])))
             yield from mark_without_axis([row("merge", estimate, flags=(EXPLORATORY,))], self.axis)
 
     def figures(self, findings: Findings) -> Iterator[ReportFigure]:

@@ -58,34 +58,9 @@ def summing_device(device: str) -> str:
 
 
 @lru_cache(maxsize=1)
-def _pairs(context: int, device: str) -> tuple[Tensor, Tensor]:
-    """Each query with each earlier key. A shorter window's pairs are the first ones of these."""
-    queries, keys = torch.tril_indices(context, context, -1, dtype=torch.int32).to(device)
-    return queries, keys
-
-
-class PairCells:
-    """The cell of each pair of tokens in a window: its token distance by its displacement."""
-
-    def __init__(self, labels: Tensor, context: int, displacements: int, device: str) -> None:
-        self.device, self.shape, length = summing_device(device), (context, displacements + 2), len(labels)
-        queries, keys = (index[: length * (length - 1) // 2] for index in _pairs(context, self.device))
-        labels, other = labels.to(self.device, torch.int32), displacements + 1
-        cells = labels.index_select(0, queries) - labels.index_select(0, keys)
-        self._cells = (
-            cells.masked_fill_(cells < 0, other).clamp_(max=other).add_(queries - keys, alpha=other + 1).long()
-        )
-        self._places = keys.add(queries, alpha=length)
-
-    def pairs_of(self, matrices: Tensor) -> Tensor:
-        """[rows, time, time] -> [rows, pairs]"""
-        return matrices.to(self.device).flatten(1).index_select(1, self._places)
-
-    def add_up(self, values: Tensor) -> Tensor:
-        """[rows, pairs] -> [rows, distance, displacement]"""
-        values, (rows, _) = values.double(), values.shape
-        sums = values.new_zeros(rows, self.shape[0] * self.shape[1])
-        return sums.scatter_add_(1, self._cells.expand(rows, -1), values).view(rows, *self.shape)
+def _pairs(context: int, device: str) -> Tensor:
+    """Each query with each earlier key, as [2, pairs]. A shorter window's pairs are the first ones of these."""
+    return torch.tril_indices(context, context, -1, dtype=torch.int32).to(device)
 
 
 class WellCells(WindowMeasurement):
@@ -105,10 +80,21 @@ class WellCells(WindowMeasurement):
 
     def add_up(self, log_attention: Tensor, labels: Tensor, context: int) -> np.ndarray:
         """Return one window's sums and counts, as [2, context, displacements + 2]."""
-        cells = PairCells(labels, context, self.displacements, str(log_attention.device))
-        log_attention = cells.pairs_of(log_attention[None])
-        visible = ~is_hidden(log_attention)
-        return cells.add_up(torch.cat((log_attention.where(visible, 0), visible))).cpu().numpy()
+        device = summing_device(str(log_attention.device))
+        length = len(labels)
+        queries, keys = _pairs(context, device)[:, : length * (length - 1) // 2]
+        values = log_attention.to(device).flatten().index_select(0, keys.add(queries, alpha=length))
+        visible = ~is_hidden(values)
+        summands = torch.stack((values.where(visible, 0), visible)).double()
+
+        # The last column gathers the negative displacements, and those that are too large. In-place steps are faster.
+        last = self.displacements + 1
+        labels = labels.to(device, torch.int32)
+        column = labels.index_select(0, queries) - labels.index_select(0, keys)
+        column.masked_fill_(column < 0, last).clamp_(max=last)
+        cell = column.add_(queries - keys, alpha=last + 1).long()
+        totals = summands.new_zeros(2, context * (last + 1)).scatter_add_(1, cell.expand(2, -1), summands)
+        return totals.view(2, context, -1).cpu().numpy()
 
 
 def within_products(log_attention: Tensor, labellings: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:

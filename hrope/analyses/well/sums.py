@@ -1,4 +1,3 @@
 # FORWARD
-from hrope.analyses.well.fits import PairCells as PairCells
 from hrope.analyses.well.fits import WellCells as WellCells
 from hrope.analyses.well.fits import within_products as within_products

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data_modules.tasks.example import as_arrays
-from data_modules.tasks.examples import SIZES
+from data_modules.tasks.examples import SIZES, as_arrays
 from hrope.analyses.common import control_flags
 from hrope.evaluation.analysis import Analysis, Findings
 from hrope.evaluation.groups import Group
@@ -22,7 +21,7 @@ from hrope.evaluation.study import Study
 from hrope.evaluation.tables import Cell, Table, tabulate
 from hrope.evaluation.verdicts import Question
 from hrope.model.subject import Subject
-from hrope.runs.task_run import TaskRun
+from hrope.runs.run import TaskRun
 from hrope.stats.intervals import Term, as_share
 
 _TOKENS_AT_ONCE = 4096

@@ -38,8 +38,8 @@ def private_folders(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def unpinned_sources(monkeypatch):
     """A test may call a command in this process, which then keeps to the user's files as it first read them."""
-    monkeypatch.setattr("hrope.core.user_code._importer.is_pinning", False)
-    monkeypatch.setattr("hrope.core.user_code._importer.served", {})
+    monkeypatch.setattr("hrope.core.plugins._importer.is_pinning", False)
+    monkeypatch.setattr("hrope.core.plugins._importer.served", {})
 
 
 @pytest.fixture(scope="session")

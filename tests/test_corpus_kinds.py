@@ -223,8 +223,9 @@ RUSSIAN = "Мельница стояла у плотины.\n\nОна молол
         (RUSSIAN * 200 + "Мельница".encode("cp1251"), {}, 1001),
         ("A café.\nA caf".encode() + b"\xc3.", {}, 2),
         ("磨坊在河边。\n它后来烧毁了。".encode()[:-5] + b".", {}, 2),
+        ("磨坊在河边。它后来烧毁了。".encode()[:-5] + b".", {}, 1),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_damaged_utf8_is_refused_at_its_line(tmp_path, content, settings, line):
     with pytest.raises(HropeError, match=f"a.txt, line {line}: not valid utf-8"):

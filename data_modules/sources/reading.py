@@ -148,7 +148,8 @@ def _choose_encoding(file: File, reading: Reading) -> str:
     if head.isascii() and not encoding.startswith("utf"):  # ASCII, which a form feed makes chardet doubt
         encoding = reading.encoding or "utf-8"
     elif found["encoding"] not in _CERTAIN:
-        encoding = "utf-8" if _is_damaged_utf8(head) else reading.encoding or encoding
+        is_damaged = _is_damaged_utf8(head, margin=5 if reading.encoding else 1)
+        encoding = "utf-8" if is_damaged else reading.encoding or encoding
     is_guess = not reading.encoding and encoding not in _CERTAIN and found["mime_type"] == "text/plain"
     if is_guess and not reading.notes.counts[f"files read as {encoding}"]:
         reading.notes.warn(
@@ -159,13 +160,17 @@ def _choose_encoding(file: File, reading: Reading) -> str:
     return encoding
 
 
-def _is_damaged_utf8(data: bytes) -> bool:
-    """Whether at least half of the words beyond ASCII are valid UTF-8, as they are only by rare chance in a code page.
+def _is_damaged_utf8(data: bytes, margin: int) -> bool:
+    """Whether valid UTF-8 outnumbers the damage by `margin`, in characters beyond ASCII or in the lines with any.
 
     Such a file must be refused at its damaged line. A code page would garble the whole file for one bad byte.
     """
-    is_valid = ["\ufffd" not in word.decode(errors="replace") for word in data.split() if not word.isascii()]
-    return 2 * sum(is_valid) >= max(len(is_valid), 1)
+    lines = [line.decode(errors="replace") for line in data.splitlines() if not line.isascii()]
+    damage = [line.count("\ufffd") for line in lines]
+    beyond_ascii = sum(len(line) - len(line.encode("ascii", "ignore")) for line in lines)
+    by_characters = beyond_ascii - sum(damage) >= margin * sum(damage)
+    by_lines = damage.count(0) >= margin * sum(map(bool, damage))
+    return bool(lines) and (by_characters or by_lines)
 
 
 # Archives

@@ -1,1 +1,1 @@
-"""The engine that every analysis runs on. `engine.evaluate` has the steps in their order."""
+"""The engine that every analysis runs on. `engine.py` has the steps in order, and `verdicts.verdict` the verdict."""

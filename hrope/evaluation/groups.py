@@ -268,16 +268,13 @@ def _settings_of(subject: Subject) -> dict[str, Any]:
     table = {"model.scheme": "rotary"} | own.untuned
     table |= flatten(subject.corpus.info.settings.model_dump(mode="json", include=_CORPUS_KEYS), "corpus.")
     table["trainer.precision"] = table.pop("precision", None)
-    return (
-        table
-        | own.presets
-        | {
-            "encoding": table.get("model.encoding.class") or table["model.scheme"],
-            "model.name": own.role,
-            _TITLE: own.model,
-            _TEXT: (own.training_fingerprint, text_of(subject)),
-        }
-    )
+    table |= own.presets
+    return table | {
+        "encoding": table.get("model.encoding.class") or table["model.scheme"],
+        "model.name": own.role,
+        _TITLE: own.model,
+        _TEXT: (own.training_fingerprint, text_of(subject)),
+    }
 
 
 def _compared_keys(names: tuple[str, ...], tables: list[dict[str, Any]]) -> list[str]:

@@ -18,17 +18,16 @@ COLUMNS = (
     "n_documents", "n_seeds", "status", "control", "axis", "layer", "interval", "boot_low", "boot_high",
     "split", "note", "variant", "baseline", "unit", "question", "verdict", "p_value", "p_holm",
 )  # fmt: skip
-_NUMBER_TYPES = dict.fromkeys(("step", "n_documents", "n_seeds", "layer"), "Int64")
-_NUMBER_TYPES |= dict.fromkeys(
-    ("x", "value", "ci_low", "ci_high", "boot_low", "boot_high", "p_value", "p_holm"), "float64"
-)
+_INTEGERS = "step", "n_documents", "n_seeds", "layer"
+_FLOATS = "x", "value", "ci_low", "ci_high", "boot_low", "boot_high", "p_value", "p_holm"
 
 
 def as_frame(records: Iterable[dict[str, object]]) -> pd.DataFrame:
     """A table with the `COLUMNS` of results.csv, blank where a record lacks one, and then the records' other keys."""
-    blank = {column: math.nan if column in _NUMBER_TYPES else "" for column in COLUMNS}
+    types = dict.fromkeys(_INTEGERS, "Int64") | dict.fromkeys(_FLOATS, "float64")
+    blank = {column: math.nan if column in types else "" for column in COLUMNS}
     filled = [blank | record for record in records]
-    return pd.DataFrame(filled, columns=None if filled else COLUMNS).astype(_NUMBER_TYPES)
+    return pd.DataFrame(filled, columns=None if filled else COLUMNS).astype(types)
 
 
 @dataclass(frozen=True)

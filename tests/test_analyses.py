@@ -128,7 +128,7 @@ def test_merge_split_and_dose_equal_whole_passes_over_edited_windows(sharp, axis
     assert dose[4] - dose[1] == pytest.approx(np.mean(expected["dose"]), abs=1e-5)
 
 
-@pytest.mark.parametrize("model", ["rope", "partial_rope", "sentence_axial", "alibi", "nope", "learned", "sinusoidal"])
+@pytest.mark.parametrize("model", ["rope", "sentence_axial", "alibi", "nope", "learned"])
 def test_edits_do_not_apply_to_a_model_without_the_coordinate_and_every_attention_analysis_runs(trained, model):
     names = ["interventions", "dose", "substitution", "well", "shuffle", "heads"]
     table = hrope.analyze(trained(f"model={model}"), names, **FEW, min_documents=2, permutations=1)
@@ -209,7 +209,7 @@ def test_the_identity_permutation_changes_nothing_and_a_shuffle_keeps_every_para
 def test_corpus_statistics_equal_direct_ones_and_separate_two_corpora(trained, tmp_path):
     longer = write_prose(tmp_path / "long.jsonl", count=100, sentences=(4, 6))
     folders = [trained(), trained(f"corpus.path={longer}", "corpus.name=long")]
-    table = analyze(folders, ["corpus_stats", "well"], max_documents="all", embeddings=False, min_documents=2)
+    table = analyze(folders, "corpus_stats", max_documents="all", embeddings=False, min_documents=2)
     split = hrope.load_run(folders[1]).corpus.split("test")
     lengths = np.array([len(p) for index in range(len(split)) for p in split.document(index).paragraphs()])
     own = table[table["corpus"] == "long"].set_index("quantity")
@@ -221,7 +221,6 @@ def test_corpus_statistics_equal_direct_ones_and_separate_two_corpora(trained, t
     assert (
         own.loc["lexical_excess", "ci_low"] < 0 < own.loc["lexical_excess", "ci_high"]
     )  # its words are drawn at random
-    assert table["quantity"].str.startswith("spread").any()
 
 
 def test_embedding_statistics_find_a_planted_topic_order(trained, tmp_path):

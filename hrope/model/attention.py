@@ -62,8 +62,9 @@ class Logits(NamedTuple):
         """Return the masked logits of the queries from `start` to `stop`, for the keys that the last query sees."""
         cached = self.keys.shape[2] - self.queries.shape[2]
         logits = self.block(slice(start, stop), cached + stop)
-        square = logits[..., cached + start :]  # no earlier key needs the mask
-        square.masked_fill_(_later_keys(square), -math.inf)
+        if logits.shape[2] > 1:  # a single query, as in decoding, sees all these keys
+            square = logits[..., cached + start :]  # no earlier key needs the mask
+            square.masked_fill_(_later_keys(square), -math.inf)
         return logits
 
 
@@ -138,7 +139,7 @@ def causal_attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor
 
     # In a short window the CPU's kernel would skip no masked key, so the queries go a block at a time. The reference
     # is faster than that kernel in bfloat16, and where the kernel would pad the values or lacks the bias's gradient.
-    bias = mask_later_keys(values.new_zeros(time, time)) if bias is None else bias.to(values.dtype)
+    bias = values.new_full((time, time), -math.inf).triu(1) if bias is None else bias.to(values.dtype)
     is_plain = is_half or bias.requires_grad or keys.shape[-1] != values.shape[-1]
     size = 2 * CPU_QUERY_BLOCK if is_half else CPU_QUERY_BLOCK
     parts = []

@@ -217,8 +217,9 @@ def _split(logits: Logits, owners: list[str] | None, rows: slice) -> Iterator[tu
     if not logits.is_rotated:
         owners = [UNROTATED] * len(owners)
     queries = logits.queries[:, :, rows]
-    for axis in dict.fromkeys(owners):
-        is_owned = queries.new_tensor([owner == axis for owner in owners])
-        yield axis, (queries * is_owned) @ logits.keys.mT
+    axes = dict.fromkeys(owners)
+    apart = [queries * queries.new_tensor([owner == axis for owner in owners]) for axis in axes]
+    products = torch.cat(apart, dim=2) @ logits.keys.mT  # one product, since reading the keys is most of the work
+    yield from zip(axes, products.chunk(len(axes), dim=2), strict=True)
     if logits.bias is not None:  # logits split by axis only where the token's position alone decides the bias
         yield "token", logits.bias[:, :, rows].expand(-1, queries.shape[1], -1, -1).to(queries)

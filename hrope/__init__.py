@@ -7,15 +7,14 @@ if TYPE_CHECKING:
     from data_modules.datamodule import CorpusDataModule
     from data_modules.heldout import Window
     from hrope.api import analyze, build, figures, train
+    from hrope.audit import check_encoding
     from hrope.core.errors import HropeError
-    from hrope.encodings.audit import check_encoding
     from hrope.encodings.interface import Encoding
-    from hrope.positions.labels import LabelRequest
-    from hrope.positions.rotary import HierarchicalRotary
-    from hrope.pretrained.model import load_pretrained
+    from hrope.encodings.rotary import HierarchicalRotary
+    from hrope.model.labels import LabelRequest
+    from hrope.model.pretrained import load_pretrained
     from hrope.report.attention import plot_attention
-    from hrope.runs.discovery import load_run
-    from hrope.runs.run import Run
+    from hrope.runs.run import Run, load_run
     from hrope.training.module import LanguageModel
 
 __all__ = [
@@ -40,18 +39,18 @@ __all__ = [
 _HOMES = {
     "CorpusDataModule": "data_modules.datamodule",
     "Encoding": "hrope.encodings.interface",
-    "HierarchicalRotary": "hrope.positions.rotary",
+    "HierarchicalRotary": "hrope.encodings.rotary",
     "HropeError": "hrope.core.errors",
-    "LabelRequest": "hrope.positions.labels",
+    "LabelRequest": "hrope.model.labels",
     "LanguageModel": "hrope.training.module",
     "Run": "hrope.runs.run",
     "Window": "data_modules.heldout",
     "analyze": "hrope.api",
     "build": "hrope.api",
-    "check_encoding": "hrope.encodings.audit",
+    "check_encoding": "hrope.audit",
     "figures": "hrope.api",
-    "load_pretrained": "hrope.pretrained.model",
-    "load_run": "hrope.runs.discovery",
+    "load_pretrained": "hrope.model.pretrained",
+    "load_run": "hrope.runs.run",
     "plot_attention": "hrope.report.attention",
     "train": "hrope.api",
 }

@@ -23,9 +23,8 @@ from hrope.core.errors import HropeError
 from hrope.core.settings import parse_settings
 from hrope.evaluation.engine import Results, evaluate
 from hrope.report.attention import shown_in_notebooks
-from hrope.report.figures import draw
-from hrope.runs.discovery import load_run
-from hrope.runs.run import Run
+from hrope.report.sections import draw
+from hrope.runs.run import Run, load_run
 
 if TYPE_CHECKING:
     from data_modules.datamodule import CorpusDataModule
@@ -134,7 +133,7 @@ def build(*overrides: str) -> "tuple[LanguageModel, CorpusDataModule]":
     >>> module.plan.steps, len(data.train_dataloader())
     (20, 20)
     """
-    from hrope.training.parts import build_parts
+    from hrope.training.fit import build_parts
     from hrope.training.plan import plan_job
 
     typed = parse_arguments(overrides).overrides

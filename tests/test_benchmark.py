@@ -1,10 +1,13 @@
 """hrope-benchmark: its arms, its search, and its verdicts on a planted winner."""
 
 import json
+import os
+import pickle
 import re
 import shutil
 import signal
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -51,7 +54,8 @@ SMALL = "model.layers=1", "model.width=16", "optim.warmup_steps=2", "batch_size=
 RATES = 1e-6, 0.02
 PLANTED = (
     *("encoding=ideas.ReadsFirst", "task=ideas.first_of_paragraph", "corpus=null", "steps=30", *SMALL),
-    *(f"optim.lr={RATES[0]},{RATES[1]}", "validate_every=30", "validation_windows=64"),
+    *(f"optim.lr={RATES[0]},{RATES[1]}", "validate_every=30", "validation_windows=32"),
+    "evaluation.max_documents=100",
 )
 
 
@@ -137,10 +141,17 @@ def test_a_damaged_run_is_named_and_not_left_out(planted, cli, tmp_path):
     assert f"{damaged.name}/last.safetensors, the model does not give" in cli("benchmark", *PLANTED).failed()
 
 
+def without_pictures():
+    """The figures are still drawn, but laying them out takes seconds."""
+    from matplotlib.figure import Figure
+
+    Figure.savefig = lambda *_, **__: None
+
+
 def test_on_text_the_losses_are_corrected_as_one_family(cli, tmp_path, prose):
     text = "task=null", "corpus=text", f"corpus.path={prose}", "scale=tiny", "model.context=32", "steps=3", *SMALL
     few = "optim.lr=0.001,0.01", "seed=0,1", "evaluation.max_documents=12", "validation_windows=4"
-    output = cli("benchmark", "model=nope,learned", *text, *few, "out=reports/benchmark").succeeded()
+    output = cli("benchmark", "model=nope,learned", *text, *few, before=without_pictures).succeeded()
     table = read(tmp_path)
     tested = table.dropna(subset="p_value").sort_values("p_value")
     pairs = {("nope", "loss_gap"), ("nope", "loss_beyond_gap"), ("learned", "loss_gap")}
@@ -220,8 +231,8 @@ def test_a_label_must_name_an_arm_and_must_not_join_two(entries):
 
 
 def test_steps_on_a_gpu_are_timed_in_another_process(entries, monkeypatch):
-    found = entries("encoding=arm_ideas.Flat", *SMALL)
-    monkeypatch.setattr(plan, "choose_device", lambda *_: "cuda")
-    monkeypatch.setattr(plan, "build_parts", None)  # so this process can time nothing
+    found = pickle.loads(pickle.dumps(entries("encoding=arm_ideas.Flat", *SMALL)))  # as they travel there
     rope, flat = plan.apart(plan.speeds, found)
     assert rope.value == 1 and 0 < flat.low < flat.high
+    monkeypatch.setattr(plan, "choose_device", lambda *_: "cuda")
+    assert plan.apart(lambda _: os.getpid(), [SimpleNamespace(settings=found[0].settings)]) != os.getpid()

@@ -6,11 +6,11 @@ import json
 import os
 import re
 import shutil
-import site
 import subprocess
 import sys
 import venv
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -24,7 +24,7 @@ from helpers import ROOT, analyze, as_text, made_up_documents, values
 from hrope import config
 from hrope.analyses import NAMES, analysis_class
 from hrope.core.settings import Settings
-from hrope.pretrained.model import Pretrained
+from hrope.model.pretrained import Pretrained
 from hrope.training.options import TrainerOptions
 
 
@@ -138,7 +138,9 @@ def test_the_installed_wheel_studies_a_fourth_axis_in_an_empty_folder(tmp_path):
         "--no-index",
         wheel,
     )
-    (next(tmp_path.glob("env/lib/*/site-packages")) / "dependencies.pth").write_text("\n".join(site.getsitepackages()))
+    (next(tmp_path.glob("env/lib/*/site-packages")) / "dependencies.pth").write_text(
+        str(Path(torch.__file__).parents[1])
+    )
     work = tmp_path / "work"
     (work / "pages").mkdir(parents=True)
     for number, document in enumerate(made_up_documents(100)):

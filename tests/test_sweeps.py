@@ -196,7 +196,7 @@ def test_the_command_line_beats_a_study_and_the_scale_beats_the_main_file(cli, t
 
 @pytest.mark.parametrize(("scale", "parameters"), [("paper", 51e6), ("125m", 124e6), ("1b", 1.01e9)])
 def test_the_large_scales_have_their_sizes(scale, parameters):
-    from hrope.model.cost import parameter_count
+    from hrope.training.cost import parameter_count
 
     assert parameter_count(settings_of(f"scale={scale}").model, 50_257) == pytest.approx(parameters, rel=0.01)
 
@@ -223,6 +223,28 @@ def test_a_slurm_sweep_follows_the_devices_and_prepares_its_corpora_before_it_su
     cli(*arguments, "trainer.devices=2", PATH=f"{tmp_path / 'bin'}:{os.environ['PATH']}").failed()
     submitted = (tmp_path / "submitted.txt").read_text()
     assert "--gpus-per-node=2" in submitted and "--ntasks-per-node=2" in submitted and "\ntext-" in submitted
+
+
+def test_a_slurm_sweep_waits_for_the_job_beside_a_dead_one_and_cancels_it_on_a_signal(cli, tiny, tmp_path):
+    mocks = {
+        "srun": "",
+        "sbatch": "echo Submitted batch job 7",
+        "sacct": "printf 'JobID|State|NodeList\\n7_0|FAILED|a\\n7_1|RUNNING|a\\n'",
+        "scancel": 'echo "$@" > cancelled.txt',
+    }
+    for name, script in mocks.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    arguments = "train", "-m", *tiny, "seed=0,1", "hydra/launcher=submitit_slurm"
+    sweep = cli(*arguments, before=with_brief_waits, PATH=f"{tmp_path}:{os.environ['PATH']}")
+    wait_for(lambda: "The launcher stopped" in sweep.output)
+    sweep.process.join(1)
+    assert sweep.process.is_alive()
+    os.kill(sweep.pid, signal.SIGTERM)
+    assert sweep.code == 128 + signal.SIGTERM and sorted((tmp_path / "cancelled.txt").read_text().split()) == [
+        "7_0",
+        "7_1",
+    ]
 
 
 TASKS = {"SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "2", "SLURM_JOB_NAME": "study", "SLURM_JOB_ID": "7"}

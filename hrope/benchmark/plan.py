@@ -21,10 +21,10 @@ from hrope.core.processes import Pool
 from hrope.evaluation.groups import Labels
 from hrope.evaluation.tuning import find_searches
 from hrope.stats.intervals import Estimate, across_seeds
+from hrope.training.fit import build_parts
 from hrope.training.hardware import DTYPES, choose_hardware, micro_batch_size
 from hrope.training.optimizer import build_optimizer
 from hrope.training.options import TrainerOptions
-from hrope.training.parts import build_parts
 from hrope.training.plan import Job, plan_job
 from hrope.training.sweep import Sweep
 

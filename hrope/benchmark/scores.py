@@ -27,9 +27,9 @@ from hrope.evaluation.study import Study
 from hrope.evaluation.tables import Table, TableLine, estimate, p_value, sentence
 from hrope.evaluation.tuning import tune
 from hrope.evaluation.verdicts import CORRECTED, Question
-from hrope.model.cost import parameter_count
-from hrope.runs.discovery import find_runs
-from hrope.runs.manifest import read_manifest
+from hrope.runs.folder import read_manifest
+from hrope.runs.run import find_runs
+from hrope.training.cost import parameter_count
 
 SCORES = {  # the quantities of results.csv that are judged, with their titles
     "mean_accuracy": "Accuracy on {}",

@@ -15,8 +15,8 @@ from hydra.core.override_parser.types import Quote, QuotedString
 
 from hrope.core.console import show_messages
 from hrope.core.errors import HropeError
+from hrope.core.plugins import pin_sources
 from hrope.core.processes import Interrupted, postpone_collections
-from hrope.core.user_code import pin_sources
 
 # The values of these keys are text. Hydra would reject `é`, `=`, brackets or `~` in them, and read 007 as a number.
 _TEXT_KEYS = {

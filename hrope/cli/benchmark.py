@@ -113,7 +113,8 @@ class Request:
         self.of_the_report = ["analysis=[task,loss,length]", "checkpoint=last", "tune=optim.lr", "bootstrap_draws=0"]
         self.shared = []
         of_the_corpus = []
-        for key, overrides in {key_of(key): own for key, own in sweep_axes(arguments.overrides).items()}.items():
+        axes = {key_of(key): overrides for key, overrides in sweep_axes(arguments.overrides).items()}
+        for key, overrides in axes.items():
             if key in _LISTS:
                 self.lists[key] = [override for override in overrides if override != f"{key}=null"]
             elif re.fullmatch(_OF_THE_ENCODING, key):
@@ -198,7 +199,7 @@ class Request:
             for own in combinations(self.of_the_encoding if takes_settings else {}):
                 control_name, control_choices = self._control(name, choice, own)
                 kept = [override for override in own if not override.startswith("model.axes.paragraph.rule")]
-                control = control_name and label(control_name, kept)
+                control = label(control_name, kept) if control_name else ""
                 arm = Arm(label(name, own), [choice, *own], control)
                 arms[arm.name] = arm
                 if control:

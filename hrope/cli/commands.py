@@ -113,7 +113,7 @@ def check(argv: list[str]) -> int:
 
 def audit_of(model: "ModelSettings", name: str) -> str:
     """The report on a model's encoding. A fault raises an HropeError."""
-    from hrope.encodings.audit import audit
+    from hrope.audit import audit
     from hrope.encodings.build import shape_of
 
     return str(audit(imported(model, name), shape_of(model), name))
@@ -121,7 +121,7 @@ def audit_of(model: "ModelSettings", name: str) -> str:
 
 def imported(model: "ModelSettings", name: str) -> "Maker":
     """What makes a model's encoding. An error in the user's module is reported with its line."""
-    from hrope.encodings.audit.calls import place
+    from hrope.audit.passes import place
     from hrope.encodings.build import encoding_maker
 
     try:

@@ -20,8 +20,7 @@ from hrope.core.console import print_table, printable
 from hrope.core.errors import HropeError
 from hrope.core.settings import Settings, parse_settings
 from hrope.runs.identity import in_short, readable_name
-from hrope.runs.listing import NAMED, VERIFIED_BYTES, Listed, list_runs
-from hrope.runs.storage import clean, files_below, peers_by_run
+from hrope.runs.listing import NAMED, VERIFIED_BYTES, Listed, clean, files_below, list_runs, peers_by_run
 
 log = logging.getLogger("hrope")
 
@@ -152,7 +151,7 @@ def explore(argv: list[str]) -> int:
     from hrope.core.devices import choose_device
     from hrope.explorer.server import listen, serve
     from hrope.explorer.views import Explorer
-    from hrope.runs.discovery import find_runs
+    from hrope.runs.run import find_runs
 
     with listen(settings.port) as listener, suppress(KeyboardInterrupt):
         usable, left_out = find_runs(folders or ["runs"], settings.checkpoint, settings.allow_code)
@@ -189,9 +188,8 @@ def export(argv: list[str]) -> int:
     if not find_spec("transformers"):
         raise HropeError("Exporting needs transformers. Install hrope with its `pretrained` extra.")
 
-    from hrope.export.card import limits
-    from hrope.export.folder import export
-    from hrope.runs.discovery import load_run
+    from hrope.export.folder import export, limits
+    from hrope.runs.run import load_run
 
     run = load_run(folders[0], **settings.model_dump())
     needed_modules = export(run, Path(folders[1]))

@@ -26,8 +26,8 @@ from hrope.config import TrainSettings
 from hrope.core.console import show_messages
 from hrope.core.errors import HropeError
 from hrope.core.files import write_json
+from hrope.core.plugins import Sources, pin_sources, pinned_sources
 from hrope.core.processes import STOP_SIGNALS, Interrupted, postpone_collections
-from hrope.core.user_code import Sources, pin_sources, pinned_sources
 from hrope.model.base_models import fetch_weights
 from hrope.report.folder import check_writable
 from hrope.training.options import TrainerOptions

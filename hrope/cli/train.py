@@ -90,7 +90,7 @@ def train(arguments: Arguments) -> "tuple[int, list[Outcome]]":
 
     from hrope.training.processes import train_alone
 
-    outcome = train_alone(train_job, settings)
+    outcome = train_alone(train_job, jobs[0][1])
     if outcome.status == "failed":
         raise HropeError(outcome.detail)
     if outcome.status != "skipped":
@@ -107,7 +107,7 @@ def train_job(settings: "TrainSettings") -> "Outcome":
 
 def probe(run: Any) -> dict[str, float]:
     """The well's depth, for a job's metrics. Training may not import the analyses, so it is handed this function."""
-    from hrope.analyses.well.probe import probe_well
+    from hrope.analyses.well.fits import probe_well
 
     return probe_well(run)
 
@@ -133,10 +133,11 @@ def _corpora(paths: list[Path]) -> list[Path]:
     for path in paths:
         if not path.exists():
             raise HropeError(f"corpora= takes files and folders, and there is no {path}. For ours, use corpus=a,b.")
-    is_one_corpus = any((path / name).exists() for name in (INFO_FILE, SAVED_STATE, "dataset_dict.json"))
-    if len(paths) > 1 or not path.is_dir() or is_one_corpus:
+    folder = paths[0]
+    is_one_corpus = any((folder / name).exists() for name in (INFO_FILE, SAVED_STATE, "dataset_dict.json"))
+    if len(paths) > 1 or not folder.is_dir() or is_one_corpus:
         return paths
-    inside = [entry for entry in sorted(path.glob("[!.]*")) if not CARD.fullmatch(entry.name.lower())]
+    inside = [entry for entry in sorted(folder.glob("[!.]*")) if not CARD.fullmatch(entry.name.lower())]
     if not inside:
-        raise HropeError(f"corpora={path} is empty. It needs a file or a folder for each corpus.")
+        raise HropeError(f"corpora={folder} is empty. It needs a file or a folder for each corpus.")
     return inside

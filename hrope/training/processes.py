@@ -22,8 +22,8 @@ from joblib import cpu_count
 from hrope.config import TrainSettings
 from hrope.core.console import show_messages
 from hrope.core.errors import HropeError
+from hrope.core.plugins import Sources, pin_sources, pinned_sources
 from hrope.core.processes import STOP_SIGNALS, StopRequest, Urgency, asked_threads, end_with
-from hrope.core.user_code import Sources, pin_sources, pinned_sources
 from hrope.training.options import TrainerOptions
 from hrope.training.plan import Outcome
 

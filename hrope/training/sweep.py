@@ -17,17 +17,17 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextC
 
 from data_modules.build.cache import open_store
 from data_modules.build.tokenizer import load_named
-from data_modules.tasks.example import VOCAB_SIZE
+from data_modules.tasks.examples import VOCAB_SIZE
 from hrope.config import TrainSettings
 from hrope.core.console import print_table, printable
 from hrope.core.devices import choose_device
 from hrope.core.errors import HropeError
 from hrope.core.processes import StopRequest, asked_threads
 from hrope.model.base_models import with_base
-from hrope.model.cost import flops_per_token, parameter_count, training_bytes
+from hrope.runs.folder import Inputs, read_manifest
 from hrope.runs.identity import identity
-from hrope.runs.manifest import Inputs, read_manifest
 from hrope.training import hardware
+from hrope.training.cost import flops_per_token, parameter_count, training_bytes
 from hrope.training.options import TrainerOptions
 from hrope.training.plan import Outcome
 from hrope.training.processes import POLL_SECONDS, JobProcesses, Train
@@ -54,7 +54,8 @@ class Sweep:
         waiting = list(range(len(self.jobs)))
         running: dict[int, tuple[int, JobProcesses]] = {}  # by slot, a job's number and its processes
         display = _Display(len(self.jobs), TrainerOptions.of(self.jobs[0][1]).enable_progress_bar)
-        with StopRequest() as stop, nullcontext() if display.bars.disable else display.bars:
+        bars = nullcontext() if display.bars.disable else display.bars  # disabled bars would end in an empty line
+        with StopRequest() as stop, bars:
             while running or (waiting and not stop.signal):
                 # Start the next job, if a slot is free.
                 busy = {run_keys[number] for number, _ in running.values()}

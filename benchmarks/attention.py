@@ -9,16 +9,16 @@ import torch
 
 from benchmarks.baseline import GPT2_VOCAB, neox
 from benchmarks.harness import Finding, in_turns, settings_for
-from hrope.analyses.dose import Dose
+from hrope.analyses.interventions import Dose
 from hrope.analyses.interventions import Interventions
 from hrope.analyses.well.fits import WellCells, within_products
 from hrope.config import ModelSettings
 from hrope.evaluation.attention import log_mean_attention
-from hrope.evaluation.boundaries import choose_sites
+from hrope.evaluation.attention import choose_sites
 from hrope.evaluation.measurement import PerDocument, Sample
 from hrope.model.capture import log_attention_by_layer
 from hrope.model.transformer import Transformer
-from hrope.runs.discovery import load_run
+from hrope.runs.run import load_run
 from hrope.training.job import train
 
 

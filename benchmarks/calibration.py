@@ -11,9 +11,9 @@ from joblib import Parallel, delayed
 
 from benchmarks import false_findings
 from benchmarks.harness import Finding
-from hrope.analyses.well.sums import within_products
+from hrope.analyses.well.fits import within_products
 from hrope.report.corpus import pair_counts
-from hrope.stats.curves import Cells
+from hrope.stats.well import Cells
 from hrope.stats.intervals import Estimate, Sampling, Term, difference, estimate_terms
 from hrope.stats.well import WellRules, Wells
 from hrope.stats.within import REACH, Products, WithinCurves

@@ -12,7 +12,7 @@ import torch
 from benchmarks.browser import CHROMIUM, open_page, settle
 from benchmarks.gpu_check import PAPER
 from benchmarks.harness import Finding, settings_for
-from hrope.runs.discovery import load_run
+from hrope.runs.run import load_run
 from hrope.training.job import train
 
 _ROUNDS = 7

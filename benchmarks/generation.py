@@ -6,8 +6,8 @@ from pathlib import Path
 from unittest.mock import patch
 
 from benchmarks.harness import Finding, in_turns, settings_for
-from hrope.model.decoder import Decoder
-from hrope.runs.discovery import load_run
+from hrope.model.transformer import Transformer
+from hrope.runs.run import load_run
 from hrope.training.job import train
 
 _FEW, _MANY = 100, 800
@@ -17,7 +17,7 @@ def _writing(folder: str, tokens: int, cached: bool) -> Callable[[], None]:
     run = load_run(folder)
 
     def work() -> None:
-        with patch.object(Decoder, "allows_cache", cached):
+        with patch.object(Transformer, "allows_cache", cached):
             text = run.generate("def main():", tokens)
         if len(run.tokenise(text)) < 0.8 * tokens:
             raise RuntimeError("The model ended its document early, so the times do not compare.")

@@ -8,8 +8,8 @@ import torch
 
 from benchmarks.harness import Finding, in_turns
 from hrope.analyses.geometry import Geometry
-from hrope.analyses.geometry.displacement import Displacements
-from hrope.pretrained.model import Pretrained
+from hrope.analyses.geometry import Displacements
+from hrope.model.pretrained import Pretrained
 
 _MODEL = "EleutherAI/pythia-70m"
 _SAMPLE = (100, 350, 600)

@@ -21,10 +21,12 @@ import hrope
 from benchmarks.harness import settings_for
 from data_modules.store.encoder import TOKENIZER_FILE
 from hrope.core.console import print_table, show_messages
-from hrope.launch.processes import probe
+from hrope.cli.train import probe
 from hrope.model.base_models import import_transformers
-from hrope.model.cost import flops_per_token
-from hrope.runs.manifest import CORPUS_FOLDER, METRICS_FILE, read_manifest
+from hrope.training.cost import flops_per_token
+from hrope.runs.folder import CORPUS_FOLDER
+from hrope.runs.folder import METRICS_FILE
+from hrope.runs.folder import read_manifest
 from hrope.training.hardware import choose_hardware, estimated_hours, peak_flops
 from hrope.training.job import train
 

@@ -9,9 +9,10 @@ from scipy import stats
 
 from benchmarks.harness import Finding
 from benchmarks.sweep import IN_TURN, train_command
-from hrope.runs.discovery import load_run, run_folders
+from hrope.runs.run import load_run
+from hrope.runs.listing import run_folders
 from hrope.runs.run import Run
-from hrope.training.precision import has_native_bf16
+from hrope.training.hardware import has_native_bf16
 
 
 def _sweep(scratch: Path, *overrides: str) -> tuple[float, list[Run]]:

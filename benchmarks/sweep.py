@@ -11,7 +11,7 @@ from pathlib import Path
 import pandas as pd
 
 from benchmarks.harness import Finding
-from hrope.training.precision import has_native_bf16
+from hrope.training.hardware import has_native_bf16
 
 _ROOT = Path(__file__).parents[1]
 _ROUNDS = 2

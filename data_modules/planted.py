@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from data_modules.segment.document import Document, Paragraph
-from data_modules.segment.prose import SEPARATOR
+from data_modules.segment.paragraphs import SEPARATOR
 from data_modules.settings import CorpusSettings
 from hrope.core.seeds import derive_rng
 

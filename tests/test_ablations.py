@@ -14,7 +14,7 @@ from data_modules.build.cache import open_store
 from data_modules.settings import CorpusSettings
 from helpers import FEW, analyze, settings_of, values, write_prose
 from hrope.analyses.loss import HeldOutLoss
-from hrope.cli import evaluate
+from hrope.cli import commands
 from hrope.evaluation.measurement import Request, Sample
 from hrope.stats.intervals import Sampling, Term, difference, estimate_terms
 
@@ -79,7 +79,7 @@ def test_one_command_gives_the_ablations_table_figure_and_verdicts(indexings, tm
     options = "analysis=[loss,well]", "analysis.well.min_documents=3", "logger=none", f"out={tmp_path}/out"
     options += "bootstrap_draws=0", "workers=1", "max_documents=8", "max_windows=1"
     choice = "compare=model.indexing", "baseline=global", "labels={nested:'In <paragraphs>',hierarchical:Ours}"
-    assert evaluate.main.__wrapped__([runs, *options, *choice]) == 0
+    assert commands.evaluate.__wrapped__([runs, *options, *choice]) == 0
     output = capsys.readouterr().out
     assert "Does model.indexing change the gap in depth?" in output
     assert "Ours, In <paragraphs> against global" in output

@@ -13,7 +13,7 @@ from torch import nn
 import hrope
 from hrope import Encoding, HropeError
 from hrope.audit import require_sound
-from hrope.cli import check
+from hrope.cli import commands
 from hrope.config import ModelSettings
 from hrope.encodings import Alibi, Learned, Rope, Shape
 from hrope.encodings.build import encoding_maker
@@ -330,6 +330,6 @@ def test_the_command(arguments, code, said, tmp_path, monkeypatch, capsys, caplo
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "argv", ["hrope-check", *arguments, *SMALL])
     with pytest.raises(SystemExit) as stop:
-        check.main()
+        commands.check()
     assert stop.value.code == code
     assert said in "".join(capsys.readouterr()) + caplog.text

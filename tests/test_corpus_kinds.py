@@ -15,7 +15,7 @@ from data_modules.segment.sentences import SentenceSplitter, for_store, train_pu
 from data_modules.settings import CorpusSettings
 from helpers import build, write_lines
 from hrope.cli.arguments import quoted
-from hrope.cli.corpora import with_each_corpus
+from hrope.cli.train import with_each_corpus
 from hrope.core.errors import HropeError
 
 SPLITTER = SentenceSplitter(for_store(train_punkt("")))

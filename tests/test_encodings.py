@@ -13,7 +13,7 @@ from hrope.encodings import Rope, Shape
 from hrope.encodings.build import Traits, encoding_maker, find_traits, shape_of
 from hrope.encodings.rotary import extended
 from hrope.model.capture import KVCache, after_prefix, log_attention_by_layer
-from hrope.model.scores import ScoreFactors
+from hrope.model.capture import ScoreFactors
 from hrope.model.transformer import Transformer
 from hrope.training.job import train
 from hrope.training.optimizer import build_optimizer

@@ -13,7 +13,7 @@ from data_modules.store import Split
 from data_modules.store.stream import join_paragraphs
 from helpers import FEW, analyze, values, write_prose
 from hrope.analyses import choose_analyses
-from hrope.analyses.well.sums import WellCells
+from hrope.analyses.well.fits import WellCells
 from hrope.config import EvaluateSettings
 from hrope.evaluation import attention
 from hrope.evaluation.engine import evaluate

@@ -17,9 +17,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingA
 import hrope
 from data_modules.build.tokenizer import train_bpe
 from data_modules.settings import Layout
-from data_modules.store.decoding import token_texts
+from data_modules.store.tokens import token_texts
 from helpers import ROOT, as_text, made_up_documents, manifest, write_lines, write_prose
-from hrope.cli.export import main
+from hrope.cli import folders
 from hrope.core.errors import HropeError
 from hrope.export.folder import export
 from hrope.runs.structure import GrowingText
@@ -214,8 +214,8 @@ def test_a_users_code_needs_consent_and_travels_with_the_model(trained, tmp_path
     rule = "model.axes.{}.rule={{_target_:export_ideas.{}}}".format
     folder = trained("encoding=export_ideas.Tilted", "+model.encoding.scale=3", rule("paragraph", "halved"))
     with pytest.raises(HropeError, match="allow_code=true"):
-        main.__wrapped__([str(folder), str(tmp_path / "model")])
-    main.__wrapped__([str(folder), str(tmp_path / "model"), "allow_code=true"])
+        folders.export.__wrapped__([str(folder), str(tmp_path / "model")])
+    folders.export.__wrapped__([str(folder), str(tmp_path / "model"), "allow_code=true"])
     run = hrope.load_run(folder, allow_code=True)
     peeking, _ = exported(hrope.load_run(trained(rule("paragraph", "from_the_end")), allow_code=True), tmp_path / "p")
     with pytest.raises(HropeError, match="looks ahead"):
@@ -261,7 +261,7 @@ def test_only_an_unchanged_export_is_replaced_and_a_failure_leaves_it(pair, tmp_
 
 def test_what_cannot_be_exported_or_derived_says_why(trained, tmp_path, monkeypatch):
     with pytest.raises(HropeError, match="task=count"):
-        main.__wrapped__([str(next(ROOT.glob("tests/formats/3/task/*"))), str(tmp_path / "task")])
+        folders.export.__wrapped__([str(next(ROOT.glob("tests/formats/3/task/*"))), str(tmp_path / "task")])
     few = write_prose(tmp_path / "few.jsonl", count=20)
     run = hrope.load_run(trained("corpus.separators=drop", f"corpus.path={few}"))
     (model, _), (tokens, coords) = exported(run, tmp_path / "dropped"), run.encode(TEXT)
@@ -270,7 +270,7 @@ def test_what_cannot_be_exported_or_derived_says_why(trained, tmp_path, monkeypa
         model(tokens[None])
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(HropeError, match="`pretrained` extra"):
-        main.__wrapped__([str(run.folder), str(tmp_path / "none")])
+        folders.export.__wrapped__([str(run.folder), str(tmp_path / "none")])
 
 
 def test_the_evaluation_harness_gets_our_log_likelihoods(pair, tmp_path):

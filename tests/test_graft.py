@@ -22,7 +22,7 @@ from benchmarks.gpu_check import largest_difference
 from helpers import FEW, build, callbacks, manifest, metrics, settings_of, stop_at, values, weights, write_prose
 from hrope.core.errors import HropeError
 from hrope.explorer.views import ForwardPass
-from hrope.launch.processes import probe
+from hrope.cli.train import probe
 from hrope.model.base_models import fetch_weights, with_base
 from hrope.model.capture import KVCache
 from hrope.training.cost import base_weights, flops_per_token, parameter_count

@@ -19,7 +19,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from data_modules import sources
-from data_modules.build.dump import dump_line
+from data_modules.build.builder import dump_line
 from data_modules.segment import find_paragraphs
 from data_modules.segment.document import Notes, RawDocument
 from data_modules.segment.sentences import SentenceSplitter, train_punkt

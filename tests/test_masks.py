@@ -8,7 +8,7 @@ import torch
 
 import hrope
 from helpers import FEW, analyze, values
-from hrope.analyses.well.sums import within_products
+from hrope.analyses.well.fits import within_products
 from hrope.explorer.views import Explorer, Query, Source
 from hrope.stats.within import Products
 

@@ -14,7 +14,7 @@ from data_modules.build.tokenizer import end_of_text, load_named, start_token
 from data_modules.settings import CorpusSettings
 from helpers import build, write_prose
 from hrope.analyses.geometry import Geometry
-from hrope.analyses.geometry.displacement import Displacements
+from hrope.analyses.geometry import Displacements
 from hrope.model.pretrained import Pretrained
 from tiny_models import START, llama2_tokenizer, plain_model, save_model, save_tokenizer
 

@@ -114,7 +114,7 @@ def dictate(run, script, monkeypatch):
         fed.append(own)
         return (torch.arange(run.model.vocab_size) == script[len(fed) - 1]).float()
 
-    monkeypatch.setattr("hrope.model.decoding.NextToken.logits", logits)
+    monkeypatch.setattr("hrope.model.capture.NextToken.logits", logits)
     return fed
 
 

@@ -18,7 +18,7 @@ from data_modules.tasks import TASKS
 from data_modules.tasks.examples import TaskExamples, draw_examples, step_examples
 from helpers import ROOT, callbacks, manifest, metrics, settings_of, stop_at, weights
 from hrope.explorer.views import Explorer, Query
-from hrope.runs.manifest import read_manifest
+from hrope.runs.folder import read_manifest
 from hrope.stats.intervals import Estimate, as_share
 from hrope.training.job import train
 from mock_gpu import mock_gpu

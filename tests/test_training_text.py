@@ -17,7 +17,7 @@ from data_modules.store import shingles
 from data_modules.store.shingles import HashedText, HeldOutIndex, Sketch, SketchWriter
 from helpers import ROOT, analyze, as_text, build, made_up_documents, write_lines
 from hrope.core.errors import HropeError
-from hrope.evaluation.measurement import Measurement, Sample, Task
+from hrope.evaluation.measurement import Measurement, Sample, Request
 
 TRAINING = [as_text(document) for document in made_up_documents(30, seed=1)]
 FRESH = [as_text(document) for document in made_up_documents(40, seed=1)[30:]]  # the same words
@@ -148,7 +148,7 @@ def test_on_another_corpus_a_run_leaves_out_its_own_training_text(run, tmp_path,
     assert not [caveat for caveat in subject.caveats() if "compared" in caveat]
 
     def key():
-        return Task(subject, Measurement(), Sample("test", 1, None), tmp_path).folder
+        return Request(subject, Measurement(), Sample("test", 1, None), tmp_path).folder
 
     with_repeats_left_out, subject.corpus = key(), store
     assert key() != with_repeats_left_out

@@ -9,7 +9,7 @@ import torch
 
 import hrope
 from helpers import FEW, ROOT, analyze, as_text, made_up_documents, manifest, settings_of, values, weights, write_lines
-from hrope.cli import evaluate
+from hrope.cli import commands
 from hrope.core.seeds import digest
 from hrope.runs.weights import save_weights
 from hrope.training.job import train
@@ -97,7 +97,7 @@ def test_a_search_on_one_seed_then_fresh_seeds_in_every_output(plant, tmp_path, 
 
     words = [f"runs={tmp_path}/runs", f"out={tmp_path}/out", "analysis=loss", "tune=optim.lr", "logger=none"]
     words += [f"{key}={value}" for key, value in FEW.items()]
-    assert evaluate.main.__wrapped__([*words, "labels={hierarchical:'<Ours>'}"]) == 0
+    assert commands.evaluate.__wrapped__([*words, "labels={hierarchical:'<Ours>'}"]) == 0
     table = pd.read_csv(tmp_path / "out/results.csv").query("run.isna()")
     gap = one(table, "loss_gap")
     assert (gap.verdict, gap.n_seeds, gap.model) == ("yes", 3, "<Ours>")

@@ -19,7 +19,7 @@ from hrope.evaluation.measurement import Request
 from hrope.evaluation.verdicts import Question, judge
 from hrope.report.outputs import write_report
 from hrope.report.sections import Section
-from hrope.report.terminal import print_report
+from hrope.report.outputs import print_report
 from hrope.stats.within import REACH, SIZE
 
 DOCUMENTS, CASES = 12, 6

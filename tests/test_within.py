@@ -9,7 +9,7 @@ import torch
 import hrope
 from data_modules.heldout import held_out_documents
 from helpers import analyze, values
-from hrope.analyses.well.sums import within_products
+from hrope.analyses.well.fits import within_products
 from hrope.runs.identity import describe as describe_run
 from hrope.runs.run import Run
 from hrope.stats.intervals import Sampling

@@ -10,7 +10,7 @@ from data_modules.settings import SPLIT_NAMES, CorpusSettings
 from data_modules.sources.detect import is_code_file, warn_of_extension
 from data_modules.sources.reading import MOST_EXPANSION, File, Reading, zip_members
 from hrope.core.errors import HropeError
-from hrope.core.walk import find_files
+from hrope.core.files import find_files
 
 JSON = (".jsonl", ".ndjson", ".json")
 TABLES = (*JSON, ".csv", ".tsv", ".parquet", ".arrow")

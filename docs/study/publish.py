@@ -12,7 +12,7 @@ import matplotlib
 import pandas as pd
 from matplotlib.figure import Figure
 
-from hrope.analyses.corpus_stats.atlas import scatter
+from hrope.analyses.corpus_stats import scatter
 from hrope.benchmark.scores import AGAINST_CONTROL, QUESTIONS, SCORES, Scores
 from hrope.benchmark.scores import draw as benchmark_figure
 from hrope.evaluation.plots import RC, Palette, draw_curves, panels

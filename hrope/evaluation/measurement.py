@@ -226,6 +226,3 @@ def _measure(parts: list[_MissingPart], device: str, workers: int) -> None:
             for request, arrays in zip(requests, measured, strict=True):
                 _write(request.file(number), arrays)
     subject.release()
-
-
-Task = Request  # FORWARD

@@ -11,10 +11,10 @@ from pydantic import Field, NonNegativeInt
 from torch import Tensor
 
 from data_modules.segment.document import Notes
-from data_modules.segment.layout import detect_layout
-from data_modules.segment.prose import is_finished
+from data_modules.sources.detect import detect_layout
+from data_modules.segment.paragraphs import is_finished
 from data_modules.settings import Layout
-from data_modules.sources.code import is_code
+from data_modules.sources.detect import is_code
 from data_modules.store.stream import TokenStream
 from data_modules.tasks.examples import SIZES
 from hrope.analyses.heads import head_curves, head_products
@@ -28,7 +28,7 @@ from hrope.model.capture import KVCache, ScoreFactors
 from hrope.model.edits import Site, edit_boundary
 from hrope.report.attention import check_head, paragraph_map
 from hrope.runs.run import Run
-from hrope.runs.task_run import TaskRun
+from hrope.runs.run import TaskRun
 from hrope.stats.within import DEPTH_RANGE
 
 Head = tuple[int, int] | None  # a layer and one of its heads; None stands for the mean of all heads

@@ -11,7 +11,7 @@ from data_modules.build.tokenizer import download_configs, start_token
 from hrope.config import BaseShape, GraftSettings, ModelSettings, TrainSettings
 from hrope.core.errors import HropeError
 from hrope.core.files import file_digest
-from hrope.core.hub_errors import explained
+from hrope.core.errors import explained
 from hrope.core.seeds import digest
 
 GRAFT_FAMILIES = ("llama", "qwen2", "gpt_neox")

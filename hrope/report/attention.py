@@ -10,7 +10,7 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from data_modules.store.decoding import token_texts
+from data_modules.store.tokens import token_texts
 from hrope.core.errors import HropeError
 from hrope.evaluation.plots import RC
 from hrope.model.subject import Subject

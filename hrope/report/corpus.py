@@ -12,12 +12,13 @@ from data_modules.build.splits import HELD_OUT
 from data_modules.heldout import held_out_documents
 from data_modules.settings import SPLITS
 from data_modules.store import Split, Store
-from data_modules.store.decoding import token_texts
+from data_modules.store.tokens import token_texts
 from data_modules.windows import document_windows
 from hrope.core.console import print_table, printable
-from hrope.stats.curves import supported_cells
+from hrope.stats.well import supported_cells
 from hrope.stats.intervals import Sampling, resampling_units
-from hrope.stats.repeats import repeat_sums, repeat_well
+from hrope.stats.corpora import repeat_sums
+from hrope.stats.corpora import repeat_well
 from hrope.stats.well import FEWEST_DISPLACEMENTS, MIN_DOCUMENTS
 
 QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)

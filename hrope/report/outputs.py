@@ -22,7 +22,7 @@ from hrope.evaluation.tables import Table, joined, wrapped
 from hrope.report.findings import Block, all_blocks, findings_table, opening
 from hrope.report.folder import replace_files
 from hrope.report.sections import compared, contrast_numbers, not_applicable, search_table, sections
-from hrope.runs.manifest import installed_versions
+from hrope.runs.folder import installed_versions
 from hrope.runs.tracking import Tracker, wandb_description
 
 _TITLE = "How these models use position and document structure"

@@ -1,2 +1,0 @@
-# FORWARD
-from data_modules.sources.detect import detect_layout as detect_layout

@@ -1,2 +1,0 @@
-# FORWARD
-from data_modules.sources.detect import is_code as is_code

@@ -1,2 +1,0 @@
-# FORWARD
-from hrope.analyses.corpus_stats import scatter as scatter

@@ -1,2 +1,0 @@
-# FORWARD
-from hrope.analyses.interventions import Dose as Dose

@@ -1,2 +1,0 @@
-# FORWARD
-from hrope.analyses.geometry import Displacements as Displacements

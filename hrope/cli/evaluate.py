@@ -1,2 +1,0 @@
-# FORWARD
-from hrope.cli.commands import evaluate as main  # noqa: F401

@@ -1,2 +1,0 @@
-# FORWARD
-from hrope.cli.folders import explore as main  # noqa: F401

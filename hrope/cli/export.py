@@ -1,2 +1,0 @@
-# FORWARD
-from hrope.cli.folders import export as main  # noqa: F401

@@ -1,2 +1,0 @@
-# FORWARD
-from hrope.cli.folders import runs as main  # noqa: F401

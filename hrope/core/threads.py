@@ -1,2 +1,0 @@
-# FORWARD
-from hrope.core.devices import sharing_cores as sharing_cores

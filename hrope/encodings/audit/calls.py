@@ -1,2 +1,0 @@
-# FORWARD
-from hrope.audit.passes import place as place

@@ -1,2 +1,0 @@
-# FORWARD
-from hrope.evaluation.analysis import Findings as Findings

@@ -1,2 +1,0 @@
-# FORWARD
-from hrope.explorer.views import ForwardPass as read  # noqa: F401

@@ -1,2 +1,0 @@
-# FORWARD
-from hrope.export.folder import limits as limits

@@ -1,2 +1,0 @@
-# FORWARD
-from hrope.model.transformer import Transformer as Decoder  # noqa: F401

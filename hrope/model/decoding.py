@@ -1,2 +1,0 @@
-# FORWARD
-from hrope.model.capture import NextToken as NextToken

@@ -1,2 +1,0 @@
-# FORWARD
-from hrope.model.capture import ScoreFactors as ScoreFactors

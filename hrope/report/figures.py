@@ -1,2 +1,0 @@
-# FORWARD
-from hrope.report.sections import draw as draw

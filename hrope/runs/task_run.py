@@ -1,2 +1,0 @@
-# FORWARD
-from hrope.runs.run import TaskRun as TaskRun

@@ -1,2 +1,0 @@
-# FORWARD
-from hrope.training.fit import build_parts as build_parts

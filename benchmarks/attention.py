@@ -9,12 +9,10 @@ import torch
 
 from benchmarks.baseline import GPT2_VOCAB, neox
 from benchmarks.harness import Finding, in_turns, settings_for
-from hrope.analyses.interventions import Dose
-from hrope.analyses.interventions import Interventions
+from hrope.analyses.interventions import Dose, Interventions
 from hrope.analyses.well.fits import WellCells, within_products
 from hrope.config import ModelSettings
-from hrope.evaluation.attention import log_mean_attention
-from hrope.evaluation.attention import choose_sites
+from hrope.evaluation.attention import choose_sites, log_mean_attention
 from hrope.evaluation.measurement import PerDocument, Sample
 from hrope.model.capture import log_attention_by_layer
 from hrope.model.transformer import Transformer

@@ -13,9 +13,8 @@ from benchmarks import false_findings
 from benchmarks.harness import Finding
 from hrope.analyses.well.fits import within_products
 from hrope.report.corpus import pair_counts
-from hrope.stats.well import Cells
 from hrope.stats.intervals import Estimate, Sampling, Term, difference, estimate_terms
-from hrope.stats.well import WellRules, Wells
+from hrope.stats.well import Cells, WellRules, Wells
 from hrope.stats.within import REACH, Products, WithinCurves
 
 DEPTH, CONTROL_DEPTH, SEEDS = 0.3, 0.2, 3

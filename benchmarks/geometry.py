@@ -7,8 +7,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.harness import Finding, in_turns
-from hrope.analyses.geometry import Geometry
-from hrope.analyses.geometry import Displacements
+from hrope.analyses.geometry import Displacements, Geometry
 from hrope.model.pretrained import Pretrained
 
 _MODEL = "EleutherAI/pythia-70m"

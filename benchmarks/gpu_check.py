@@ -21,12 +21,9 @@ import hrope
 from benchmarks.harness import settings_for
 from data_modules.store.encoder import TOKENIZER_FILE
 from hrope.core.console import print_table, show_messages
-from hrope.cli.train import probe
 from hrope.model.base_models import import_transformers
+from hrope.runs.folder import CORPUS_FOLDER, METRICS_FILE, read_manifest
 from hrope.training.cost import flops_per_token
-from hrope.runs.folder import CORPUS_FOLDER
-from hrope.runs.folder import METRICS_FILE
-from hrope.runs.folder import read_manifest
 from hrope.training.hardware import choose_hardware, estimated_hours, peak_flops
 from hrope.training.job import train
 
@@ -97,7 +94,7 @@ def run_checks(scratch: Path, base: Sequence[str], steps: int, only: str = "") -
     def trained(steps: int, *overrides: str) -> Path:
         schedule = f"steps={steps}", f"optim.warmup_steps={steps // 2}", f"log_every={max(1, steps // 8)}"
         settings = settings_for(scratch, *base, "logger=none", "probe_documents=4", *schedule, *overrides)
-        if (outcome := train(settings, probe)).status == "interrupted":
+        if (outcome := train(settings)).status == "interrupted":
             if not settings.active_callbacks:  # so the signal was the user's
                 raise KeyboardInterrupt
             return Path()

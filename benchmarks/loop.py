@@ -37,7 +37,7 @@ def _speeds(scratch: Path, model: str) -> np.ndarray:
     overrides = f"model={model}", f"steps={(1 + _ROUNDS) * length + 1}", "validation_windows=1", "logger.mode=offline"
     settings = settings_for(scratch, "scale=laptop", "trainer.precision=32-true", *overrides)
     alternate = _Alternate(steps(True, settings, settings.corpus.vocab_size, settings.batch_size, 1, "cpu"))
-    training = Training(plan_job(settings), choose_hardware(settings), probe=None)
+    training = Training(plan_job(settings), choose_hardware(settings))
     training.trainer.callbacks.insert(0, alternate)  # type: ignore[attr-defined]
     training.run()
     bare, real = np.diff(alternate.clock[:-1]).reshape(-1, length, 2).sum(axis=1)[1:].T

@@ -9,9 +9,8 @@ from scipy import stats
 
 from benchmarks.harness import Finding
 from benchmarks.sweep import IN_TURN, train_command
-from hrope.runs.run import load_run
 from hrope.runs.listing import run_folders
-from hrope.runs.run import Run
+from hrope.runs.run import Run, load_run
 from hrope.training.hardware import has_native_bf16
 
 

@@ -17,10 +17,10 @@ from torch.nn import functional
 from benchmarks.baseline import neox
 from benchmarks.harness import Finding, settings_for
 from data_modules.datamodule import Batch
-from hrope.training.optimizer import Schedule, build_optimizer
 from hrope.training.fit import build_parts
-from hrope.training.plan import plan_job
 from hrope.training.hardware import has_native_bf16
+from hrope.training.optimizer import Schedule, build_optimizer
+from hrope.training.plan import plan_job
 
 _TUNED_RATE = 4.5e-3  # see docs/performance.md
 _ROUNDS = 20

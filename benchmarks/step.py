@@ -12,11 +12,10 @@ from benchmarks.baseline import GPT2_VOCAB, neox
 from benchmarks.harness import Finding, in_turns, settings_for
 from hrope.config import TrainSettings
 from hrope.model import kernels
-from hrope.training.cost import flops_per_token
 from hrope.model.transformer import Transformer
-from hrope.training.hardware import choose_hardware, peak_flops
+from hrope.training.cost import flops_per_token
+from hrope.training.hardware import choose_hardware, has_native_bf16, peak_flops
 from hrope.training.optimizer import build_optimizer
-from hrope.training.hardware import has_native_bf16
 
 _MATRIX, _PRODUCTS = 4096, 2
 

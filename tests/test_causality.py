@@ -14,8 +14,8 @@ from tokenizers import normalizers
 from data_modules.build.tokenizer import train_bpe
 from data_modules.segment.sentences import SentenceSplitter
 from data_modules.settings import Layout
-from data_modules.store.tokens import token_texts
 from data_modules.store.encoder import Encoder
+from data_modules.store.tokens import token_texts
 from tiny_models import llama2_tokenizer
 
 PIECES = [

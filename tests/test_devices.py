@@ -14,7 +14,6 @@ import hrope
 from benchmarks import gpu_check
 from helpers import callbacks, logged_step, manifest, metrics, settings_of, stop_at, wait_for, weights
 from hrope.analyses import NAMES
-from hrope.cli.train import probe
 from hrope.config import TrainSettings
 from hrope.encodings import pope
 from hrope.evaluation import attention
@@ -45,8 +44,8 @@ pytestmark = pytest.mark.usefixtures("messages")
 def train_in(root, *overrides):
     """With a stop and a resume in the middle."""
     settings = settings_of(*overrides, f"run_root={root}", callbacks(stop_at(4)))
-    assert train(settings, probe).exit_code == 143
-    return Path(train(settings, probe).detail)
+    assert train(settings).exit_code == 143
+    return Path(train(settings).detail)
 
 
 def analyses_on(device, folders, place):
@@ -63,7 +62,7 @@ def check_training_against_the_cpu(kind, tiny, tmp_path):
         folder = train_in(tmp_path / "gpu", *tiny, *PROBED)
     assert gpu.operations
 
-    reference = Path(train(settings_of(*tiny, *PROBED, f"run_root={tmp_path}/cpu"), probe).detail)
+    reference = Path(train(settings_of(*tiny, *PROBED, f"run_root={tmp_path}/cpu")).detail)
     half = kind == "cuda"
     assert manifest(folder)["precision"] == ("bf16-mixed" if half else "32-true")
     assert manifest(folder)["status"] == "finished"
@@ -141,7 +140,7 @@ def test_deterministic_training_can_probe_the_well_on_cuda(tiny, tmp_path):
     settings = settings_of(*tiny, "probe_documents=4", "+trainer.deterministic=true", f"run_root={tmp_path}")
     try:
         with mock_gpu("cuda"):
-            assert metrics(Path(train(settings, probe).detail))["well_u_min"].count() == 1
+            assert metrics(Path(train(settings).detail))["well_u_min"].count() == 1
     finally:
         torch.use_deterministic_algorithms(False)
 

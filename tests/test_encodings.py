@@ -12,8 +12,7 @@ from hrope.analyses import NAMES
 from hrope.encodings import Rope, Shape
 from hrope.encodings.build import Traits, encoding_maker, find_traits, shape_of
 from hrope.encodings.rotary import extended
-from hrope.model.capture import KVCache, after_prefix, log_attention_by_layer
-from hrope.model.capture import ScoreFactors
+from hrope.model.capture import KVCache, ScoreFactors, after_prefix, log_attention_by_layer
 from hrope.model.transformer import Transformer
 from hrope.training.job import train
 from hrope.training.optimizer import build_optimizer
@@ -123,7 +122,7 @@ def test_every_path_through_attention_equals_the_encodings_three_methods(choice)
     close(torch.cat(list(model.residual_stream(tokens, coords))[1:]), states)
     cache = KVCache(keeps_logits=True)
     close(torch.cat([layer.exp() for layer in log_attention_by_layer(model, tokens, coords, 0, cache)]), attention)
-    factors = ScoreFactors.left_by(cache, model)
+    factors = ScoreFactors(cache.logits, model)
     close(sum(factors.parts().values()).tril(), logits)
     close(factors.log_attention(1, range(70, 73)).exp(), attention[1, :, 70:73, :73])
 

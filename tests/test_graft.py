@@ -22,9 +22,8 @@ from benchmarks.gpu_check import largest_difference
 from helpers import FEW, build, callbacks, manifest, metrics, settings_of, stop_at, values, weights, write_prose
 from hrope.core.errors import HropeError
 from hrope.explorer.views import ForwardPass
-from hrope.cli.train import probe
 from hrope.model.base_models import fetch_weights, with_base
-from hrope.model.capture import KVCache
+from hrope.model.capture import KVCache, after_prefix
 from hrope.training.cost import base_weights, flops_per_token, parameter_count
 from hrope.training.job import train
 from mock_gpu import mock_gpu
@@ -151,7 +150,9 @@ def test_a_graft_reads_its_bases_start_token_in_every_path(trained, few, tmp_pat
     close(edited, run.attention(tokens, merged)[:, :, at:])
     assert (edited - attention[:, :, at:]).abs().max() > 0.01
     for length in (0, 5):
-        *_, state = run.after_prefix(tokens[:length], coords[:length])(tokens[None, length:], coords[None, length:])
+        *_, state = after_prefix(run.transformer, tokens[:length], coords[:length])(
+            tokens[None, length:], coords[None, length:]
+        )
         close(run.model.final_norm(state[0]), hidden[length:])
 
 
@@ -204,7 +205,9 @@ def test_a_cast_keeps_every_frequency_and_the_kernel_gets_values_as_wide_as_the_
     monkeypatch.setattr(functional, "scaled_dot_product_attention", recording_kernel)
     monkeypatch.setattr("hrope.model.attention._KEY_BLOCK", 0)  # as in a long window, or on a GPU
     tokens, coords = first_window(run)
-    *_, continued = run.after_prefix(tokens[0, :9], coords[0, :9])(tokens[:, 9:], coords[:, 9:])  # as in `geometry`
+    *_, continued = after_prefix(run.transformer, tokens[0, :9], coords[0, :9])(
+        tokens[:, 9:], coords[:, 9:]
+    )  # as in `geometry`
     hidden = run.model.hidden(tokens, coords)
     torch.testing.assert_close(run.model.final_norm(continued), hidden[:, 9:], atol=1e-4, rtol=0)
     assert widths == [[36, 36, 36]] * 2
@@ -238,7 +241,7 @@ def test_the_arms_are_matched_and_the_analyses_agree_on_both_gpus(base, trained,
     for kind in ("cuda", "mps"):
         with mock_gpu(kind) as gpu:
             settings = settings_of(*tiny, *graft, "probe_documents=2", f"run_root={tmp_path}/trained on {kind}")
-            folder = Path(train(settings, probe).detail)
+            folder = Path(train(settings).detail)
             assert largest_difference(analyses(kind), expected) < 1e-3 and gpu.operations
         np.testing.assert_allclose(metrics(folder)["train_loss"], metrics(folders[0])["train_loss"], atol=0.02)
 

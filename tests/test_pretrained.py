@@ -13,8 +13,8 @@ from data_modules.build.cache import store_key
 from data_modules.build.tokenizer import end_of_text, load_named, start_token
 from data_modules.settings import CorpusSettings
 from helpers import build, write_prose
-from hrope.analyses.geometry import Geometry
-from hrope.analyses.geometry import Displacements
+from hrope.analyses.geometry import Displacements, Geometry
+from hrope.model.capture import after_prefix
 from hrope.model.pretrained import Pretrained
 from tiny_models import START, llama2_tokenizer, plain_model, save_model, save_tokenizer
 
@@ -96,9 +96,6 @@ def test_a_model_reads_its_start_token_and_the_results_stay_aligned_with_the_tex
     torch.testing.assert_close(
         next(model.log_attention_by_layer(tokens, coords[None], 5))[0].exp(), attention[0, :, 5:]
     )
-    torch.testing.assert_close(
-        model.score_factors(tokens, coords).log_attention(1, range(7, 8)).exp(), attention[1, :, 7:8, :8]
-    )
     logits = sum(model.scores(tokens, coords).values()) + torch.full((39, 39), -torch.inf).triu(1)
     torch.testing.assert_close(logits.softmax(dim=-1), attention / attention.sum(dim=-1, keepdim=True))
 
@@ -112,7 +109,7 @@ def test_a_sliding_window_hides_the_keys_that_it_hides_in_transformers(tmp_path)
     theirs = plain_model(folder, attn_implementation="eager")(tokens[None], output_attentions=True)
     assert theirs.attentions[0][0, :, -1, 0].all() and not theirs.attentions[1][0, :, -1, :-5].any()
     torch.testing.assert_close(model.attention(tokens, coords), torch.cat(theirs.attentions))
-    *_, state = model.after_prefix(tokens[:9], coords[:9])(tokens[None, 9:], coords[None, 9:])
+    *_, state = after_prefix(model.transformer, tokens[:9], coords[:9])(tokens[None, 9:], coords[None, 9:])
     torch.testing.assert_close(model.model.lm_head(model.model.model.norm(state)), theirs.logits[:, 9:])
 
 

@@ -12,9 +12,7 @@ from data_modules.segment.document import Notes, RawDocument
 from data_modules.segment.paragraphs import UNBALANCED
 from data_modules.settings import CorpusSettings
 from data_modules.sources.detect import detect_layout
-from data_modules.store.tokens import WordCache
-from data_modules.store.tokens import chunks
-from data_modules.store.tokens import tokens_with_offsets
+from data_modules.store.tokens import WordCache, chunks, tokens_with_offsets
 from helpers import build
 
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import pickle
 import shutil
 from pathlib import Path
 
@@ -10,10 +9,9 @@ import numpy as np
 import pytest
 
 import hrope
-from data_modules.store import Store, checksums
+from data_modules.store import Store
 from helpers import ROOT, analyze, build, made_up_documents, settings_of, write_lines, write_prose
 from hrope.core.errors import HropeError
-from hrope.core.files import file_digest
 from hrope.evaluation.measurement import _read_or_measure
 from hrope.training.job import train
 
@@ -79,20 +77,6 @@ def test_a_cached_store_with_a_wrong_bit_is_built_again(labelled):
     whole = files(folder)
     flip(folder / "train/label_section.bin")
     assert files(build(labelled, source="segmented").folder) == whole
-
-
-def test_a_large_store_is_hashed_once_for_all_jobs_and_again_once_it_is_written_to(labelled, tmp_path, monkeypatch):
-    folder, hashed = shutil.copytree(build(labelled, source="segmented").folder, tmp_path / "store"), []
-    monkeypatch.setattr("hrope.core.files.file_digest", lambda path: hashed.append(path) or file_digest(path))
-    for name, value in {"_STAMPED_BYTES": 0, "_CLOCK_SECONDS": 0, "_TRUSTED_SECONDS": 10**12}.items():
-        monkeypatch.setattr(checksums, name, value)
-    store = Store(folder).checked().checked()
-    monkeypatch.setattr(checksums, "_verified", set())  # as in another process
-    pickle.loads(pickle.dumps(store)).checked()
-    assert len(hashed) == len(set(hashed)) == 24
-    flip(folder / "train/tokens.bin")
-    with pytest.raises(HropeError, match=r"train/tokens\.bin does not match"):
-        store.checked()
 
 
 def test_a_store_without_checksums_is_verified_by_its_fingerprint(released, labelled, tmp_path):

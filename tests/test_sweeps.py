@@ -121,7 +121,8 @@ def test_jobs_side_by_side_get_their_own_gpus(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
     monkeypatch.setattr("hrope.training.processes._start_method", lambda: "fork")
     sweep = Sweep([("job", settings_of("trainer.devices=2", f"seed={seed}")) for seed in range(3)])
-    sweep.run(train, at_once=2)
+    monkeypatch.setattr("hrope.training.processes.train", train)
+    sweep.run(at_once=2)
     assert [outcome.detail for outcome in sweep.outcomes] == ["4,5", "6,7", "6,7"]
 
 

@@ -17,7 +17,7 @@ from data_modules.store import shingles
 from data_modules.store.shingles import HashedText, HeldOutIndex, Sketch, SketchWriter
 from helpers import ROOT, analyze, as_text, build, made_up_documents, write_lines
 from hrope.core.errors import HropeError
-from hrope.evaluation.measurement import Measurement, Sample, Request
+from hrope.evaluation.measurement import Measurement, Request, Sample
 
 TRAINING = [as_text(document) for document in made_up_documents(30, seed=1)]
 FRESH = [as_text(document) for document in made_up_documents(40, seed=1)[30:]]  # the same words

@@ -17,9 +17,8 @@ from hrope.config import EvaluateSettings
 from hrope.evaluation.engine import evaluate
 from hrope.evaluation.measurement import Request
 from hrope.evaluation.verdicts import Question, judge
-from hrope.report.outputs import write_report
+from hrope.report.outputs import print_report, write_report
 from hrope.report.sections import Section
-from hrope.report.outputs import print_report
 from hrope.stats.within import REACH, SIZE
 
 DOCUMENTS, CASES = 12, 6

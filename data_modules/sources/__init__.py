@@ -17,12 +17,9 @@ from data_modules.settings import BUILT_IN_AXES, SPLIT_NAMES, CorpusSettings, La
 from data_modules.sources import local, rows, text
 from data_modules.sources.columns import Rows, is_list_of, select_column
 from data_modules.sources.reading import File, Reading, read_lines
-from hrope.core.errors import HropeError
-from hrope.core.errors import explained
-from hrope.core.errors import patiently
+from hrope.core.errors import HropeError, explained, patiently
+from hrope.core.files import find_files, walk
 from hrope.core.plugins import Plugin
-from hrope.core.files import find_files
-from hrope.core.files import walk
 
 
 def read(settings: CorpusSettings, notes: Notes) -> Iterator[RawDocument | Document]:

@@ -4,14 +4,14 @@ import json
 import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 from pydantic import BaseModel
 
 from data_modules.settings import BUILT_IN_AXES, SPLITS, TOKEN_COLUMN, CorpusSettings, Layout
-from data_modules.store.checksums import ContentHash, fingerprint_of, is_consistent, is_intact, verify_once
+from data_modules.store.checksums import ContentHash, fingerprint_of, is_consistent, is_intact
 from data_modules.store.encoder import PUNKT_FILE, TOKENIZER_FILE, Encoder
 from data_modules.store.shingles import SKETCH_FILE
 from data_modules.store.stream import TokenStream
@@ -180,7 +180,7 @@ class Store:
         else:
             raise _damaged(self.folder, f"{INFO_FILE} does not match its checksum")
         try:
-            verify_once(self.folder, [*self._files(splits), INFO_FILE], partial(verify, splits))
+            verify(splits)
         except OSError as error:
             raise _damaged(self.folder, f"{error.filename} cannot be read ({error.strerror})") from error
         return self

@@ -1,9 +1,7 @@
 """The hashes of a store, which notice damage that leaves the files at their sizes."""
 
 import hashlib
-import time
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Iterable
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -14,11 +12,6 @@ from data_modules.store.stream import TokenStream
 from hrope.core.files import file_digest
 from hrope.core.seeds import digest
 
-_STAMPED_BYTES = 2**26  # a smaller store is hashed in a moment
-_TRUSTED_SECONDS = 3600
-_CLOCK_SECONDS = 2  # a file that changes twice within this time may keep its timestamps
-_verified: set[str] = set()  # the stamps of this process, which also serve a read-only store
-
 
 def with_checksum(data: dict[str, Any]) -> dict[str, Any]:
     """JSON data with the key "checksum", which holds a hash of all its other keys and values."""
@@ -28,27 +21,6 @@ def with_checksum(data: dict[str, Any]) -> dict[str, Any]:
 
 def is_intact(data: object) -> bool:
     return isinstance(data, dict) and data == with_checksum(data)
-
-
-def verify_once(folder: Path, names: list[str], verify: Callable[[], None]) -> None:
-    """Call `verify`, unless these files have passed within this hour and nothing has written to them since.
-
-    A large store keeps a stamp in its folder, for the other jobs of a sweep and the other ranks of a job.
-    """
-    now = time.time()
-    stats = [(folder / name).stat() for name in names]
-    states = [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
-    stamp = digest([now // _TRUSTED_SECONDS, str(folder.resolve()), names, states])
-    stamp_file = folder / ".verified"
-    with suppress(OSError):
-        if stamp in _verified or stamp_file.read_bytes() == stamp.encode():
-            return
-    verify()
-    if all(stat.st_ctime < now - _CLOCK_SECONDS for stat in stats):
-        _verified.add(stamp)
-        if sum(stat.st_size for stat in stats) >= _STAMPED_BYTES:
-            with suppress(OSError):  # the store may be read-only
-                stamp_file.write_text(stamp)
 
 
 class ContentHash:

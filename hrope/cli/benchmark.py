@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 from hrope.cli.arguments import answer_help, command, key_of, parse_arguments, unescaped
 from hrope.cli.commands import audit_of, imported
 from hrope.cli.compose import combinations, compose, plain, sweep_axes, train_settings
-from hrope.cli.train import train_job
 from hrope.core.errors import HropeError, unknown_choice
 from hrope.core.settings import parse_settings
 
@@ -73,7 +72,7 @@ def main(argv: list[str]) -> int:
     from hrope.training.options import TrainerOptions
 
     torch.set_num_threads(1)  # as in the jobs, which are forked from here and would hang in our thread pool
-    launcher = Launcher(request.shared, train_job)
+    launcher = Launcher(request.shared)
     settings = parse_settings(EvaluateSettings, plain(compose("evaluate", request.of_the_report)))
     entries = request.entries(Labels(settings.labels))
     for entry in entries:

@@ -32,16 +32,14 @@ from hrope.model.base_models import fetch_weights
 from hrope.report.folder import check_writable
 from hrope.training.options import TrainerOptions
 from hrope.training.plan import Outcome, plan_job
-from hrope.training.processes import Train
 from hrope.training.sweep import Sweep, room_for
 
 
 class Launcher:
-    """The launcher that the `overrides` of one job choose. `train` is what each process of a job calls."""
+    """The launcher that the `overrides` of one job choose."""
 
-    def __init__(self, overrides: list[str], train: Train) -> None:
+    def __init__(self, overrides: list[str]) -> None:
         self.overrides = overrides
-        self.train = train
         self.config = compose("train", overrides).hydra.launcher
         self.name = self.config._target_.rpartition(".")[2]
         # torch then asks NVML for the GPUs, so that a process that only starts jobs does not initialise CUDA.
@@ -61,7 +59,7 @@ class Launcher:
         """Train the sweep's jobs, and fill in their outcomes."""
         jobs = [settings for _, settings in sweep.jobs]
         if self.name in ("BasicLauncher", "JoblibLauncher"):
-            return sweep.run(self.train, self.at_once(jobs))
+            return sweep.run(self.at_once(jobs))
 
         if "submitit" in self.config._target_:
             self._prepare_for_cluster(jobs)
@@ -107,7 +105,7 @@ class Launcher:
     def _submit_and_wait(self, sweep: Sweep, folder: Path) -> None:
         """Have Hydra sweep over the jobs' numbers."""
         os.environ["HYDRA_FULL_ERROR"] = "1"  # so that Hydra raises an error, where it would print it and exit
-        task = partial(_train_in_place, self.train, sweep, folder, pinned_sources())
+        task = partial(_train_in_place, sweep, folder, pinned_sources())
         numbers = f"+job=range({len(sweep.jobs)})"
         try:
             run_hydra("train", task, ["--multirun", *self.overrides, numbers, f"hydra.sweep.dir={quoted(str(folder))}"])
@@ -140,13 +138,13 @@ def _local_processes(submitted: dict[str, Path]) -> list[psutil.Process]:
     return [child for child in psutil.Process().children() if str(child.pid) in submitted]
 
 
-def _train_in_place(train: Train, whole: Sweep, folder: Path, sources: Sources, config: DictConfig) -> None:
+def _train_in_place(whole: Sweep, folder: Path, sources: Sources, config: DictConfig) -> None:
     """Train one job where the launcher has placed it, and leave its outcome in the sweep's folder."""
     show_messages()
     postpone_collections()
     pin_sources(sources)
     sweep = Sweep([whole.jobs[config.job]])
-    sweep.run(train, at_once=1)
+    sweep.run(at_once=1)
     (outcome,) = sweep.outcomes
     if sweep.stop_signal and outcome.status in ("interrupted", "not started"):
         signal.raise_signal(sweep.stop_signal)  # submitit's own handler requeues a job that is out of time

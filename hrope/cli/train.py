@@ -5,7 +5,7 @@ import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
@@ -15,7 +15,6 @@ from hrope.core.errors import HropeError
 from hrope.core.processes import end_with
 
 if TYPE_CHECKING:
-    from hrope.config import TrainSettings
     from hrope.training.plan import Outcome
 
 log = logging.getLogger("hrope")
@@ -85,31 +84,17 @@ def train(arguments: Arguments) -> "tuple[int, list[Outcome]]":
         from hrope.training.sweep import Sweep
 
         sweep = Sweep(jobs)
-        Launcher(combinations(axes)[0], train_job).run(sweep)
+        Launcher(combinations(axes)[0]).run(sweep)
         return sweep.summarise(), sweep.outcomes
 
     from hrope.training.processes import train_alone
 
-    outcome = train_alone(train_job, jobs[0][1])
+    outcome = train_alone(jobs[0][1])
     if outcome.status == "failed":
         raise HropeError(outcome.detail)
     if outcome.status != "skipped":
         log.info("%s: %s", outcome.status.capitalize(), outcome.detail)
     return outcome.exit_code, [outcome]
-
-
-def train_job(settings: "TrainSettings") -> "Outcome":
-    """What each process of a job does."""
-    from hrope.training import job
-
-    return job.train(settings, probe)
-
-
-def probe(run: Any) -> dict[str, float]:
-    """The well's depth, for a job's metrics. Training may not import the analyses, so it is handed this function."""
-    from hrope.analyses.well.fits import probe_well
-
-    return probe_well(run)
 
 
 def with_each_corpus(overrides: list[str]) -> Iterator[str]:

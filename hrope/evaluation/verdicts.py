@@ -80,7 +80,7 @@ class Decision(NamedTuple):
 
 
 @dataclass
-class _Test:
+class Test:
     """The test of one difference: the first question and row that ask for the test, and its outcome."""
 
     question: Question
@@ -89,7 +89,7 @@ class _Test:
     decision: Decision | None = None  # None on a task with too few seeds
 
 
-def verdict(question: Question, row: TableLine, test: _Test | None) -> tuple[Verdict, list[Flag]]:
+def verdict(question: Question, row: TableLine, test: Test | None) -> tuple[Verdict, list[Flag]]:
     """The verdict on one row, and the remarks that go with it. A row that cannot be tested has no `test`."""
     if NOT_MATCHED in row.flags:
         return "not comparable", []
@@ -124,14 +124,14 @@ def judge(rows: pd.DataFrame, questions: Iterable[Question]) -> pd.DataFrame:
     """
     lines = list(rows.itertuples())
     answers = []
-    tests: dict[Hashable, _Test] = {}
+    tests: dict[Hashable, Test] = {}
     families: list[set[Hashable]] = []
     for question in questions:
         family = set()
         for row in question.answers(lines):
             test = None
             if NOT_MATCHED not in row.flags and not _lacking(question, row):
-                test = tests.setdefault(_difference(row), _Test(question, row))
+                test = tests.setdefault(_difference(row), Test(question, row))
                 family.add(_difference(row))
             answers.append((question, row, test))
         joined = family.union(*(other for other in families if other & family))

@@ -11,10 +11,9 @@ from pydantic import Field, NonNegativeInt
 from torch import Tensor
 
 from data_modules.segment.document import Notes
-from data_modules.sources.detect import detect_layout
 from data_modules.segment.paragraphs import is_finished
 from data_modules.settings import Layout
-from data_modules.sources.detect import is_code
+from data_modules.sources.detect import detect_layout, is_code
 from data_modules.store.stream import TokenStream
 from data_modules.tasks.examples import SIZES
 from hrope.analyses.heads import head_curves, head_products
@@ -27,8 +26,7 @@ from hrope.evaluation.reach import FAULTS, long_losses
 from hrope.model.capture import KVCache, ScoreFactors
 from hrope.model.edits import Site, edit_boundary
 from hrope.report.attention import check_head, paragraph_map
-from hrope.runs.run import Run
-from hrope.runs.run import TaskRun
+from hrope.runs.run import Run, TaskRun
 from hrope.stats.within import DEPTH_RANGE
 
 Head = tuple[int, int] | None  # a layer and one of its heads; None stands for the mean of all heads
@@ -98,7 +96,7 @@ class ForwardPass:
         self.log_attention = log_mean_attention(layers())[0]  # [queries, keys], for the mean of all heads
         assert cache.losses is not None
         self.losses = cache.losses[0]  # of each token but the first
-        self.factors = ScoreFactors.left_by(cache, run.model)
+        self.factors = ScoreFactors(cache.logits, run.model)
         self.maps = torch.stack(maps)  # [layers, heads, paragraphs, paragraphs]
 
         # Each head's within-query curve [layers, heads, displacements], as far as the text decides it for all heads.

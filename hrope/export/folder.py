@@ -17,12 +17,10 @@ from data_modules.store import Store
 from data_modules.store.encoder import PUNKT_FILE
 from hrope.core.errors import HropeError
 from hrope.core.files import atomic_write, file_digest, has_checksum, safe_name, write_error, write_json
-from hrope.core.plugins import plugins_in
-from hrope.core.plugins import digest_of
+from hrope.core.plugins import digest_of, plugins_in
 from hrope.export.model import FORMAT_VERSION, SEGMENTER_FILE, HropeConfig, Segmenter, reads_structure
 from hrope.model.base_models import load, pinned_options
-from hrope.runs.folder import CODE_FOLDER
-from hrope.runs.folder import METRICS_FILE
+from hrope.runs.folder import CODE_FOLDER, METRICS_FILE
 from hrope.runs.run import Run
 
 _INDEX_FILE = ".exported.json"  # the SHA-256 of each file that we wrote, by name

@@ -9,9 +9,8 @@ from pydantic import ValidationError
 
 from data_modules.build.tokenizer import download_configs, start_token
 from hrope.config import BaseShape, GraftSettings, ModelSettings, TrainSettings
-from hrope.core.errors import HropeError
+from hrope.core.errors import HropeError, explained
 from hrope.core.files import file_digest
-from hrope.core.errors import explained
 from hrope.core.seeds import digest
 
 GRAFT_FAMILIES = ("llama", "qwen2", "gpt_neox")

@@ -166,7 +166,6 @@ class NextToken:
         return self.model.final_norm(last)
 
 
-@dataclass(frozen=True)
 class ScoreFactors:
     """Each layer's attention logits for one text, as queries and keys. They split into parts that add up to them.
 
@@ -174,14 +173,11 @@ class ScoreFactors:
     "content", which the model would give without an encoding, and the rest is the part "position".
     """
 
-    layers: list[Logits]
-    owners: list[list[str] | None]  # by layer, the axis of each channel; None where the logits do not split by axis
-    start_length: int  # 1 if the first query and key are those of a start token
-
-    @classmethod
-    def left_by(cls, cache: KVCache, model: Transformer) -> "ScoreFactors":
-        """Take the factors from a forward pass over one text that has kept its logits."""
-        return cls(cache.logits, [model.channel_axes(layer) for layer in range(len(cache.logits))], model.start_length)
+    def __init__(self, layers: list[Logits], model: Transformer) -> None:
+        """`layers` are the logits that a pass over one text has kept in its cache."""
+        self.layers = layers
+        self.owners = list(map(model.channel_axes, range(len(layers))))  # None where logits do not split by axis
+        self.start_length = model.start_length
 
     def log_attention(self, layer: int, queries: range) -> Tensor:
         """Return one layer's log attention [heads, queries, keys], without the share of any start token."""

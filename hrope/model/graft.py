@@ -14,7 +14,7 @@ from hrope.config import ModelSettings
 from hrope.core.errors import HropeError
 from hrope.core.seeds import derive_seed
 from hrope.encodings.interface import UNROTATED, Encoding, Rotation
-from hrope.model.attention import Logits, Observer, causal_attention
+from hrope.model.attention import Logits, Observer, causal_attention, mask_later_keys
 from hrope.model.base_models import blank_language_model, import_transformers, load_language_model, pinned_options
 from hrope.model.transformer import Transformer
 
@@ -22,7 +22,7 @@ from hrope.model.transformer import Transformer
 def _attention(
     _module: nn.Module, queries: Tensor, keys: Tensor, values: Tensor, _mask: None, **options: Any
 ) -> tuple[Tensor, None]:
-    """Attention for a layer of transformers, whose caller passes `observer` and any `new_planes` as options.
+    """Attention for a layer of transformers, whose caller passes `observer`, and any `new_planes` or `bias`.
 
     The inputs are [batch, heads, time, head_dim], and the result is [batch, time, heads, head_dim].
     """
@@ -36,8 +36,11 @@ def _attention(
         queries = torch.cat((queries, new_queries), dim=-1)
         keys = torch.cat((keys, new_keys), dim=-1)
     queries = queries * scale
-    observer = options["observer"]
-    read = observer(Logits(queries, keys), values) if observer else causal_attention(queries, keys, values, None, 1)
+    bias = options.get("bias")
+    if observer := options["observer"]:
+        read = observer(Logits(queries, keys, bias), values)
+    else:
+        read = causal_attention(queries, keys, values, None if bias is None else mask_later_keys(bias), 1)
     if read is None:
         read = torch.zeros_like(values)
     return read.transpose(1, 2), None

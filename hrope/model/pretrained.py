@@ -3,14 +3,13 @@
 import math
 from collections.abc import Iterator
 from functools import cached_property, partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from tokenizers import Tokenizer
-from torch import Tensor
+from torch import Tensor, nn
 
 from data_modules.build.cache import cache_root, open_store
 from data_modules.build.tokenizer import load_named, start_token
@@ -18,20 +17,18 @@ from data_modules.heldout import Window, cut_window
 from data_modules.settings import BUILT_IN_AXES, TOKEN_COLUMN, CorpusSettings, Layout
 from data_modules.store.encoder import Encoder, untrained_encoder
 from data_modules.store.stream import TokenStream
-from hrope.config import Description, EvaluationDefaults
+from hrope.config import Description, EvaluationDefaults, ModelSettings
 from hrope.core.errors import HropeError
 from hrope.core.seeds import digest
 from hrope.encodings.build import Traits
 from hrope.encodings.interface import UNROTATED
-from hrope.model.attention import Logits, fused_attention, mask_later_keys
-from hrope.model.base_models import GRAFT_FAMILIES, folder_content, import_transformers, load, load_language_model
-from hrope.model.capture import Continuation, KVCache, ScoreFactors
+from hrope.model.attention import Observer
+from hrope.model.base_models import folder_content, import_transformers, load, load_language_model
 from hrope.model.graft import register_attention
-from hrope.model.loss import next_token_losses
 from hrope.model.subject import Subject
-from hrope.model.transformer import prepend_start
+from hrope.model.transformer import Transformer
 
-_FAMILIES = (*GRAFT_FAMILIES, "gpt2")
+_FINAL_NORMS = {"llama": "norm", "qwen2": "norm", "gpt_neox": "final_layer_norm", "gpt2": "ln_f"}  # by family
 
 
 class Pretrained(Subject):
@@ -63,12 +60,11 @@ class Pretrained(Subject):
                 f"give ({' '.join(str(error.__cause__).split())[:200]}). Check the name and your connection."
             ) from error
         config = self._config = load("AutoConfig", self._location)
-        if config.model_type not in _FAMILIES:
-            raise HropeError(f"{name} is a {config.model_type} model. Choices: {', '.join(_FAMILIES)}.")
+        if config.model_type not in _FINAL_NORMS:
+            raise HropeError(f"{name} is a {config.model_type} model. Choices: {', '.join(_FINAL_NORMS)}.")
         self.attention_shape = config.num_hidden_layers, config.num_attention_heads
         self.start_token = start_token(self._location)
-        self._start_length = int(self.start_token is not None)
-        self._position_limit = config.max_position_embeddings - self._start_length
+        self._position_limit = config.max_position_embeddings - int(self.start_token is not None)
         self.context = min(context, self._position_limit)
         self.has_corpus = corpus is not None
         if corpus:
@@ -99,7 +95,7 @@ class Pretrained(Subject):
             config = import_transformers().utils.cached_file(self._location, "config.json")
             content = [self._location, Path(config).parent.name]
         corpus = self.corpus.info.fingerprint if self.has_corpus else None
-        start = [self.start_token] if self._start_length else []
+        start = [] if self.start_token is None else [self.start_token]
         return digest([content, self.context, corpus, *start])
 
     def sees(self, axis: str) -> bool:
@@ -132,29 +128,39 @@ class Pretrained(Subject):
     def structure_of(self, tokens: Tensor) -> TokenStream:
         return self._encoder.structure_of(tokens.tolist(), self.decode(tokens), "blank_lines")
 
-    def _inputs(self, tokens: Tensor, coords: Tensor, cached: int = 0) -> list[Tensor]:
-        """Return token ids and positions [batch, time]. Any start token comes first, unless a prefix is `cached`."""
-        if not cached:
-            tokens, coords = prepend_start(self.start_token, tokens, coords)
-        positions = torch.atleast_2d(coords[..., TOKEN_COLUMN]).to(self.device) + self._start_length
-        return torch.broadcast_tensors(tokens.to(self.device), positions)
+    @property
+    def transformer(self) -> Transformer:
+        return _AsTransformer(self.model, self.start_token)
 
-    @torch.no_grad()
-    def _residual_stream(self, tokens: Tensor, coords: Tensor, cache: KVCache, cached: int = 0) -> Iterator[Tensor]:
-        """Yield the embeddings and then each layer's output. `cache` has the `cached` tokens before these.
 
-        We call the layers ourselves. transformers would keep the attention weights of every layer, which may have
-        underflowed, and would give the last state only after the final norm.
-        """
+class _AsTransformer(Transformer):
+    """A transformers model behind the interface of ours, so that one piece of code reads the attention of both.
 
-        def observe(number: int, mask: Tensor, logits: Logits, values: Tensor) -> Tensor:
-            logits, values = cache.update(number, cached, logits._replace(bias=mask), values)
-            return fused_attention(logits.queries, logits.keys, values, mask, 1)
+    We call the layers ourselves. transformers would keep the attention weights of every layer, which may have
+    underflowed, and would give the last state only after the final norm.
+    """
 
-        tokens, positions = self._inputs(tokens, coords, cached)
-        base = self.model.base_model
+    allows_cache = True
+
+    def __init__(self, whole: Any, start_token: int | None) -> None:
+        nn.Module.__init__(self)
+        config = whole.config
+        self.whole = whole
+        self.start_token = start_token
+        self.settings = ModelSettings.model_construct(layers=config.num_hidden_layers, heads=config.num_attention_heads)
+        self.final_norm = getattr(whole.base_model, _FINAL_NORMS[config.model_type])
+
+    @property
+    def head(self) -> Tensor:
+        return self.whole.get_output_embeddings().weight
+
+    def residual_stream(self, tokens: Tensor, coords: Tensor, observer: Observer | None = None) -> Iterator[Tensor]:
+        base = self.whole.base_model
+        queries = tokens.shape[1]
+        keys = coords.shape[1]
+        positions = coords[:, -queries:, TOKEN_COLUMN] + self.start_length  # a start token is at position 0
         x = base.get_input_embeddings()(tokens)
-        if self.traits.is_additive:
+        if base.config.model_type == "gpt2":
             x = x + base.wpe(positions)
             layers = base.h
         else:
@@ -162,52 +168,23 @@ class Pretrained(Subject):
             layers = [partial(layer, position_embeddings=rotation) for layer in base.layers]
         yield x
 
-        time = tokens.shape[1]
-        kinds = getattr(self._config, "layer_types", None)
+        kinds = getattr(base.config, "layer_types", None)
         for number, layer in enumerate(layers):
-            mask = mask_later_keys(x.new_zeros(1, 1, time, cached + time))
+            bias = None
             if kinds and kinds[number] == "sliding_attention":
-                mask += torch.full_like(mask, -math.inf).tril(cached - self._config.sliding_window)
-            self.model.set_attn_implementation(register_attention())
+                bias = x.new_full((1, 1, queries, keys), -math.inf).tril(keys - queries - base.config.sliding_window)
+            base.set_attn_implementation(register_attention())
             try:
-                x = layer(x, observer=partial(observe, number, mask))
-            finally:
-                self.model.set_attn_implementation("eager")
+                x = layer(x, observer=observer, bias=bias)
+            finally:  # the user may call `model` too, and expects transformers' own attention
+                base.set_attn_implementation("eager")
             yield x
 
-    def _logits_by_layer(self, tokens: Tensor, coords: Tensor) -> Iterator[Logits]:
-        cache = KVCache(keeps_keys=False, keeps_logits=True)
-        for _ in islice(self._residual_stream(tokens, coords, cache), 1, None):
-            yield cache.logits.pop()
-
-    def log_attention_by_layer(
-        self, tokens: Tensor, coords: Tensor, first_query: int = 0, cache: KVCache | None = None
-    ) -> Iterator[Tensor]:
-        skipped = self._start_length
-        for logits in self._logits_by_layer(tokens, coords):
-            yield logits.block(slice(skipped + first_query, None)).log_softmax(dim=-1)[..., skipped:]
-
-    def score_factors(self, tokens: Tensor, coords: Tensor) -> ScoreFactors:
-        layers = [logits._replace(bias=None) for logits in self._logits_by_layer(tokens, coords)]
-        rotated = 2 * len(self.frequencies().get("token", ()))  # the first channels of a head
-        owners = ["token"] * rotated + [UNROTATED] * (layers[0].keys.shape[-1] - rotated)
-        return ScoreFactors(layers, [owners for _ in layers], self._start_length)
-
-    @torch.no_grad()
-    def token_losses(self, tokens: Tensor, coords: Tensor) -> Tensor:
-        inputs, positions = self._inputs(tokens[..., :-1], coords[..., :-1, :])
-        # Without a mask, transformers takes a jump in the positions for the start of another packed sequence.
-        mask = torch.ones_like(inputs)
-        output = self.model.base_model(inputs, attention_mask=mask, position_ids=positions, use_cache=False)
-        hidden = output.last_hidden_state[:, self._start_length :]
-        return next_token_losses(hidden, self.model.get_output_embeddings().weight, tokens.to(self.device))
-
-    def after_prefix(self, prefix_tokens: Tensor, prefix_coords: Tensor) -> Continuation:
-        cache = KVCache()
-        cached = self._start_length + len(prefix_tokens)
-        if cached:
-            list(self._residual_stream(prefix_tokens, prefix_coords, cache))
-        return partial(self._residual_stream, cache=cache.of_window(0), cached=cached)
+    def channel_axes(self, layer: int) -> list[str]:
+        base = self.whole.base_model
+        rotated = 2 * len(base.rotary_emb.inv_freq) if hasattr(base, "rotary_emb") else 0
+        channels = getattr(base.config, "head_dim", None) or base.config.hidden_size // self.settings.heads
+        return ["token"] * rotated + [UNROTATED] * (channels - rotated)
 
 
 def load_pretrained(name: str, device: str = "cpu") -> Pretrained:

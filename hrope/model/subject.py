@@ -16,14 +16,17 @@ from data_modules.windows import document_windows
 from hrope.config import Description, EvaluationDefaults
 from hrope.core.errors import HropeError
 from hrope.encodings.build import Traits
-from hrope.model.capture import Continuation, KVCache, ScoreFactors
+from hrope.model.capture import KVCache, ScoreFactors, log_attention_by_layer
 from hrope.model.edits import edit_boundary
+from hrope.model.loss import next_token_losses
+from hrope.model.transformer import Transformer
 
 
 class Subject(Protocol):
     """A model with held-out text to measure it on. A class that inherits from this gets the methods with a body."""
 
     name: str
+    model: Any  # read when it is first used
     seed: int
     checkpoint: str | int = "last"
     device: str
@@ -110,6 +113,11 @@ class Subject(Protocol):
 
     # Forward passes.
 
+    @property
+    def transformer(self) -> Transformer:
+        """The model that the passes below run."""
+        return self.model
+
     def log_attention_by_layer(
         self, tokens: Tensor, coords: Tensor, first_query: int = 0, cache: KVCache | None = None
     ) -> Iterator[Tensor]:
@@ -118,13 +126,12 @@ class Subject(Protocol):
         The tokens are [time] if the whole batch shares them. A model that expects a start token reads one first. That
         token has no row or column, so each row lacks the share of attention that goes to it.
         """
+        device = self.device
+        return log_attention_by_layer(self.transformer, tokens.to(device), coords.to(device), first_query, cache)
 
     def attention(self, tokens: Tensor, coords: Tensor) -> Tensor:
         """Return all attention weights [layers, heads, time, time], for tokens [time] and coords [time, axes]."""
         return torch.stack([layer[0].exp() for layer in self.log_attention_by_layer(tokens, coords[None])])
-
-    def score_factors(self, tokens: Tensor, coords: Tensor) -> ScoreFactors:
-        """Return the queries and keys of every head, for tokens [time] and coords [time, axes]."""
 
     def scores(self, tokens: Tensor, coords: Tensor) -> dict[str, Tensor]:
         """Return the attention logits [layers, heads, time, time] in parts that add up to them.
@@ -132,13 +139,18 @@ class Subject(Protocol):
         A rotary encoding has a part for each axis, and "unrotated" for the rest. Other encodings have "content" and
         "position". Later keys are not masked, and a start token is left out.
         """
-        return self.score_factors(tokens, coords).parts()
+        cache = KVCache(keeps_logits=True)
+        list(self.log_attention_by_layer(tokens, coords[None], 0, cache))
+        return ScoreFactors(cache.logits, self.transformer).parts()
 
+    @torch.no_grad()
     def token_losses(self, tokens: Tensor, coords: Tensor) -> Tensor:
         """Return the loss of each token but the first, in nats: [time - 1], or [batch, time - 1] for a batch."""
-
-    def after_prefix(self, prefix_tokens: Tensor, prefix_coords: Tensor) -> Continuation:
-        """Run a prefix once, and return a function that gives the hidden states of any continuation."""
+        model = self.transformer
+        tokens = tokens.to(self.device)
+        batch = torch.atleast_2d(tokens)
+        hidden = model.hidden(batch[:, :-1], coords.to(self.device).expand(*batch.shape, -1)[:, :-1])
+        return next_token_losses(hidden, model.head, tokens)
 
     # The held-out text.
 

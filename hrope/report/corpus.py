@@ -15,11 +15,9 @@ from data_modules.store import Split, Store
 from data_modules.store.tokens import token_texts
 from data_modules.windows import document_windows
 from hrope.core.console import print_table, printable
-from hrope.stats.well import supported_cells
+from hrope.stats.corpora import repeat_sums, repeat_well
 from hrope.stats.intervals import Sampling, resampling_units
-from hrope.stats.corpora import repeat_sums
-from hrope.stats.corpora import repeat_well
-from hrope.stats.well import FEWEST_DISPLACEMENTS, MIN_DOCUMENTS
+from hrope.stats.well import FEWEST_DISPLACEMENTS, MIN_DOCUMENTS, supported_cells
 
 QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)
 _MOST_DOCUMENTS = 500

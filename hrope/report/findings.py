@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hrope.evaluation.engine import Results
 from hrope.evaluation.analysis import Findings
+from hrope.evaluation.engine import Results
 from hrope.evaluation.groups import Group
 from hrope.evaluation.tables import Cell, Table, TableLine, joined, number, p_value, tabulate, with_aside
 from hrope.runs.run import Run

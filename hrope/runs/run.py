@@ -27,13 +27,7 @@ from hrope.core.plugins import NotAllowed, Plugin, Sources, not_allowed
 from hrope.core.seeds import derive_rng, digest
 from hrope.encodings.build import Traits, encoding_maker, find_traits, shape_of
 from hrope.model.capture import (
-    Continuation,
-    KVCache,
     NextToken,
-    ScoreFactors,
-    after_prefix,
-    log_attention_by_layer,
-    next_token_losses,
 )
 from hrope.model.graft import build_model
 from hrope.model.labels import Labeller
@@ -180,27 +174,6 @@ class Run(Subject):
         if table is None:
             raise HropeError(f"{self.name} adds no position table to its embeddings.")
         return table[0].detach()
-
-    def after_prefix(self, prefix_tokens: Tensor, prefix_coords: Tensor) -> Continuation:
-        return after_prefix(self.model, prefix_tokens, prefix_coords)
-
-    def log_attention_by_layer(
-        self, tokens: Tensor, coords: Tensor, first_query: int = 0, cache: KVCache | None = None
-    ) -> Iterator[Tensor]:
-        return log_attention_by_layer(self.model, tokens.to(self.device), coords.to(self.device), first_query, cache)
-
-    def score_factors(self, tokens: Tensor, coords: Tensor) -> ScoreFactors:
-        cache = KVCache(keeps_logits=True)
-        for _ in self.log_attention_by_layer(tokens, coords[None], 0, cache):
-            pass
-        return ScoreFactors.left_by(cache, self.model)
-
-    @torch.no_grad()
-    def token_losses(self, tokens: Tensor, coords: Tensor) -> Tensor:
-        tokens = tokens.to(self.device)
-        batch = torch.atleast_2d(tokens)
-        hidden = self.model.hidden(batch[:, :-1], coords.to(self.device).expand(*batch.shape, -1)[:, :-1])
-        return next_token_losses(hidden, self.model.head, tokens)
 
     # The held-out text
 

@@ -38,7 +38,7 @@ from hrope.training.hardware import Hardware, estimated_hours, fastest_precision
 from hrope.training.loggers import ProgressDisplay, TrackerLogger
 from hrope.training.module import LanguageModel
 from hrope.training.optimizer import build_optimizer
-from hrope.training.plan import Job, Outcome, Probe
+from hrope.training.plan import Job, Outcome
 from hrope.training.recorder import Recorder, weights_in
 
 log = logging.getLogger("hrope")
@@ -117,7 +117,7 @@ def _widest_span(job: Job, axis: str) -> int:
 class Training:
     """A job whose settings have all proved usable. Nothing is written until `run`."""
 
-    def __init__(self, job: Job, hardware: Hardware, probe: Probe | None) -> None:
+    def __init__(self, job: Job, hardware: Hardware) -> None:
         settings = job.settings
 
         # What an earlier start of this job has left.
@@ -158,9 +158,7 @@ class Training:
             commit=source_commit(),
             wandb_id=earlier.wandb_id if earlier else None,
         )
-        if settings.task or not settings.probe_documents or hardware.rank != 0:
-            probe = None
-        self.recorder = Recorder(job.files, self.manifest, module, state.get("rows", []), probe, hardware.rank == 0)
+        self.recorder = Recorder(job.files, self.manifest, module, state.get("rows", []), hardware.rank == 0)
         self.tensorboard = None
         if settings.logger.name == "tensorboard":
             try:  # `purge_step` drops what a killed job had logged after its last checkpoint

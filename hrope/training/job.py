@@ -11,16 +11,16 @@ from hrope.config import LoggerSettings, TrainSettings
 from hrope.runs.listing import peers_by_run, share_held_out
 from hrope.runs.tracking import Tracker, under_agent, wandb_description
 from hrope.training.options import TrainerOptions
-from hrope.training.plan import Job, Outcome, Probe, plan_job
+from hrope.training.plan import Job, Outcome, plan_job
 
 log = logging.getLogger("hrope")
 
 
-def train(settings: TrainSettings, probe: Probe | None = None) -> Outcome:
+def train(settings: TrainSettings) -> Outcome:
     """Skip, start or resume a job."""
     steps = int(TrainerOptions.of(settings).fast_dev_run)
     if not steps:
-        return _train(plan_job(settings), probe)
+        return _train(plan_job(settings))
 
     # `trainer.fast_dev_run=n` is a whole job of n micro-batches, in a folder that is then removed.
     from hrope.training.hardware import choose_hardware, micro_batch_size
@@ -39,11 +39,11 @@ def train(settings: TrainSettings, probe: Probe | None = None) -> Outcome:
             "run_root": scratch,
             "logger": LoggerSettings(),
         }
-        outcome = _train(plan_job(settings.model_copy(update=brief)), probe)
+        outcome = _train(plan_job(settings.model_copy(update=brief)))
     return Outcome(outcome.status, "a fast_dev_run, of which nothing was kept", outcome.exit_code)
 
 
-def _train(job: Job, probe: Probe | None) -> Outcome:
+def _train(job: Job) -> Outcome:
     earlier = job.earlier_manifest()
     if job.is_finished():
         return _skip(job)
@@ -52,7 +52,7 @@ def _train(job: Job, probe: Probe | None) -> Outcome:
     from hrope.training.hardware import choose_hardware
 
     # The job is assembled before it takes its folder, so that bad settings leave no folder.
-    training = Training(job, choose_hardware(job.settings), probe)
+    training = Training(job, choose_hardware(job.settings))
     if training.hardware.rank != 0:
         return training.run()
     with job.files.lock():
@@ -63,7 +63,7 @@ def _train(job: Job, probe: Probe | None) -> Outcome:
                 peers = peers_by_run(job.folder.parent.glob("*"))
                 share_held_out(job.folder, peers.get(job.folder, []))
     del training
-    return _train(job, probe)  # another process trained this run while this process waited for the lock
+    return _train(job)  # another process trained this run while this process waited for the lock
 
 
 def _skip(job: Job) -> Outcome:

@@ -4,10 +4,9 @@ With a built-in scheme, this imports no torch.
 """
 
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from data_modules.build.cache import open_store
 from data_modules.build.tokenizer import load_named
@@ -22,8 +21,6 @@ from hrope.model.base_models import with_base
 from hrope.model.labels import with_sentence_rule
 from hrope.runs.folder import Inputs, Manifest, RunFolder, initial_weights_file, weights_metadata
 from hrope.runs.identity import identity, run_folder
-
-Probe = Callable[[Any], dict[str, float]]  # given the live `Run` at a validation, it returns further metrics
 
 
 @dataclass(frozen=True)

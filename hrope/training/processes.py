@@ -24,21 +24,20 @@ from hrope.core.console import show_messages
 from hrope.core.errors import HropeError
 from hrope.core.plugins import Sources, pin_sources, pinned_sources
 from hrope.core.processes import STOP_SIGNALS, StopRequest, Urgency, asked_threads, end_with
+from hrope.training.job import train
 from hrope.training.options import TrainerOptions
 from hrope.training.plan import Outcome
-
-Train = Callable[[TrainSettings], Outcome]  # trains one rank of a job, in the process that calls it
 
 POLL_SECONDS = 0.05
 _GRACE_SECONDS = 10  # how long the other ranks of a job may go on once one rank has left them
 
 
-def train_alone(train: Train, settings: TrainSettings) -> Outcome:
+def train_alone(settings: TrainSettings) -> Outcome:
     """Train a single job. A job on one device stays in this process."""
     if not _ranks_to_start(settings):
         return train(settings)
     with StopRequest() as stop:
-        processes = JobProcesses(train, settings, {})
+        processes = JobProcesses(settings, {})
         while not (outcome := processes.poll(stop.urgency)):
             time.sleep(POLL_SECONDS)
     if outcome.status == "interrupted" and stop.signal:
@@ -60,7 +59,6 @@ class JobProcesses:
 
     def __init__(
         self,
-        train: Train,
         settings: TrainSettings,
         environment: dict[str, str],
         jobs_at_once: int = 1,
@@ -88,7 +86,7 @@ class JobProcesses:
         context: Any = multiprocessing.get_context(_start_method())
         for variables in environments:
             receiver, sender = context.Pipe(duplex=False)
-            arguments = train, settings, pinned_sources(), variables, threads, os.getpid(), sender, bool(show)
+            arguments = settings, pinned_sources(), variables, threads, os.getpid(), sender, bool(show)
             child = context.Process(target=_serve, args=arguments)
             signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # until the child has dropped our handlers
             child.start()
@@ -169,7 +167,6 @@ class _Forward(logging.handlers.QueueHandler):
 
 
 def _serve(
-    train: Train,
     settings: TrainSettings,
     sources: Sources,
     environment: dict[str, str],

@@ -27,7 +27,7 @@ from hrope.runs.run import Run
 from hrope.runs.weights import CHANGED_MODEL_ADVICE, sample_output, save_weights
 from hrope.training.loggers import MetricsFile, MetricsRow, ProgressDisplay
 from hrope.training.module import LanguageModel
-from hrope.training.plan import Outcome, Probe
+from hrope.training.plan import Outcome
 
 log = logging.getLogger("hrope")
 
@@ -63,13 +63,7 @@ class Recorder(Checkpoint):
     _host_group: Any = None
 
     def __init__(
-        self,
-        files: RunFolder,
-        manifest: Manifest,
-        module: LanguageModel,
-        rows: list[MetricsRow],
-        probe: Probe | None,
-        writes: bool,
+        self, files: RunFolder, manifest: Manifest, module: LanguageModel, rows: list[MetricsRow], writes: bool
     ) -> None:
         """`rows` are the metrics up to the checkpoint that the job resumes from."""
         self.files = files
@@ -77,7 +71,6 @@ class Recorder(Checkpoint):
         self.settings = settings = manifest.config
         self.module = module
         self.metrics = MetricsFile(files.metrics_file if writes else None, rows)
-        self.probe = probe
         self.writes = writes
         self.stop = StopRequest(can_break_off=True)
         self._row: MetricsRow = {}  # of the current step; empty if that step logs nothing
@@ -119,10 +112,12 @@ class Recorder(Checkpoint):
         if self._validated or trainer.sanity_checking or not (self.writes or self._suspects):
             return
         model = self.module.model
-        if self.probe:
+        if self.writes and self.settings.probe_documents and not self.settings.task:
+            from hrope.analyses.well.fits import probe_well  # here, since the analyses take a second to import
+
             run = Run(self.files.path, device=str(self.module.device), allow_code=True)
             run.model = model
-            self._row |= self.probe(run)
+            self._row |= probe_well(run)
         tensors = {name: weight.to("cpu", copy=True) for name, weight in model.state_dict().items()}
         self._validated = Weights(tensors, trainer.global_step, sample_output(model))
 

@@ -30,7 +30,7 @@ from hrope.training import hardware
 from hrope.training.cost import flops_per_token, parameter_count, training_bytes
 from hrope.training.options import TrainerOptions
 from hrope.training.plan import Outcome
-from hrope.training.processes import POLL_SECONDS, JobProcesses, Train
+from hrope.training.processes import POLL_SECONDS, JobProcesses
 
 log = logging.getLogger("hrope")
 
@@ -46,7 +46,7 @@ class Sweep:
         self.outcomes = [Outcome("not started")] * len(jobs)
         self.stop_signal = 0  # the signal that has stopped the sweep, if any
 
-    def run(self, train: Train, at_once: int) -> None:
+    def run(self, at_once: int) -> None:
         """Train the jobs on this machine. Each has processes of its own, so that one failure stops no other job."""
         torch.set_num_threads(1)  # a forked job would hang in a thread pool that this process had started
         log.info("Training %d job(s), %d at a time", len(self.jobs), at_once)
@@ -65,7 +65,7 @@ class Sweep:
                     name, settings = self.jobs[number]
                     slot = min(range(at_once) - running.keys())
                     gpus = _own_gpus(slot, TrainerOptions.of(settings).device_count) if at_once > 1 else {}
-                    running[slot] = number, JobProcesses(train, settings, gpus, at_once, partial(display.show, name))
+                    running[slot] = number, JobProcesses(settings, gpus, at_once, partial(display.show, name))
                     continue
                 # Collect the jobs that have ended.
                 time.sleep(POLL_SECONDS)

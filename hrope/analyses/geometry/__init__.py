@@ -28,6 +28,7 @@ from hrope.evaluation.plots import ReportFigure, heat_map, panel_title, panels, 
 from hrope.evaluation.rows import Key, ResultRow, seed_rows
 from hrope.evaluation.study import Study
 from hrope.evaluation.tables import Table, listing
+from hrope.model.capture import after_prefix
 from hrope.model.subject import Subject
 from hrope.stats import subspace
 
@@ -123,7 +124,7 @@ class Displacements(Measurement):
         start = len(self.prefix)
         coords = torch.zeros(start + phrases.shape[1], len(subject.axes))
         coords[:, subject.axes.index("token")] = torch.arange(len(coords))
-        continuation = subject.after_prefix(torch.tensor(self.prefix).long(), coords[:start])
+        continuation = after_prefix(subject.transformer, torch.tensor(self.prefix).long(), coords[:start])
 
         def at(displacements: Tensor) -> Tensor:
             moved = coords[start:].repeat(len(displacements), len(phrases), 1, 1)

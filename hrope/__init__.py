@@ -17,25 +17,6 @@ if TYPE_CHECKING:
     from hrope.runs.run import Run, load_run
     from hrope.training.module import LanguageModel
 
-__all__ = [
-    "CorpusDataModule",
-    "Encoding",
-    "HierarchicalRotary",
-    "HropeError",
-    "LabelRequest",
-    "LanguageModel",
-    "Run",
-    "Window",
-    "analyze",
-    "build",
-    "check_encoding",
-    "figures",
-    "load_pretrained",
-    "load_run",
-    "plot_attention",
-    "train",
-]
-
 _HOMES = {
     "CorpusDataModule": "data_modules.datamodule",
     "Encoding": "hrope.encodings.interface",
@@ -54,6 +35,7 @@ _HOMES = {
     "plot_attention": "hrope.report.attention",
     "train": "hrope.api",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> object:

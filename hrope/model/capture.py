@@ -109,7 +109,7 @@ def log_attention_by_layer(
     cache = cache or KVCache(keeps_keys=False)
     if first_query:
         cache = cache.of_window(cache.row)
-    cached = skipped + first_query if first_query and model.allows_cache else 0
+    cached = skipped + first_query if first_query and cache.layers else 0
     log_weights = model.head.new_full((batch, model.settings.heads, time - cached, time), -math.inf)
     for state in islice(_forward(model, tokens, coords, cache, cached, log_weights), 1, None):
         last = state

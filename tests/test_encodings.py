@@ -10,7 +10,7 @@ import hrope
 from helpers import ROOT, analyze, callbacks, manifest, settings_of, stop_at, values, weights
 from hrope.analyses import NAMES
 from hrope.encodings import Rope, Shape
-from hrope.encodings.build import Traits, encoding_maker, find_traits, shape_of
+from hrope.encodings.build import Traits, find_traits
 from hrope.encodings.rotary import extended
 from hrope.model.capture import KVCache, ScoreFactors, after_prefix, log_attention_by_layer
 from hrope.model.transformer import Transformer
@@ -147,7 +147,7 @@ def test_every_path_through_attention_equals_the_encodings_three_methods(choice)
 )
 def test_what_an_encoding_takes_is_found_by_trial(choice, traits):
     settings = settings_of("scale=tiny", choice).model
-    assert find_traits(encoding_maker(settings), shape_of(settings)) == traits
+    assert find_traits(settings, None) == traits
 
 
 @pytest.mark.parametrize("recipe", ["standard", "fast"])

@@ -31,7 +31,7 @@ class Cost:
     bf16_error: float | str  # the largest change of an attention weight under autocast, or why it could not run
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True)
 class Report:
     """The audit of an encoding that has no fault."""
 

@@ -17,9 +17,8 @@ from hrope.encodings.build import Maker, check_instance
 from hrope.encodings.interface import Coords, Encoding, Rotation, Shape, overrides
 from hrope.model.attention import attention_weights, mask_later_keys
 
-Cuts = (
-    int | list[int] | Tensor
-)  # how many of a window's first tokens are kept: one number for all examples, or one for each
+# How many of a window's first tokens are kept: one number for all examples, or one for each.
+Cuts = int | list[int] | Tensor
 SHORT = 24  # the tokens of the windows that are cut after every token
 MAX_LOGITS = 2**23  # in a pass that keeps its activations; one window of the published model has this many
 seed_cpu = torch.default_generator.manual_seed  # the audit runs on a copy of the CPU's random state

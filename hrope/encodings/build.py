@@ -12,22 +12,18 @@ from torch import Tensor
 from hrope.config import BOUNDARY_RULES, AxisSettings, ModelSettings
 from hrope.core.errors import HropeError
 from hrope.core.seeds import derive_seed
-from hrope.encodings.alibi import Alibi
+from hrope.encodings import Alibi, Coords, Encoding, Learned, Nope, Shape, Sinusoidal
 from hrope.encodings.axial import Axial
-from hrope.encodings.interface import Coords, Encoding, Shape
-from hrope.encodings.learned import Learned
-from hrope.encodings.nope import Nope
 from hrope.encodings.rotary import scalable_blocks
-from hrope.encodings.sinusoidal import Sinusoidal
 
 Maker = Callable[[Shape], Encoding]
 _SCHEMES: dict[str, Maker] = {"learned": Learned, "sinusoidal": Sinusoidal, "alibi": Alibi, "none": Nope}
 _SAMPLE_LENGTH = 16  # the tokens on which `find_traits` runs an encoding
 
 
-def shape_of(settings: ModelSettings) -> Shape:
-    """Return the shape of the first layer's encoding. A graft's encoding has only the channels that the graft adds."""
-    return Shape(0, settings.layers, settings.heads, settings.rotary_dim, settings.width, settings.context)
+def shape_of(settings: ModelSettings, layer: int = 0) -> Shape:
+    """Return the shape of a layer's encoding. A graft's encoding has only the channels that the graft adds."""
+    return Shape(layer, settings.layers, settings.heads, settings.rotary_dim, settings.width, settings.context)
 
 
 def encoding_maker(settings: ModelSettings, auto_bases: Mapping[str, float] | None = None) -> Maker:
@@ -69,19 +65,15 @@ def check_instance(encoding: Encoding) -> None:
 
 
 def build_encodings(settings: ModelSettings, auto_bases: Mapping[str, float] | None, seed: int) -> list[Encoding]:
-    """Return a model's encodings: one for each layer, or a single one if it is shared."""
-    return make_layers(encoding_maker(settings, auto_bases), shape_of(settings), seed)
-
-
-def make_layers(make: Maker, shape: Shape, seed: int) -> list[Encoding]:
-    """Make an instance for each layer, or a single shared one. Each initialises itself, from a seed of its own."""
+    """Return an encoding for each layer, or a single shared one. Each initialises itself, from a seed of its own."""
+    make = encoding_maker(settings, auto_bases)
     encodings = []
-    for layer in range(shape.layers):
+    for layer in range(settings.layers):
         # The first seed has the name of `Learned`'s parameter, as the seed of each of the model's matrices has.
         name = f"positions.{layer or 'table'}"
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derive_seed(seed, "weights", name))
-            encodings.append(make(replace(shape, layer=layer)))
+            encodings.append(make(shape_of(settings, layer)))
         if encodings[0].shared:
             break
     return encodings
@@ -130,18 +122,18 @@ class Traits:
 
 @torch.no_grad()
 @torch.random.fork_rng(devices=[])
-def find_traits(make: Maker, shape: Shape) -> Traits:
+def find_traits(settings: ModelSettings, auto_bases: Mapping[str, float] | None) -> Traits:
     """Run an encoding on inputs beyond those of training, so that it need not declare which of them it accepts.
 
     A trait of any layer is a trait of the model.
     """
     torch.default_generator.manual_seed(0)
-    encodings = make_layers(make, shape, 0)
+    encodings = build_encodings(settings, auto_bases, 0)
     for encoding in encodings:
         for weight in encoding.eval().parameters():
             weight.add_(torch.randn_like(weight), alpha=0.1)  # a weight that starts at zero would hide a coordinate
     axes = dict.fromkeys(axis for encoding in encodings for axis in encoding.axes)
-    length = min(_SAMPLE_LENGTH, shape.context - 1)
+    length = min(_SAMPLE_LENGTH, settings.context - 1)
     steps = torch.arange(length)[None]
     coords = {axis: steps if axis == "token" else steps // 3 for axis in axes}
 
@@ -154,10 +146,11 @@ def find_traits(make: Maker, shape: Shape) -> Traits:
 
     indexes_a_table = False
     try:
-        _outputs(encodings, {axis: values * 100 * shape.context for axis, values in coords.items()}, length)
+        _outputs(encodings, {axis: values * 100 * settings.context for axis, values in coords.items()}, length)
         # A window of twice the context. A short context keeps that cheap.
         longer = dict.fromkeys(axes, torch.arange(2 * _SAMPLE_LENGTH)[None])
-        _outputs([make(replace(shape, context=_SAMPLE_LENGTH)).eval()], longer, 2 * _SAMPLE_LENGTH)
+        make = encoding_maker(settings, auto_bases)
+        _outputs([make(replace(shape_of(settings), context=_SAMPLE_LENGTH)).eval()], longer, 2 * _SAMPLE_LENGTH)
     except Exception as error:
         indexes_a_table = not isinstance(error, HropeError)  # an HropeError comes from a check before the lookup
 

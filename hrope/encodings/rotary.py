@@ -67,7 +67,7 @@ class HierarchicalRotary(nn.Module):
         # These are not buffers, which `to_empty` and transformers' `from_pretrained` would leave uninitialised.
         self.fixed_frequencies = nn.functional.pad(torch.cat(ladders), (0, spare)).float()
         self.axis_of_plane = torch.tensor(axis_of_plane, device="cpu")
-        self.amplitudes: Tensor | None = None  # what each plane is multiplied by, inside `extended`
+        self.amplitudes: Tensor | float = 1.0  # what each plane is multiplied by; only `extended` changes it
         # A learnable frequency is the fixed one times exp(log_scale), so it starts there and stays positive.
         self.log_scales = nn.ParameterDict()
         for axis, count in enumerate(planes):
@@ -94,8 +94,6 @@ class HierarchicalRotary(nn.Module):
         angles = angles.unsqueeze(-3)  # for the heads
         cos = angles.cos().to(self.fixed_frequencies.dtype)
         sin = angles.sin().to(cos.dtype)
-        if self.amplitudes is None:
-            return Rotation(cos, sin)
         return Rotation(cos * self.amplitudes, sin * self.amplitudes)
 
     def forward(self, queries: Tensor, keys: Tensor, coords: Tensor) -> tuple[Tensor, Tensor]:
@@ -187,4 +185,4 @@ def extended(
     finally:
         for rotary, original in originals.items():
             rotary.fixed_frequencies = original
-            rotary.amplitudes = None
+            rotary.amplitudes = 1.0

@@ -3,15 +3,15 @@
 import os
 import secrets
 import socket
+from asyncio import wrap_future
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from threading import Lock
 
 import uvicorn
 from pydantic import ValidationError
 from starlette.applications import Starlette
-from starlette.concurrency import run_in_threadpool
 from starlette.middleware.base import BaseHTTPMiddleware, RequestResponseEndpoint
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
@@ -27,7 +27,7 @@ _HEADERS = {
     "Referrer-Policy": "same-origin",  # the page's URL has the access token
     "Cache-Control": "no-cache",
 }
-_ONE_AT_A_TIME = Lock()
+_WORKER = ThreadPoolExecutor(1)  # the explorer answers one query at a time
 
 
 def listen(port: int) -> socket.socket:
@@ -47,7 +47,7 @@ def serve(explorer: Explorer, listener: socket.socket, access_token: str) -> Non
     app.add_middleware(BaseHTTPMiddleware, dispatch=partial(_guard, access_token))
     app.add_route("/api/runs", lambda _: JSONResponse(explorer.listing()))
     for answer in (explorer.documents, explorer.view, explorer.point):
-        app.add_route(f"/api/{answer.__name__}", partial(_receive, answer), methods=["POST"])
+        app.add_route(f"/api/{answer.__name__}", partial(_respond, answer), methods=["POST"])
     app.mount("/", StaticFiles(directory=Path(__file__).with_name("page"), html=True))
     uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off")).run([listener])
 
@@ -70,22 +70,17 @@ async def _guard(access_token: str, request: Request, call_next: RequestResponse
     return response
 
 
-async def _receive(answer: Callable[[Query], object], request: Request) -> Response:
+async def _respond(answer: Callable[[Query], object], request: Request) -> Response:
     body = b""
     try:
         async for part in request.stream():  # to its end, or a browser would not read our answer
             body += part[: _MOST_BYTES + 1 - len(body)]
+        if len(body) > _MOST_BYTES:
+            return _refusal("The text is far longer than this model reads. Paste a few paragraphs.", 413)
+        query = Query.model_validate_json(body)
+        return JSONResponse(await wrap_future(_WORKER.submit(answer, query)))
     except ClientDisconnect:  # the tab was closed or reloaded
         return _refusal("The request was cut off.")
-    if len(body) > _MOST_BYTES:
-        return _refusal("The text is far longer than this model reads. Paste a few paragraphs.", 413)
-    return await run_in_threadpool(_respond, answer, body)
-
-
-def _respond(answer: Callable[[Query], object], body: bytes) -> Response:
-    try:
-        with _ONE_AT_A_TIME:
-            return JSONResponse(answer(Query.model_validate_json(body)))
     except ValidationError as error:
         fault = error.errors()[0]
         return _refusal(f"The {(fault['loc'] or ['request'])[-1]} cannot be read: {fault['msg']}.")

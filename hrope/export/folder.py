@@ -20,7 +20,6 @@ from hrope.core.files import atomic_write, file_digest, has_checksum, safe_name,
 from hrope.core.plugins import digest_of, plugins_in
 from hrope.export.model import FORMAT_VERSION, SEGMENTER_FILE, HropeConfig, Segmenter, reads_structure
 from hrope.model.base_models import load, pinned_options
-from hrope.runs.folder import CODE_FOLDER, METRICS_FILE
 from hrope.runs.run import Run
 
 _INDEX_FILE = ".exported.json"  # the SHA-256 of each file that we wrote, by name
@@ -212,7 +211,7 @@ def _code_files(run: Run) -> tuple[dict[str, bytes], dict[str, str], list[str]]:
         if is_only_named and digest_of(sources) != digest_of(plugin.sources()):
             raise HropeError(
                 f"An export needs {', '.join(sources)} to be installed, and they have changed since training. Put the "
-                f"run's own copy first: set PYTHONPATH={run.folder / CODE_FOLDER} here and wherever it is loaded."
+                f"run's own copy first: set PYTHONPATH={run.files.code_folder} here and wherever it is loaded."
             )
         path = sources[top].path if top in sources else Path(sys.modules[top].__file__ or "__init__.py")
         if path.name == "__init__.py":
@@ -289,5 +288,5 @@ def _validation_loss(run: Run) -> float | None:
         return manifest.last_validation_loss
     if run.step == manifest.best_step:
         return manifest.best_validation_loss
-    file = run.folder / METRICS_FILE
+    file = run.files.metrics_file
     return pd.read_csv(file, index_col="step")["val_loss"].dropna().to_dict().get(run.step) if file.is_file() else None

@@ -30,7 +30,7 @@ from hrope.core.plugins import Plugin
 from hrope.model.capture import log_attention_by_layer
 from hrope.model.graft import Graft
 from hrope.model.labels import BOUNDARY_RULES, Labeller
-from hrope.model.transformer import Transformer, prepend_start
+from hrope.model.transformer import Transformer
 from hrope.runs.structure import GrowingText
 
 FORMAT_VERSION = 1
@@ -188,7 +188,7 @@ class HropeForCausalLM(PreTrainedModel, GenerationMixin):
                 for layer in log_attention_by_layer(decoder, tokens, coords)
             )
         if self.config.output_hidden_states if output_hidden_states is None else output_hidden_states:
-            *earlier, _ = decoder.residual_stream(*prepend_start(decoder.start_token, tokens, coords))
+            *earlier, _ = decoder.residual_stream(*decoder.prepend_start(tokens, coords))
             states = (*(move_back(state[:, decoder.start_length :]) for state in earlier), hidden)
         return CausalLMOutputWithPast(loss=loss, logits=logits, attentions=attentions, hidden_states=states)
 

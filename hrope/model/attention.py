@@ -163,4 +163,4 @@ def fused_attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor 
     )
     mask = None if bias is None else bias.to(q.dtype)
     read = functional.scaled_dot_product_attention(q, k, v, mask, is_causal=bias is None, scale=scale)
-    return read if width == values.shape[-1] else read[..., : values.shape[-1]]
+    return read[..., : values.shape[-1]]

@@ -15,7 +15,7 @@ from torch import Tensor
 from hrope.encodings.interface import UNROTATED
 from hrope.model.attention import CPU_QUERY_BLOCK, Logits, plain_attention
 from hrope.model.loss import next_token_losses
-from hrope.model.transformer import Transformer, prepend_start
+from hrope.model.transformer import Transformer
 
 # From tokens [batch, time] and their coords to the residual stream [batch, time, width], layer by layer.
 Continuation = Callable[[Tensor, Tensor], Iterator[Tensor]]
@@ -30,7 +30,7 @@ class KVCache:
     keeps_logits: bool = False
     layers: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)  # keys, values [windows, heads, time, dim]
     logits: list[Logits] = field(default_factory=list)
-    losses: Tensor | None = None  # [windows, time - 1]; None from a model that needs a pass of its own for the losses
+    losses: Tensor | None = None  # [windows, time - 1]
     row: int = 0  # the window whose keys and values `update` prepends
 
     def of_window(self, row: int) -> "KVCache":
@@ -102,7 +102,7 @@ def log_attention_by_layer(
     `cache`; a pass from a later query takes the earlier tokens from it. Every layer overwrites the same tensor. A start
     token has no row or column, so each row lacks the share of attention that goes to the start token.
     """
-    tokens, coords = prepend_start(model.start_token, tokens, coords)
+    tokens, coords = model.prepend_start(tokens, coords)
     batch, time, _ = coords.shape
     tokens = tokens.expand(batch, -1)
     skipped = model.start_length
@@ -121,7 +121,7 @@ def log_attention_by_layer(
 def after_prefix(model: Transformer, prefix_tokens: Tensor, prefix_coords: Tensor) -> Continuation:
     """Run a model on a prefix once, for any number of continuations."""
     device = model.head.device
-    prefix = prepend_start(model.start_token, prefix_tokens[None].to(device), prefix_coords[None].to(device))
+    prefix = model.prepend_start(prefix_tokens[None].to(device), prefix_coords[None].to(device))
     cached = prefix[0].shape[1] if model.allows_cache else 0
     cache = KVCache()
     if cached:
@@ -157,7 +157,7 @@ class NextToken:
         return model.head[: model.vocab_size] @ hidden(tokens[None], coords[None])[0, -1]
 
     def _cached_hidden(self, tokens: Tensor, coords: Tensor) -> Tensor:
-        tokens, coords = prepend_start(self.model.start_token, tokens, coords)
+        tokens, coords = self.model.prepend_start(tokens, coords)
         fed = torch.cat((tokens.T, coords[0]), dim=1)
         length = min(len(self._fed), len(fed) - 1)  # the last token always runs
         is_same = (self._fed[:length] == fed[:length]).all(dim=1)
@@ -194,11 +194,12 @@ class ScoreFactors:
         rows = slice(skipped, None) if query is None else slice(skipped + query, skipped + query + 1)
         parts = {}
         for layer, logits in enumerate(self.layers):
-            for name, part in _split(logits, self.owners[layer], rows):
+            for name, term in _split(logits, self.owners[layer], rows):
+                part = term[0, :, :, skipped:]
                 if name not in parts:
-                    parts[name] = part.new_zeros(len(self.layers), *part.shape[1:])
-                parts[name][layer] += part[0]
-        return {name: part[..., skipped:] for name, part in parts.items()}
+                    parts[name] = part.new_zeros(len(self.layers), *part.shape)
+                parts[name][layer] += part
+        return parts
 
 
 def _split(logits: Logits, owners: list[str] | None, rows: slice) -> Iterator[tuple[str, Tensor]]:

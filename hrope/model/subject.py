@@ -69,9 +69,14 @@ class Subject(Protocol):
 
     def frequencies(self) -> dict[str, Tensor]:
         """Return the rotary frequencies of each axis that has some."""
+        return self.transformer.frequencies()
 
     def position_table(self) -> Tensor:
         """Return the vectors that an additive model adds at each position: [positions, width]."""
+        table = self.transformer.encoding().embed({"token": torch.arange(self.context, device=self.device)[None]})
+        if table is None:
+            raise HropeError(f"{self.name} adds no position table to its embeddings.")
+        return table[0].detach()
 
     # One text's tokens and coordinates.
 

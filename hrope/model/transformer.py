@@ -128,9 +128,20 @@ class Transformer(nn.Module):
 
     def hidden(self, tokens: Tensor, coords: Tensor) -> Tensor:
         """Return the last block's output after the final norm: [batch, time, width]."""
-        for state in self.residual_stream(*prepend_start(self.start_token, tokens, coords)):
+        for state in self.residual_stream(*self.prepend_start(tokens, coords)):
             last = state
         return self.final_norm(last[:, self.start_length :])
+
+    def prepend_start(self, tokens: Tensor, coords: Tensor) -> tuple[Tensor, Tensor]:
+        """Put the start token, if there is one, before tokens [..., time] and their coords [..., time, axes].
+
+        The start token shares the first token's paragraph and sentence, and lies one position before that token.
+        """
+        if self.start_token is None:
+            return tokens, coords
+        first = coords[..., :1, :].sum(dim=-2, keepdim=True)  # the sum gives zeros for an empty text
+        first[..., TOKEN_COLUMN] -= 1
+        return functional.pad(tokens, (1, 0), value=self.start_token), torch.cat((first, coords), dim=-2)
 
     @property
     def head(self) -> Tensor:
@@ -203,15 +214,3 @@ class Transformer(nn.Module):
 def _call(block: nn.Module, *inputs: object) -> Tensor:
     """The block is an argument, so that one compiled graph serves every block."""
     return block(*inputs)
-
-
-def prepend_start(start_token: int | None, tokens: Tensor, coords: Tensor) -> tuple[Tensor, Tensor]:
-    """Put the start token, if there is one, before tokens [..., time] and their coords [..., time, axes].
-
-    The start token shares the first token's paragraph and sentence, and lies one position before that token.
-    """
-    if start_token is None:
-        return tokens, coords
-    first = coords[..., :1, :].sum(dim=-2, keepdim=True)  # the sum gives zeros for an empty text
-    first[..., TOKEN_COLUMN] -= 1
-    return functional.pad(tokens, (1, 0), value=start_token), torch.cat((first, coords), dim=-2)

@@ -27,7 +27,6 @@ from hrope.core.files import PARTIAL_SUFFIX, write_error, write_json
 FORMAT_VERSION = 4
 METRICS_FILE = "metrics.csv"
 CORPUS_FOLDER = "corpus"
-CODE_FOLDER = "code"
 BLANK_CHECKSUM = "0" * 64  # stands in the place of a weights file's checksum while that file is hashed
 MOST_REPEATS = 0.02  # the share of a task's test examples that training may draw too, without a caveat
 _OVERFIT_NATS = 0.05
@@ -94,7 +93,7 @@ class RunFolder:
         self.resume_file = path / "resume.pt"
         self.lock_file = path / ".lock"
         self.corpus_folder = path / CORPUS_FOLDER
-        self.code_folder = path / CODE_FOLDER
+        self.code_folder = path / "code"
 
     @classmethod
     def holding(cls, weights: Path) -> "RunFolder":

@@ -121,15 +121,15 @@ def files_below(folder: Path) -> Iterator[tuple[Path, os.stat_result]]:
 
 def peers_by_run(folders: Iterable[Path]) -> dict[Path, list[Path]]:
     """For each run on text, list the runs among `folders` that have a copy of the same store, the oldest first."""
-    dated = []
+    dates = {}
+    stores = {}
     for folder in folders:
         with suppress(OSError):
             info = folder / CORPUS_FOLDER / INFO_FILE
-            dated.append((info.stat().st_mtime_ns, folder, file_digest(info)))
-    peers: dict[str, list[Path]] = {}
-    for _, folder, store in sorted(dated):
-        peers.setdefault(store, []).append(folder)
-    return {folder: peers[store] for _, folder, store in dated}
+            dates[folder] = info.stat().st_mtime_ns
+            stores[folder] = file_digest(info)
+    oldest_first = sorted(stores, key=lambda folder: (dates[folder], folder))
+    return {folder: peers for peers in partition(oldest_first, stores.get) for folder in peers}
 
 
 def share_held_out(folder: Path, peers: list[Path]) -> int:

@@ -25,10 +25,8 @@ from hrope.core.errors import HropeError
 from hrope.core.files import file_digest
 from hrope.core.plugins import NotAllowed, Plugin, Sources, not_allowed
 from hrope.core.seeds import derive_rng, digest
-from hrope.encodings.build import Traits, encoding_maker, find_traits, shape_of
-from hrope.model.capture import (
-    NextToken,
-)
+from hrope.encodings.build import Traits, find_traits
+from hrope.model.capture import NextToken
 from hrope.model.graft import build_model
 from hrope.model.labels import Labeller
 from hrope.model.subject import Subject
@@ -148,7 +146,7 @@ class Run(Subject):
     def traits(self) -> Traits:
         settings = self.settings.model
         self.allow(settings.outside_encoding)
-        traits = find_traits(encoding_maker(settings, self.manifest.auto_bases), shape_of(settings))
+        traits = find_traits(settings, self.manifest.auto_bases)
         if not settings.graft:
             return traits
         axes = *traits.rotary_axes, "token"  # the base model rotates by the token, with frequencies of its own
@@ -165,15 +163,6 @@ class Run(Subject):
 
     def top_frequency(self, axis: str) -> float:
         return self.settings.model.axes[axis].top if self.sees(axis) else 1.0
-
-    def frequencies(self) -> dict[str, Tensor]:
-        return self.model.frequencies()
-
-    def position_table(self) -> Tensor:
-        table = self.model.encoding().embed({"token": torch.arange(self.context, device=self.device)[None]})
-        if table is None:
-            raise HropeError(f"{self.name} adds no position table to its embeddings.")
-        return table[0].detach()
 
     # The held-out text
 
@@ -384,8 +373,9 @@ def find_runs(places: Sequence[str], checkpoint: str | int, allow_code: bool) ->
             # Equal settings can have two identities: one run may name the precision that the other got by default.
             own = run.description
             keys = manifest.identity, digest([own.role, own.settings, own.training_fingerprint, run.seed])
-            for key in seen.keys() & keys:
-                raise HropeError(f"It has the same settings and seed as {seen[key]}, and would count twice.")
+            for key in keys:
+                if key in seen:
+                    raise HropeError(f"It has the same settings and seed as {seen[key]}, and would count twice.")
             seen |= dict.fromkeys(keys, folder)
             runs.append(run)
         except NotAllowed:  # a report without these runs would answer another question

@@ -133,9 +133,9 @@ def test_groups_are_labelled_by_what_differs_and_unmatched_pairs_are_flagged(tra
     ]
     differences = [single[folders[seed].name] - single[folders[2 + seed].name] for seed in (0, 1)]
     assert values(rows, "loss_gap")[0] == pytest.approx(np.mean(differences))
-    reasons = " ".join(results.left_out.values())
-    assert len(results.left_out) == 3 and all(word in reasons for word in ("damaged", "Unfinished", "count twice"))
-    assert any("leave out the seeds [2]" in notice for notice in results.notices)
+    left_out = [warning for warning in results.warnings if warning.startswith("Left out /")]
+    assert len(left_out) == 3 and all(word in " ".join(left_out) for word in ("damaged", "Unfinished", "count twice"))
+    assert any("leave out the seeds [2]" in warning for warning in results.warnings)
 
 
 def test_another_corpus_and_another_checkpoint(trained, tmp_path):

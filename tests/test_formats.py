@@ -35,7 +35,7 @@ def test_an_old_run_gives_the_numbers_that_it_gave(old, monkeypatch):
     assert (tokens.tolist(), coords.tolist()) == (expected["tokens"], expected["coords"])
     assert run.model(tokens[None], coords[None])[0, -1, :8].tolist() == pytest.approx(expected["logits"], abs=1e-5)
     if manifest(folder)["format_version"] < 3:  # their recorded loss leaves out windows under 64 tokens
-        monkeypatch.setattr("hrope.analyses.loss.HeldOutLoss.reads_short_windows", lambda self: False)
+        monkeypatch.setattr("hrope.analyses.loss.HeldOutLoss.reads_short_windows", False)
     assert hrope.analyze(folder, "loss")["value"][0] == pytest.approx(expected["loss"], rel=1e-6)
 
 

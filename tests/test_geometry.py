@@ -42,16 +42,13 @@ def test_a_planted_anisotropic_transport_is_recovered_and_noise_is_not():
     reduced, stretches = rng.normal(size=(251, 6)), np.array([3, 2, 1.5, 1, 0.5, 0.25])
 
     def transport(target):
-        fitted = subspace.fit_transport(reduced[:200] @ basis.T, target[:200], 6)
-        return fitted, fitted.errors(reduced[200:] @ basis.T, target[200:])
+        return subspace.transport(reduced @ basis.T, target, np.arange(251) >= 200, 6)
 
-    fitted, errors = transport(reduced * stretches @ turn @ basis.T)
-    assert (
-        fitted.stretches == pytest.approx(stretches)
-        and errors["full_error"] < 1e-9 < 0.3 < errors["full_error_orthogonal"]
-    )
-    assert transport(2 * reduced @ turn @ basis.T)[1]["full_error_orthogonal"] < 1e-9
-    assert transport(rng.normal(size=(251, 60)))[1]["full_error"] > 0.95
+    errors, fitted_stretches = transport(reduced * stretches @ turn @ basis.T)
+    assert fitted_stretches == pytest.approx(stretches)
+    assert errors["full_error"] < 1e-9 < 0.3 < errors["full_error_orthogonal"]
+    assert transport(2 * reduced @ turn @ basis.T)[0]["full_error_orthogonal"] < 1e-9
+    assert transport(rng.normal(size=(251, 60)))[0]["full_error"] > 0.95
 
 
 def test_held_out_displacements_never_reach_a_basis_or_a_fit():

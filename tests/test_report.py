@@ -143,7 +143,7 @@ class Count(Loss):
     def summarise(self, study):
         def terms(subject):
             return [Term(tokens := study.data(subject, HeldOutLoss())["tokens"], tokens > 0)]
-        return mean_rows(study, study.groups, "tokens", terms)
+        return mean_rows(study, "tokens", terms)
 
     def tables(self, findings):
         return [findings.table("count", "Tokens a document", ["tokens"])]

@@ -28,8 +28,8 @@ def test_a_document_that_one_model_was_trained_on_is_left_out_for_all_and_counte
     together, clean = both.table[both.table["run"] == ""], analyze(runs, "loss", corpus=on([5, 6, 7]))
     assert set(alone["n_documents"]) == {4} and set(together["n_documents"]) == {3}
     assert together["value"].tolist() == pytest.approx(clean["value"].tolist())
-    assert any("Left out 2 of the 5 test documents" in notice for notice in both.notices)
-    assert any("Left out 1 of the 2 test documents" in notice for notice in _evaluate(runs[0], "loss", FEW).notices)
+    assert any("Left out 2 of the 5 test documents" in notice for notice in both.warnings)
+    assert any("Left out 1 of the 2 test documents" in notice for notice in _evaluate(runs[0], "loss", FEW).warnings)
 
 
 def test_a_released_run_finds_its_store_in_the_cache_that_the_evaluation_names(tmp_path):

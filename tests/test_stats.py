@@ -97,7 +97,7 @@ def test_the_parabola_equals_numpys_weighted_fit():
 
 def test_a_planted_well_is_recovered():
     found = wells([planted(0.05 * (K - 2.6) ** 2 - 0.4, seed=seed) for seed in range(3)])
-    depth, status = found.contrast([1], "u_star")
+    depth, status = found.contrast("u_star")
     assert status == "ok" and depth.low < -0.4 < depth.high and depth.value == pytest.approx(-0.4, abs=0.01)
     assert found.location().value == pytest.approx(2.6, abs=0.03) and found.draws_without_well() == 0
 
@@ -109,11 +109,13 @@ def test_a_planted_well_is_recovered():
 )
 def test_no_well_gives_no_depth_but_still_a_gap_in_the_lowest_u(curve):
     found = wells([planted(0.05 * (K - 3) ** 2 - 0.4)], [planted(curve, seed=1)])
-    for factors in ([0, 1], [1, -1]):
-        depth, status = found.contrast(factors, "u_star")
+    alone = wells([planted(curve, seed=1)])
+    assert (found.status(0), found.status(1)) == ("ok", "no_well")
+    for fit in (alone, found):
+        depth, status = fit.contrast("u_star")
         assert status == "no_well" and math.isnan(depth.value) and math.isnan(depth.low)
-    assert math.isnan(wells([planted(curve, seed=1)]).location().value)
-    assert found.contrast([1, -1], "u_min")[0].value == pytest.approx(-0.4 - curve[1:6].min(), abs=0.02)
+    assert math.isnan(alone.location().value)
+    assert found.contrast("u_min")[0].value == pytest.approx(-0.4 - curve[1:6].min(), abs=0.02)
 
 
 def test_cells_need_pairs_and_documents_at_each_seed():
@@ -130,7 +132,7 @@ def test_a_contrast_shares_its_range_so_equal_curves_have_no_gap():
     long_arm, short_arm = planted(curve, 0), planted(curve, 0, counts=short)
     apart = [wells([arm]).replicates(0, "u_star")[0, 0] for arm in (long_arm, short_arm)]
     assert abs(apart[0] - apart[1]) > 0.05
-    assert wells([long_arm], [short_arm]).contrast([1, -1], "u_star")[0].value == pytest.approx(0, abs=1e-9)
+    assert wells([long_arm], [short_arm]).contrast("u_star")[0].value == pytest.approx(0, abs=1e-9)
 
 
 def test_a_cell_that_a_draw_empties_gets_no_weight():

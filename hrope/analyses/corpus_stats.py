@@ -210,7 +210,7 @@ class CorpusStats(AnalysisOfWells):
             seeds = common_seeds(family)
             if len(seeds) > 1:
                 fits = (self.well.wells(study, group.at_seeds(seeds), bootstrap=False) for group in family)
-                (first, _), (second, _) = (fit.contrast([1], "u_star") for fit in fits)  # blank without a well
+                (first, _), (second, _) = (fit.contrast("u_star") for fit in fits)  # blank without a well
                 every_seed = [True] * len(seeds)
                 gap = difference(first, second, every_seed, every_seed)
                 return family[gap.value > 0].corpus if gap.significant else None
@@ -267,7 +267,7 @@ def _ranking_rows(
 ) -> Iterator[ResultRow]:
     """Give each statistic's rank correlation with an outcome over the corpora, its p, and its error of prediction."""
     pairs = list(by_pair)
-    values = np.array([by_pair[pair] for pair in pairs])
+    values = np.array(list(by_pair.values()))
     # A line for each corpus. A statistic's first replicate is its value on the whole sample.
     table = pd.DataFrame([pd.DataFrame(statistics[pair.model.corpus]).iloc[0] for pair in pairs])
     ranked = table.loc[:, np.isfinite(table).all() & (table.nunique() > 1)]

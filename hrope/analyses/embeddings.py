@@ -6,9 +6,10 @@ import numpy as np
 
 from hrope.evaluation.analysis import Analysis, Findings
 from hrope.evaluation.measurement import Arrays, Measurement, Sample
-from hrope.evaluation.plots import ReportFigure, heat_map, panel_title, panels, quantity_figure
+from hrope.evaluation.plots import ReportFigure, heat_map, panels, quantity_figure
 from hrope.evaluation.rows import Key, ResultRow, seed_rows
 from hrope.evaluation.study import Study
+from hrope.evaluation.tables import joined
 from hrope.model.subject import Subject
 from hrope.stats.subspace import cosine_gram, mean_cosine, relative_error
 
@@ -56,6 +57,7 @@ def describe_table(table: np.ndarray) -> dict[Key, float]:
 class Embeddings(Analysis):
     name = "embeddings"
     reads = ("text", "a task")
+    needs_corpus = False
     title = "What does the table of positions look like?"
     titles = {
         "variance_in_two_components": "share of the variance in two principal components",
@@ -70,13 +72,12 @@ class Embeddings(Analysis):
         return [PositionTable()]
 
     def summarise(self, study: Study) -> Iterator[ResultRow]:
-        for group in study.groups:
-            yield from seed_rows(group, [describe_table(_table(study, subject)) for subject in group.subjects])
+        return seed_rows(study, lambda subject: describe_table(_table(study, subject)))
 
     def figures(self, findings: Findings) -> Iterator[ReportFigure]:
         if not findings.groups:
             return
-        figure, axes = panels([panel_title(*group.key) for group in findings.groups for _ in range(2)], 2, (4.0, 3.2))
+        figure, axes = panels([joined(", ", *group.key) for group in findings.groups for _ in range(2)], 2, (4.0, 3.2))
         for left, right, group in zip(axes[::2], axes[1::2], findings.groups, strict=True):
             table = _table(findings.study, group.first)
             stride = 1 + (len(table) - 1) // _SHOWN_POSITIONS

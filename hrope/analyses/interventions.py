@@ -29,7 +29,7 @@ from hrope.evaluation.attention import (
 )
 from hrope.evaluation.measurement import Arrays, Measurement, Sample
 from hrope.evaluation.plots import ReportFigure, curves_by_corpus, panels
-from hrope.evaluation.rows import ResultRow, gap_rows, mark_without_axis, mean_rows
+from hrope.evaluation.rows import ResultRow, mark_without_axis, mean_and_gap_rows, mean_rows
 from hrope.evaluation.study import Study
 from hrope.evaluation.verdicts import Question
 from hrope.model.capture import KVCache
@@ -175,9 +175,8 @@ class Interventions(AxisAnalysis):
         return subject.sees(self.axis) and self.axis in subject.corpus.info.segment_axes
 
     def _edits(self, subject: Subject, true_labels: bool) -> EditEffects:
-        if true_labels and rule_of(subject, self.axis) != "real":
-            return TrueEditEffects(**self.model_dump())
-        return EditEffects(**self.model_dump())
+        kind = TrueEditEffects if true_labels and rule_of(subject, self.axis) != "real" else EditEffects
+        return kind(**self.model_dump())
 
     def summarise(self, study: Study) -> Iterator[ResultRow]:
         for kind in DISPLACEMENT_AFTER:
@@ -192,8 +191,7 @@ class Interventions(AxisAnalysis):
             data = study.data(subject, self._edits(subject, true_labels))
             return [Term(data[kind][:, form], data[f"{kind}_count"])]
 
-        yield from mark_without_axis(mean_rows(study, study.groups, quantity, terms), self.axis)
-        yield from mark_without_axis(gap_rows(study, study.pairs, f"{quantity}_gap", terms), self.axis)
+        return mark_without_axis(mean_and_gap_rows(study, quantity, terms), self.axis)
 
     def figures(self, findings: Findings) -> Iterator[ReportFigure]:
         """Show the passage of the first model that has one."""
@@ -267,8 +265,8 @@ class Dose(AxisAnalysis):
 
         rows: list[ResultRow] = []
         for dose in range(self.displacements + 1):
-            rows += mean_rows(study, study.groups, "dose", partial(terms, [dose]), dose)
-        rows += mean_rows(study, study.groups, "dose_depth", partial(terms, range(1, 1 + DEPTH_RANGE)))
+            rows += mean_rows(study, "dose", partial(terms, [dose]), dose)
+        rows += mean_rows(study, "dose_depth", partial(terms, range(1, 1 + DEPTH_RANGE)))
         return mark_without_axis(rows, self.axis)
 
     def figures(self, findings: Findings) -> Iterator[ReportFigure]:

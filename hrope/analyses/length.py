@@ -17,11 +17,10 @@ from hrope.analyses.common import restarts
 from hrope.core.settings import Count
 from hrope.encodings.rotary import Scaling, extended
 from hrope.evaluation.analysis import NATS, Analysis, Findings
-from hrope.evaluation.groups import Group, Pair
 from hrope.evaluation.measurement import Arrays, Measurement, PerDocument
 from hrope.evaluation.plots import ReportFigure, quantity_figure
 from hrope.evaluation.reach import attempt, long_losses, without_faulty
-from hrope.evaluation.rows import Flag, ResultRow, caveat, gap_rows, mean_rows
+from hrope.evaluation.rows import Flag, ResultRow, caveat, mean_and_gap_rows
 from hrope.evaluation.study import Study
 from hrope.evaluation.verdicts import gap_question
 from hrope.model.subject import Subject
@@ -52,9 +51,7 @@ def _interpolated(subject: Subject, coords: Tensor) -> Tensor:
     return coords * torch.tensor([scale if axis in shrunk else 1.0 for axis in subject.axes])
 
 
-def _rows(
-    study: Study, groups: list[Group], pairs: list[Pair], quantity: str, columns: Columns, x: float | None = None
-) -> Iterator[ResultRow]:
+def _rows(study: Study, quantity: str, columns: Columns, x: float | None = None) -> Iterator[ResultRow]:
     """Give each group's mean and each pair's gap, or the cause: a model has a fault, or no text is long enough."""
 
     def terms(subject: Subject) -> list[Term]:
@@ -64,9 +61,9 @@ def _rows(
     def fault(subject: Subject) -> int:
         return int(columns(subject)[2].max(initial=0))
 
-    rows = [*mean_rows(study, groups, quantity, terms, x), *gap_rows(study, pairs, f"{quantity}_gap", terms)]
-    for row in without_faulty(study, rows, fault):
-        yield row if row.estimate.n_documents or row.status else replace(row, flags=(TOO_SHORT,))
+    for row in without_faulty(study, mean_and_gap_rows(study, quantity, terms), fault):
+        is_too_short = not (row.estimate.n_documents or row.status)
+        yield replace(row, x=x, flags=(TOO_SHORT,) if is_too_short else row.flags)
 
 
 def _training_lengths(findings: Findings, less: int = 0) -> set[tuple[str, int]]:
@@ -149,9 +146,7 @@ class Length(Analysis):
     factor: Count = 4  # the length that is measured, in training contexts
 
     def why_not_applicable(self, subject: Subject) -> str | None:
-        if subject.has_corpus and not subject.training_context:
-            return "The context that this model was trained on is not known."
-        return super().why_not_applicable(subject)
+        return None if subject.training_context else "The context that this model was trained on is not known."
 
     def measurements(self, subject: Subject) -> list[Measurement]:
         return [kind(factor=self.factor) for kind in _KINDS if _allows(kind.ways[0], subject)]
@@ -167,9 +162,9 @@ class Length(Analysis):
             for group, index in product(able.groups, range(self.factor * _BINS_PER_CONTEXT)):
                 end = (index + 1) * group.first.context / _BINS_PER_CONTEXT
                 in_bin = partial(columns, kind, row, slice(index, index + 1))
-                yield from _rows(study, [group], [], f"loss{way}", in_bin, end)
+                yield from _rows(study.alone(group), f"loss{way}", in_bin, end)
             beyond = partial(columns, kind, row, slice(_BINS_PER_CONTEXT, None))
-            yield from _rows(study, able.groups, able.pairs, f"loss_beyond{way}", beyond)
+            yield from _rows(able, f"loss_beyond{way}", beyond)
             for group in study.groups:
                 if group not in able.groups:
                     yield ResultRow(group, f"loss_beyond{way}", Estimate()).withheld(NOT_STRETCHED(_WAYS[way]))
@@ -262,11 +257,11 @@ class Retrieval(Analysis):
             interpolates = group.first.training_context and group.first.traits.interpolates
             for row, quantity in enumerate(["saved", "saved_interpolated"] if interpolates else ["saved"]):
                 for column, stretch in enumerate(self._stretches(group.first)):
-                    yield from _rows(study, [group], [], quantity, partial(columns, row, [column]), stretch)
+                    yield from _rows(study.alone(group), quantity, partial(columns, row, [column]), stretch)
 
-        trained = [group for group in study.groups if group.first.training_context]
-        yield from _rows(study, trained, study.pairs, "saved_near", partial(by_reach, False))
-        yield from _rows(study, trained, study.pairs, "saved_far", partial(by_reach, True))
+        for quantity, far in (("saved_near", False), ("saved_far", True)):
+            rows = _rows(study, quantity, partial(by_reach, far))
+            yield from (row for row in rows if row.groups[0].first.training_context)
 
     def figures(self, findings: Findings) -> Iterator[ReportFigure]:
         return quantity_figure(

@@ -14,7 +14,7 @@ from hrope.analyses.common import FirstWindows, control_flags, rule_of
 from hrope.evaluation.analysis import NATS, Analysis, AxisAnalysis
 from hrope.evaluation.attention import WindowOutputs
 from hrope.evaluation.measurement import Arrays, Measurement
-from hrope.evaluation.rows import Flag, ResultRow, caveat, gap_rows, mean_rows
+from hrope.evaluation.rows import Flag, ResultRow, caveat, gap_row, mean_rows
 from hrope.evaluation.study import Study
 from hrope.evaluation.verdicts import Question, gap_question
 from hrope.model.subject import Subject
@@ -29,11 +29,10 @@ _STEPS = "|".join(f"{second}_minus_{first}" for first, second in pairwise(RULES)
 class HeldOutLoss(FirstWindows):
     """Each document's summed loss, and the tokens and bytes that were predicted."""
 
+    reads_short_windows = True
+
     rule: tuple[str, str] | None = None  # an axis, and the label rule to feed it in place of the model's own
     short_windows: bool = True  # part of the key, so that losses stored without short windows are not reused
-
-    def reads_short_windows(self) -> bool:
-        return self.short_windows
 
     def label_rule(self) -> tuple[str, str] | None:
         return self.rule
@@ -72,16 +71,16 @@ class Loss(Analysis):
             return [Term(data["nats"], data[per], factor)]
 
         in_nats = ("value", "low", "high", "boot_low", "boot_high")
-        for row in mean_rows(study, study.groups, "loss", terms):
+        for row in mean_rows(study, "loss", terms):
             yield row
             perplexity = replace(row.estimate, **{key: np.exp(getattr(row.estimate, key)) for key in in_nats})
             yield replace(row, quantity="perplexity", estimate=perplexity)
-        yield from mean_rows(study, study.groups, "bits_per_byte", partial(terms, per="bytes", factor=1 / math.log(2)))
+        yield from mean_rows(study, "bits_per_byte", partial(terms, per="bytes", factor=1 / math.log(2)))
         for pair in study.pairs:
             flags = control_flags(pair)
             if pair.model.first.corpus.encoder.looks_ahead:
                 flags += (LOOK_AHEAD,)
-            yield from gap_rows(study, [pair], "loss_gap", terms, *flags)
+            yield gap_row(study, pair, "loss", terms, *flags)
 
 
 class Substitution(AxisAnalysis):
@@ -102,8 +101,6 @@ class Substitution(AxisAnalysis):
     windows: PositiveInt | None = 1  # of each document; None: all that max_windows allows
 
     def why_not_applicable(self, subject: Subject) -> str | None:
-        if not subject.has_corpus:
-            return super().why_not_applicable(subject)
         if not subject.sees(self.axis):
             return f"The model has no {self.axis} coordinate, so no labels change its loss."
         if self.axis not in subject.corpus.info.segment_axes:
@@ -127,6 +124,6 @@ class Substitution(AxisAnalysis):
 
         flags = (FIRST_WINDOWS(self.windows),) if self.windows else ()
         for rule in RULES:
-            yield from mean_rows(study, study.groups, f"loss_{rule}", partial(loss, rule), flags=flags)
+            yield from mean_rows(study, f"loss_{rule}", partial(loss, rule), flags=flags)
         for first, second in (*pairwise(RULES), ("real", "random"), ("real", "constant")):
-            yield from mean_rows(study, study.groups, f"{second}_minus_{first}", partial(rise, first, second))
+            yield from mean_rows(study, f"{second}_minus_{first}", partial(rise, first, second))

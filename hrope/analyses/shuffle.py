@@ -86,9 +86,8 @@ class Shuffle(AnalysisOfWells):
 
     def summarise(self, study: Study) -> Iterator[ResultRow]:
         rows = []
-        for whole in study.groups:
-            for group, single in pooled_and_single(whole):
-                rows += [replace(row, single=single) for row in self._changes(study, group, bootstrap=not single)]
+        for group, single in pooled_and_single(study.groups):
+            rows += [replace(row, single=single) for row in self._changes(study, group, bootstrap=not single)]
         for pair in study.pairs:
             for row in self._changes(study, pair.model, pair.control, bootstrap=True):
                 flags = control_flags(pair, self.axis) + row.flags
@@ -97,14 +96,13 @@ class Shuffle(AnalysisOfWells):
 
     def _changes(self, study: Study, *arms: Group, bootstrap: bool) -> Iterator[ResultRow]:
         """Give each shuffled depth less the depth in order; with two arms, the first's change less the second's."""
-        factors = [1, -1, -1, 1][: 2 * len(arms)]
         fit = partial(self.well.wells, study, conditions=self._conditions)
         wells = fit(*arms, bootstrap=bootstrap)
         had_wells = self.well.have_wells(study, *arms)
         gone = had_wells and any(fit(arm, bootstrap=False).status() == "no_well" for arm in arms)
         for depth in get_args(Depth):
-            change, status = wells.contrast(factors, depth, had_wells and not gone)
+            change, status = wells.contrast(depth, had_wells and not gone)
             yield ResultRow(arms[0], f"{depth}_change", change, status=status, flags=(GONE,) if gone else ())
         for binning in BINNINGS:
             curves = self.well.curves(study, binning, *arms, bootstrap=bootstrap, conditions=self._conditions)
-            yield ResultRow(arms[0], f"depth_{binning}_change", curves.depth(factors))
+            yield ResultRow(arms[0], f"depth_{binning}_change", curves.depth())

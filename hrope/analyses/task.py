@@ -16,7 +16,7 @@ from hrope.evaluation.groups import Group
 from hrope.evaluation.measurement import Arrays, Measurement, Sample
 from hrope.evaluation.plots import ReportFigure, curves_by_corpus, draw_curves
 from hrope.evaluation.reach import attempt, without_faulty
-from hrope.evaluation.rows import ResultRow, gap_rows, mean_rows
+from hrope.evaluation.rows import ResultRow, gap_row, mean_rows
 from hrope.evaluation.study import Study
 from hrope.evaluation.tables import Cell, Table, tabulate
 from hrope.evaluation.verdicts import Question
@@ -116,10 +116,10 @@ class TaskAccuracy(Analysis):
             counts = study.data(subject, TaskAnswers())["counts"][chosen]
             return [_term(quantity, right, guessed, answers, 1 / len(counts)) for right, guessed, answers in counts]
 
-        rows = list(mean_rows(study, study.groups, quantity, terms))
+        rows = list(mean_rows(study, quantity, terms))
         if "chance" not in quantity:
             for pair in study.pairs:
-                rows += gap_rows(study, [pair], f"{quantity}_gap", terms, *control_flags(pair))
+                rows.append(gap_row(study, pair, quantity, terms, *control_flags(pair)))
         for row in without_faulty(study, rows, lambda run: study.data(run, TaskAnswers())["faults"][chosen].max()):
             is_difference = len(row.groups) > 1 or "_minus_" in quantity
             yield replace(row, x=size, estimate=as_share(row.estimate, is_difference))

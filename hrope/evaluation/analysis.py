@@ -21,7 +21,7 @@ from hrope.core.settings import Settings
 from hrope.evaluation.groups import Group
 from hrope.evaluation.measurement import Arrays, Measurement, PerDocument
 from hrope.evaluation.plots import Palette, ReportFigure
-from hrope.evaluation.rows import ResultRow, gap_rows, mean_rows
+from hrope.evaluation.rows import ResultRow, mean_and_gap_rows
 from hrope.evaluation.study import Study
 from hrope.evaluation.tables import Cell, Table, TableLine, listing, tabulate
 from hrope.evaluation.verdicts import Question, whose
@@ -42,6 +42,7 @@ class Findings:
     groups: list[Group]  # those that the analysis applies to
     palette: Palette
     name: str  # of the analysis
+    title: str  # the analysis's title, or else its name
     asked: list[tuple[Question, list[TableLine]]]  # each question, with the rows that stand under it
 
     def pooled(self, *quantities: str) -> pd.DataFrame:
@@ -84,6 +85,7 @@ class Analysis(Settings):
     terms: ClassVar[dict[str, str]] = {}  # the words of its verdicts and figures that a newcomer needs explained
     changes_with_training: ClassVar[bool] = True  # whether it is repeated at every checkpoint that is asked for
     reads: ClassVar[tuple[str, ...]] = ("text",)  # what its models were trained on: "text", or "a task"
+    needs_corpus: ClassVar[bool] = True  # whether it measures a model on held-out text or examples
     x_title: ClassVar[str] = ""  # such as "at size {:g}", if each x is a result of its own and no point of a curve
 
     def with_shared_settings(self, others: Iterable["Analysis"]) -> Self:
@@ -97,15 +99,17 @@ class Analysis(Settings):
         return ("a task" if subject.task else "text") in self.reads
 
     def why_not_applicable(self, subject: Subject) -> str | None:
-        """Any further reason that this analysis cannot be made of a model. Most analyses need text."""
-        return None if subject.has_corpus else "A pretrained model needs text to be measured on. Add corpus=<name>."
+        """Any reason of this analysis's own that it cannot be made of a model."""
+        return None
 
     def obstacle(self, subject: Subject) -> str | None:
         """The reason that this analysis cannot be made of a model, or None."""
-        if self.suits(subject):
-            return self.why_not_applicable(subject)
-        other = "analysis=task" if subject.task else "another analysis, such as loss"
-        return f"This analysis is for models that were trained on {self.reads[0]}. Choose {other}."
+        if not self.suits(subject):
+            other = "analysis=task" if subject.task else "another analysis, such as loss"
+            return f"This analysis is for models that were trained on {self.reads[0]}. Choose {other}."
+        if self.needs_corpus and not subject.has_corpus:
+            return "A pretrained model needs text to be measured on. Add corpus=<name>."
+        return self.why_not_applicable(subject)
 
     def applies(self, subject: Subject) -> bool:
         return not self.obstacle(subject)
@@ -167,8 +171,6 @@ class AxisAnalysis(Analysis):
     axis: str = "paragraph"  # or sentence, or any further axis of the model or the corpus
 
     def why_not_applicable(self, subject: Subject) -> str | None:
-        if not subject.has_corpus:
-            return super().why_not_applicable(subject)
         known = subject.corpus.info.segment_axes
         known += [axis for axis in subject.axes if subject.sees(axis) and axis not in (*known, "token")]
         if self.axis not in known:
@@ -221,8 +223,7 @@ class UserAnalysis(Analysis):
             return [Term(*np.array([document.get(name, (0, 0)) for document in totals[subject]]).T)]
 
         for name in dict.fromkeys(name for documents in totals.values() for document in documents for name in document):
-            yield from mean_rows(study, study.groups, name, partial(terms, name))
-            yield from gap_rows(study, study.pairs, f"{name}_gap", partial(terms, name))
+            yield from mean_and_gap_rows(study, name, partial(terms, name))
 
     def asks(self, rows: pd.DataFrame) -> Sequence[Question]:
         return [

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -109,6 +109,9 @@ class WindowMeasurement(PerDocument):
     A subclass defines `zeros` and `read`. The other methods before those two say which windows it gets.
     """
 
+    # Whether to read a short document, or the short end of one, which the attention analyses leave out.
+    reads_short_windows: ClassVar[bool] = False
+
     def text(self, subject: Subject, document: HeldOutDocument) -> TokenStream:
         """The text that is cut into windows. A subclass that changes the text also needs its own `shared_pass`."""
         return document.load()
@@ -120,10 +123,6 @@ class WindowMeasurement(PerDocument):
     def reads(self, number: int) -> bool:
         """Whether to read a document's window of that number."""
         return True
-
-    def reads_short_windows(self) -> bool:
-        """Whether to read a short document, or the short end of one, which the attention analyses leave out."""
-        return False
 
     def needs(self, subject: Subject) -> Literal["attention", "cache", "losses"] | None:
         """What the pass must give. A KV cache comes with the attention. With None, the model is not run."""
@@ -158,9 +157,7 @@ class WindowMeasurement(PerDocument):
                 text = self.text(subject, document)
                 long_enough = len(document_windows(len(text), subject.context))
                 for number, start in enumerate(range(0, len(text) - 1, subject.context)):  # one token predicts nothing
-                    reading = [
-                        m for m in zeros if m.reads(number) and (number < long_enough or m.reads_short_windows())
-                    ]
+                    reading = [m for m in zeros if m.reads(number) and (number < long_enough or m.reads_short_windows)]
                     if not reading:
                         break
                     stop = min(start + subject.context, len(text))
@@ -210,9 +207,8 @@ def _measure_batch(subject: Subject, batch: list[_Job]) -> None:
         if attention is not None:
             outputs.log_attention = attention[row, :length, :length]
             outputs.cache = cache.of_window(row)
-            _require_numbers(
-                subject, outputs.window, outputs.log_attention[:, 0]
-            )  # a softmax spreads a NaN over its row
+            # A softmax spreads a NaN over its row, so the first key shows any.
+            _require_numbers(subject, outputs.window, outputs.log_attention[:, 0])
         if losses is not None:
             outputs.losses = losses[row, : length - 1].cpu()
             _require_numbers(subject, outputs.window, outputs.losses)

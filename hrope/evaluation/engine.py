@@ -48,12 +48,7 @@ class Results:
     settings: EvaluateSettings
     runs: list[Run]
     palette: Palette
-    notices: list[str]
-    left_out: dict[str, str]  # by folder, the reason
-
-    @property
-    def warnings(self) -> list[str]:
-        return [f"Left out {folder}: {why}" for folder, why in self.left_out.items()] + self.notices
+    warnings: list[str]
 
 
 def evaluate(settings: EvaluateSettings, analyses: Mapping[str, Analysis], by_default: bool = False) -> Results:
@@ -91,7 +86,8 @@ def evaluate(settings: EvaluateSettings, analyses: Mapping[str, Analysis], by_de
     if by_default:
         analyses = {name: analysis for name, analysis in analyses.items() if any(map(analysis.suits, subjects))}
     results = evaluate_study(study, analyses)
-    return replace(results, notices=notices + results.notices, left_out=left_out)
+    omissions = [f"Left out {folder}: {why}" for folder, why in left_out.items()]
+    return replace(results, warnings=omissions + notices + results.warnings)
 
 
 def evaluate_study(
@@ -129,7 +125,15 @@ def evaluate_study(
     def findings_of(name: str, analysis: Analysis, own: pd.DataFrame, questions: Sequence[Question]) -> Findings:
         lines = list(own.itertuples())
         asked = [(question, shown) for question in questions if (shown := question.shown(lines))]
-        return Findings(own[own["baseline"] == ""], study, study.where(analysis.applies).groups, palette, name, asked)
+        return Findings(
+            own[own["baseline"] == ""],
+            study,
+            study.where(analysis.applies).groups,
+            palette,
+            name,
+            analysis.title or name,
+            asked,
+        )
 
     if summary:
         rows = judge(rows[rows["quantity"] != ""], summary.asks(rows))
@@ -147,10 +151,10 @@ def evaluate_study(
         findings.insert(0, (summary, findings_of(summary.name, summary, everything, summary.asks(rows))))
 
     training = _training_curves(study)
-    notices = [f"{run.name}: {text}." for run in runs for text in run.caveats()] + study.notices
+    warnings = [f"{run.name}: {text}." for run in runs for text in run.caveats()] + study.notices
     table = everything[list(COLUMNS)].copy()
     return Results(
-        table, rows, earlier, every_step, search, training, findings, study, settings, runs, palette, notices, {}
+        table, rows, earlier, every_step, search, training, findings, study, settings, runs, palette, warnings
     )
 
 
@@ -299,24 +303,24 @@ def _questions(analysis: Analysis, rows: pd.DataFrame, compared: tuple[str, ...]
 def _search_records(study: Study) -> Iterator[dict[str, object]]:
     """Under `tune=`, a record of each model's validation loss at each value, and one more for the best value."""
     for search in study.searches:
-        for trial in search.trials:
-            value, *others = trial.values.values()
-            status = search.status(trial)
+        for candidate in search.candidates:
+            value, *others = candidate.values.values()
+            status = search.status(candidate)
             record = {
                 "analysis": "tune",
                 "corpus": search.corpus,
                 "model": search.model,
                 "quantity": "validation_loss",
                 "x": value if is_number(value) and not others else None,
-                "value": search.loss(trial) if status == "ok" else None,
-                "n_seeds": len(search.seeds) if trial.losses else None,
+                "value": search.loss(candidate) if status == "ok" else None,
+                "n_seeds": len(search.seeds) if candidate.losses else None,
                 "status": status,
                 "split": "validation",
-                "variant": trial.name,
+                "variant": candidate.name,
                 "unit": NATS,
             }
             yield record
-            if trial is search.best:
+            if candidate is search.best:
                 yield record | {"quantity": "best_validation_loss", "note": "; ".join(search.caveats())}
 
 

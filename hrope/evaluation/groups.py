@@ -5,7 +5,7 @@ names. Under `compare=`, a `Comparison` sets a variant of a model against the va
 """
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -51,9 +51,8 @@ class Group:
     def seeds(self) -> set[int]:
         return {subject.seed for subject in self.subjects}
 
-    def at_seeds(self, seeds: Iterable[int]) -> "Group":
-        wanted = set(seeds)
-        return Group(*self.key, [subject for subject in self.subjects if subject.seed in wanted])
+    def at_seeds(self, seeds: Container[int]) -> "Group":
+        return Group(*self.key, [subject for subject in self.subjects if subject.seed in seeds])
 
 
 @dataclass(frozen=True)

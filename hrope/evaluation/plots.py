@@ -4,9 +4,8 @@ import math
 import textwrap
 from collections import Counter
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, MaxNLocator
 
-from hrope.evaluation.tables import TableLine, joined, with_aside
+from hrope.evaluation.tables import joined
 
 # Okabe and Ito's palette, then Paul Tol's muted one: both are made for colour-blind readers.
 _COLOURS = {
@@ -44,8 +43,7 @@ RC: dict[Any, Any] = {
 }
 
 
-@dataclass(frozen=True)
-class ReportFigure:
+class ReportFigure(NamedTuple):
     name: str
     caption: str
     figure: Figure
@@ -87,7 +85,7 @@ class Palette:
         figure.legend(handles, texts, loc="outside lower center", ncols=columns, frameon=False, handlelength=3)
 
 
-def wrap(text: str, width: int = 44) -> str:
+def wrap(text: str, width: int) -> str:
     return textwrap.fill(text, width)
 
 
@@ -111,8 +109,8 @@ def panels(
 def draw_curves(ax: Axes, rows: pd.DataFrame, palette: Palette, baseline: float | None = None, **style: Any) -> None:
     """Draw `value` against `x` for each model, with its interval as a band or a bar, and a grey line at `baseline`."""
     for model, curve in rows.groupby("model", sort=False):
-        colour = (palette[model] | style)["color"]
-        ax.plot(curve["x"], curve["value"], **palette[model] | style)
+        (line,) = ax.plot(curve["x"], curve["value"], **palette[model] | style)
+        colour = line.get_color()
         ax.fill_between(curve["x"], curve["ci_low"], curve["ci_high"], color=colour, alpha=0.15, linewidth=0)
         # A band needs two points, so a point without neighbours gets a bar.
         lows = curve["ci_low"]
@@ -153,7 +151,7 @@ def quantity_figure(
     if rows.empty:
         return
     cases = list(product(rows.groupby(["corpus", "axis"], sort=False), y_labels))
-    titles = [panel_title(corpus, axis and f"{axis} axis") for ((corpus, axis), _), _ in cases]
+    titles = [joined(", ", corpus, axis and f"{axis} axis") for ((corpus, axis), _), _ in cases]
     # With one quantity the corpora stand side by side. With several, each corpus has a row.
     figure, axes = panels(titles, columns=len(y_labels) if len(y_labels) > 1 else 3, size=(3.5, 2.6))
     for ax, (((corpus, _), of_corpus), quantity) in zip(axes, cases, strict=True):
@@ -178,30 +176,6 @@ def _mark_training_length(ax: Axes, length: int) -> None:
     ax.annotate("training length", (length, 1), (3, 0), top, "offset points", va="top", color="#555555")
 
 
-def forest(results: Sequence[tuple[str, TableLine]], palette: Palette) -> Figure:
-    """Draw a point and an interval for each labelled result, in a panel for each quantity."""
-    effects: dict[tuple[str, ...], list[tuple[str, TableLine]]] = {}
-    for label, row in results:
-        effects.setdefault((row.analysis, row.quantity, row.at), []).append((wrap(label, 48), row))
-    heights = [0.3 + len(lines) * (0.08 + 0.15 * most_lines(dict(lines))) for lines in effects.values()]
-    figure = Figure((7.5, sum(heights) + 0.55 * len(heights) + 0.3), layout="constrained")
-    axes = figure.subplots(len(effects), height_ratios=heights, squeeze=False)[:, 0]
-    for ax, lines in zip(axes, effects.values(), strict=True):
-        for y, (_, row) in enumerate(lines):
-            style = palette[row.model]
-            ax.plot([row.ci_low, row.ci_high], [y, y], color=style["color"])
-            ax.plot(row.value, y, **style, markersize=5)
-        ax.axvline(0, color="#bbbbbb", linewidth=0.8, zorder=0)
-        ax.set_yticks(range(len(lines)), [label for label, _ in lines])
-        ax.set_ylim(len(lines) - 0.4, -0.6)
-        ax.set_title(with_aside(row.title[0].upper() + row.title[1:], row.unit), loc="left")
-    return figure
-
-
-def panel_title(*parts: object) -> str:
-    return joined(", ", *parts)
-
-
 def _set_logarithmic(ax: Axes) -> None:
     """Make the y axis logarithmic, with plain tick labels: the default ones are math text, which `RC` turns off."""
     ax.set_yscale("log")
@@ -217,6 +191,5 @@ def heat_map(ax: Axes, values: np.ndarray, first: float, last: float, label: str
     half = (last - first) / max(1, len(values) - 1) / 2 or 0.5
     image = ax.imshow(values, cmap="cividis", origin="lower", aspect="auto", extent=(first - half, last + half) * 2)
     ax.set(xlabel=label, ylabel=label)
-    for axis in (ax.xaxis, ax.yaxis):
-        axis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+    ax.locator_params(nbins=6, steps=None, integer=True, min_n_ticks=1)
     ax.figure.colorbar(image, ax=ax, label=scale, shrink=0.85).formatter.set_useOffset(False)  # type: ignore[attr-defined]

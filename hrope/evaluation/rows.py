@@ -35,16 +35,15 @@ class Flag:
     """A remark on a result. Code tells flags apart by `kind` alone, so a sentence can be reworded freely."""
 
     kind: str
-    sentence: str = field(compare=False)  # with a {} for each value
-    values: tuple[object, ...] = field(default=(), compare=False)
+    sentence: str = field(compare=False)  # with a {} for each value, until the flag is called
     is_caveat: bool = field(default=False, compare=False)  # whether the remark is repeated beside a verdict
 
     def __call__(self, *values: object) -> "Flag":
-        """This flag, with values for its sentence."""
-        return replace(self, values=values)
+        """This flag, with values filled into its sentence."""
+        return replace(self, sentence=self.sentence.format(*values))
 
     def __str__(self) -> str:
-        return self.sentence.format(*self.values)
+        return self.sentence
 
 
 caveat = partial(Flag, is_caveat=True)
@@ -151,38 +150,41 @@ class ResultRow:
             "comparison": comparison,
             "baseline_value": self.baseline_value,
             "is_gap": bool(comparison and keys[1] != comparison.baseline),
-            "corpus_name": model.corpus.info.settings.name if model.has_corpus else "",
-            "model_name": model.description.model,
-            "control_name": control.first.description.model if control else "",
         }
 
 
-def pooled_and_single(group: Group) -> Iterator[tuple[Group, bool]]:
-    """The group, and then each of its runs alone, with the value for `ResultRow.single`."""
-    yield group, False
-    for subject in group.subjects:
-        yield group.at_seeds([subject.seed]), True
+def pooled_and_single(groups: list[Group]) -> Iterator[tuple[Group, bool]]:
+    """Each group, and after it each of its runs alone, with the value for `ResultRow.single`."""
+    for group in groups:
+        yield group, False
+        for subject in group.subjects:
+            yield group.at_seeds([subject.seed]), True
 
 
 Terms = Callable[[Subject], list[Term]]  # gives a model's value, as a sum of means over documents
 
 
 def mean_rows(
-    study: Study, groups: list[Group], quantity: str, terms: Terms, x: float | None = None, flags: tuple[Flag, ...] = ()
+    study: Study, quantity: str, terms: Terms, x: float | None = None, flags: tuple[Flag, ...] = ()
 ) -> Iterator[ResultRow]:
     """The value of `terms`, for each group and for each of its runs."""
-    for whole in groups:
-        for group, single in pooled_and_single(whole):
-            estimate = estimate_terms(list(map(terms, group.subjects)), study.sampling(group, not single))
-            yield ResultRow(group, quantity, estimate, x, flags=flags, single=single)
+    for group, single in pooled_and_single(study.groups):
+        estimate = estimate_terms(list(map(terms, group.subjects)), study.sampling(group, not single))
+        yield ResultRow(group, quantity, estimate, x, flags=flags, single=single)
 
 
-def gap_rows(study: Study, pairs: list[Pair], quantity: str, terms: Terms, *flags: Flag) -> Iterator[ResultRow]:
-    """The model's value less its control's, paired by seed and by document."""
-    for pair in pairs:
-        seeds = zip(pair.model.subjects, pair.control.subjects, strict=True)
-        per_seed = [terms(model) + [-term for term in terms(control)] for model, control in seeds]
-        yield ResultRow(pair, quantity, estimate_terms(per_seed, study.sampling(pair.model)), flags=flags)
+def gap_row(study: Study, pair: Pair, quantity: str, terms: Terms, *flags: Flag) -> ResultRow:
+    """The model's value less its control's, paired by seed and by document, as `<quantity>_gap`."""
+    seeds = zip(pair.model.subjects, pair.control.subjects, strict=True)
+    per_seed = [terms(model) + [-term for term in terms(control)] for model, control in seeds]
+    return ResultRow(pair, f"{quantity}_gap", estimate_terms(per_seed, study.sampling(pair.model)), flags=flags)
+
+
+def mean_and_gap_rows(study: Study, quantity: str, terms: Terms) -> Iterator[ResultRow]:
+    """The value of `terms` for each group and run, and then the gap of each pair."""
+    yield from mean_rows(study, quantity, terms)
+    for pair in study.pairs:
+        yield gap_row(study, pair, quantity, terms)
 
 
 def mark_without_axis(rows: Iterable[ResultRow], axis: str) -> Iterator[ResultRow]:
@@ -204,11 +206,11 @@ class Key(NamedTuple):
     axis: str | None = None
 
 
-def seed_rows(group: Group, per_seed: list[dict[Key, float]]) -> Iterator[ResultRow]:
-    """Rows for numbers that depend on no sample of documents: their mean over the seeds, then each run's own."""
-    by_run = dict(zip(group.subjects, per_seed, strict=True))
-    for part, single in pooled_and_single(group):
-        tables = [by_run[run] for run in part.subjects]
+def seed_rows(study: Study, values_of: Callable[[Subject], dict[Key, float]]) -> Iterator[ResultRow]:
+    """Rows for numbers that depend on no sample of documents: each group's mean over its seeds, then each run's own."""
+    by_run = {run: values_of(run) for group in study.groups for run in group.subjects}
+    for group, single in pooled_and_single(study.groups):
+        tables = [by_run[run] for run in group.subjects]
         for key in dict.fromkeys(key for table in tables for key in table):
             estimate = across_seeds([table[key] for table in tables if key in table])
-            yield ResultRow(part, estimate=estimate, single=single, **key._asdict())
+            yield ResultRow(group, estimate=estimate, single=single, **key._asdict())

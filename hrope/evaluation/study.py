@@ -37,7 +37,9 @@ class Study:
         self.data: Callable[..., Arrays] = lru_cache(maxsize=48)(lambda *what: self.request(*what).result())
 
         # Under `tune=`, each group's search takes the group's labels and its place. The other searches come last.
-        self._search_of = {folder: search for search in searches for trial in search.trials for folder in trial.folders}
+        self._search_of = {
+            folder: search for search in searches for candidate in search.candidates for folder in candidate.folders
+        }
         for group in self.groups:
             for search in self._searches_of([group]):
                 search.corpus, search.model = group.key
@@ -89,6 +91,10 @@ class Study:
         other.groups = [group for group in self.groups if applies(group.first)]
         other.pairs = [pair for pair in self.pairs if applies(pair.model.first) and applies(pair.control.first)]
         return other
+
+    def alone(self, group: Group) -> "Study":
+        """This study, with only one group and so without pairs."""
+        return self.where(lambda subject: subject is group.first)
 
     def with_subjects(self, replacements: Mapping[Subject, Subject]) -> "Study":
         """This study under the same labels, with each subject replaced or else left out: for another checkpoint."""

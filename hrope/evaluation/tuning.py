@@ -24,7 +24,7 @@ _NEVER_TUNED = {"model.scheme", "model.encoding.class", "model.encoding.source",
 _FRESH_SEEDS = 2  # the fewest that give a verdict
 
 
-class Trial:
+class Candidate:
     """The runs of one model at one value of the tuned settings."""
 
     def __init__(self, values: dict[str, Any], manifests: Mapping[Path, Manifest], at_best: bool) -> None:
@@ -48,27 +48,30 @@ def _name(values: dict[str, Any], hidden: tuple[str, ...] = ()) -> str:
 
 
 class Search:
-    """The trials of one model on one corpus or task. A `Study` replaces both names by the labels of the report."""
+    """The candidates of one model on one corpus or task. A `Study` replaces both names by the labels of the report."""
 
-    def __init__(self, model: str, corpus: str, trials: list[Trial]) -> None:
+    def __init__(self, model: str, corpus: str, candidates: list[Candidate]) -> None:
         self.model = model
         self.corpus = corpus
-        self.trials = trials  # by value
-        self.tried = [trial for trial in trials if trial.losses]
+        self.candidates = candidates  # by value
+        self.trials = candidates  # the name that the benchmark reads
+        self.tried = [candidate for candidate in candidates if candidate.losses]
 
         # The values are compared on the seeds that all of them have, so that none wins by being spared a hard seed.
-        self.seeds = sorted(set.intersection(*(set(trial.losses) for trial in self.tried))) if self.tried else []
+        self.seeds = (
+            sorted(set.intersection(*(set(candidate.losses) for candidate in self.tried))) if self.tried else []
+        )
         if self.tried and not self.seeds:
-            seeds = "; ".join(f"{trial.name} has {sorted(trial.losses)}" for trial in self.tried)
+            seeds = "; ".join(f"{candidate.name} has {sorted(candidate.losses)}" for candidate in self.tried)
             raise HropeError(
                 f"The values of {model} on {corpus} cannot be compared, since no seed is finished at all of them: "
                 f"{seeds}. Train one seed at every value, or leave some runs out of runs=."
             )
 
-        # Several trials may tie for the lowest loss. If all have diverged, there is no best trial.
+        # Several candidates may tie for the lowest loss. If all have diverged, there is no best candidate.
         lowest_loss = min(map(self.loss, self.tried), default=math.inf)
-        self.lowest = [trial for trial in self.tried if self.loss(trial) == lowest_loss < math.inf]
-        self.best = max(self.lowest, key=lambda trial: len(trial.losses), default=None)
+        self.lowest = [candidate for candidate in self.tried if self.loss(candidate) == lowest_loss < math.inf]
+        self.best = max(self.lowest, key=lambda candidate: len(candidate.losses), default=None)
         self.measured_seeds = []
         self.edges = {}  # by key, "lowest" or "highest" where the best value is at that end of the grid
         if not self.best:
@@ -79,24 +82,24 @@ class Search:
         fresh = [seed for seed in finished if seed not in self.seeds]
         self.measured_seeds = fresh if len(fresh) >= _FRESH_SEEDS else finished
         for key, value in self.best.values.items():
-            grid = {trial.values[key] for trial in self.tried if is_number(trial.values[key])}
+            grid = {candidate.values[key] for candidate in self.tried if is_number(candidate.values[key])}
             # Zero is no edge, since nothing lies below it.
             if is_number(value) and value and len(grid) > 1 and value in (min(grid), max(grid)):
                 self.edges[key] = "lowest" if value == min(grid) else "highest"
 
-    def loss(self, trial: Trial) -> float:
-        """A trial's mean validation loss over the seeds of the search."""
-        return fmean(trial.losses[seed] for seed in self.seeds) if trial.losses else math.nan
+    def loss(self, candidate: Candidate) -> float:
+        """A candidate's mean validation loss over the seeds of the search."""
+        return fmean(candidate.losses[seed] for seed in self.seeds) if candidate.losses else math.nan
 
-    def status(self, trial: Trial) -> str:
-        if not trial.losses:
+    def status(self, candidate: Candidate) -> str:
+        if not candidate.losses:
             return "unfinished"
-        return "diverged" if math.isinf(self.loss(trial)) else "ok"
+        return "diverged" if math.isinf(self.loss(candidate)) else "ok"
 
     def caveats(self, of_edges: bool = True) -> Iterator[str]:
         who = f"{self.model} on {self.corpus}"
         best = self.best
-        if waiting := [trial.name for trial in self.trials if trial.unfinished]:
+        if waiting := [candidate.name for candidate in self.candidates if candidate.unfinished]:
             yield f"the search of {who} is incomplete: it has unfinished runs at {' and '.join(waiting)}"
         if not best:
             yield f"the runs of {who} are left out, because it diverged or is unfinished at every value"
@@ -112,7 +115,7 @@ class Search:
             for key, end in self.edges.items():
                 yield f"the best {key} of {who} is the {end} that was tried, so a better one may lie beyond the grid"
         if len(self.lowest) > 1:
-            tied = " and ".join(trial.name for trial in self.lowest)
+            tied = " and ".join(candidate.name for candidate in self.lowest)
             yield f"the search of {who} has no winner: {tied} tie, and {best.name} is taken"
         if best.diverged:
             yield f"the results of {who} show only the runs that survived: the seeds {best.diverged} diverged"
@@ -125,7 +128,7 @@ def is_number(value: object) -> bool:
 def caveats_of(searches: Sequence[Search], split: str) -> list[str]:
     """What must be said beside a result that rests on these searches."""
     caveats = [caveat for search in searches for caveat in search.caveats()]
-    if len({digest([[trial.values for trial in search.tried], len(search.seeds)]) for search in searches}) > 1:
+    if len({digest([[candidate.values for candidate in search.tried], len(search.seeds)]) for search in searches}) > 1:
         corpora = " and ".join(dict.fromkeys(search.corpus for search in searches))
         caveats.append(f"the models on {corpora} were not searched equally: give all the same values and as many seeds")
     if searches and split != "test":
@@ -183,16 +186,16 @@ def find_searches(manifests: Mapping[Path, Manifest], names: Sequence[str], at_b
     given_by_presets = tuple(start for key in keys for start in PRESETS.get(key, ()))
     searches = []
     for folders in models:
-        trials = []
+        candidates = []
         for seeds in partition(folders, lambda folder: digest(described[folder].settings)):
             values = {key: tables[seeds[0]].get(key) for key in keys}
-            trials.append(Trial(values, {folder: manifests[folder] for folder in seeds}, at_best))
-        trials.sort(key=lambda trial: list(map(sort_key, trial.values.values())))
-        # A recipe or a scale stands for the settings that it gives, unless two trials would then have one name.
-        if len({_name(trial.values, given_by_presets) for trial in trials}) == len(trials):
-            for trial in trials:
-                trial.name = _name(trial.values, given_by_presets)
-        searches.append(Search(described[folders[0]].model, manifests[folders[0]].config.corpus.name, trials))
+            candidates.append(Candidate(values, {folder: manifests[folder] for folder in seeds}, at_best))
+        candidates.sort(key=lambda candidate: list(map(sort_key, candidate.values.values())))
+        # A recipe or a scale stands for the settings that it gives, unless two candidates would then have one name.
+        if len({_name(candidate.values, given_by_presets) for candidate in candidates}) == len(candidates):
+            for candidate in candidates:
+                candidate.name = _name(candidate.values, given_by_presets)
+        searches.append(Search(described[folders[0]].model, manifests[folders[0]].config.corpus.name, candidates))
     return searches
 
 

@@ -106,8 +106,8 @@ def _listed(*words: str) -> str:
     return joined(" and ", ", ".join(words[:-1]), words[-1])
 
 
-def blocks(findings: Findings, title: str, only_main: bool = False) -> Iterator[Block]:
-    """Give an analysis's questions that have an answer. If none has, `title` heads the analysis's numbers."""
+def blocks(findings: Findings, only_main: bool = False) -> Iterator[Block]:
+    """Give an analysis's questions that have an answer. If none has, the analysis's title heads its numbers."""
     answered = [
         (question, rows) for question, rows in findings.asked if any(row.question == question.text for row in rows)
     ]
@@ -116,14 +116,12 @@ def blocks(findings: Findings, title: str, only_main: bool = False) -> Iterator[
             yield question.text, rows
     rows = [row for _, shown in findings.asked for row in shown]
     if rows and not answered:
-        yield title, rows
+        yield findings.title, rows
 
 
 def all_blocks(results: Results, only_main: bool) -> list[Block]:
     """Give the questions of every analysis. Those of `compare=` come first, since the user has asked for them."""
-    found: list[Block] = []
-    for analysis, findings in results.findings:
-        found += blocks(findings, analysis.title or findings.name, only_main)
+    found = [block for _, findings in results.findings for block in blocks(findings, only_main)]
     return sorted(found, key=lambda block: not block[1][0].comparison)
 
 

@@ -5,7 +5,7 @@ import io
 import json
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,10 @@ from typing import Any
 import jinja2
 import matplotlib
 import pandas as pd
-from matplotlib.figure import Figure
 
 from hrope.core.files import safe_name
 from hrope.evaluation.engine import Results
-from hrope.evaluation.plots import RC
+from hrope.evaluation.plots import RC, ReportFigure
 from hrope.evaluation.tables import Table, joined, wrapped
 from hrope.report.findings import Block, all_blocks, findings_table, opening
 from hrope.report.folder import replace_files
@@ -83,12 +82,12 @@ def csv_text(table: pd.DataFrame) -> str:
 
 
 @matplotlib.rc_context(RC)
-def figure_files(figures: Mapping[str, Figure]) -> dict[str, bytes]:
-    """Render each named figure as a PNG and as a PDF, by its place in a report's folder."""
+def _figure_files(figures: Iterable[ReportFigure]) -> dict[str, bytes]:
+    """Render each figure as a PNG and as a PDF, by its place in a report's folder."""
     files = {}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        for (name, figure), kind in product(figures.items(), ("png", "pdf")):
+        for (name, _, figure), kind in product(figures, ("png", "pdf")):
             buffer = io.BytesIO()
             figure.savefig(buffer, format=kind, dpi=150)
             figure.set_layout_engine("none")  # the layout is done, and the second format reuses it
@@ -102,7 +101,7 @@ def _render(results: Results) -> dict[str, bytes]:
     figures = {shown.name: shown for section in folded for shown in section.figures}
     tables = findings, *(table for section in folded for table in section.tables)
 
-    files = figure_files({name: shown.figure for name, shown in figures.items()})
+    files = _figure_files(figures.values())
     files |= {_tex_file(table): table.latex().encode() for table in tables if table.rows}
     contrasts = contrast_numbers(results)
     if len(contrasts):

@@ -1,18 +1,20 @@
 """The folded sections of a report: one for each analysis, and those that draw on all analyses."""
 
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import chain, product
 from typing import NamedTuple
 
 import matplotlib
 import pandas as pd
+from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from hrope.evaluation.engine import Results
-from hrope.evaluation.plots import RC, ReportFigure, draw_curves, forest, panels
+from hrope.evaluation.plots import RC, ReportFigure, draw_curves, most_lines, panels, wrap
 from hrope.evaluation.tables import Cell, Table, TableLine, joined, listing, sentence, tabulate, with_aside
-from hrope.evaluation.tuning import Search, Trial
+from hrope.evaluation.tuning import Candidate, Search
 from hrope.report.findings import all_blocks, blocks, findings_table, subject
+from hrope.runs.differences import partition
 
 # The figures of Shuyang Xiang, arXiv 2609.23551, by model, control and quantity. Nothing is fitted to them.
 # Each has a value for Python, WikiText-2 and OpenWebText. Losses depend on the tokenizer, so they are left out.
@@ -38,9 +40,8 @@ def sections(results: Results) -> list[Section]:
     contrast_table = findings_table(results, contrasts, "contrasts", brief=False)
     found = [Section(f"What does {compared(results)} change?", [contrast_table], _contrast_figures(results), True)]
     for analysis, findings in results.findings:
-        title = analysis.title or findings.name
-        verdicts = findings_table(results, list(blocks(findings, title)), f"{findings.name}_findings", brief=False)
-        found.append(Section(title, [verdicts, *analysis.tables(findings)], analysis.figures(findings)))
+        verdicts = findings_table(results, list(blocks(findings)), f"{findings.name}_findings", brief=False)
+        found.append(Section(findings.title, [verdicts, *analysis.tables(findings)], analysis.figures(findings)))
 
     gaps = results.rows.query("model != '' and control != '' and baseline == '' and is_titled and stands_alone")
     gap_table = listing("gaps", "All gaps", gaps.replace({"axis": {"paragraph": ""}}).itertuples())
@@ -61,6 +62,25 @@ def sections(results: Results) -> list[Section]:
 
 def draw(results: Results) -> list[ReportFigure]:
     return [figure for section in sections(results) for figure in section.figures]
+
+
+def _forest(results: Results, rows: list[TableLine]) -> Figure:
+    """Draw a point and an interval for each result, in a panel for each quantity."""
+    effects = partition(rows, lambda row: (row.analysis, row.quantity, row.at))
+    labels = [[wrap(subject(results, row), 48) for row in effect] for effect in effects]
+    heights = [0.3 + len(texts) * (0.08 + 0.15 * most_lines(texts)) for texts in labels]
+    figure = Figure((7.5, sum(heights) + 0.55 * len(heights) + 0.3), layout="constrained")
+    axes = figure.subplots(len(effects), height_ratios=heights, squeeze=False)[:, 0]
+    for ax, effect, texts in zip(axes, effects, labels, strict=True):
+        for y, row in enumerate(effect):
+            style = results.palette[row.model]
+            ax.plot([row.ci_low, row.ci_high], [y, y], color=style["color"])
+            ax.plot(row.value, y, **style, markersize=5)
+        ax.axvline(0, color="#bbbbbb", linewidth=0.8, zorder=0)
+        ax.set_yticks(range(len(texts)), texts)
+        ax.set_ylim(len(texts) - 0.4, -0.6)
+        ax.set_title(with_aside(row.title[0].upper() + row.title[1:], row.unit), loc="left")
+    return figure
 
 
 # compare=
@@ -87,9 +107,9 @@ def contrast_numbers(results: Results) -> pd.DataFrame:
 
 
 def _contrast_figures(results: Results) -> Iterator[ReportFigure]:
-    if lines := [(subject(results, row), row) for row in _judged_contrasts(results) if row.status == "ok"]:
+    if rows := [row for row in _judged_contrasts(results) if row.status == "ok"]:
         caption = f"What {compared(results)} changes. Each line is a 95% interval, before the correction of its p."
-        yield ReportFigure("contrasts", caption, forest(lines, results.palette))
+        yield ReportFigure("contrasts", caption, _forest(results, rows))
 
 
 # tune=
@@ -101,12 +121,12 @@ def search_table(results: Results) -> Table:
     for search in results.study.searches:
         seeds = search.seeds and f"searched on {_seeds(search.seeds)}"
         rows.append(joined(", ", f"{search.model} on {search.corpus}", seeds))
-        for trial in search.trials:
-            loss = search.loss(trial)
-            shown = search.status(trial)
+        for candidate in search.candidates:
+            loss = search.loss(candidate)
+            shown = search.status(candidate)
             if shown == "ok":
                 shown = f"{loss:.4g}" if loss < 0.1 else f"{loss:.4f}"
-            rows.append([trial.name, shown, ", ".join(_search_remarks(search, trial))])
+            rows.append([candidate.name, shown, ", ".join(_search_remarks(search, candidate))])
     notes = [
         "The loss is in nats a token, as validated in training, and is the mean over the seeds of the search.",
         "Those seeds are not measured if the best value has two or more others, since it won partly by their luck.",
@@ -114,19 +134,19 @@ def search_table(results: Results) -> Table:
     return Table("search", "The search", ["value", "validation loss", "result"], rows, notes)
 
 
-def _search_remarks(search: Search, trial: Trial) -> Iterator[str]:
-    if trial in search.lowest:
+def _search_remarks(search: Search, candidate: Candidate) -> Iterator[str]:
+    if candidate in search.lowest:
         yield "tied" if len(search.lowest) > 1 else "best"
-    if trial is search.best:
+    if candidate is search.best:
         if search.edges:
             yield "at the edge of the grid"
         yield f"measured on {_seeds(search.measured_seeds)}"
-    elif further := sorted(trial.losses.keys() - {*search.seeds, *trial.diverged}):
+    elif further := sorted(candidate.losses.keys() - {*search.seeds, *candidate.diverged}):
         yield f"{_seeds(further)} not used"
-    if trial.diverged:
-        yield f"{_seeds(trial.diverged)} diverged"
-    if trial.unfinished:
-        yield f"{_seeds(trial.unfinished)} unfinished"
+    if candidate.diverged:
+        yield f"{_seeds(candidate.diverged)} diverged"
+    if candidate.unfinished:
+        yield f"{_seeds(candidate.unfinished)} unfinished"
 
 
 def _seeds(seeds: list[int]) -> str:
@@ -204,7 +224,7 @@ def _training_figures(results: Results) -> Iterator[ReportFigure]:
     curves = results.training
     if curves.empty:
         return
-    cases = [(corpus, column) for corpus in curves["corpus"].unique() for column in ("train_loss", "val_loss")]
+    cases = list(product(curves["corpus"].unique(), ("train_loss", "val_loss")))
     figure, axes = panels([corpus for corpus, _ in cases], columns=2)
     for ax, (corpus, column) in zip(axes, cases, strict=True):
         for (model, _), run in curves[curves["corpus"] == corpus].dropna(subset=column).groupby(["model", "run"]):
@@ -221,28 +241,34 @@ def _training_figures(results: Results) -> Iterator[ReportFigure]:
 
 
 def _effect_figures(results: Results) -> Iterator[ReportFigure]:
-    lines = [
-        (subject(results, row), row)
+    rows = [
+        row
         for analysis, findings in results.findings
         for quantity in analysis.effects
         for row in findings.plotted(quantity).itertuples()
     ]
-    if lines:
+    if rows:
         caption = "Each effect with its own 95% interval, which is not corrected for their number."
-        yield ReportFigure("effects", caption, forest(lines, results.palette))
+        yield ReportFigure("effects", caption, _forest(results, rows))
 
 
 def _published_table(results: Results) -> Table:
     """Set our wells beside the published ones."""
-    scales = {group.key: group.first.description.scale for group in results.study.groups}
+    firsts = {group.key: group.first for group in results.study.groups}
+    rows = results.rows.query(
+        "run == '' and analysis == 'well' and axis == 'paragraph' and quantity in ('u_star', 'gap')"
+    )
     lines: list[list[Cell]] = []
-    for row in results.rows.query("run == '' and analysis == 'well' and axis == 'paragraph'").itertuples():
-        values = PUBLISHED.get((row.model_name, row.control_name, row.quantity))
-        if values and row.corpus_name in _PUBLISHED_COLUMN:
-            ours = f"scale={scales[row.corpus, row.model]}"
-            if row.corpus_name == "python_stdlib":
+    for row in rows.itertuples():
+        run = firsts[row.corpus, row.model]
+        corpus = run.corpus.info.settings.name
+        control = row.control and firsts[row.corpus, row.control].description.model
+        values = PUBLISHED.get((run.description.model, control, row.quantity))
+        if values and corpus in _PUBLISHED_COLUMN:
+            ours = f"scale={run.description.scale}"
+            if corpus == "python_stdlib":
                 ours += ", other files"
-            lines.append([row.corpus, row.model, row.title, values[_PUBLISHED_COLUMN[row.corpus_name]], ours, row])
+            lines.append([row.corpus, row.model, row.title, values[_PUBLISHED_COLUMN[corpus]], ours, row])
     note = "The paper's size is that of scale=paper, and its intervals resample documents only."
     header = ["corpus", "model", "quantity", "published", "measured at", "ours"]
     return tabulate("published", "Beside the published figures", header, lines, note)

@@ -18,6 +18,8 @@ from hrope.core.seeds import derive_rng
 
 LEVEL = 0.95
 ALPHA = 1 - LEVEL
+# The signs in a contrast of one, two or four conditions: a value, a difference, or a difference of two differences.
+SIGNS = (1, -1, -1, 1)
 _POWER = 0.8
 _ENOUGH_SOURCES = 10
 _ROUNDING = 1e-12  # relative to the terms of a sum

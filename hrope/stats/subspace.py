@@ -5,7 +5,6 @@ p are held out, and those never reach a basis or a fit.
 """
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 from scipy.linalg import orthogonal_procrustes, subspace_angles
@@ -83,39 +82,30 @@ def compare_layers(layers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return cosine_gram(grams), directions @ directions.T / layers.shape[1]
 
 
-@dataclass(frozen=True)
-class Transport:
-    """Two maps from one layer's p to the next layer's, within a subspace."""
+def transport(
+    source: np.ndarray, target: np.ndarray, held_out: np.ndarray, size: int
+) -> tuple[dict[str, float], np.ndarray]:
+    """Fit two maps from one layer's p to the next layer's: a linear map, and a rotation times one scale.
 
-    basis: np.ndarray  # [width, rank], shared by both layers
-    linear: np.ndarray  # [rank, rank]
-    orthogonal: np.ndarray  # a rotation times one scale
-
-    @property
-    def stretches(self) -> np.ndarray:
-        """The eigenvalues of the linear map's symmetric polar factor."""
-        return np.linalg.svd(self.linear, compute_uv=False)
-
-    def errors(self, source: np.ndarray, target: np.ndarray) -> dict[str, float]:
-        """The relative errors of the subspace alone, and of each map inside the subspace and in the full width."""
-        reduced = source @ self.basis
-        wanted = target @ self.basis
-        errors = {"projection_error": relative_error(wanted @ self.basis.T, target)}
-        for suffix, matrix in (("", self.linear), ("_orthogonal", self.orthogonal)):
-            errors[f"reduced_error{suffix}"] = relative_error(reduced @ matrix, wanted)
-            errors[f"full_error{suffix}"] = relative_error(reduced @ matrix @ self.basis.T, target)
-        return errors
-
-
-def fit_transport(source: np.ndarray, target: np.ndarray, size: int) -> Transport:
-    """Fit maps from one layer's training rows to the next layer's. Both layers weigh the same in the basis."""
-    stacked = np.vstack([layer / np.linalg.norm(layer) for layer in (source, target)])
+    Both maps act in a subspace of that `size`, in whose basis both layers weigh the same. The first result has the
+    relative errors on the held-out rows: of the subspace alone, and of each map inside the subspace and in the full
+    width. The second has the linear map's stretches, which are the eigenvalues of its symmetric polar factor.
+    """
+    known = source[~held_out], target[~held_out]
+    stacked = np.vstack([layer / np.linalg.norm(layer) for layer in known])
     basis = np.linalg.svd(stacked, full_matrices=False)[2][:size].T
-    reduced = source @ basis
-    wanted = target @ basis
-    rotation, overlap = orthogonal_procrustes(reduced, wanted)
-    linear = np.linalg.lstsq(reduced, wanted, rcond=RANK_TOLERANCE)[0]
-    return Transport(basis, linear, rotation * overlap / (reduced**2).sum())
+    known_source, known_target = (layer @ basis for layer in known)
+    linear = np.linalg.lstsq(known_source, known_target, rcond=RANK_TOLERANCE)[0]
+    rotation, overlap = orthogonal_procrustes(known_source, known_target)
+    orthogonal = rotation * overlap / (known_source**2).sum()
+
+    true = target[held_out]
+    errors = {"projection_error": relative_error(true @ basis @ basis.T, true)}
+    for suffix, matrix in (("", linear), ("_orthogonal", orthogonal)):
+        predicted = source[held_out] @ basis @ matrix
+        errors[f"reduced_error{suffix}"] = relative_error(predicted, true @ basis)
+        errors[f"full_error{suffix}"] = relative_error(predicted @ basis.T, true)
+    return errors, np.linalg.svd(linear, compute_uv=False)
 
 
 def main_subspace(vectors: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from hrope.stats.intervals import Estimate, Resampling, Sampling, divide
+from hrope.stats.intervals import SIGNS, Estimate, Resampling, Sampling, divide
 
 Status = Literal["ok", "no_well", "unsupported"]
 Depth = Literal["u_star", "u_min"]  # the parabola's minimum, or the lowest measured point
@@ -215,16 +215,15 @@ class Wells:
             return "unsupported"
         return "ok" if self._has_well(condition)[0] and high < -_ROUNDING else "no_well"
 
-    def contrast(
-        self, factors: Sequence[float], depth: Depth, has_wells: bool | None = None
-    ) -> tuple[Estimate, Status]:
-        """The sum of the conditions' depths times `factors`. For U*, every condition must have a well.
+    def contrast(self, depth: Depth, has_wells: bool | None = None) -> tuple[Estimate, Status]:
+        """The sum of the conditions' depths, with their `SIGNS`. For U*, every condition must have a well.
 
         `has_wells` gives that answer, where each condition's own fit has settled it already.
         """
-        terms = [factor * self.replicates(condition, depth) for condition, factor in enumerate(factors)]
+        conditions = range(len(self._fits))
+        terms = [SIGNS[condition] * self.replicates(condition, depth) for condition in conditions]
         estimate = self.resampling.estimate(np.sum(terms, axis=0))
-        statuses = {self.status(condition) for condition, factor in enumerate(factors) if factor and depth == "u_star"}
+        statuses = set(map(self.status, conditions)) if depth == "u_star" else set()
         if "unsupported" in statuses or not len(self.fitted):
             return estimate.blank(), "unsupported"
         if has_wells is None or depth != "u_star":

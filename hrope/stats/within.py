@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import csr_array
 
-from hrope.stats.intervals import Estimate, Sampling
+from hrope.stats.intervals import SIGNS, Estimate, Sampling
 
 REACH = 12  # the displacements with an indicator of their own; one more indicator gathers all others but 0
 DEPTH_RANGE = 3  # the depth is the mean of W(1) to W(3)
@@ -190,8 +190,8 @@ class WithinCurves:
         """The first condition's W [replicates, seeds], at each displacement that enough documents have."""
         return {int(index) + 1: self._curves[0, :, :, index].T for index in np.flatnonzero(self.supported)}
 
-    def depth(self, factors: Sequence[float] = (1,)) -> Estimate:
-        """The sum of the conditions' depths times `factors`."""
+    def depth(self, factors: Sequence[float] = SIGNS) -> Estimate:
+        """The sum of the conditions' depths times the first of the `factors`, one for each condition."""
         depths = self._curves[..., :DEPTH_RANGE].mean(axis=-1)
-        estimate = self.resampling.estimate(np.tensordot(factors, depths, 1).T)
+        estimate = self.resampling.estimate(np.tensordot(factors[: len(depths)], depths, 1).T)
         return estimate if self.supported[:DEPTH_RANGE].all() else estimate.blank()

@@ -24,10 +24,10 @@ from hrope.core.seeds import derive_rng
 from hrope.core.settings import Count
 from hrope.evaluation.analysis import Analysis, Findings
 from hrope.evaluation.measurement import Arrays, Measurement, Sample
-from hrope.evaluation.plots import ReportFigure, heat_map, panel_title, panels, quantity_figure
+from hrope.evaluation.plots import ReportFigure, heat_map, panels, quantity_figure
 from hrope.evaluation.rows import Key, ResultRow, seed_rows
 from hrope.evaluation.study import Study
-from hrope.evaluation.tables import Table, listing
+from hrope.evaluation.tables import Table, joined, listing
 from hrope.model.capture import after_prefix
 from hrope.model.subject import Subject
 from hrope.stats import subspace
@@ -159,6 +159,7 @@ class Frequencies(Measurement):
 
 class Geometry(Analysis):
     name = "geometry"
+    needs_corpus = False
     title = "What shape does a change of position leave in the residual stream?"
     titles = {
         "rank": "rank of the design matrix",
@@ -249,8 +250,7 @@ class Geometry(Analysis):
         return [Frequencies(), *self._displacements(subject).values()]
 
     def summarise(self, study: Study) -> Iterator[ResultRow]:
-        for group in study.groups:
-            yield from seed_rows(group, [self._values(study, subject) for subject in group.subjects])
+        return seed_rows(study, partial(self._values, study))
 
     def _values(self, study: Study, subject: Subject) -> dict[Key, float]:
         """Return all the numbers of one model."""
@@ -317,7 +317,7 @@ class Geometry(Analysis):
             for axis, measurement in self._displacements(group.first).items():
                 layers = _moving_layers(findings.study.data(group.first, measurement))
                 if featured in layers:
-                    shown.append((panel_title(*group.key, f"{axis} axis"), measurement.grid, layers, featured))
+                    shown.append((joined(", ", *group.key, f"{axis} axis"), measurement.grid, layers, featured))
         if not shown:
             return
 
@@ -369,9 +369,8 @@ def fit_layers(layers: Layers, designs: list[np.ndarray], masks: dict[str, np.nd
 def transport_layers(layers: Layers, rank: int, held_out: np.ndarray) -> ByLayer:
     """Map each layer's displacements to the next layer's, in a shared basis of that rank."""
     for (layer, source), (_, target) in pairwise(layers.items()):
-        transport = subspace.fit_transport(source[~held_out], target[~held_out], rank)
-        values = transport.errors(source[held_out], target[held_out])
-        values.update(zip(_STRETCHES, np.quantile(transport.stretches, np.linspace(0, 1, 5)), strict=True))
+        values, stretches = subspace.transport(source, target, held_out, rank)
+        values.update(zip(_STRETCHES, np.quantile(stretches, np.linspace(0, 1, 5)), strict=True))
         values["flagged"] = values["full_error"] > max(_FLAG_RATIO * values["projection_error"], 0.01)
         yield layer, {f"transport_{name}": value for name, value in values.items()}
         correlation, cosine = subspace.compare_layers(np.stack((source, target)))

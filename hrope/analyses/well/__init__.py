@@ -84,7 +84,7 @@ class Well(WellFits):
     def summarise(self, study: Study) -> Iterator[ResultRow]:
         rows: list[ResultRow] = []
         for whole in study.groups:
-            for group, single in pooled_and_single(whole):
+            for group, single in pooled_and_single([whole]):
                 rows += self._u_rows(study, group, single)
             rows += self._sensitivity_rows(study, whole)
         for pair in study.pairs:
@@ -104,14 +104,14 @@ class Well(WellFits):
             yield row("u", estimate, k)
 
         wells = self.wells(study, group, bootstrap=not single)
-        depth, status = wells.contrast([1], "u_star")
+        depth, status = wells.contrast("u_star")
         flags = _if_small(depth) if status == "ok" else (NO_MINIMUM,)
         if status == "unsupported":
             flags = (TOO_FEW_PAIRS(len(wells.fitted), rules.fit_range, rules.min_pairs, self.min_documents),)
         else:
             flags += tuple(self._shape_flags(study, group, shown, status == "ok"))
         yield row("u_star", depth, status=status, flags=flags)
-        lowest, lowest_status = wells.contrast([1], "u_min")
+        lowest, lowest_status = wells.contrast("u_min")
         yield row("u_min", lowest, status=lowest_status, flags=_if_small(lowest))
         yield row("location", wells.location(), status=status)
         if not single and status != "unsupported":
@@ -138,7 +138,7 @@ class Well(WellFits):
         fit = partial(self.wells, study, group, bootstrap=False)
 
         def depth_row(ending: str, wells: Wells, x: int | None = None) -> ResultRow:
-            depth, status = wells.contrast([1], "u_star")
+            depth, status = wells.contrast("u_star")
             return ResultRow(group, f"u_star_{ending}", depth, x, status)
 
         other = "linear" if self.estimator == "exact" else "exact"
@@ -158,8 +158,8 @@ class Well(WellFits):
         wells = self.wells(study, pair.model, pair.control)
         flags = control_flags(pair, self.axis)
         row = partial(ResultRow, pair, flags=(SHARED_CELLS, *flags))
-        gap, status = wells.contrast([1, -1], "u_star", self.have_wells(study, pair.model, pair.control))
-        lowest, lowest_status = wells.contrast([1, -1], "u_min")
+        gap, status = wells.contrast("u_star", self.have_wells(study, pair.model, pair.control))
+        lowest, lowest_status = wells.contrast("u_min")
         gap_u_min = row("gap_u_min", lowest, status=lowest_status)
         if status == "ok":
             yield from self._with_advice(row("gap", gap, status=status))
@@ -189,15 +189,14 @@ class Well(WellFits):
 
     def _w_rows(self, study: Study, binning: str) -> Iterator[ResultRow]:
         """Give the curve W, its depth, and the gaps in that depth."""
-        for whole in study.groups:
-            for group, single in pooled_and_single(whole):
-                curves = self.curves(study, binning, group, bootstrap=not single)
-                for k, replicates in curves.curve_replicates().items():
-                    yield ResultRow(group, f"u_{binning}", curves.resampling.estimate(replicates), k, single=single)
-                flags = () if curves.supported[:DEPTH_RANGE].all() else (TOO_FEW_DOCUMENTS(self.min_documents),)
-                yield ResultRow(group, f"depth_{binning}", curves.depth(), flags=flags, single=single)
+        for group, single in pooled_and_single(study.groups):
+            curves = self.curves(study, binning, group, bootstrap=not single)
+            for k, replicates in curves.curve_replicates().items():
+                yield ResultRow(group, f"u_{binning}", curves.resampling.estimate(replicates), k, single=single)
+            flags = () if curves.supported[:DEPTH_RANGE].all() else (TOO_FEW_DOCUMENTS(self.min_documents),)
+            yield ResultRow(group, f"depth_{binning}", curves.depth(), flags=flags, single=single)
         for pair in study.pairs:
-            gap = self.curves(study, binning, pair.model, pair.control).depth([1, -1])
+            gap = self.curves(study, binning, pair.model, pair.control).depth()
             row = ResultRow(pair, f"gap_{binning}", gap, flags=control_flags(pair, self.axis))
             if binning == "true" and not pair.model.first.sees(self.axis):
                 row = row.withheld(NOT_APPLICABLE(f"the model has no {self.axis} coordinate"))
@@ -229,8 +228,7 @@ class Well(WellFits):
         if len({(arm.corpus, arm.first.context) for arm in arms}) > 1:
             return replace(variant, estimate=Estimate()).withheld(NO_SHARED_CELLS)
         depth: Depth = "u_min" if variant.quantity.endswith("u_min") else "u_star"
-        factors = [1, -1, -1, 1][: len(arms)]
-        estimate, status = self.wells(study, *arms).contrast(factors, depth, self.have_wells(study, *arms))
+        estimate, status = self.wells(study, *arms).contrast(depth, self.have_wells(study, *arms))
         return replace(variant, estimate=estimate, status=status, flags=(SHARED_CELLS,))
 
     def tables(self, findings: Findings) -> Iterator[Table]:

@@ -260,7 +260,7 @@ def probe_well(run: Run) -> dict[str, float]:
     arrays = {key: np.stack([document[key] for document in measured]) for key in measured[0]}
     sampling = Sampling(np.arange(len(measured)), draws=0)
     wells = Wells([[[Cells(arrays["sums"], arrays["counts"])]]], well.rules([run]), sampling)
-    depths = {"u_min": wells.contrast([1], "u_min")[0]}
+    depths = {"u_min": wells.contrast("u_min")[0]}
     for binning in BINNINGS:
         depths[f"depth_{binning}"] = WithinCurves([[[well.products(arrays, binning)]]], 2, sampling).depth()
     return {f"well_{name}": depth.value for name, depth in depths.items() if not np.isnan(depth.value)}

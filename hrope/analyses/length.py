@@ -259,8 +259,8 @@ class Retrieval(Analysis):
                 for column, stretch in enumerate(self._stretches(group.first)):
                     yield from _rows(study.alone(group), quantity, partial(columns, row, [column]), stretch)
 
-        for quantity, far in (("saved_near", False), ("saved_far", True)):
-            rows = _rows(study, quantity, partial(by_reach, far))
+        for quantity in ("saved_near", "saved_far"):
+            rows = _rows(study, quantity, partial(by_reach, quantity == "saved_far"))
             yield from (row for row in rows if row.groups[0].first.training_context)
 
     def figures(self, findings: Findings) -> Iterator[ReportFigure]:

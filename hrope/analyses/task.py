@@ -118,8 +118,7 @@ class TaskAccuracy(Analysis):
 
         rows = list(mean_rows(study, quantity, terms))
         if "chance" not in quantity:
-            for pair in study.pairs:
-                rows.append(gap_row(study, pair, quantity, terms, *control_flags(pair)))
+            rows += [gap_row(study, pair, quantity, terms, *control_flags(pair)) for pair in study.pairs]
         for row in without_faulty(study, rows, lambda run: study.data(run, TaskAnswers())["faults"][chosen].max()):
             is_difference = len(row.groups) > 1 or "_minus_" in quantity
             yield replace(row, x=size, estimate=as_share(row.estimate, is_difference))

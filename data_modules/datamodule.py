@@ -114,7 +114,7 @@ class CorpusDataModule(pl.LightningDataModule):
             tokens[row, :length] = stream.tokens[start:stop]
             targets[row, :length] = stream.tokens[start + 1 : stop + 1]
             fed = self.feed(stream, start, stop, (split, number))
-            coords.append(fed if length == context else np.pad(fed, ((0, context - length), (0, 0)), "edge"))
+            coords.append(fed.take(np.arange(context), axis=0, mode="clip"))  # padding repeats the last coordinates
         return Batch(torch.from_numpy(tokens), torch.from_numpy(np.stack(coords)).long(), torch.from_numpy(targets))
 
     def _validation_share(self, index: int) -> Batch:

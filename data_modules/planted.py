@@ -17,7 +17,7 @@ DOCUMENT_WORDS = 512
 TOPICS = np.array([[consonant + vowel for vowel in "aeio"] for consonant in "bdfgklmnprst"])  # 12 of 4 words
 
 
-def documents(settings: CorpusSettings, _reading: object) -> Iterator[Document]:
+def documents(settings: CorpusSettings) -> Iterator[Document]:
     """The same random numbers serve every strength and persistence, so the corpora differ in those two alone."""
     for number in range(DOCUMENTS):
         # Six uniform numbers for each word: whether it opens a paragraph, whether that paragraph keeps the topic,

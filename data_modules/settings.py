@@ -16,8 +16,12 @@ BUILT_IN_AXES = ("paragraph", "sentence", "token")  # the first columns of all c
 TOKEN_COLUMN = BUILT_IN_AXES.index("token")
 SPLITS = ("train", "validation", "test")
 SPLIT_NAMES = {  # what files and data sets call them
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+    "train": "train",
+    "training": "train",
+    "validation": "validation",
+    "valid": "validation",
+    "val": "validation",
+    "dev": "validation",
     "test": "test",
 }
 
@@ -65,13 +69,9 @@ class CorpusSettings(Settings):
             raise ValueError("Python knows no such encoding; try utf-8, utf-16, cp1252 or gb18030") from None
 
     @model_validator(mode="after")
-    def _room_for_bytes(self) -> "CorpusSettings":
+    def _settings_agree(self) -> "CorpusSettings":
         if self.tokenizer == "bpe" and self.vocab_size < 257:
             raise ValueError("corpus.vocab_size must be at least 257: 256 bytes and the end-of-text token")
-        return self
-
-    @model_validator(mode="after")
-    def _planted_or_read(self) -> "CorpusSettings":
         others = {"path", "id"} if self.source == "planted" else {"strength", "persistence", "paragraph_words"}
         if idle := self.model_dump(include=others, exclude_defaults=True):
             raise ValueError(f"corpus={self.name} has no use for corpus.{min(idle)}")

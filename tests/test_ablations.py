@@ -181,7 +181,7 @@ def test_the_planted_corpus_has_what_was_planted(strength, persistence):
     topic_of = {word: topic for topic, words in enumerate(planted.TOPICS) for word in words}
     settings = CorpusSettings(source="planted", strength=strength, persistence=persistence)
     same, lengths = {False: [], True: []}, []
-    for document in planted.documents(settings, None):
+    for document in planted.documents(settings):
         parts = [[topic_of[word] for word in paragraph.text.split()] for paragraph in document.paragraphs]
         topics, starts = np.concatenate(parts), np.cumsum(list(map(len, parts)))
         lengths += map(len, parts)

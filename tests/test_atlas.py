@@ -39,7 +39,7 @@ def test_the_repeat_well_of_a_planted_corpus_is_that_of_its_probabilities(streng
     """Two words of one paragraph are equal 1 + 11 s^2 times as often as any two, whatever its length."""
     monkeypatch.setattr("hrope.stats.corpora._COMMON_SHARE", 0)  # here all words are about as common
     settings = CorpusSettings(source="planted", strength=strength, paragraph_words=words)
-    found = well_of(map(one_token_a_word, islice(planted.documents(settings, None), 120)))
+    found = well_of(map(one_token_a_word, islice(planted.documents(settings), 120)))
     assert found.value == pytest.approx(-math.log(1 + 11 * strength**2), abs=0.15) and found.high - found.low < 0.4
 
 

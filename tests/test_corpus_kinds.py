@@ -11,14 +11,14 @@ from test_hostile_input import zipped
 from data_modules import sources
 from data_modules.segment import find_paragraphs
 from data_modules.segment.document import Notes
-from data_modules.segment.sentences import SentenceSplitter, for_store, train_punkt
+from data_modules.segment.sentences import SentenceSplitter, train_punkt
 from data_modules.settings import CorpusSettings
 from helpers import build, write_lines
 from hrope.cli.arguments import quoted
 from hrope.cli.train import with_each_corpus
 from hrope.core.errors import HropeError
 
-SPLITTER = SentenceSplitter(for_store(train_punkt("")))
+SPLITTER = SentenceSplitter(train_punkt(""))
 
 
 def read(path, notes=None, **settings):

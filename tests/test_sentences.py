@@ -5,7 +5,7 @@ from itertools import accumulate
 import pytest
 
 from data_modules.segment.marks import ORDINAL
-from data_modules.segment.sentences import SentenceSplitter, for_store, train_punkt, with_whitespace
+from data_modules.segment.sentences import SentenceSplitter, train_punkt, with_whitespace
 from helpers import build, write_lines
 from hrope.core.errors import HropeError
 
@@ -36,7 +36,7 @@ CASES = [
 ]
 
 
-UNTRAINED = SentenceSplitter(for_store(train_punkt("")))
+UNTRAINED = SentenceSplitter(train_punkt(""))
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -82,7 +82,7 @@ def test_frequent_abbreviations_are_learned_with_what_follows_them():
     text = "We met Dott. Lee at the gate with ca. ten of them. They sold maps usw. The day was long. " * 50
     sample = "We met Dott. Lee with ca. ten maps usw. The end."
     assert len(UNTRAINED.split(sample)) == 4
-    learned = SentenceSplitter(for_store(train_punkt(text)))
+    learned = SentenceSplitter(train_punkt(text))
     assert learned.split(sample) == ["We met Dott. Lee with ca. ten maps usw. ", "The end."]
 
 
@@ -92,7 +92,7 @@ def test_a_short_word_that_ends_a_few_sentences_still_ends_them(times):
 
     text = "We saw the boat and took her out to the far end of the bay to test it. Nobody came along. " * times
     assert "it" in PunktTrainer(text).get_params().abbrev_types
-    learned = for_store(train_punkt(text))
+    learned = train_punkt(text)
     assert SentenceSplitter(learned).split("We did it. Nobody came.") == ["We did it. ", "Nobody came."]
     assert times > 2 or not learned["abbreviations"]
 

@@ -101,7 +101,7 @@ def test_the_hashes_are_those_that_stored_sketches_hold():
 
 @pytest.mark.parametrize("options", [{}, {"strength": 1.0}])
 def test_the_few_words_of_the_planted_corpus_make_no_repeats(options):
-    texts = [HashedText.of(d.text) for d in planted.documents(CorpusSettings(source="planted", **options), None)]
+    texts = [HashedText.of(d.text) for d in planted.documents(CorpusSettings(source="planted", **options))]
     index = HeldOutIndex(texts[:120])
     for text in texts[120:]:
         index.add_training_text(text)
@@ -114,7 +114,7 @@ def test_a_sketch_is_bounded_and_knows_which_documents_it_cannot_judge(tmp_path,
     for text in (*TRAINING, *short):
         writer.add_training_text(HashedText.of(text))
     writer.write(tmp_path / "sketch.npz")
-    sketch = Sketch(tmp_path / "sketch.npz")
+    sketch = Sketch.read(tmp_path / "sketch.npz")
     assert (tmp_path / "sketch.npz").stat().st_size < 2 * 400 * 4 + 1000
     found = [sketch.is_repeated_by(HashedText.of(text)) for text in (*(t[50:] for t in TRAINING), *FRESH)]
     assert found == [True] * len(TRAINING) + [False] * len(FRESH)

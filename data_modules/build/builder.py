@@ -111,7 +111,7 @@ def build_store(settings: CorpusSettings, folder: Path, dump: BinaryIO | None) -
                 if not len(item.stream):
                     notes.count("skipped documents in which the tokenizer found no token")
                     continue
-                writer.add(item.stream, item.id, item.source)
+                writer.add(item)
                 prose.update(item.prose)
                 if dump:
                     dump.write(item.dump_line.encode(errors="backslashreplace"))
@@ -153,7 +153,7 @@ def _batches(documents: Iterable[RawDocument | Document]) -> Iterator[list[RawDo
     size = 0
     for document in documents:
         batch.append(document)
-        size += document.size + 100  # an empty document takes time too
+        size += len(document.text) + 100  # an empty document takes time too
         if size >= _BATCH_CHARS:
             yield batch
             batch = []
@@ -197,7 +197,7 @@ def _fit(
         punkt = pool.submit(sentences.train_punkt, sample)
     tokenizer = named or train_bpe(_tokenizer_sample(settings, map(spool.get, entries)), settings.vocab_size)
     (folder / TOKENIZER_FILE).write_bytes(tokenizer.to_str().encode())
-    write_json(folder / PUNKT_FILE, sentences.for_store(punkt()))
+    write_json(folder / PUNKT_FILE, punkt())
     return tokenizer
 
 
@@ -265,7 +265,7 @@ def dump_line(document: Document) -> str:
 def _leave_out(repeats: list[Entry], splits: dict[str, list[Entry]], notes: Notes) -> Counter[str]:
     """Take the held-out documents that repeat training text out of `splits`, and return their number in each split."""
     offsets = {entry.offset for entry in repeats}
-    counts = Counter(str(entry.split) for entry in repeats)
+    counts = Counter(entry.split for entry in repeats)
     for name, count in counts.items():
         notes.count(f"{name} documents left out because they repeat training text", count)
         splits[name] = [entry for entry in splits[name] if entry.offset not in offsets]
@@ -289,7 +289,8 @@ class _SplitWriter(ExitStack):
         self.counts = SplitCounts()
         self.lengths: dict[str, Counter[int]] = defaultdict(Counter)
 
-    def add(self, document: TokenStream, name: str, source: str) -> None:
+    def add(self, item: _Encoded) -> None:
+        document = item.stream
         counts = self.counts
         paragraphs = document.paragraph_starts
         sentences = document.sentence_starts
@@ -305,8 +306,8 @@ class _SplitWriter(ExitStack):
         arrays = list(map(np.ndarray.astype, columns, self._types.values()))
         for file, array in zip(self._files, arrays, strict=True):
             file.write(array.data)
-        self._origins.write(json.dumps({"id": name, "source": source}).encode() + b"\n")
-        self.hash.add_document(arrays, source)
+        self._origins.write(json.dumps({"id": item.id, "source": item.source}).encode() + b"\n")
+        self.hash.add_document(arrays, item.source)
 
         length = len(document) + 1
         segment_starts = {"paragraph": paragraphs, "sentence": sentences}

@@ -58,7 +58,7 @@ def find_overlap(store: Store, training: Store, places: Iterable[Path], cache_di
         path = cache_file("sketch")
         if overlap := _read(path):
             return overlap
-        sketch = Sketch(training.checked(SPLITS[1:]).folder / SKETCH_FILE)
+        sketch = Sketch.read(training.checked(SPLITS[1:]).folder / SKETCH_FILE)
         documents = _held_out(store)
         repeats = [name for name, text in documents.items() if sketch.is_repeated_by(text)]
         overlap = Overlap(repeats, sum(not sketch.can_judge(text) for text in documents.values()))

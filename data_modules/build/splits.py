@@ -29,7 +29,7 @@ class Entry:
     digest: bytes
     source_digest: bytes  # of the text that the document was cut from
     source: str
-    split: str | None
+    split: str
 
 
 @dataclass
@@ -43,7 +43,7 @@ class Spool:
         pickle.dump(document, self.file)
         text = document.text
         digest = hashlib.sha256(text.encode()).digest()[:16]
-        return Entry(offset, len(text), digest, source_digest or digest, document.source, document.split)
+        return Entry(offset, len(text), digest, source_digest or digest, document.source, document.split or "train")
 
     def get(self, entry: Entry) -> Document:
         self.file.seek(entry.offset)
@@ -72,7 +72,7 @@ def _pieces(document: Document, target: int) -> Iterator[Document]:
     """Cut a document into pieces of about `target` characters. No piece ends in a heading."""
     groups: list[list[Paragraph]] = [[]]
     size = 0
-    remaining = document.size
+    remaining = len(document.text)
     for paragraph in document.paragraphs:
         if size >= target and remaining >= target / 2 and groups[-1][-1].kind != "heading":
             groups.append([])
@@ -90,7 +90,6 @@ def assign_splits(entries: list[Entry], notes: Notes) -> dict[str, list[Entry]]:
     sources: dict[bytes, str] = {}
     for entry in sorted(entries, key=lambda entry: entry.source):
         entry.source = sources.setdefault(entry.source_digest, entry.source)
-        entry.split = entry.split or "train"
     splits = {name: [entry for entry in entries if entry.split == name] for name in SPLITS}
     missing = [name for name in ("test", "validation") if not splits[name]]
     if missing and splits["train"]:

@@ -25,10 +25,6 @@ class RawDocument:
     id: str
     split: str | None = None
 
-    @property
-    def size(self) -> int:
-        return len(self.text)
-
 
 @dataclass
 class Paragraph:
@@ -69,10 +65,6 @@ class Document:
     @property
     def sentences(self) -> list[str]:
         return [sentence for paragraph in self.paragraphs for sentence in paragraph.sentences]
-
-    @property
-    def size(self) -> int:
-        return sum(map(len, self.sentences))
 
     @property
     def axes(self) -> list[str]:

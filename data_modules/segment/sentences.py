@@ -19,7 +19,7 @@ _LEAST_COUNT = 5  # a rarer word is too little evidence, and must not be copied 
 _ENDS_WITH_CJK_MARK = re.compile(r"[。！？｡][。！？｡」』）》】〉”’]*\Z")
 _WORD = re.compile(r"\S{1,100}")
 
-Parameters = dict[str, Any]  # the content of a store's punkt.json
+Parameters = dict[str, Any]  # a store's punkt.json: abbreviations, and the number of the rules that cut its text
 
 
 def with_whitespace(sentences: list[str]) -> list[str]:
@@ -65,7 +65,7 @@ def train_punkt(text: str) -> Parameters:
                 in_lower_case = in_mid_sentence[name.lower()]
                 is_name = in_mid_sentence[name] > in_lower_case or (not in_lower_case and stem[0].isupper())
                 votes[word_type(stem)] += 1 if is_name else -1
-    return {"abbreviations": sorted(abbreviations), "titles": sorted(+votes)}
+    return {"abbreviations": sorted(abbreviations), "titles": sorted(+votes), "rules": RULES}
 
 
 def _punkt_abbreviations(text: str) -> set[str]:
@@ -110,12 +110,7 @@ def pretrained_punkt() -> Parameters:
             "corpus.sentences=punkt_tab needs NLTK's punkt_tab data, which is not installed. Run "
             "`python -m nltk.downloader punkt_tab`, or use corpus.sentences=punkt to train Punkt on the corpus."
         ) from None
-    return {"abbreviations": abbreviations, "titles": []}
-
-
-def for_store(parameters: Parameters) -> Parameters:
-    """What a store keeps in punkt.json: the abbreviations, and the number of the rules that cut its text."""
-    return parameters | {"rules": RULES}
+    return {"abbreviations": abbreviations, "titles": [], "rules": RULES}
 
 
 class SentenceSplitter:

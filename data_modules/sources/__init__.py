@@ -29,7 +29,7 @@ def read(settings: CorpusSettings, notes: Notes) -> Iterator[RawDocument | Docum
     if isinstance(settings.source, Plugin):
         yield from _read_plugin(settings.source, settings.path, reading)
     elif settings.source == "planted":
-        yield from planted.documents(settings, reading)
+        yield from planted.documents(settings)
     elif settings.source == "wikitext":
         yield from _read_wikitext(settings, reading)
     elif settings.source == "segmented":
@@ -104,7 +104,9 @@ def _hub_splits(settings: CorpusSettings, reading: Reading) -> dict[str, Iterato
     logging.getLogger("hrope").info("Fetching %s (corpus.path= reads local files instead)", settings.id)
     with explained(f"the data set {settings.id}", *_ADVICE):
         # `datasets` repeats every request to a busy Hub but one, its look-up of the repository.
-        streams = patiently(load_dataset, settings.id, settings.config, revision=settings.revision, streaming=True)
+        streams = patiently(
+            lambda: load_dataset(settings.id, settings.config, revision=settings.revision, streaming=True)
+        )
 
     def rows_of(name: str) -> Rows:
         with explained(f"the data set {settings.id}", *_ADVICE):
@@ -138,7 +140,7 @@ def _within_budget(
         if is_full:
             notes.count(f"rows read before the {split} stream was left", count)
             return
-        size += raw.size
+        size += len(raw.text)
         raw.id = raw.id.removeprefix(f"{settings.id}, ")  # only messages name the data set
         yield raw
 

@@ -191,11 +191,20 @@ _MARKUP_ADVICE = (
     "`pandoc -f {0} -t gfm-raw_html -o <name>.md <file>`."
 )
 
-# For each kind of markup, by pandoc's name: its extensions, and the sign that gives it away in a text.
-_UNPARSED = {
-    "html": ((".html", ".htm", ".xhtml"), re.compile(r"\A\s*<(!doctype html|html|body)\b|</p>\s*<p\b", re.I)),
-    "latex": ((".tex", ".latex"), re.compile(r"(?m)^\\(documentclass|begin\{document\}|section\{)")),
-    "rst": ((".rst", ".rest"), re.compile(r"(?m)^\.\. [\w-]+::")),
+# The kinds of markup have pandoc's names. An extension gives one away, or a sign in the text.
+_MARKUP_OF_EXTENSION = {
+    ".html": "html",
+    ".htm": "html",
+    ".xhtml": "html",
+    ".tex": "latex",
+    ".latex": "latex",
+    ".rst": "rst",
+    ".rest": "rst",
+}
+_MARKUP_SIGNS = {
+    "html": re.compile(r"\A\s*<(!doctype html|html|body)\b|</p>\s*<p\b", re.I),
+    "latex": re.compile(r"(?m)^\\(documentclass|begin\{document\}|section\{)"),
+    "rst": re.compile(r"(?m)^\.\. [\w-]+::"),
 }
 
 
@@ -208,15 +217,14 @@ def warn_of_extension(extension: str, what_happened: str, notes: Notes) -> None:
     """Warn if files of this type are markup that hrope does not parse."""
     if extension in _SUBTITLE_EXTENSIONS:
         notes.warn(f"{what_happened}: {SUBTITLE_ADVICE}")
-    for markup, (extensions, _) in _UNPARSED.items():
-        if extension in extensions:
-            notes.warn(f"{what_happened}: {_MARKUP_ADVICE.format(markup)}")
+    if markup := _MARKUP_OF_EXTENSION.get(extension):
+        notes.warn(f"{what_happened}: {_MARKUP_ADVICE.format(markup)}")
 
 
 def warn_of_markup(texts: list[str], notes: Notes) -> None:
     """Warn if the texts that one file or stream begins with are mostly markup, or hold page breaks or markers."""
     first = [text[:5000] for text in texts[:100] if text]
-    for markup, (_, sign) in _UNPARSED.items():
+    for markup, sign in _MARKUP_SIGNS.items():
         if share(first, sign.search) > 0.5:
             notes.warn(f"Some texts keep their tags or commands: {_MARKUP_ADVICE.format(markup)}")
     if share(first, are_subtitles) > 0.5:

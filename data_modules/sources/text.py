@@ -147,7 +147,7 @@ def with_layouts(
     size = 0
     for raw in texts:
         sample.append(raw)
-        size += raw.size + 1
+        size += len(raw.text) + 1
         if size >= detect.SAMPLE_CHARS:
             break
     judged = [raw for raw in sample if raw.text and may_hide_code]

@@ -6,17 +6,17 @@ A text is tokenised whole. Each token then joins the sentence of its anchor, whi
 import json
 import re
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import get_args
+from typing import NamedTuple, get_args
 
 import numpy as np
 from tokenizers import Tokenizer
 
 from data_modules.segment import find_paragraphs, unify_line_ends
 from data_modules.segment.document import Document, Notes, Paragraph, RawDocument, arrange_headings, arrange_separators
-from data_modules.segment.sentences import SentenceSplitter, for_store, train_punkt
+from data_modules.segment.sentences import SentenceSplitter, train_punkt
 from data_modules.settings import Layout
 from data_modules.store.stream import TokenStream
 from data_modules.store.tokens import (
@@ -36,13 +36,22 @@ _IS_SPACE = np.array([chr(code).isspace() for code in range(0x3002)])  # U+3000 
 _KNOWN_BY_ITS_FIRST_BYTE = re.compile("[\u4000-\u9fff\ub000-\ud7ff]")
 
 
+class _Tokens(NamedTuple):
+    """The tokens of a text, with a value for each token in each array."""
+
+    ids: np.ndarray
+    anchors: np.ndarray
+    whole: np.ndarray  # how many characters are complete after the token
+    sizes: np.ndarray  # in bytes
+
+
+@dataclass(eq=False)  # hashed by identity, since an encoder is a key of caches
 class Encoder:
     """Turns text into tokens with coordinates, by the tokenizer and sentence splitter of the store in `folder`."""
 
-    def __init__(self, folder: Path, headings: str, separators: str) -> None:
-        self.folder = folder
-        self.headings = headings
-        self.separators = separators
+    folder: Path
+    headings: str
+    separators: str
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -93,51 +102,57 @@ class Encoder:
         decoded, start, end, whole = text_with_offsets(self.tokenizer, tokens)
         first_characters = find_sentences(self.tokenizer, decoded, document.sentences)
         anchors, sizes = _anchors_and_sizes(decoded, start, end)
-        sentence_of = self._place(document, decoded, first_characters, anchors, whole)
-        return _stream(document, np.array(tokens), sentence_of, sizes)
+        return self._place(document, decoded, first_characters, _Tokens(np.array(tokens), anchors, whole, sizes))
 
     def encode(self, document: Document) -> TokenStream:
         """Tokenise a segmented document whole, then place each token in a sentence."""
         document = arrange_separators(document, self.separators)
         sentences = document.sentences
         text = document.text
-        lengths = np.array([len(sentence) for sentence in sentences])
-        indents = np.array([len(sentence) - len(sentence.lstrip()) for sentence in sentences])
-        first_characters = np.cumsum(lengths) - lengths + indents
+        ends = np.cumsum([len(sentence) for sentence in sentences])
+        first_characters = ends - [len(sentence.lstrip()) for sentence in sentences]
 
         parts = [self._tokenise(offset, piece) for offset, piece in chunks(text)]
-        tokens, anchors, whole, sizes = (np.concatenate(column) for column in zip(*parts, strict=True))
-        sentence_of = self._place(document, text, first_characters, anchors, whole)
-        return _stream(document, tokens, sentence_of, sizes)
+        tokens = _Tokens(*map(np.concatenate, zip(*parts, strict=True)))
+        return self._place(document, text, first_characters, tokens)
 
-    def _tokenise(self, offset: int, text: str) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        """For each token: its id, its anchor, how many characters are complete after it, and its size in bytes."""
+    def _tokenise(self, offset: int, text: str) -> _Tokens:
+        """The tokens of a piece of text that begins at the character `offset` of its document."""
         tokens, start, end = self._tokens_with_offsets(text).T.astype(np.int64)
         anchors, sizes = _anchors_and_sizes(text, start, end)
         whole = np.maximum.accumulate(np.minimum(end, np.append(start[1:], len(text))))
-        return tokens.astype(np.int32), anchors + offset, whole + offset, sizes
+        return _Tokens(tokens.astype(np.int32), anchors + offset, whole + offset, sizes)
 
-    def _place(
-        self, document: Document, text: str, first_characters: np.ndarray, anchors: np.ndarray, whole: np.ndarray
-    ) -> np.ndarray:
-        """The index of each token's sentence. `first_characters` has each sentence's first visible character.
+    def _place(self, document: Document, text: str, first_characters: np.ndarray, tokens: _Tokens) -> TokenStream:
+        """Place each token in a sentence of the document. Sentences begin at the `first_characters` of `text`.
 
         Within a paragraph, it takes a sentence's first character to see that the sentence begins. If that character
         has several tokens, the sentence begins at the last of them, or the first token would give the others away.
         """
-        first_tokens = anchors.searchsorted(first_characters)
+        counts = [len(paragraph.sentences) for paragraph in document.paragraphs]
+        first_tokens = tokens.anchors.searchsorted(first_characters)
         if not self.looks_ahead:
             waits = np.array([not _KNOWN_BY_ITS_FIRST_BYTE.match(text, at) for at in first_characters])
-            waits[np.cumsum([0, *(len(paragraph.sentences) for paragraph in document.paragraphs[:-1])])] = False
-            completing = whole.searchsorted(first_characters, side="right")
+            waits[np.cumsum(counts) - counts] = False  # the first sentence of each paragraph
+            completing = tokens.whole.searchsorted(first_characters, side="right")
             first_tokens = np.maximum.accumulate(np.maximum(first_tokens, completing * waits))
-        return np.maximum(first_tokens.searchsorted(np.arange(len(anchors)), side="right") - 1, 0)
+        sentence_of = first_tokens[1:].searchsorted(np.arange(len(tokens.ids)), side="right")
+
+        # A token can swallow a very short sentence, so not all sentences are present.
+        present, sentence_starts = np.unique(sentence_of, return_index=True)
+        paragraph_of = np.repeat(np.arange(len(counts)), counts)[present]
+        paragraph_starts = sentence_starts[np.diff(paragraph_of, prepend=-1) > 0]
+        labels = {
+            axis: np.concatenate([paragraph.sentence_labels(axis) for paragraph in document.paragraphs])[present]
+            for axis in document.axes
+        }
+        return TokenStream(tokens.ids, np.zeros(1, np.int64), paragraph_starts, sentence_starts, labels, tokens.sizes)
 
 
 def _anchors_and_sizes(text: str, start: np.ndarray, end: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each token's anchor, and the bytes of text that the token adds."""
     codes = np.frombuffer(text.encode("utf-32-le"), dtype="<u4")
-    visible = np.append(np.flatnonzero(~_IS_SPACE[np.minimum(codes, len(_IS_SPACE) - 1)]), len(text))
+    visible = np.append(np.flatnonzero(~_IS_SPACE.take(codes, mode="clip")), len(text))
     first_visible = visible[np.searchsorted(visible, start)]
     anchors = np.maximum.accumulate(np.where(first_visible < end, first_visible, start))
 
@@ -151,18 +166,5 @@ def untrained_encoder(tokenizer: Tokenizer) -> Encoder:
     """An encoder for a model without a corpus. It knows only the built-in abbreviations."""
     encoder = Encoder(Path(), headings="paragraph", separators="keep")
     encoder.tokenizer = tokenizer
-    encoder._splitter = SentenceSplitter(for_store(train_punkt("")))
+    encoder._splitter = SentenceSplitter(train_punkt(""))
     return encoder
-
-
-def _stream(document: Document, tokens: np.ndarray, sentence_of: np.ndarray, sizes: np.ndarray) -> TokenStream:
-    """The document as a stream, given the index of each token's sentence."""
-    sentence_starts = np.flatnonzero(np.diff(sentence_of, prepend=-1))
-    present = sentence_of[sentence_starts]  # a token can swallow a very short sentence
-    counts = [len(paragraph.sentences) for paragraph in document.paragraphs]
-    paragraph_of = np.repeat(np.arange(len(counts)), counts)[present]
-    labels = {
-        axis: np.concatenate([p.sentence_labels(axis) for p in document.paragraphs])[present] for axis in document.axes
-    }
-    paragraph_starts = sentence_starts[np.flatnonzero(np.diff(paragraph_of, prepend=-1))]
-    return TokenStream(tokens, np.zeros(1, np.int64), paragraph_starts, sentence_starts, labels, sizes)

@@ -90,17 +90,34 @@ class _Sample:
         return self.covers(hashes) & (self.hashes.take(self.hashes.searchsorted(keys), mode="clip") == keys)
 
 
-def _is_repeat(document: HashedText, wholes: _Sample, shingles: _Sample) -> bool:
-    """Whether the document is a training document, or most of its words lie in shingles of the training text."""
-    if wholes.holds(document.whole)[0]:
-        return True
-    hashes = document.shingles()
-    found = shingles.holds(hashes)
-    if not found.any():
-        return False
-    words = np.sort(sliding_window_view(document.words, SHINGLE_WORDS)[found])
-    found[found.nonzero()] = 1 + np.count_nonzero(np.diff(words), axis=1) >= _FEWEST_DIFFERENT_WORDS
-    return _words_in(found) > _LARGEST_SHARE * _words_in(shingles.covers(hashes))
+@dataclass(frozen=True)
+class Sketch:
+    """A sample of the hashes of a training split, which a run folder keeps in place of the text."""
+
+    wholes: _Sample
+    shingles: _Sample
+
+    @classmethod
+    def read(cls, path: Path) -> "Sketch":
+        with np.load(path) as arrays:
+            whole_limit, shingle_limit = arrays["limits"].tolist()
+            return cls(_Sample(arrays["documents"], whole_limit), _Sample(arrays["shingles"], shingle_limit))
+
+    def can_judge(self, document: HashedText) -> bool:
+        """Whether the sample covers any hash of the document."""
+        return bool(self.wholes.covers(document.whole)[0] or self.shingles.covers(document.shingles()).any())
+
+    def is_repeated_by(self, document: HashedText) -> bool:
+        """Whether the document is a training document, or most of its words lie in shingles of the training text."""
+        if self.wholes.holds(document.whole)[0]:
+            return True
+        hashes = document.shingles()
+        found = self.shingles.holds(hashes)
+        if not found.any():
+            return False
+        words = np.sort(sliding_window_view(document.words, SHINGLE_WORDS)[found])
+        found[found.nonzero()] = 1 + np.count_nonzero(np.diff(words), axis=1) >= _FEWEST_DIFFERENT_WORDS
+        return _words_in(found) > _LARGEST_SHARE * _words_in(self.shingles.covers(hashes))
 
 
 def _words_in(shingles: np.ndarray) -> int:
@@ -137,7 +154,7 @@ class HeldOutIndex:
     def repeats(self) -> list[bool]:
         """For each held-out document, whether it repeats the training text that has been added."""
         seen = _Sample(self._hashes[self._seen])
-        return [_is_repeat(document, seen, seen) for document in self._documents]
+        return list(map(Sketch(seen, seen).is_repeated_by, self._documents))
 
 
 class _SmallestHashes:
@@ -182,20 +199,3 @@ class SketchWriter:
             shingles=self._shingles.low_bits(),
             limits=np.array([self._wholes.limit, self._shingles.limit], "<u8"),
         )
-
-
-class Sketch:
-    """A sample of the hashes of a training split, which a run folder keeps in place of the text."""
-
-    def __init__(self, path: Path) -> None:
-        with np.load(path) as arrays:
-            whole_limit, shingle_limit = arrays["limits"].tolist()
-            self._wholes = _Sample(arrays["documents"], whole_limit)
-            self._shingles = _Sample(arrays["shingles"], shingle_limit)
-
-    def can_judge(self, document: HashedText) -> bool:
-        """Whether the sample covers any hash of the document."""
-        return bool(self._wholes.covers(document.whole)[0] or self._shingles.covers(document.shingles()).any())
-
-    def is_repeated_by(self, document: HashedText) -> bool:
-        return _is_repeat(document, self._wholes, self._shingles)

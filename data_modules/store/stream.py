@@ -36,7 +36,7 @@ class TokenStream:
         # All but the token index is the same throughout a sentence, so we work with one value for each sentence.
         first, last = self.sentence_starts.searchsorted([start, stop - 1], side="right") - 1
         sentence = np.arange(first, last + 1)
-        begins = self.sentence_starts[first : last + 1]
+        begins = self.sentence_starts[sentence]
         document = self.document_starts.searchsorted(begins, side="right") - 1
         paragraph = self.paragraph_starts.searchsorted(begins, side="right") - 1
         document_start = self.document_starts[document]

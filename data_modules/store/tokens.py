@@ -135,4 +135,4 @@ def find_sentences(tokenizer: Tokenizer, decoded: str, sentences: Sequence[str])
         starts.append(max(end, visible.find(wanted, end)))
         end = starts[-1] + len(wanted)
     places = np.append(np.flatnonzero([not character.isspace() for character in decoded]), len(decoded))
-    return places[np.minimum(starts, len(visible))]
+    return places.take(starts, mode="clip")

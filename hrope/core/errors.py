@@ -70,16 +70,16 @@ def explained(what: str, keys: str, instead: str) -> Iterator[None]:
         raise HropeError(message) from error
 
 
-def patiently(fetch: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+def patiently(fetch: Callable[[], Any]) -> Any:
     """Call `fetch`, and up to twice more if the Hub asks us to wait or is slow to answer."""
     for pause in _PAUSES:
         try:
-            return fetch(*arguments, **options)
+            return fetch()
         except Exception as error:
             if not _signs(error) & _BUSY:
                 raise
         time.sleep(pause)
-    return fetch(*arguments, **options)
+    return fetch()
 
 
 def _signs(error: BaseException | None) -> set[object]:

@@ -121,18 +121,18 @@ class Pool(ExitStack):
             yield result()
 
 
-class StopRequest:
+class StopRequest(ExitStack):
     """Within the `with` block, a stop signal is only noted in `signal`, so that a job can stop between two steps.
 
     A second signal raises the `urgency`. With `can_break_off` it also raises `Interrupted`, to end a step that hangs.
     """
 
     def __init__(self, can_break_off: bool = False) -> None:
+        super().__init__()
         self.can_break_off = can_break_off
         self.signal = 0
         self.urgency = Urgency.NONE
         self._first_at = 0.0
-        self._previous: dict[int, Any] = {}
 
     def _record(self, number: int, _frame: object) -> None:
         self.signal = self.signal or number
@@ -146,9 +146,7 @@ class StopRequest:
 
     def __enter__(self) -> "StopRequest":
         if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._record) for number in STOP_SIGNALS}
+            for number in STOP_SIGNALS:
+                previous = signal.signal(number, self._record)
+                self.callback(signal.signal, number, previous)
         return self
-
-    def __exit__(self, *_: object) -> None:
-        for number, handler in self._previous.items():
-            signal.signal(number, handler)

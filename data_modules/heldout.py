@@ -67,8 +67,9 @@ def held_out_documents(
     for name in SPLIT_CHOICES[split]:
         part = store.split(name)
         for index, origin in enumerate(part.origins):
-            documents.append(HeldOutDocument(f"{name}/{index}", origin["source"], part, index, max_tokens))
-    documents = [document for document in documents if document.name not in store.left_out]
+            document = HeldOutDocument(f"{name}/{index}", origin["source"], part, index, max_tokens)
+            if document.name not in store.left_out:
+                documents.append(document)
     if not documents:
         raise nothing_held_out(store, " and ".join(SPLIT_CHOICES[split]))
     return evenly_spread(documents, max_documents)

@@ -89,9 +89,11 @@ def test_the_share_of_repeated_words_equals_that_found_with_sets():
         [rng.choice(words) if rng.random() < n / 150 else w for w in training[n * 99 :][:99]] for n in range(60)
     ]
     covered = [{at + k for at in range(92) if tuple(d[at : at + 8]) in known for k in range(8)} for d in documents]
-    index = HeldOutIndex([HashedText.of(" ".join(document)) for document in documents])
+    hashed = [HashedText.of(" ".join(document)) for document in documents]
+    index = HeldOutIndex(hashed)
     index.add_training_text(HashedText.of(" ".join(training)))
-    assert index.repeats() == [len(places) > 99 / 2 for places in covered] and 15 < sum(index.repeats()) < 45
+    repeats = list(map(index.sketch().is_repeated_by, hashed))
+    assert repeats == [len(places) > 99 / 2 for places in covered] and 15 < sum(repeats) < 45
 
 
 def test_the_hashes_are_those_that_stored_sketches_hold():
@@ -105,7 +107,7 @@ def test_the_few_words_of_the_planted_corpus_make_no_repeats(options):
     index = HeldOutIndex(texts[:120])
     for text in texts[120:]:
         index.add_training_text(text)
-    assert not any(index.repeats())
+    assert not any(map(index.sketch().is_repeated_by, texts[:120]))
 
 
 def test_a_sketch_is_bounded_and_knows_which_documents_it_cannot_judge(tmp_path, monkeypatch):
@@ -183,7 +185,7 @@ def test_a_released_run_uses_its_store_where_that_is_found_and_else_says_so(tmp_
 def overlapping(trained, tmp_path, monkeypatch):
     """A run on a store as format 2 wrote it, whose first test document is also a training document."""
     with monkeypatch.context() as patch:
-        patch.setattr(HeldOutIndex, "repeats", lambda _: [])
+        patch.setattr(Sketch, "is_repeated_by", lambda *_: False)
         patch.setenv("HROPE_CACHE", str(tmp_path / "cache"))
         splits = dict(zip(SPLITS, (TRAINING[:6], FRESH[:2], [TRAINING[2], *FRESH[2:5]]), strict=True))
         folder = build(segmented(tmp_path / "a.jsonl", **splits), source="segmented").folder

@@ -95,7 +95,8 @@ def build_store(settings: CorpusSettings, folder: Path, dump: BinaryIO | None) -
         bar = progress.add_task("Encoding", total=len(entries))
         held_out = splits["validation"] + splits["test"] if splits["train"] else []
         texts = (arrange_headings(spool.get(entry), settings.headings).text for entry in held_out)
-        index = HeldOutIndex(list(map(HashedText.of, texts)))
+        hashed = list(map(HashedText.of, texts))
+        index = HeldOutIndex(hashed)
         sketch = SketchWriter()
         encode = partial(_encode, folder, settings.headings, settings.separators, dump is not None)
         prose: Counter[str] = Counter()
@@ -121,7 +122,8 @@ def build_store(settings: CorpusSettings, folder: Path, dump: BinaryIO | None) -
                 progress.advance(bar)
             writer.sync()
             if name == "train":
-                repeats = _leave_out(list(compress(held_out, index.repeats())), splits, notes)
+                is_repeat = map(index.sketch().is_repeated_by, hashed)
+                repeats = _leave_out(list(compress(held_out, is_repeat)), splits, notes)
 
     sketch.write(folder / SKETCH_FILE)
     if prose["long"] > 2 * prose["ordinary"]:

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import compress, groupby
+from itertools import groupby
 from pathlib import Path
 
 from data_modules.build.cache import cache_root
@@ -50,20 +50,20 @@ def find_overlap(store: Store, training: Store, places: Iterable[Path], cache_di
     if whole := next((place for place in places if is_whole(place, fingerprint=fingerprint)), None):
         log.info("Comparing the held-out documents of %s with the training text in %s", store.info.settings.name, whole)
         documents = _held_out(store)
-        index = HeldOutIndex(list(documents.values()))
+        index = HeldOutIndex(documents.values())
         for text in _texts(Store(whole), "train"):
             index.add_training_text(text)
-        overlap = Overlap(list(compress(documents, index.repeats())))
+        sketch = index.sketch()
     elif training.has_sketch:
         path = cache_file("sketch")
         if overlap := _read(path):
             return overlap
         sketch = Sketch.read(training.checked(SPLITS[1:]).folder / SKETCH_FILE)
         documents = _held_out(store)
-        repeats = [name for name, text in documents.items() if sketch.is_repeated_by(text)]
-        overlap = Overlap(repeats, sum(not sketch.can_judge(text) for text in documents.values()))
     else:
         return Overlap([], 0 if is_same else sum(store.info.splits[name].documents for name in SPLITS[1:]))
+    repeats = [name for name, text in documents.items() if sketch.is_repeated_by(text)]
+    overlap = Overlap(repeats, sum(not sketch.can_judge(text) for text in documents.values()))
     with suppress(HropeError):  # the cache may be read-only
         write_json(path, with_checksum(vars(overlap)))
     return overlap

@@ -4,7 +4,6 @@ import hashlib
 import os
 import pickle
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import IO
@@ -58,7 +57,7 @@ def cut_long_documents(entries: list[Entry], spool: Spool, notes: Notes) -> list
     target = min(max(sum(entry.size for entry in entries) // (2 * _ENOUGH_DOCUMENTS), _SHORTEST_PIECE), _LONGEST_PIECE)
     result = []
     for entry in entries:
-        pieces = list(_pieces(spool.get(entry), target)) if entry.size >= 3 * target else []
+        pieces = _pieces(spool.get(entry), target) if entry.size >= 3 * target else []
         if len(pieces) < 2:
             result.append(entry)
             continue
@@ -68,7 +67,7 @@ def cut_long_documents(entries: list[Entry], spool: Spool, notes: Notes) -> list
     return result
 
 
-def _pieces(document: Document, target: int) -> Iterator[Document]:
+def _pieces(document: Document, target: int) -> list[Document]:
     """Cut a document into pieces of about `target` characters. No piece ends in a heading."""
     groups: list[list[Paragraph]] = [[]]
     size = 0
@@ -80,8 +79,10 @@ def _pieces(document: Document, target: int) -> Iterator[Document]:
         groups[-1].append(paragraph)
         size += len(paragraph.text)
         remaining -= len(paragraph.text)
-    for number, group in enumerate(groups, start=1):
-        yield replace(document, paragraphs=group, id=f"{document.id}, piece {number}")
+    return [
+        replace(document, paragraphs=group, id=f"{document.id}, piece {number}")
+        for number, group in enumerate(groups, start=1)
+    ]
 
 
 def assign_splits(entries: list[Entry], notes: Notes) -> dict[str, list[Entry]]:

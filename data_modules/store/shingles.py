@@ -5,7 +5,7 @@ Case, whitespace and punctuation play no part, and neither does the way in which
 
 import hashlib
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -92,7 +92,7 @@ class _Sample:
 
 @dataclass(frozen=True)
 class Sketch:
-    """A sample of the hashes of a training split, which a run folder keeps in place of the text."""
+    """Some of the hashes of a training split. A run folder keeps a random sample of them in place of the text."""
 
     wholes: _Sample
     shingles: _Sample
@@ -134,8 +134,7 @@ def _distinct(hashes: np.ndarray) -> np.ndarray:
 class HeldOutIndex:
     """The hashes of the held-out documents. Training text is streamed past them, so its size costs no memory."""
 
-    def __init__(self, documents: Sequence[HashedText]) -> None:
-        self._documents = documents
+    def __init__(self, documents: Iterable[HashedText]) -> None:
         parts = [part for document in documents for part in (document.whole, document.shingles())]
         self._hashes = _distinct(np.concatenate([np.zeros(1, np.uint64), *parts]))
         self._seen = np.zeros(len(self._hashes), bool)
@@ -151,10 +150,10 @@ class HeldOutIndex:
         places = self._hashes.searchsorted(hashes)
         self._seen[places[self._hashes.take(places, mode="clip") == hashes]] = True
 
-    def repeats(self) -> list[bool]:
-        """For each held-out document, whether it repeats the training text that has been added."""
+    def sketch(self) -> Sketch:
+        """The hashes that the training text has shown so far, which judge the held-out documents exactly."""
         seen = _Sample(self._hashes[self._seen])
-        return list(map(Sketch(seen, seen).is_repeated_by, self._documents))
+        return Sketch(seen, seen)
 
 
 class _SmallestHashes:

@@ -60,8 +60,8 @@ class TokenStream:
 
     def span(self, start: int, stop: int) -> "TokenStream":
         """A copy of the tokens from a paragraph's start to `stop`, as a document of its own."""
-        paragraphs = slice(*np.searchsorted(self.paragraph_starts, [start, stop]))
-        sentences = slice(*np.searchsorted(self.sentence_starts, [start, stop]))
+        paragraphs = slice(*self.paragraph_starts.searchsorted([start, stop]))
+        sentences = slice(*self.sentence_starts.searchsorted([start, stop]))
         return TokenStream(
             np.array(self.tokens[start:stop]),
             np.zeros(1, np.int64),

@@ -138,8 +138,8 @@ class Encoder:
             first_tokens = np.maximum.accumulate(np.maximum(first_tokens, completing * waits))
         sentence_of = first_tokens[1:].searchsorted(np.arange(len(tokens.ids)), side="right")
 
-        # A token can swallow a very short sentence, so not all sentences are present.
-        present, sentence_starts = np.unique(sentence_of, return_index=True)
+        sentence_starts = np.flatnonzero(np.diff(sentence_of, prepend=-1))
+        present = sentence_of[sentence_starts]  # a token can swallow a very short sentence
         paragraph_of = np.repeat(np.arange(len(counts)), counts)[present]
         paragraph_starts = sentence_starts[np.diff(paragraph_of, prepend=-1) > 0]
         labels = {

@@ -20,7 +20,8 @@ from tokenizers import Tokenizer
 import hrope
 from benchmarks.harness import settings_for
 from data_modules.store.encoder import TOKENIZER_FILE
-from hrope.core.console import print_table, show_messages
+from hrope.core.console import print_table
+from hrope.core.errors import show_messages
 from hrope.model.base_models import import_transformers
 from hrope.runs.folder import CORPUS_FOLDER, METRICS_FILE, read_manifest
 from hrope.training.cost import flops_per_token

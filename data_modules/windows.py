@@ -15,7 +15,8 @@ SHORTEST_TAIL = 64
 IGNORED = -100  # a target that does not count in the loss
 
 LabelKey = tuple[int | str, ...]  # names a window, such as ("train", 17). The window's random labels derive from it
-# (stream, start, stop, key) -> the coordinates [time, axes] that the model is fed for the tokens from start to stop
+# (stream, start, stop, key) -> the coordinates [time, axes] that the model is fed for the tokens from start to stop.
+# A job's feed is its `Labeller`.
 Feed = Callable[[TokenStream, int, int, LabelKey], np.ndarray]
 
 

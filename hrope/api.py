@@ -1,7 +1,6 @@
 """Training and the analyses, for notebooks and scripts."""
 
 import json
-import logging
 import os
 import re
 import subprocess
@@ -19,7 +18,7 @@ from hrope.cli.arguments import key_of, parse_arguments
 from hrope.cli.compose import compose, train_settings
 from hrope.cli.train import ERRORS_FILE, FOLDERS_FILE
 from hrope.config import EvaluateSettings
-from hrope.core.errors import HropeError
+from hrope.core.errors import HropeError, log
 from hrope.core.settings import parse_settings
 from hrope.evaluation.engine import Results, evaluate
 from hrope.report.attention import shown_in_notebooks
@@ -33,7 +32,6 @@ if TYPE_CHECKING:
 Runs = str | Path | Run | Sequence[str | Path | Run] | None
 Analyses = str | Sequence[str] | Mapping[str, Mapping[str, Any]] | None
 
-log = logging.getLogger("hrope")
 
 # The keys of `train.py` that describe its Trainer and its run folder.
 _TRAINER_KEYS = {

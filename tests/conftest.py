@@ -114,7 +114,7 @@ def services(tmp_path, cli):
 @pytest.fixture
 def sharp(trained, tmp_path):
     """A private copy of a run, with weights large enough for every effect to be far from zero."""
-    from hrope.runs.weights import save_weights
+    from hrope.runs.weights import Weights
 
     def make(*overrides):
         original = trained(*overrides)
@@ -122,7 +122,7 @@ def sharp(trained, tmp_path):
         model = hrope.load_run(folder).model
         for weight in model.parameters():
             weight.data *= 8 if weight.ndim == 2 else 1
-        save_weights(model.state_dict(), folder / "last.safetensors", 4)
+        Weights(model.state_dict(), 4).save(folder / "last.safetensors")
         return folder
 
     return make

@@ -18,7 +18,7 @@ from helpers import Commands, manifest, wait_for
 from hrope.benchmark import plan, scores
 from hrope.cli.benchmark import Request
 from hrope.core.errors import HropeError
-from hrope.evaluation.groups import Labels
+from hrope.evaluation.groups import DisplayNames
 from hrope.evaluation.rows import COLUMNS, as_frame
 from hrope.evaluation.verdicts import judge
 
@@ -170,7 +170,7 @@ def test_better_means_a_higher_accuracy_but_a_lower_loss(quantity, higher, lower
     def judged(question, value, p):
         gap = {"quantity": f"{quantity}_gap", "value": value, "ci_low": -2, "ci_high": 2, "p": p, "status": "ok"}
         arms = {"model": "a", "control": "b", "sides": frozenset(), "flags": (), "stands_alone": True}
-        rows = as_frame([gap | arms | {"at": "", "is_task": False, "needs_seeds": False}])
+        rows = as_frame([gap | arms | {"x_title": "", "is_task": False, "needs_seeds": False}])
         return judge(rows, [replace(question, pairs=(("a", "b"),))])["verdict"].item()
 
     for question in scores.QUESTIONS:
@@ -189,7 +189,7 @@ def entries(tmp_path, monkeypatch):
     (tmp_path / "arm_ideas.py").write_text(IDEAS)
     monkeypatch.syspath_prepend(tmp_path)
     base = "task=copy", "corpus=null", "seed=0,1", "optim.lr=0.1,0.2"
-    return lambda *words, labels=None: Request([*base, *words]).entries(Labels(labels))
+    return lambda *words, labels=None: Request([*base, *words]).entries(DisplayNames(labels))
 
 
 def test_an_encodings_own_settings_reach_only_it_and_all_others_reach_every_arm(entries):

@@ -58,7 +58,8 @@ def test_the_optimiser_equals_torchs_muon_on_the_blocks_and_adamw_on_the_rest():
 def test_the_rate_rises_stays_and_falls():
     shape = "optim.lr=1", "optim.warmup_steps=2", "optim.stable_fraction=0.5", "optim.final_lr_fraction=0"
     optim = settings_of("recipe=fast", *shape).optim
-    assert [learning_rate(step, 10, optim) for step in range(1, 11)] == [0.5, 1, 1, 1, 1, 1, 0.75, 0.5, 0.25, 0]
+    rates = [learning_rate(step, 10, optim, optim.lr) for step in range(1, 11)]
+    assert rates == [0.5, 1, 1, 1, 1, 1, 0.75, 0.5, 0.25, 0]
 
 
 def test_it_resumes_to_the_same_bits_and_two_processes_match_one(cli, tiny, trained, tmp_path):

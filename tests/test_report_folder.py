@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import hrope
-from hrope.report.folder import replace_files
+from hrope.report.outputs import replace_files
 
 FIRST = {"results.csv": b"1", "report.html": b"1", "figures/well.pdf": b"1", "tables/a.tex": b"1", "tables/b.tex": b"1"}
 SECOND = {"results.csv": b"2", "report.html": b"2", "tables/a.tex": b"2"}

@@ -11,7 +11,7 @@ import hrope
 from helpers import FEW, ROOT, analyze, as_text, made_up_documents, manifest, settings_of, values, weights, write_lines
 from hrope.cli import commands
 from hrope.core.seeds import digest
-from hrope.runs.weights import save_weights
+from hrope.runs.weights import Weights
 from hrope.training.job import train
 
 MODELS = ("hierarchical", "random_axial")
@@ -38,7 +38,7 @@ def plant(originals, tmp_path):
         generator = torch.Generator().manual_seed(seed if draw is None else draw)
         tensors = {name: t + noise * torch.randn(t.shape, generator=generator) for name, t in weights(original).items()}
         for name in ("last", "best"):
-            save_weights(tensors, folder / f"{name}.safetensors", data["step"])
+            Weights(tensors, data["step"]).save(folder / f"{name}.safetensors")
         return folder
 
     return make

@@ -187,7 +187,9 @@ def test_a_difference_is_tested_once_and_only_where_its_question_applies(trained
 def test_questions_that_share_a_difference_are_corrected_as_one_family():
     rows = pd.DataFrame({"quantity": list("aabb"), "sides": ["x", "y", "x", "z"], "value": [1, 2, -1, 3.0]})
     rows = rows.assign(p=[0.02, 0.3, 0.02, 0.001], status="ok", stands_alone=True, flags=[()] * 4)
-    rows = rows.assign(**dict.fromkeys(("run", "at", "corpus", "model", "control", "note", "question", "verdict"), ""))
+    rows = rows.assign(
+        **dict.fromkeys(("run", "x_title", "corpus", "model", "control", "note", "question", "verdict"), "")
+    )
     rows = rows.assign(**dict.fromkeys(("x", "ci_low", "ci_high", "p_value", "p_holm"), np.nan))
     found = judge(rows.assign(is_task=False, needs_seeds=False), [Question(name, name, "above") for name in "ab"])
     assert found["p_holm"].tolist() == pytest.approx([0.04, 0.3, np.nan, 0.003], nan_ok=True)

@@ -1,6 +1,5 @@
 """Find the store for some settings in the cache, or build it there once."""
 
-import logging
 import os
 import shutil
 import sys
@@ -17,12 +16,10 @@ from data_modules.build.builder import build_store
 from data_modules.build.tokenizer import end_of_text, load_named, local_file
 from data_modules.settings import OPERATIONAL, CorpusSettings
 from data_modules.store import FORMAT_VERSION, INFO_FILE, Store, is_whole
-from hrope.core.errors import HropeError
-from hrope.core.files import PARTIAL_SUFFIX, atomic_write, expand, file_digest, safe_name, write_error
+from hrope.core.errors import HropeError, log
+from hrope.core.files import PARTIAL_SUFFIX, atomic_write, expand, file_digest, safe_name, writing
 from hrope.core.plugins import Plugin
 from hrope.core.seeds import digest
-
-log = logging.getLogger("hrope")
 
 # Raise this when a change to the readers or segmenters makes the same input give another store.
 _READER_REVISION = 4
@@ -58,11 +55,9 @@ def open_store(settings: CorpusSettings, cache_dir: str | None = None, dump: Pat
     folder = cache_root(cache_dir) / "stores" / f"{safe_name(settings.name)}-{store_key(settings)}"
     if dump is not None:
         _check_dump(dump, settings)
-    try:
+    with writing(folder):
         if dump is not None or not is_whole(folder):
             _build_once(settings, folder, dump)
-    except OSError as error:
-        raise write_error(folder, error) from error
     return Store(folder)
 
 
@@ -95,11 +90,11 @@ def _build_once(settings: CorpusSettings, folder: Path, dump: Path | None) -> No
     folder.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder.with_name(f".{folder.name}.lock"))
     try:
-        lock.acquire(timeout=0)
+        held = lock.acquire(timeout=0)
     except Timeout:
         log.info("Waiting for another process that is preparing %s", settings.name)
-        lock.acquire()
-    try:
+        held = lock.acquire()
+    with held:
         if not is_whole(folder) and folder.is_dir():
             log.warning("The cached store %s is damaged, and is built again.", folder)
             shutil.rmtree(folder)
@@ -117,5 +112,3 @@ def _build_once(settings: CorpusSettings, folder: Path, dump: Path | None) -> No
                 built.rename(folder)
         if dump is None:
             log.info("%s", "; ".join(f"{count:,} {what}" for what, count in Store(folder).info.notes.items()))
-    finally:
-        lock.release()

@@ -1,7 +1,6 @@
 """Which of one store's held-out documents repeat the training text of another."""
 
 import json
-import logging
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,11 +12,9 @@ from data_modules.settings import SPLITS
 from data_modules.store import Store, is_whole
 from data_modules.store.checksums import is_intact, with_checksum
 from data_modules.store.shingles import SKETCH_FILE, HashedText, HeldOutIndex, Sketch
-from hrope.core.errors import HropeError
+from hrope.core.errors import HropeError, log
 from hrope.core.files import write_json
 from hrope.core.seeds import digest
-
-log = logging.getLogger("hrope")
 
 # Raise this when a change to `shingles.py` makes other documents count as repeats.
 _REVISION = 1

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from data_modules.store import INFO_FILE
 from data_modules.store.encoder import TOKENIZER_FILE
 from data_modules.store.tokens import chunks
-from hrope.core.errors import HropeError, explained
+from hrope.core.errors import HropeError, explained, one_line
 
 END_OF_TEXT = "<|endoftext|>"
 _END_OF_TEXT_NAMES = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
@@ -113,7 +113,7 @@ def _read(file: Path) -> Tokenizer:
         tokenizer = Tokenizer.from_file(str(file))
     except Exception as error:  # tokenizers raises plain Exception
         raise HropeError(
-            f"{file} is no tokenizer ({' '.join(str(error).split())[:200]}). Name another with "
+            f"{file} is no tokenizer ({one_line(error)}). Name another with "
             "corpus.tokenizer=<tokenizer.json>, or train one with corpus.tokenizer=bpe."
         ) from error
     tokenizer.no_padding()

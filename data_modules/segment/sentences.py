@@ -1,6 +1,5 @@
 """Sentences of prose: the sentence marks of all scripts, and abbreviations that Punkt learns from the corpus."""
 
-import gc
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -87,15 +86,10 @@ def _punkt_abbreviations(text: str) -> set[str]:
             return self.tok.startswith("..") and super().is_ellipsis
 
     trainer = PunktTrainer(token_cls=QuickToken)
-    collecting = gc.isenabled()
-    gc.disable()  # Punkt keeps an object for each word, which the collector would scan again and again
     try:
         trainer.train(text)
     except (ValueError, ZeroDivisionError):
         return set()  # Punkt's likelihood ratios are undefined on degenerate text, such as one repeated word
-    finally:
-        if collecting:
-            gc.enable()
     return trainer.get_params().abbrev_types
 
 

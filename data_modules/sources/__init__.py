@@ -1,6 +1,5 @@
 """The readers, one for each value of `corpus.source`. Each turns its source into documents."""
 
-import logging
 import sysconfig
 from collections import defaultdict
 from collections.abc import Iterator
@@ -17,34 +16,33 @@ from data_modules.settings import BUILT_IN_AXES, SPLIT_NAMES, CorpusSettings, La
 from data_modules.sources import local, rows, text
 from data_modules.sources.columns import Rows, is_list_of, select_column
 from data_modules.sources.reading import File, Reading, read_lines
-from hrope.core.errors import HropeError, explained, patiently
+from hrope.core.errors import HropeError, explained, log, patiently
 from hrope.core.files import find_files, walk
 from hrope.core.plugins import Plugin
 
 
 def read(settings: CorpusSettings, notes: Notes) -> Iterator[RawDocument | Document]:
     """The documents of a corpus, in order. With `corpus.path`, the Hub and the standard library give way to files."""
-    options = settings.model_dump(include={"encoding", "column", "header", "quoting", "layout"})
-    reading = Reading(notes, int(settings.max_document_mb * 1e6), **options)
+    reading = Reading(**dict(settings), notes=notes)
     if isinstance(settings.source, Plugin):
-        yield from _read_plugin(settings.source, settings.path, reading)
+        yield from _read_plugin(settings.source, reading)
     elif settings.source == "planted":
         yield from planted.documents(settings)
     elif settings.source == "wikitext":
-        yield from _read_wikitext(settings, reading)
+        yield from _read_wikitext(reading)
     elif settings.source == "segmented":
-        for file in local.readable_files(settings, local.JSON, reading):
+        for file in local.readable_files(local.JSON, reading):
             for place, row in rows.json_rows(file, reading):
                 yield _parse_segmented(row, place, notes)
     elif settings.source == "text" or settings.path is not None:
-        yield from text.read(settings, reading)
+        yield from text.read(reading)
     elif settings.source == "stdlib":
         for name, path in stdlib_files().items():
             lines = read_lines(File(name, path, reading.size_limit), reading)
             yield RawDocument("".join(lines), "python", name)
     else:
-        for split, texts in _hub_splits(settings, reading).items():
-            wanted = _within_budget(texts, split, settings, notes)
+        for split, texts in _hub_splits(reading).items():
+            wanted = _within_budget(texts, split, reading)
             yield from text.with_layouts(wanted, f"{settings.id} ({split})", split, reading)
 
 
@@ -61,9 +59,9 @@ def input_files(settings: CorpusSettings) -> dict[str, Path]:
     return find_files(settings.id, "corpus.id") if settings.id and Path(settings.id).is_dir() else {}
 
 
-def _read_plugin(source: Plugin, path: str | None, reading: Reading) -> Iterator[RawDocument | Document]:
+def _read_plugin(source: Plugin, reading: Reading) -> Iterator[RawDocument | Document]:
     """A user's function yields texts, or documents that are already segmented."""
-    items = enumerate(source.load()(path), start=1)
+    items = enumerate(source.load()(reading.path), start=1)
     for is_text, group in groupby(items, key=lambda numbered: isinstance(numbered[1], str)):
         if is_text:
             texts = (RawDocument(item, None, f"item {number}") for number, item in group)
@@ -97,21 +95,19 @@ _MOST_HELD_OUT_ROWS = 1000
 _ADVICE = "corpus.id, corpus.config and corpus.revision", "read local files with corpus.path=<file, folder or glob>"
 
 
-def _hub_splits(settings: CorpusSettings, reading: Reading) -> dict[str, Iterator[RawDocument]]:
+def _hub_splits(reading: Reading) -> dict[str, Iterator[RawDocument]]:
     """For each split of a data set on the Hub, a lazy stream of its texts."""
     from datasets import load_dataset
 
-    logging.getLogger("hrope").info("Fetching %s (corpus.path= reads local files instead)", settings.id)
-    with explained(f"the data set {settings.id}", *_ADVICE):
+    log.info("Fetching %s (corpus.path= reads local files instead)", reading.id)
+    with explained(f"the data set {reading.id}", *_ADVICE):
         # `datasets` repeats every request to a busy Hub but one, its look-up of the repository.
-        streams = patiently(
-            lambda: load_dataset(settings.id, settings.config, revision=settings.revision, streaming=True)
-        )
+        streams = patiently(lambda: load_dataset(reading.id, reading.config, revision=reading.revision, streaming=True))
 
     def rows_of(name: str) -> Rows:
-        with explained(f"the data set {settings.id}", *_ADVICE):
+        with explained(f"the data set {reading.id}", *_ADVICE):
             for number, row in enumerate(streams[name], start=1):
-                yield f"{settings.id}, {name} row {number}", row
+                yield f"{reading.id}, {name} row {number}", row
 
     splits = {}
     for name in streams:
@@ -121,41 +117,39 @@ def _hub_splits(settings: CorpusSettings, reading: Reading) -> dict[str, Iterato
             reading.notes.count(f"skipped splits ({name})")
     if not splits:
         raise HropeError(
-            f"{settings.id} has the splits {', '.join(streams)}, and none is train, validation or test. "
+            f"{reading.id} has the splits {', '.join(streams)}, and none is train, validation or test. "
             "Download the one you want and name it with corpus.path=<path>."
         )
     return splits
 
 
-def _within_budget(
-    texts: Iterator[RawDocument], split: str, settings: CorpusSettings, notes: Notes
-) -> Iterator[RawDocument]:
+def _within_budget(texts: Iterator[RawDocument], split: str, reading: Reading) -> Iterator[RawDocument]:
     """Leave the training stream once it can fill `corpus.max_tokens`, and a held-out stream after enough rows."""
     size = 0
     for count, raw in enumerate(texts):
         if split == "train":
-            is_full = settings.max_tokens and size > _CHARS_PER_TOKEN * settings.max_tokens and count >= _FEWEST_ROWS
+            is_full = reading.max_tokens and size > _CHARS_PER_TOKEN * reading.max_tokens and count >= _FEWEST_ROWS
         else:
             is_full = count >= _MOST_HELD_OUT_ROWS
         if is_full:
-            notes.count(f"rows read before the {split} stream was left", count)
+            reading.notes.count(f"rows read before the {split} stream was left", count)
             return
         size += len(raw.text)
-        raw.id = raw.id.removeprefix(f"{settings.id}, ")  # only messages name the data set
+        raw.id = raw.id.removeprefix(f"{reading.id}, ")  # only messages name the data set
         yield raw
 
 
 # WikiText
 
 
-def _read_wikitext(settings: CorpusSettings, reading: Reading) -> Iterator[RawDocument]:
+def _read_wikitext(reading: Reading) -> Iterator[RawDocument]:
     """The articles of WikiText, from the Hub's rows or from local files."""
-    if settings.path is None:
-        for name, texts in _hub_splits(settings, reading).items():
-            yield from _articles(_lines_of_rows(texts), f"{settings.id} ({name})", name)
+    if reading.path is None:
+        for name, texts in _hub_splits(reading).items():
+            yield from _articles(_lines_of_rows(texts), f"{reading.id} ({name})", name)
         return
     files = defaultdict(list)
-    for file in local.readable_files(settings, (".tokens", ".raw", ".txt", *local.TABLES), reading):
+    for file in local.readable_files((".tokens", ".raw", ".txt", *local.TABLES), reading):
         files[local.split_of(file)].append(file)
     if len(files) > 1:
         reading.notes.count("skipped files that are named after no split", len(files.pop(None, ())))

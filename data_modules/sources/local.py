@@ -6,7 +6,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from data_modules.segment.document import Notes
-from data_modules.settings import SPLIT_NAMES, CorpusSettings
+from data_modules.settings import SPLIT_NAMES
 from data_modules.sources.detect import is_code_file, warn_of_extension
 from data_modules.sources.reading import MOST_EXPANSION, File, Reading, zip_members
 from hrope.core.errors import HropeError
@@ -23,19 +23,19 @@ CARD = re.compile(  # the files that describe a data set
 _MANIFEST = re.compile(r"(package(-lock)?|composer|deno|[jt]sconfig(\..+)?)\.json")
 
 
-def readable_files(settings: CorpusSettings, formats: Collection[str], reading: Reading) -> list[File]:
+def readable_files(formats: Collection[str], reading: Reading) -> list[File]:
     """The files of `corpus.path` in one of `formats`. A file named on its own is always tried."""
-    assert settings.path is not None
-    found = find_files(settings.path, "corpus.path").items()
+    assert reading.path is not None
+    found = find_files(reading.path, "corpus.path").items()
     files = [File(name, path, max(reading.size_limit, MOST_EXPANSION * path.stat().st_size)) for name, path in found]
-    if Path(settings.path).expanduser().is_file():
+    if Path(reading.path).expanduser().is_file():
         return files
     if readable := of_formats(files, formats, reading):
         return readable
     if reading.layout == "code":  # in a language whose extension we do not know
         return _without_cards(files)
     raise HropeError(
-        f"corpus.path={settings.path} holds no file that corpus={settings.name} reads ({', '.join(sorted(formats))}"
+        f"corpus.path={reading.path} holds no file that corpus={reading.name} reads ({', '.join(sorted(formats))}"
         f"; also compressed). It has {len(files)} other files. {' '.join(reading.notes.warnings)}".strip()
     )
 

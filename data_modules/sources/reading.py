@@ -11,12 +11,13 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path, PurePath
-from typing import IO, Any, Literal
+from typing import IO, Any
+
+from pydantic import InstanceOf
 
 from data_modules.segment.document import Notes
-from data_modules.settings import Layout
+from data_modules.settings import CorpusSettings
 from hrope.core.errors import HropeError
 
 MOST_EXPANSION = 100  # text compresses about fivefold
@@ -40,23 +41,21 @@ _DECOMPRESSORS: dict[str, Callable] = {
 }
 
 
-@dataclass(frozen=True)
-class Reading:
-    """The corpus settings that reading a file needs, and the notes on what was done."""
+class Reading(CorpusSettings):
+    """The settings of a corpus that is being read, with the notes on what was done."""
 
-    notes: Notes
-    size_limit: int = 50_000_000  # the characters that a document may have
-    encoding: str | None = None
-    column: str | None = None
-    header: int | None = None
-    quoting: str = "auto"
-    layout: Literal["auto"] | Layout = "auto"
+    notes: InstanceOf[Notes]
+
+    @property
+    def size_limit(self) -> int:
+        """The characters that a document may have."""
+        return int(self.max_document_mb * 1e6)
 
     def check_size(self, size: int, place: str) -> None:
         """Refuse a document with too many characters."""
         if size > self.size_limit:
             raise HropeError(
-                f"{place}: one document may have {self.size_limit / 1e6:g} million characters, and this has "
+                f"{place}: one document may have {self.max_document_mb:g} million characters, and this has "
                 "more. Divide it into several files or rows, or raise corpus.max_document_mb."
             )
 

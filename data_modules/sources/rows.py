@@ -5,7 +5,6 @@ import io
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import chain, islice, tee
 from typing import IO, Any
 
@@ -208,7 +207,7 @@ def _quotes_are_text(file: File, above: int, reading: Reading) -> bool:
     """Many TSV files are not quoted: each line is a whole row, and some cell opens a quote as no writer would."""
     widths = set()
     has_stray_quote = False
-    for line in islice(read_lines(file, replace(reading, notes=Notes())), above, None):
+    for line in islice(read_lines(file, reading.model_copy(update={"notes": Notes()})), above, None):
         if line.strip():
             cells = line.rstrip("\r\n").split("\t")
             widths.add(len(cells))

@@ -9,7 +9,7 @@ import regex
 
 from data_modules.segment import unify_line_ends
 from data_modules.segment.document import Notes, RawDocument
-from data_modules.settings import CODE_LAYOUTS, CorpusSettings, Layout
+from data_modules.settings import CODE_LAYOUTS, Layout
 from data_modules.sources import detect, local, rows
 from data_modules.sources.reading import File, Reading, read_lines, unpacked
 from hrope.core.errors import HropeError
@@ -28,7 +28,7 @@ _GUTENBERG_END = re.compile(r"^(?:\*{3} ?END OF TH(?:E|IS) |End of (?:the |this 
 _PAGE_BREAK_IN_A_SENTENCE = regex.compile(r"(?<=[\p{L},;])[^\S\f]*+\f\s*+(?=\p{Ll})")
 
 
-def read(settings: CorpusSettings, reading: Reading) -> Iterator[RawDocument]:
+def read(reading: Reading) -> Iterator[RawDocument]:
     """The documents of all files in `corpus.path`, and in the archives among those files."""
     formats = [".py", *local.ARCHIVES, *local.TABLES]
     if reading.layout not in CODE_LAYOUTS:
@@ -50,7 +50,7 @@ def read(settings: CorpusSettings, reading: Reading) -> Iterator[RawDocument]:
                 with unpacked(file) as members:
                     yield from read_files(local.of_formats(members, formats, reading), split, depth + 1)
 
-    return read_files(local.readable_files(settings, formats, reading), None, 0)
+    return read_files(local.readable_files(formats, reading), None, 0)
 
 
 def _texts(file: File, reading: Reading, kinds: Counter[str]) -> Iterator[RawDocument]:

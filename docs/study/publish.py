@@ -17,7 +17,7 @@ from hrope.benchmark.scores import AGAINST_CONTROL, QUESTIONS, SCORES, Scores
 from hrope.benchmark.scores import draw as benchmark_figure
 from hrope.evaluation.plots import RC, Palette, draw_curves, panels
 from hrope.evaluation.tables import estimate
-from hrope.evaluation.verdicts import CORRECTED, Decision, Test, verdict
+from hrope.evaluation.verdicts import CORRECTED, PValues, Test, verdict
 from hrope.report.sections import PUBLISHED
 from hrope.stats.intervals import holm, seeds_for_a_task
 
@@ -110,7 +110,7 @@ def _add_part(part: pd.DataFrame, file: Path) -> None:
         corrected = holm(tested["p_value"].to_numpy())
         for row, p_holm in zip(tested.assign(flags=[()] * len(tested)).itertuples(), corrected, strict=True):
             has_seeds = row.analysis != "task" or row.n_seeds >= seeds_for_a_task(len(tested))
-            test = Test(question, row, len(tested), Decision(row.p_value, p_holm) if has_seeds else None)
+            test = Test(question, row, len(tested), PValues(row.p_value, p_holm) if has_seeds else None)
             table.loc[row.Index, ["p_holm", "verdict"]] = p_holm, verdict(question, row, test)[0]
     table.convert_dtypes().to_csv(file, index=False, float_format="%.8g")
 

@@ -56,18 +56,18 @@ def is_graft(pair: Pair) -> bool:
     return bool(setting_of(pair.control.first, "graft.name"))
 
 
-def families(pairs: list[Pair]) -> list[list[Pair]]:
-    """Gather the pairs of the same model and control. A family has one pair for each corpus."""
+def by_model_and_control(pairs: list[Pair]) -> list[list[Pair]]:
+    """Gather the pairs of the same model and control, which differ in their corpus."""
     return partition(pairs, lambda pair: (pair.model.label, pair.control.label))
 
 
-def common_seeds(family: list[Group]) -> set[int]:
+def common_seeds(series: list[Group]) -> set[int]:
     """The seeds that a model has on all its corpora. With a single corpus there is nothing to compare, and none."""
-    return set.intersection(*(group.seeds for group in family)) if len(family) > 1 else set()
+    return set.intersection(*(group.seeds for group in series)) if len(series) > 1 else set()
 
 
-def across_corpora(family: list[Pair], corpora: str) -> Pair:
-    """Join a family into one pair, for a result about all its corpora. The report shows `corpora` as their name."""
-    model = across([pair.model for pair in family], corpora)
-    control = across([pair.control for pair in family], corpora)
-    return Pair(model, control, next((pair.mismatches for pair in family if pair.mismatches), ()))
+def across_corpora(series: list[Pair], corpora: str) -> Pair:
+    """Join a series into one pair, for a result about all its corpora. The report shows `corpora` as their name."""
+    model = across([pair.model for pair in series], corpora)
+    control = across([pair.control for pair in series], corpora)
+    return Pair(model, control, next((pair.mismatches for pair in series if pair.mismatches), ()))

@@ -17,7 +17,7 @@ import torch
 from matplotlib.axes import Axes
 
 from data_modules.heldout import HeldOutDocument
-from hrope.analyses.common import across_corpora, common_seeds, control_flags, families, is_graft, rule_of
+from hrope.analyses.common import across_corpora, by_model_and_control, common_seeds, control_flags, is_graft, rule_of
 from hrope.analyses.well.fits import AnalysisOfWells
 from hrope.core.errors import HropeError
 from hrope.evaluation.analysis import LOG_ATTENTION, Findings
@@ -197,40 +197,40 @@ class CorpusStats(AnalysisOfWells):
                     row = replace(row, flags=(ORDER("deeper" if larger.corpus == deeper else "shallower"),))
                 yield row
 
-        for family in families(study.pairs):
-            if len(family) >= FEWEST_CORPORA:
-                yield from self._atlas_rows(study, family, statistics)
+        for series in by_model_and_control(study.pairs):
+            if len(series) >= FEWEST_CORPORA:
+                yield from self._atlas_rows(study, series, statistics)
 
     def _deeper(self, study: Study, *corpora: str) -> str | None:
         """Return the one of two corpora where a model with real labels has a significantly deeper well, if any."""
         real = [
             group for group in study.groups if group.corpus in corpora and rule_of(group.first, self.axis) == "real"
         ]
-        for family in partition(real, lambda group: group.label):
-            seeds = common_seeds(family)
+        for series in partition(real, lambda group: group.label):
+            seeds = common_seeds(series)
             if len(seeds) > 1:
-                fits = (self.well.wells(study, group.at_seeds(seeds), bootstrap=False) for group in family)
+                fits = (self.well.wells(study, group.at_seeds(seeds), bootstrap=False) for group in series)
                 (first, _), (second, _) = (fit.contrast("u_star") for fit in fits)  # blank without a well
                 every_seed = [True] * len(seeds)
                 gap = difference(first, second, every_seed, every_seed)
-                return family[gap.value > 0].corpus if gap.significant else None
+                return series[gap.value > 0].corpus if gap.significant else None
         return None
 
-    def _atlas_rows(self, study: Study, family: list[Pair], statistics: dict[str, Arrays]) -> Iterator[ResultRow]:
+    def _atlas_rows(self, study: Study, series: list[Pair], statistics: dict[str, Arrays]) -> Iterator[ResultRow]:
         """For one model and control, give each outcome on each corpus, and how well each statistic predicts it."""
         for outcome, (binning, factors) in _DEPTHS.items():
-            if outcome == "gap" and is_graft(family[0]):
+            if outcome == "gap" and is_graft(series[0]):
                 continue
             values = {}
             lacking = []
-            for pair in family:
+            for pair in series:
                 estimate = self.well.curves(study, binning, pair.model, pair.control, bootstrap=False).depth(factors)
                 yield ResultRow(pair, f"atlas_{outcome}", estimate)
                 if np.isfinite(estimate.value):
                     values[pair] = estimate.value
                 else:
                     lacking.append(pair.model.corpus)
-            flags = control_flags(family[0], self.axis)
+            flags = control_flags(series[0], self.axis)
             if lacking:
                 flags += (LEFT_OUT(", ".join(lacking)),)
             if len(values) >= FEWEST_CORPORA:

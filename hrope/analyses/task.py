@@ -11,11 +11,11 @@ from torch import Tensor
 
 from data_modules.tasks.examples import SIZES, as_arrays
 from hrope.analyses.common import control_flags
+from hrope.analyses.length import attempt, without_faulty
 from hrope.evaluation.analysis import Analysis, Findings
 from hrope.evaluation.groups import Group
 from hrope.evaluation.measurement import Arrays, Measurement, Sample
 from hrope.evaluation.plots import ReportFigure, curves_by_corpus, draw_curves
-from hrope.evaluation.reach import attempt, without_faulty
 from hrope.evaluation.rows import ResultRow, gap_row, mean_rows
 from hrope.evaluation.study import Study
 from hrope.evaluation.tables import Cell, Table, tabulate

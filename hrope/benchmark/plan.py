@@ -3,7 +3,6 @@
 The timing of training steps is here too, which gives the benchmark's cost and each arm's speed.
 """
 
-import logging
 import math
 import time
 from collections.abc import Callable
@@ -16,9 +15,9 @@ import torch
 
 from hrope.config import TrainSettings
 from hrope.core.devices import choose_device
-from hrope.core.errors import HropeError
+from hrope.core.errors import HropeError, log
 from hrope.core.processes import Pool
-from hrope.evaluation.groups import Labels
+from hrope.evaluation.groups import DisplayNames
 from hrope.evaluation.tuning import find_searches
 from hrope.stats.intervals import Estimate, across_seeds
 from hrope.training.fit import build_parts
@@ -27,8 +26,6 @@ from hrope.training.optimizer import build_optimizer
 from hrope.training.options import TrainerOptions
 from hrope.training.plan import Job, plan_job
 from hrope.training.sweep import Sweep
-
-log = logging.getLogger("hrope")
 
 T = TypeVar("T")
 SEARCH_SEED = 100
@@ -60,7 +57,7 @@ class Entry:
     settings: TrainSettings
     learning_rates: list[float]
     seeds: list[int]
-    labels: Labels
+    labels: DisplayNames
 
     @cached_property
     def search(self) -> list[Job]:

@@ -97,7 +97,7 @@ def _study(entries: list[Entry], settings: EvaluateSettings) -> Study:
         for group in study.groups
     ]
     for search in searches:
-        entry = entry_of[search.trials[0].folders[0].resolve()]
+        entry = entry_of[search.candidates[0].folders[0].resolve()]
         search.model = entry.arm.name
         search.corpus = entry.corpus
     # The arms share the model's shape, so whatever else differs in the model is the encoding on trial.

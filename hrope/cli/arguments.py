@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
-from hrope.core.console import show_messages
-from hrope.core.errors import HropeError
+from hrope.core.errors import HropeError, log, show_messages
 from hrope.core.plugins import pin_sources
 from hrope.core.processes import Interrupted, postpone_collections
 
@@ -53,7 +52,7 @@ def command(body: Callable[[list[str]], int]) -> Callable[[], None]:
 
     @wraps(body)
     def main() -> None:
-        log = show_messages()
+        show_messages()
         postpone_collections()
         if isinstance(sys.stdout, io.TextIOWrapper):  # corpus text may not fit the terminal's encoding
             sys.stdout.reconfigure(errors="backslashreplace")

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING
 from hrope.cli.arguments import answer_help, command, key_of, parse_arguments, unescaped
 from hrope.cli.commands import audit_of, imported
 from hrope.cli.compose import combinations, compose, plain, sweep_axes, train_settings
-from hrope.core.errors import HropeError, unknown_choice
+from hrope.core.errors import HropeError
 from hrope.core.settings import parse_settings
 
 if TYPE_CHECKING:
     from hrope.benchmark.plan import Arm, Entry
     from hrope.config import TrainSettings
-    from hrope.evaluation.groups import Labels
+    from hrope.evaluation.groups import DisplayNames
 
 DEFAULTS = (
     "task=copy,address,table,flip_flop,count",
@@ -65,16 +65,16 @@ def main(argv: list[str]) -> int:
     from hrope.benchmark import plan, scores
     from hrope.cli.launchers import Launcher
     from hrope.config import EvaluateSettings
-    from hrope.evaluation.groups import Labels
+    from hrope.core.files import check_writable
+    from hrope.evaluation.groups import DisplayNames
     from hrope.evaluation.tables import wrapped
-    from hrope.report.folder import check_writable
     from hrope.report.outputs import write_report
     from hrope.training.options import TrainerOptions
 
     torch.set_num_threads(1)  # as in the jobs, which are forked from here and would hang in our thread pool
     launcher = Launcher(request.shared)
     settings = parse_settings(EvaluateSettings, plain(compose("evaluate", request.of_the_report)))
-    entries = request.entries(Labels(settings.labels))
+    entries = request.entries(DisplayNames(settings.labels))
     for entry in entries:
         if entry.corpus == entries[-1].corpus and entry.settings.model.outside_encoding and not entry.arm.is_control:
             print(audit_of(entry.settings.model, entry.arm.name), end="\n\n")
@@ -140,7 +140,7 @@ class Request:
             if not self.lists["corpus"] and override not in DEFAULTS:
                 raise HropeError(f"{override} is for the text, so it has no effect with corpus=null. Leave it out.")
 
-    def entries(self, labels: "Labels") -> "list[Entry]":
+    def entries(self, labels: "DisplayNames") -> "list[Entry]":
         """Every arm on every task, and then on every corpus."""
         from hrope.benchmark.plan import SEARCH_SEED, Entry
 
@@ -171,15 +171,14 @@ class Request:
         if len({entry.corpus for entry in entries}) < len(self.places):
             places = ", ".join(place[0] for place in self.places)
             raise HropeError(f"Two of {places} have the same short name, which the table goes by. Rename one.")
-        if unknown := labels.names.keys() - labels.known:
-            raise unknown_choice("key in labels", min(unknown), labels.known)
+        labels.refuse_unused()
         return entries
 
     def _settings(self, *own: str) -> "TrainSettings":
         overrides = [*self.shared, *own]
         return train_settings(compose("train", overrides, overrides), overrides)
 
-    def _arms(self, labels: "Labels") -> "list[Arm]":
+    def _arms(self, labels: "DisplayNames") -> "list[Arm]":
         """RoPE, and then each named encoding with its control."""
         from hrope.benchmark.plan import Arm
 

@@ -4,14 +4,13 @@ The slow imports stand inside the functions, so that --help stays quick.
 """
 
 import argparse
-import logging
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hrope.cli.arguments import answer_help, command, key_of, parse_arguments, quoted
 from hrope.cli.compose import answer_flags, compose, plain, train_settings
-from hrope.core.errors import HropeError
+from hrope.core.errors import HropeError, log
 from hrope.core.processes import within_deadline
 from hrope.core.settings import parse_settings
 
@@ -39,9 +38,9 @@ def evaluate(argv: list[str]) -> int:
     settings = parse_settings(EvaluateSettings, data)
 
     from hrope.analyses import choose_analyses
+    from hrope.core.files import check_writable
     from hrope.evaluation import engine
     from hrope.evaluation.tables import wrapped
-    from hrope.report.folder import check_writable
     from hrope.report.outputs import print_report, write_report
 
     out = Path(settings.out).expanduser()
@@ -74,7 +73,7 @@ def prepare(argv: list[str]) -> int:
     print(describe_repeat_well(store, context, limits.max_documents), end="\n\n")
     print_sample(store)
     for warning in (*store.info.warnings, *warnings_about_well(store, context, limits.min_pairs, limits.max_windows)):
-        logging.getLogger("hrope").warning("%s", warning)
+        log.warning("%s", warning)
     print(f"Store: {store.folder.resolve()}")
     if dump:
         print(f"Segments: {dump}")

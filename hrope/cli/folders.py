@@ -4,7 +4,6 @@ hrope-runs and --help need no torch, so the other two commands import it inside 
 """
 
 import json
-import logging
 import secrets
 from contextlib import suppress
 from importlib.util import find_spec
@@ -17,12 +16,10 @@ from rich.filesize import decimal
 from hrope.cli.arguments import command, parse_folders
 from hrope.config import Checkpoint
 from hrope.core.console import print_table, printable
-from hrope.core.errors import HropeError
+from hrope.core.errors import HropeError, log
 from hrope.core.settings import Settings, parse_settings
 from hrope.runs.identity import in_short, readable_name
 from hrope.runs.listing import NAMED, VERIFIED_BYTES, Listed, clean, files_below, list_runs, peers_by_run
-
-log = logging.getLogger("hrope")
 
 _RUNS_USAGE = f"""\
 List the runs below some folders, with what differs between them, their status, validation loss and size.
@@ -158,7 +155,7 @@ def explore(argv: list[str]) -> int:
         for run in usable:
             run.device = choose_device(settings.device, "device")
         explorer = Explorer(usable, left_out)
-        for notice in explorer.listing()["notices"]:
+        for notice in explorer.notices:
             log.warning("%s", notice)
         port = listener.getsockname()[1]
         access_token = secrets.token_hex(24)

@@ -5,7 +5,6 @@ submitit's, takes each job to another place, where the job runs as a sweep of on
 """
 
 import json
-import logging
 import os
 import re
 import signal
@@ -23,13 +22,11 @@ from omegaconf import DictConfig, OmegaConf
 from hrope.cli.arguments import quoted
 from hrope.cli.compose import compose, run_hydra
 from hrope.config import TrainSettings
-from hrope.core.console import show_messages
-from hrope.core.errors import HropeError
-from hrope.core.files import write_json
+from hrope.core.errors import HropeError, log, show_messages
+from hrope.core.files import check_writable, write_json
 from hrope.core.plugins import Sources, pin_sources, pinned_sources
 from hrope.core.processes import STOP_SIGNALS, Interrupted, postpone_collections
 from hrope.model.base_models import fetch_weights
-from hrope.report.folder import check_writable
 from hrope.training.options import TrainerOptions
 from hrope.training.plan import Outcome, plan_job
 from hrope.training.sweep import Sweep, room_for
@@ -110,7 +107,7 @@ class Launcher:
         try:
             run_hydra("train", task, ["--multirun", *self.overrides, numbers, f"hydra.sweep.dir={quoted(str(folder))}"])
         except Exception as error:
-            logging.getLogger("hrope").error("The launcher stopped: %s", error)
+            log.error("The launcher stopped: %s", error)
             # submitit's launcher gives up at the first job that has died, while later jobs may still be training.
             submitted = _submitted(folder)
             psutil.wait_procs(_local_processes(submitted))

@@ -11,13 +11,12 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from hrope.cli.arguments import Arguments, command, parse_arguments, quoted, task_scale, unescaped
 from hrope.cli.compose import answer_flags, combinations, compose, sweep_axes, train_settings
-from hrope.core.errors import HropeError
+from hrope.core.errors import HropeError, log
 from hrope.core.processes import end_with
 
 if TYPE_CHECKING:
     from hrope.training.plan import Outcome
 
-log = logging.getLogger("hrope")
 
 ERRORS_FILE = "errors.txt"
 FOLDERS_FILE = "folders.json"

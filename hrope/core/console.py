@@ -1,24 +1,7 @@
-"""Messages and tables on the terminal."""
+"""Users' text and tables on the terminal."""
 
-import logging
 import sys
 from collections.abc import Iterable, Sequence
-
-
-class _Messages(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        prefix = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
-        # sys.stderr is looked up each time, so that a progress bar can keep the message above itself.
-        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
-
-
-def show_messages() -> logging.Logger:
-    """Send hrope's log to stderr, and return the logger."""
-    log = logging.getLogger("hrope")
-    log.handlers = [_Messages()]
-    log.propagate = False
-    log.setLevel(logging.INFO)
-    return log
 
 
 def printable(text: str) -> str:

@@ -1,6 +1,8 @@
-"""The error for faults that a user can mend, and the messages that several parts of hrope give."""
+"""How hrope speaks to a user: the error for faults that the user can mend, the log, and shared messages."""
 
 import difflib
+import logging
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
+
+log = logging.getLogger("hrope")
 
 _PAUSES = (2, 20)  # seconds to wait for a busy Hub
 # Why a download from the Hub failed, by HTTP status or by the name of an error's class. Names are used because the
@@ -24,6 +28,34 @@ class HropeError(Exception):
     Traceback (most recent call last):
     hrope.core.errors.HropeError: nowhere is no run folder: it has no run.json.
     """
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
+        # sys.stderr is looked up each time, so that a progress bar can keep the message above itself.
+        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+
+
+def show_messages() -> None:
+    """Send hrope's log to stderr."""
+    log.handlers = [_Messages()]
+    log.propagate = False
+    log.setLevel(logging.INFO)
+
+
+def one_line(error: object) -> str:
+    """The beginning of another library's error, fit to be quoted in a message of ours."""
+    return " ".join(str(error).split())[:300]
+
+
+@contextmanager
+def built_from_settings(target: str | None) -> Iterator[None]:
+    """Within this block, a user's class or function is called with its settings, and may raise anything."""
+    try:
+        yield
+    except Exception as error:
+        raise HropeError(f"{target} rejects its settings ({type(error).__name__}: {error}).") from error
 
 
 def unknown_choice(kind: str, given: str, choices: Iterable[str], also_near: Sequence[str] = ()) -> HropeError:
@@ -54,7 +86,7 @@ def explained(what: str, keys: str, instead: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # datasets, the Hub's client and the network each raise their own
-        cause = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+        cause = f"{type(error).__name__}: {one_line(error)}"
         if _signs(error) & _ABSENT:
             message = (
                 f"On the Hub, {what} was not found ({cause}). Check {keys}; a private or gated one needs "

@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import re
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -66,32 +67,41 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Yield a file that replaces `path` once it is complete and on disk."""
     partial = path.with_name(f".{path.name[:40]}.{os.getpid()}{PARTIAL_SUFFIX}")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise write_error(path, error) from error
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
     finally:
         with suppress(OSError):
             partial.unlink()
 
 
-def write_error(path: Path, error: OSError) -> HropeError:
-    """The error for a failed write, with advice that fits its cause."""
-    advice = "Mend that or choose another folder"
-    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        advice = "Free some disk space or choose another folder"
-    elif error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
-        advice = "Choose a folder that you can write to"
-    elif error.errno == errno.ENAMETOOLONG:
-        advice = "Choose a shorter name"
-    return HropeError(
-        f"Could not write {path}: {error.strerror or error}. What was saved earlier is intact. "
-        f"{advice}, then run the same command again."
-    )
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Within this block, a failed write gives a message with advice that fits its cause."""
+    try:
+        yield
+    except OSError as error:
+        advice = "Mend that or choose another folder"
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            advice = "Free some disk space or choose another folder"
+        elif error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+            advice = "Choose a folder that you can write to"
+        elif error.errno == errno.ENAMETOOLONG:
+            advice = "Choose a shorter name"
+        raise HropeError(
+            f"Could not write {path}: {error.strerror or error}. What was saved earlier is intact. "
+            f"{advice}, then run the same command again."
+        ) from error
+
+
+def check_writable(folder: Path) -> None:
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
 
 
 def write_json(path: Path, value: object) -> None:
@@ -113,3 +123,11 @@ def file_digest(path: Path) -> str:
 def has_checksum(path: Path, checksum: str | None) -> bool:
     """Whether the file exists and has this checksum."""
     return path.is_file() and file_digest(path) == checksum
+
+
+def read_checksums(index: Path) -> dict[str, str]:
+    """The checksum of each file that hrope wrote into a folder, by name. A missing or damaged index names none."""
+    try:
+        return dict(json.loads(index.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}

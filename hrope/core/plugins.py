@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 import psutil
 from pydantic import ConfigDict, Field
 
-from hrope.core.errors import HropeError
+from hrope.core.errors import HropeError, built_from_settings
 from hrope.core.files import file_digest
 from hrope.core.seeds import digest
 from hrope.core.settings import Settings
@@ -169,10 +169,8 @@ def instantiate(value: Any) -> Any:
         return arguments
     plugin = Plugin(_target_=arguments.pop("_target_"))
     make = plugin.load()
-    try:
+    with built_from_settings(plugin.target):
         return make(**arguments)
-    except Exception as error:  # whatever that code raises for arguments that it does not like
-        raise HropeError(f"{plugin.target} rejects its settings ({type(error).__name__}: {error}).") from error
 
 
 class _Importer(MetaPathFinder, Loader):

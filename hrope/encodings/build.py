@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hrope.config import BOUNDARY_RULES, AxisSettings, ModelSettings
-from hrope.core.errors import HropeError
+from hrope.core.errors import HropeError, built_from_settings
 from hrope.core.seeds import derive_seed
 from hrope.encodings import Alibi, Coords, Encoding, Learned, Nope, Shape, Sinusoidal
 from hrope.encodings.axial import Axial
@@ -40,10 +40,8 @@ def encoding_maker(settings: ModelSettings, auto_bases: Mapping[str, float] | No
         raise HropeError(f"encoding={name} is no subclass of hrope.Encoding. See docs/encodings.md.")
 
     def checked(shape: Shape) -> Encoding:
-        try:
+        with built_from_settings(name):
             encoding = make(shape)
-        except Exception as error:  # whatever that code raises for arguments that it does not like
-            raise HropeError(f"{name} rejects its settings ({type(error).__name__}: {error}).") from error
         check_instance(encoding)
         return encoding
 

@@ -1,9 +1,7 @@
 """RoPE without its lowest frequencies, p-RoPE (Barbero et al. 2025)."""
 
-from torch import Tensor
-
 from hrope.encodings.common import check_setting
-from hrope.encodings.interface import UNROTATED, Shape
+from hrope.encodings.interface import Shape
 from hrope.encodings.rope import Rope
 from hrope.encodings.rotary import HierarchicalRotary
 
@@ -17,12 +15,6 @@ class PRope(Rope):
         super().__init__(shape)
         check_setting("p", p, 2 / shape.head_dim, 1)
         check_setting("base", base, 1, 1e12)
-        self.pairs = max(1, int(p * shape.head_dim // 2))
+        pairs = max(1, int(p * shape.head_dim // 2))
         # A block spreads its base over its own pairs. This base gives them the frequencies that a whole head's have.
-        self.rotary = HierarchicalRotary(shape.head_dim, [self.pairs], [base ** (2 * self.pairs / shape.head_dim)])
-
-    def frequencies(self) -> dict[str, Tensor]:
-        return {"token": self.rotary.frequencies()[: self.pairs]}
-
-    def channel_axes(self) -> list[str]:
-        return ["token"] * (2 * self.pairs) + [UNROTATED] * (self.shape.head_dim - 2 * self.pairs)
+        self.rotary = HierarchicalRotary(shape.head_dim, [pairs], [base ** (2 * pairs / shape.head_dim)])

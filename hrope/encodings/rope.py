@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from hrope.encodings.interface import Coords, Encoding, Rotation, Shape
+from hrope.encodings.interface import UNROTATED, Coords, Encoding, Rotation, Shape
 from hrope.encodings.rotary import HierarchicalRotary
 
 
@@ -17,7 +17,8 @@ class Rope(Encoding):
         return self.rotary.rotation(coords["token"][..., None])
 
     def frequencies(self) -> dict[str, Tensor]:
-        return {"token": self.rotary.frequencies()}
+        return {"token": self.rotary.frequencies()[: sum(self.rotary.planes)]}
 
     def channel_axes(self) -> list[str]:
-        return ["token"] * self.shape.head_dim
+        rotated = 2 * sum(self.rotary.planes)  # a subclass may rotate fewer pairs
+        return ["token"] * rotated + [UNROTATED] * (self.shape.head_dim - rotated)

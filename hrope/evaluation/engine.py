@@ -136,12 +136,13 @@ def evaluate_study(
         )
 
     if summary:
-        rows = judge(rows[rows["quantity"] != ""], summary.asks(rows))
+        measured = rows[rows["quantity"] != ""]  # a row without a quantity says why an analysis skipped a model
+        rows = judge(measured, summary.asks(rows))
     findings = []
     judged = []
     for name, analysis in analyses.items():
         own = rows[rows["analysis"] == name]
-        questions = [] if summary else _questions(analysis, own, settings.compared)
+        questions = [] if summary else _questions(analysis, own, settings.compared)  # a row is judged only once
         judged.append(judge(own, questions))
         findings.append((analysis, findings_of(name, analysis, judged[-1], questions)))
     rows = pd.concat(judged)
@@ -240,7 +241,7 @@ def _records(study: Study, analyses: Mapping[str, Analysis]) -> Iterator[dict[st
                 # For the report.
                 "title": f"{analysis.title_of(row.quantity)} {at}".strip(),
                 "is_titled": row.quantity.removesuffix("_gap") in analysis.titles,
-                "at": at,
+                "x_title": at,
                 "stands_alone": row.x is None or bool(at),  # as opposed to the point of a curve
                 "signed": len(row.groups) > 1 or unit == LOG_ATTENTION or "_minus_" in row.quantity,
             }

@@ -105,8 +105,8 @@ def _assignment(key: str, value: object) -> str:
     return f"{key.removeprefix('model.').removeprefix('axes.')}={shown}"
 
 
-class Labels:
-    """Labels models and corpora. `names` is `labels=`: the user's own names for those, and for values of settings.
+class DisplayNames:
+    """Names models and corpora. `names` is `labels=`: the user's own names for those, and for values of settings.
 
     Under `compare=`, only the values of the `compared` settings can be renamed.
     """
@@ -124,6 +124,11 @@ class Labels:
             self.known.add(key)
             words.append(self.names.get(key, text))
         return f"{words[0]} [{', '.join(words[1:])}]" if differences else words[0]
+
+    def refuse_unused(self) -> None:
+        """Once everything has its label, a name in `labels=` that nothing has used is a mistake."""
+        if unused := self.names.keys() - self.known:
+            raise unknown_choice("key in labels", min(unused), self.known)
 
     def of_corpus(self, subject: Subject, everyone: list[Subject]) -> str:
         if not subject.has_corpus:
@@ -154,14 +159,14 @@ class Labels:
         return self(own.model, differences)
 
 
-def form_groups(subjects: Sequence[Subject], labels: Labels | None = None) -> list[Group]:
+def form_groups(subjects: Sequence[Subject], labels: DisplayNames | None = None) -> list[Group]:
     """Pool the seeds of each model. The groups come by corpus, and those that name controls come first."""
 
     def all_but_the_seed(subject: Subject) -> str:
         own = subject.description
         return digest([own.role, own.settings, own.training_fingerprint, text_of(subject)])
 
-    labels = labels or Labels()
+    labels = labels or DisplayNames()
     pools = [sorted(pool, key=lambda subject: subject.seed) for pool in partition(subjects, all_but_the_seed)]
     firsts = [pool[0] for pool in pools]
     groups = [Group(labels.of_corpus(pool[0], firsts), labels.of_model(pool[0], firsts), pool) for pool in pools]
@@ -303,7 +308,7 @@ def _value(table: dict[str, Any], keys: list[str]) -> str:
 
 
 def form_comparisons(
-    groups: list[Group], settings: EvaluateSettings, labels: Labels
+    groups: list[Group], settings: EvaluateSettings, labels: DisplayNames
 ) -> tuple[list[Comparison], list[str]]:
     """Set each variant against the nearest group with the baseline's value. Also give notices of those without one."""
     if not settings.compared:

@@ -4,7 +4,6 @@ The key of the stored arrays is made of everything that the arrays depend on, so
 """
 
 import io
-import logging
 import math
 import zipfile
 import zlib
@@ -21,14 +20,13 @@ from joblib import cpu_count
 
 from data_modules.heldout import HeldOutDocument, held_out_documents
 from hrope.core.devices import choose_device, cuda_devices, sharing_cores
+from hrope.core.errors import log
 from hrope.core.files import atomic_write
 from hrope.core.processes import Pool, asked_threads
 from hrope.core.seeds import digest
 from hrope.core.settings import Settings
 from hrope.model.subject import Subject
 from hrope.runs.differences import partition
-
-log = logging.getLogger("hrope")
 
 Arrays = dict[str, np.ndarray]
 

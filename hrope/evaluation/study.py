@@ -8,9 +8,8 @@ from functools import lru_cache
 from data_modules.build.cache import cache_root
 from data_modules.heldout import SPLIT_CHOICES
 from hrope.config import EvaluateSettings
-from hrope.core.errors import unknown_choice
 from hrope.core.seeds import derive_seed
-from hrope.evaluation.groups import Group, Labels, form_comparisons, form_groups, form_pairs, text_of
+from hrope.evaluation.groups import DisplayNames, Group, form_comparisons, form_groups, form_pairs, text_of
 from hrope.evaluation.measurement import Arrays, Measurement, Request, Sample
 from hrope.evaluation.tables import sentence
 from hrope.evaluation.tuning import Search, caveats_of
@@ -26,13 +25,12 @@ class Study:
     def __init__(self, subjects: list[Subject], settings: EvaluateSettings, searches: Sequence[Search] = ()) -> None:
         self.subjects = subjects
         self.settings = settings
-        self.labels = Labels(settings.labels, settings.compared)
+        self.labels = DisplayNames(settings.labels, settings.compared)
         self.groups = form_groups(subjects, self.labels)
         self.pairs, self.notices = form_pairs(self.groups)
         self.comparisons, without_baseline = form_comparisons(self.groups, settings, self.labels)
         self.notices += without_baseline
-        if unknown := self.labels.names.keys() - self.labels.known:
-            raise unknown_choice("key in labels", min(unknown), self.labels.known)
+        self.labels.refuse_unused()
         self.optimistic: set[str] = set()  # the corpora whose documents come from too few sources
         self.data: Callable[..., Arrays] = lru_cache(maxsize=48)(lambda *what: self.request(*what).result())
 

@@ -12,7 +12,9 @@ import pandas as pd
 
 from hrope.core.console import printable
 
-TableLine = Any  # one row of the results, as pandas' `itertuples` gives it: see `ResultRow.record`
+# One row of the results table, as pandas' `itertuples` gives it. Its fields are the keys of `ResultRow.record`, those
+# that `_records` in engine.py adds, and the verdict's.
+TableLine = Any
 Cell = str | TableLine | None  # a text, a result, or nothing
 
 _TERMINAL_WIDTH = 100

@@ -54,7 +54,6 @@ class Search:
         self.model = model
         self.corpus = corpus
         self.candidates = candidates  # by value
-        self.trials = candidates  # the name that the benchmark reads
         self.tried = [candidate for candidate in candidates if candidate.losses]
 
         # The values are compared on the seeds that all of them have, so that none wins by being spared a hard seed.

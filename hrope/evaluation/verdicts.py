@@ -40,7 +40,7 @@ class Question:
     null: float = 0
     beside: str = ""  # a quantity that is shown with the answers, and gets no verdict here
     fallback: str = ""  # a quantity that is shown where a row has no value, and that answers in the row's place
-    asks_for_well: bool = False  # if so, a missing well is itself the answer, and the fallback is only shown
+    asks_for_well: bool = False  # if so, a row with the status "no_well" is "not significant", whatever its fallback
     more: str = MORE_TEXT  # the settings that give more data
     main: bool = True  # whether the question belongs among the report's first findings
     at: tuple[float, ...] = ()  # the values of x that the question is about; by default, any
@@ -58,7 +58,7 @@ class Question:
                 shown.append(row)
                 if np.isnan(row.value) and whose(row) in fallbacks:
                     shown.append(fallbacks[whose(row)])
-        return sorted(shown, key=lambda row: row.x if row.at else 0)
+        return sorted(shown, key=lambda row: row.x if row.x_title else 0)
 
     def answers(self, rows: Iterable[TableLine]) -> list[TableLine]:
         """The rows that get a verdict."""
@@ -72,7 +72,7 @@ def gap_question(text: str, quantity: str, yes: Side) -> Question:
     return Question(text, f"{quantity}_gap", yes, beside=quantity)
 
 
-class Decision(NamedTuple):
+class PValues(NamedTuple):
     """A two-sided p, before and after Holm's correction."""
 
     p_value: float
@@ -86,7 +86,7 @@ class Test:
     question: Question
     row: TableLine
     family_size: int = 0
-    decision: Decision | None = None  # None on a task with too few seeds
+    p_values: PValues | None = None  # None on a task with too few seeds
 
 
 def verdict(question: Question, row: TableLine, test: Test | None) -> tuple[Verdict, list[Flag]]:
@@ -95,16 +95,19 @@ def verdict(question: Question, row: TableLine, test: Test | None) -> tuple[Verd
         return "not comparable", []
     if not test:
         return "too little data", _lacking(question, row)
-    if not test.decision:
+    if not test.p_values:
         seeds = seeds_for_a_task(test.family_size)
         return "too little data", [FEW_SEEDS_ON_A_TASK(seeds, ",".join(map(str, range(seeds))))]
 
     remarks = [] if row is test.row else [TESTED_ONCE(test.question.text)]
-    if test.decision.p_holm >= ALPHA:
+    if test.p_values.p_holm >= ALPHA:
         if row.ci_low > question.null or row.ci_high < question.null:
             remarks.append(CORRECTED(test.family_size))
         return "not significant", remarks
-    side = "below" if (row.value < question.null) != (row.quantity == question.opposite) else "above"
+    is_below = row.value < question.null
+    if row.quantity == question.opposite:
+        is_below = not is_below
+    side = "below" if is_below else "above"
     return "yes" if question.yes in (side, "either side") else "no", remarks
 
 
@@ -139,37 +142,41 @@ def judge(rows: pd.DataFrame, questions: Iterable[Question]) -> pd.DataFrame:
 
     for family in families:
         members = [tests[difference] for difference in family]
-        for test, decision in zip(members, decide([test.row for test in members]), strict=True):
+        for test, p_values in zip(members, decide([test.row for test in members]), strict=True):
             test.family_size = len(family)
-            test.decision = decision
+            test.p_values = p_values
 
     judged = rows.copy()
     for question, row, test in answers:
         answer, remarks = verdict(question, row, test)
         flags = (*row.flags, *remarks)
         cells = {"question": question.text, "verdict": answer, "flags": flags, "note": "; ".join(map(str, flags))}
-        if test and test.decision and row is test.row:
-            cells |= test.decision._asdict()
+        if test and test.p_values and row is test.row:
+            cells |= test.p_values._asdict()
         for column, cell in cells.items():
             judged.at[row.Index, column] = cell
     return judged
 
 
 def _difference(row: TableLine) -> Hashable:
-    """A key that is equal for rows with one difference between the same models, in either order and under any name."""
+    """A key that is equal for rows with one difference between the same models, in either order and under any name.
+
+    Two analyses may add up the same numbers in another order, so the value and its p are compared after rounding.
+    """
     if not row.sides or row.status != "ok":
         return row.Index
-    return row.sides, row.at, f"{abs(row.value):.6g}", f"{row.p:.4g}"
+    return row.sides, row.x_title, f"{abs(row.value):.6g}", f"{row.p:.4g}"
 
 
-def decide(family: Sequence[TableLine]) -> list[Decision | None]:
+def decide(family: Sequence[TableLine]) -> list[PValues | None]:
     """The p-values of a family's rows. A row on a task gets None if its seeds are too few for a valid p."""
     needed = seeds_for_a_task(len(family))
     p = {}
     for place, row in enumerate(family):
         if not row.is_task:
+            # `stats/well.py` gives the status "no_well" to a curve without a minimum, which has no U* to test.
             p[place] = 1.0 if row.status == "no_well" else row.p
         elif row.n_seeds >= needed:
             p[place] = p_on_a_task(row.p, row.n_seeds)
     corrected = dict(zip(p, holm(np.array(list(p.values()))), strict=True))
-    return [Decision(p[place], corrected[place]) if place in p else None for place in range(len(family))]
+    return [PValues(p[place], corrected[place]) if place in p else None for place in range(len(family))]

@@ -17,12 +17,12 @@ from data_modules.sources.detect import detect_layout, is_code
 from data_modules.store.stream import TokenStream
 from data_modules.tasks.examples import SIZES
 from hrope.analyses.heads import head_curves, head_products
+from hrope.analyses.length import FAULTS, long_losses
 from hrope.core.errors import HropeError
 from hrope.core.settings import Settings
 from hrope.evaluation.attention import log_mean_attention, visible_change
 from hrope.evaluation.groups import form_groups, form_pairs
 from hrope.evaluation.plots import Palette
-from hrope.evaluation.reach import FAULTS, long_losses
 from hrope.model.capture import KVCache, ScoreFactors
 from hrope.model.edits import Site, edit_boundary
 from hrope.report.attention import check_head, paragraph_map

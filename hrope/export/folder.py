@@ -16,7 +16,7 @@ from transformers.dynamic_module_utils import get_imports
 from data_modules.store import Store
 from data_modules.store.encoder import PUNKT_FILE
 from hrope.core.errors import HropeError
-from hrope.core.files import atomic_write, file_digest, has_checksum, safe_name, write_error, write_json
+from hrope.core.files import atomic_write, file_digest, has_checksum, read_checksums, safe_name, write_json, writing
 from hrope.core.plugins import digest_of, plugins_in
 from hrope.export.model import FORMAT_VERSION, SEGMENTER_FILE, HropeConfig, Segmenter, reads_structure
 from hrope.model.base_models import load, pinned_options
@@ -75,7 +75,7 @@ def export(run: Run, out: Path) -> list[str]:
         )
     _ = run.model, run.labeller  # these refuse code that is not allowed
     out = out.expanduser().resolve()
-    try:
+    with writing(out):
         _check_replaceable(out)
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=out.parent, prefix=".partial-") as staging:
@@ -91,8 +91,6 @@ def export(run: Run, out: Path) -> list[str]:
             finally:
                 if old.exists() and not out.exists():
                     old.rename(out)
-    except OSError as error:
-        raise write_error(out, error) from error
     return needs
 
 
@@ -102,13 +100,10 @@ def _check_replaceable(out: Path) -> None:
         return
     if out == Path.cwd() or out.is_file():
         raise HropeError(f"{out} is {'a file' if out.is_file() else 'the current folder'}. Name a new folder.")
-    try:
-        written = dict(json.loads((out / _INDEX_FILE).read_bytes()))
-        written[_INDEX_FILE] = file_digest(out / _INDEX_FILE)
-    except (OSError, ValueError, TypeError):
-        written = {}
+    written = read_checksums(out / _INDEX_FILE)
     for file in sorted(out.iterdir()):
-        if not has_checksum(file, written.get(file.name)):
+        is_index = written and file.name == _INDEX_FILE
+        if not is_index and not has_checksum(file, written.get(file.name)):
             raise HropeError(
                 f"{out} holds {file.name}, which hrope-export did not write or which has changed since. Nothing was "
                 "replaced. Name a new folder."

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from data_modules.build.tokenizer import download_configs, start_token
 from hrope.config import BaseShape, GraftSettings, ModelSettings, TrainSettings
-from hrope.core.errors import HropeError, explained
+from hrope.core.errors import HropeError, explained, one_line
 from hrope.core.files import file_digest
 from hrope.core.seeds import digest
 
@@ -39,7 +39,7 @@ def load(kind: str, location: str, **options: Any) -> Any:
     try:
         return auto_class.from_pretrained(location, trust_remote_code=False, **options)
     except Exception as error:  # the Hub's client, safetensors and transformers each raise their own
-        raise HropeError(f"Could not load {location}: {' '.join(str(error).split())[:300]}") from error
+        raise HropeError(f"Could not load {location}: {one_line(error)}") from error
 
 
 def load_language_model(location: str, **options: Any) -> Any:

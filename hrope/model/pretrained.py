@@ -18,7 +18,7 @@ from data_modules.settings import BUILT_IN_AXES, TOKEN_COLUMN, CorpusSettings, L
 from data_modules.store.encoder import Encoder, untrained_encoder
 from data_modules.store.stream import TokenStream
 from hrope.config import Description, EvaluationDefaults, ModelSettings
-from hrope.core.errors import HropeError
+from hrope.core.errors import HropeError, one_line
 from hrope.core.seeds import digest
 from hrope.encodings.build import Traits
 from hrope.encodings.interface import UNROTATED
@@ -57,7 +57,7 @@ class Pretrained(Subject):
         except HropeError as error:
             raise HropeError(
                 f"pretrained={name} is neither a folder with a tokenizer.json nor a model that the Hub would "
-                f"give ({' '.join(str(error.__cause__).split())[:200]}). Check the name and your connection."
+                f"give ({one_line(error.__cause__)}). Check the name and your connection."
             ) from error
         config = self._config = load("AutoConfig", self._location)
         if config.model_type not in _FINAL_NORMS:

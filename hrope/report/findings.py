@@ -156,7 +156,7 @@ def findings_table(results: Results, shown: list[Block], name: str = "findings",
         axis = "" if first.axis in ("", "paragraph") else f"{first.axis} axis"
         lines.append(with_aside(question, joined(", ", has_one_unit and first.unit, axis)))
         for row in rows:
-            label = joined(": ", subject(results, row), row.at if row.comparison else row.title)
+            label = joined(": ", subject(results, row), row.x_title if row.comparison else row.title)
             if not math.isnan(row.baseline_value):
                 label = with_aside(label, number(row.baseline_value, signed=False))
             if not has_one_unit:

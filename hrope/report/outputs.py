@@ -1,12 +1,16 @@
 """The outputs of an evaluation: the terminal's summary, the report's folder, and the runs in wandb."""
 
 import base64
+import hashlib
 import io
 import json
+import os
 import re
+import shutil
+import tempfile
 import warnings
 from collections.abc import Iterable, Iterator
-from itertools import product
+from itertools import count, product
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +18,19 @@ import jinja2
 import matplotlib
 import pandas as pd
 
-from hrope.core.files import safe_name
+from hrope.core.errors import log
+from hrope.core.files import check_writable, has_checksum, read_checksums, safe_name, write_json, writing
 from hrope.evaluation.engine import Results
 from hrope.evaluation.plots import RC, ReportFigure
 from hrope.evaluation.tables import Table, joined, wrapped
 from hrope.report.findings import Block, all_blocks, findings_table, opening
-from hrope.report.folder import replace_files
 from hrope.report.sections import compared, contrast_numbers, not_applicable, search_table, sections
 from hrope.runs.folder import installed_versions
 from hrope.runs.tracking import Tracker, wandb_description
 
 _TITLE = "How these models use position and document structure"
 _TERMINAL_LINES = 46
+_INDEX_FILE = ".written.json"  # the SHA-256 of each file that we wrote, by name
 _FORMULA = re.compile(r"^(?=[=+\-@\t\r])")
 
 
@@ -74,6 +79,40 @@ def write_report(results: Results, out: Path) -> Path:
         replace_files(out, files)
     _log_to_wandb(results, out, [out / name for name in files if name.endswith(".png")])
     return out / "report.html"
+
+
+def replace_files(out: Path, files: dict[str, bytes]) -> None:
+    """Write a report's files. A full disk leaves the earlier report whole, and two reports never mix."""
+    check_writable(out)
+    with writing(out), tempfile.TemporaryDirectory(dir=out, prefix=".partial-") as staging:
+        for number, (name, content) in enumerate(files.items()):
+            (out / name).parent.mkdir(exist_ok=True)
+            Path(staging, str(number)).write_bytes(content)
+        _make_room(out, files)
+        write_json(out / _INDEX_FILE, {name: hashlib.sha256(data).hexdigest() for name, data in files.items()})
+        for number, name in enumerate(files):
+            shutil.move(Path(staging, str(number)), out / name)
+
+
+def _make_room(out: Path, names: Iterable[str]) -> None:
+    """Delete our own unchanged files, and move any other file that has one of these names to a new subfolder."""
+    written = read_checksums(out / _INDEX_FILE)
+    for path in (*out.glob("*"), *out.glob("figures/*"), *out.glob("tables/*")):
+        checksum = written.get(path.relative_to(out).as_posix())
+        if checksum and not path.is_symlink() and has_checksum(path, checksum):
+            path.unlink()
+
+    # The file system decides what is in the way, since it may ignore case.
+    moved = sorted(name for name in names if os.path.lexists(out / name))
+    kept = next(out / f"kept-{n}" for n in count(1) if not os.path.lexists(out / f"kept-{n}"))
+    for name in moved:
+        (kept / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(out / name, kept / name)
+    if moved:
+        listed = ", ".join(moved[:3])
+        if len(moved) > 3:
+            listed += f" and {len(moved) - 3} more"
+        log.warning("Moved to %s, since they may be your own work: %s.", kept, listed)
 
 
 def csv_text(table: pd.DataFrame) -> str:
@@ -143,7 +182,7 @@ def _log_to_wandb(results: Results, out: Path, images: list[Path]) -> None:
         description = wandb_description(run.manifest, run.folder, job_type="results")
         description["config"]["evaluated"] = config | {"step": run.step, "corpus": run.corpus.info.settings.name}
         rows = scalars[scalars["run"] == run.name].itertuples()
-        named = {joined("/", row.analysis, row.quantity, row.at and f"{row.x:g}"): row.value for row in rows}
+        named = {joined("/", row.analysis, row.quantity, row.x_title and f"{row.x:g}"): row.value for row in rows}
         tracker.start(**description)
         tracker.log({"step": run.step} | named)
 

@@ -66,7 +66,7 @@ def draw(results: Results) -> list[ReportFigure]:
 
 def _forest(results: Results, rows: list[TableLine]) -> Figure:
     """Draw a point and an interval for each result, in a panel for each quantity."""
-    effects = partition(rows, lambda row: (row.analysis, row.quantity, row.at))
+    effects = partition(rows, lambda row: (row.analysis, row.quantity, row.x_title))
     labels = [[wrap(subject(results, row), 48) for row in effect] for effect in effects]
     heights = [0.3 + len(texts) * (0.08 + 0.15 * most_lines(texts)) for texts in labels]
     figure = Figure((7.5, sum(heights) + 0.55 * len(heights) + 0.3), layout="constrained")

@@ -22,7 +22,7 @@ from data_modules.store import Store
 from data_modules.tasks.examples import read_examples
 from hrope.config import TrainSettings
 from hrope.core.errors import HropeError, refuse_if_newer
-from hrope.core.files import PARTIAL_SUFFIX, write_error, write_json
+from hrope.core.files import PARTIAL_SUFFIX, write_json, writing
 
 FORMAT_VERSION = 4
 METRICS_FILE = "metrics.csv"
@@ -125,15 +125,14 @@ class RunFolder:
 
     def lock(self) -> AbstractContextManager:
         """Keep other jobs out until the result is exited, and remove what a killed job left half written."""
-        try:
-            held = FileLock(self.lock_file).acquire(_LOCK_SECONDS)  # this creates the folder
-        except Timeout:
-            raise HropeError(
-                f"Another process is training {self.path}. Wait for it, stop it, or start a separate run with "
-                "tag=<name>."
-            ) from None
-        except OSError as error:
-            raise write_error(self.path, error) from error
+        with writing(self.path):
+            try:
+                held = FileLock(self.lock_file).acquire(_LOCK_SECONDS)  # this creates the folder
+            except Timeout:
+                raise HropeError(
+                    f"Another process is training {self.path}. Wait for it, stop it, or start a separate run with "
+                    "tag=<name>."
+                ) from None
         for leftover in self.path.rglob(f".*{PARTIAL_SUFFIX}"):
             leftover.unlink()
         return held
@@ -296,10 +295,8 @@ def installed_versions() -> dict[str, str]:
     """Return the versions of Python and of the packages that a result may depend on."""
     versions = {"python": platform.python_version()}
     for name in ("hrope", "torch", "pytorch-lightning", "tokenizers", "nltk", "numpy"):
-        try:
+        with suppress(metadata.PackageNotFoundError):  # a checkout runs without being installed
             versions[name] = metadata.version(name)
-        except metadata.PackageNotFoundError:
-            versions[name] = "not installed"
     return versions
 
 

@@ -35,7 +35,7 @@ from hrope.runs.folder import MOST_REPEATS, Manifest, RunFolder, initial_weights
 from hrope.runs.identity import describe
 from hrope.runs.listing import run_folders
 from hrope.runs.structure import GrowingText
-from hrope.runs.weights import load_weights, read_weights
+from hrope.runs.weights import read_weights
 
 
 class Run(Subject):
@@ -137,9 +137,8 @@ class Run(Subject):
         self.allow(settings.outside_encoding)
         model = build_model(settings, self.training_corpus.info.vocab_size, self.manifest.auto_bases, self.seed)
         if self.weights_path:
-            tensors, sample = read_weights(self.weights_path)
             is_exact = self.manifest.device == "cpu" and not settings.graft
-            load_weights(model, tensors, self.weights_path, sample, is_exact)
+            read_weights(self.weights_path).load_into(model, self.weights_path, is_exact)
         return model.to(self.device).eval()
 
     @cached_property

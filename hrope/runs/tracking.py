@@ -1,7 +1,6 @@
 """Log to wandb without ever prompting, waiting long or ending the job. wandb's own settings hold."""
 
 import csv
-import logging
 import os
 import secrets
 import shlex
@@ -12,11 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from hrope.config import LoggerSettings
+from hrope.core.errors import log
 from hrope.core.processes import within_deadline
 from hrope.runs.folder import Inputs, Manifest
 from hrope.runs.identity import identity, name_parts, readable_name
-
-log = logging.getLogger("hrope")
 
 _START_SECONDS = 30
 _FINISH_SECONDS = 120

@@ -4,13 +4,14 @@ import hashlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
 
-from hrope.core.errors import HropeError
+from hrope.core.errors import HropeError, one_line
 from hrope.core.files import atomic_write
 from hrope.model.capture import log_attention_by_layer
 from hrope.model.transformer import Transformer
@@ -25,54 +26,52 @@ CHANGED_MODEL_ADVICE = (
 )
 
 
-def save_weights(
-    weights: dict[str, Tensor], path: Path, step: int, run: str | None = None, sample: Sequence[float] = ()
-) -> None:
-    """Write a safetensors file whose header holds the SHA-256 of the whole file.
+class Weights(NamedTuple):
+    """A model's weights at one step."""
 
-    `run` is the run's identity, and `sample` is the `sample_output` of the model with these weights.
-    """
-    tensors = {name: tensor.cpu().contiguous() for name, tensor in weights.items()}
-    metadata = {"step": str(step), "sha256": BLANK_CHECKSUM}
-    if run:
-        metadata["run"] = run
-    if sample:
-        metadata["sample"] = json.dumps(sample)
-    content = safetensors.torch.save(tensors, metadata)
-    with atomic_write(path) as file:
-        file.write(content.replace(BLANK_CHECKSUM.encode(), hashlib.sha256(content).hexdigest().encode(), 1))
+    tensors: dict[str, Tensor]
+    step: int
+    sample: Sequence[float] = ()  # the model's `sample_output`, if that is known
 
+    def save(self, path: Path, run: str | None = None) -> None:
+        """Write a safetensors file whose header holds the SHA-256 of the whole file. `run` is the run's identity."""
+        tensors = {name: tensor.cpu().contiguous() for name, tensor in self.tensors.items()}
+        metadata = {"step": str(self.step), "sha256": BLANK_CHECKSUM}
+        if run:
+            metadata["run"] = run
+        if self.sample:
+            metadata["sample"] = json.dumps(self.sample)
+        content = safetensors.torch.save(tensors, metadata)
+        with atomic_write(path) as file:
+            file.write(content.replace(BLANK_CHECKSUM.encode(), hashlib.sha256(content).hexdigest().encode(), 1))
 
-def read_weights(path: Path) -> tuple[dict[str, Tensor], list[float]]:
-    """Return the tensors of a whole weights file, and its sample, which may be empty."""
-    metadata = RunFolder.holding(path).check_weights(path)
-    return safetensors.torch.load_file(path), json.loads(metadata.get("sample", "[]"))
-
-
-def load_weights(
-    model: Transformer, tensors: dict[str, Tensor], origin: Path, sample: Sequence[float] = (), is_exact: bool = False
-) -> None:
-    """Load the weights from the file `origin`, and refuse a model that does not give their `sample` again."""
-    try:
-        model.load_state_dict(tensors)
-    except RuntimeError as error:
-        cause = " ".join(str(error).split())[:300]
-        raise HropeError(
-            f"The weights in {origin} do not fit this model ({cause}). They need the same layers, width, "
-            "vocabulary and position encoding."
-        ) from error
-    if not sample:
-        return
-    parts = _sample_parts(model)
-    tolerance = _TOLERANCE if is_exact else _LOOSE_TOLERANCE
-    for found, recorded in zip(parts, torch.tensor(sample).tensor_split([len(parts[0])]), strict=True):
-        # A sample of format 3 has only the first part.
-        if len(recorded) and (found - recorded).norm() > tolerance * recorded.norm():
+    def load_into(self, model: Transformer, origin: Path, is_exact: bool = False) -> None:
+        """Refuse a model that these weights do not fit, or that does not give their sample. `origin` is their file."""
+        try:
+            model.load_state_dict(self.tensors)
+        except RuntimeError as error:
             raise HropeError(
-                f"With the weights in {origin}, the model does not give the outputs that it gave in training. If the "
-                "code of hrope or of a library has changed since, restore it, or train a new run with tag=<name>. "
-                + CHANGED_MODEL_ADVICE
-            )
+                f"The weights in {origin} do not fit this model ({one_line(error)}). They need the same layers, width, "
+                "vocabulary and position encoding."
+            ) from error
+        if not self.sample:
+            return
+        parts = _sample_parts(model)
+        tolerance = _TOLERANCE if is_exact else _LOOSE_TOLERANCE
+        for found, recorded in zip(parts, torch.tensor(self.sample).tensor_split([len(parts[0])]), strict=True):
+            # A sample of format 3 has only the first part.
+            if len(recorded) and (found - recorded).norm() > tolerance * recorded.norm():
+                raise HropeError(
+                    f"With the weights in {origin}, the model does not give the outputs that it gave in training. If "
+                    "the code of hrope or of a library has changed since, restore it, or train a new run with "
+                    f"tag=<name>. {CHANGED_MODEL_ADVICE}"
+                )
+
+
+def read_weights(path: Path) -> Weights:
+    """Read a weights file, once it has proved to be whole."""
+    metadata = RunFolder.holding(path).check_weights(path)
+    return Weights(safetensors.torch.load_file(path), metadata["step"], json.loads(metadata.get("sample", "[]")))
 
 
 def sample_output(model: Transformer) -> list[float]:

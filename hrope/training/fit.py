@@ -22,7 +22,7 @@ from data_modules.tasks.examples import TaskExamples
 from data_modules.windows import validation_starts
 from hrope.audit.faults import require_sound
 from hrope.core.devices import sharing_cores
-from hrope.core.errors import HropeError
+from hrope.core.errors import HropeError, log
 from hrope.core.files import atomic_write, file_digest
 from hrope.core.plugins import instantiate
 from hrope.core.processes import Interrupted
@@ -32,7 +32,7 @@ from hrope.model.graft import build_model
 from hrope.model.labels import Labeller
 from hrope.runs.folder import Manifest, RunFolder, initial_weights_file, installed_versions, source_commit
 from hrope.runs.tracking import Tracker, wandb_description
-from hrope.runs.weights import load_weights, read_weights
+from hrope.runs.weights import Weights, read_weights
 from hrope.training.cost import flops_per_token
 from hrope.training.hardware import Hardware, estimated_hours, fastest_precision, micro_batch_size, peak_flops
 from hrope.training.loggers import ProgressDisplay, TrackerLogger
@@ -40,8 +40,6 @@ from hrope.training.module import LanguageModel
 from hrope.training.optimizer import build_optimizer
 from hrope.training.plan import Job, Outcome
 from hrope.training.recorder import Recorder, weights_in
-
-log = logging.getLogger("hrope")
 
 _WINDOWS_FOR_SPAN = 1000
 _MANY_PASSES = 4
@@ -86,7 +84,7 @@ def build_parts(job: Job, micro_batch_size: int, world_size: int) -> tuple[Langu
                 )
         # Frequencies that were fixed in the earlier run and are learnable in this one start at their fixed values.
         fresh = {name: value for name, value in model.state_dict().items() if ".log_scales." in name}
-        load_weights(model, fresh | read_weights(path)[0], path)
+        Weights(fresh | read_weights(path).tensors, 0).load_into(model, path)
 
     plan = BatchPlan(
         settings.seed, shape.context, settings.batch_size, micro_batch_size, settings.steps, world_size=world_size
@@ -138,7 +136,7 @@ class Training:
             module.totals = state["totals"].clone()
             saved = weights_in(state)
             if saved.sample:  # training must not go on under code that computes something else
-                load_weights(module.model, saved.tensors, job.files.resume_file, saved.sample)
+                saved.load_into(module.model, job.files.resume_file)
             # The run may be over already: it was killed before it wrote its manifest, or it has lost its weights.
             if state.get("finished") or saved.step == settings.steps:
                 self.final_weights = saved

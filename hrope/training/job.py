@@ -3,17 +3,15 @@
 Lightning takes seconds to import, so only a job that trains imports `fit.py` and `hardware.py`.
 """
 
-import logging
 import os
 import tempfile
 
 from hrope.config import LoggerSettings, TrainSettings
+from hrope.core.errors import log
 from hrope.runs.listing import peers_by_run, share_held_out
 from hrope.runs.tracking import Tracker, under_agent, wandb_description
 from hrope.training.options import TrainerOptions
 from hrope.training.plan import Job, Outcome, plan_job
-
-log = logging.getLogger("hrope")
 
 
 def train(settings: TrainSettings) -> Outcome:

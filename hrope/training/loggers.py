@@ -16,7 +16,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from torch import Tensor
 
-from hrope.core.files import atomic_write, write_error
+from hrope.core.errors import log
+from hrope.core.files import atomic_write, writing
 from hrope.runs.tracking import Tracker
 
 MetricsRow = dict[str, float]  # one line of metrics.csv
@@ -88,11 +89,8 @@ class MetricsFile(Logger):
         if not self._written:
             writer.writeheader()
         writer.writerows(rows)
-        try:
-            with self.path.open("ab") if self._written else atomic_write(self.path) as file:
-                file.write(text.getvalue().encode())
-        except OSError as error:
-            raise write_error(self.path, error) from error
+        with writing(self.path), self.path.open("ab") if self._written else atomic_write(self.path) as file:
+            file.write(text.getvalue().encode())
         self._written += len(rows)
 
 
@@ -137,6 +135,4 @@ class ProgressDisplay(Progress):
         if self.disable and (time.monotonic() >= self._next_line or step == self._steps):
             level = logging.INFO
             self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
-        logging.getLogger("hrope").log(
-            level, f"step {step}/{self._steps}  {text}", extra={"steps": (step, self._steps)}
-        )
+        log.log(level, f"step {step}/{self._steps}  {text}", extra={"steps": (step, self._steps)})

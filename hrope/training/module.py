@@ -1,6 +1,5 @@
 """The LightningModule: a training step, a validation, and the optimiser with its schedule."""
 
-import logging
 import math
 from dataclasses import asdict
 from typing import Any, Literal
@@ -13,7 +12,7 @@ from torch import Tensor
 from data_modules.datamodule import Batch, BatchPlan, CorpusDataModule, TaskBatch
 from hrope.config import ModelSettings, OptimSettings
 from hrope.core.devices import widest_float
-from hrope.core.errors import HropeError
+from hrope.core.errors import HropeError, log, one_line
 from hrope.core.plugins import not_allowed
 from hrope.core.seeds import derive_seed
 from hrope.model.graft import build_model
@@ -108,8 +107,8 @@ class LanguageModel(pl.LightningModule):
         if self.model.settings.dropout or self.model.settings.encoding:  # an encoding may draw random numbers too
             rank = self.global_rank or self.plan.rank
             torch.manual_seed(derive_seed(self.plan.seed, "dropout", self.global_step, micro_step, rank))
-        targets = batch.mean_answers if isinstance(batch, TaskBatch) else batch.targets.numel()
-        return self.model.loss(*batch[:3]) / targets
+        count = batch.mean_answers if isinstance(batch, TaskBatch) else batch.targets.numel()
+        return self.model.loss(batch.tokens, batch.coords, batch.targets) / count
 
     def _first_loss(self, batch: Batch, micro_step: int) -> Tensor:
         """Take the first micro-batch's loss, and decide on activation checkpointing and torch.compile.
@@ -127,13 +126,13 @@ class LanguageModel(pl.LightningModule):
             model.compile_training()
             return self._loss(batch, micro_step)
         except Exception as error:  # the compiler's errors share no base class
-            cause = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+            cause = f"{type(error).__name__}: {one_line(error)}"
         model.compile_training(False)
         loss = self._loss(batch, micro_step)  # a fault that is not the compiler's is raised again here
         if self.compiled is True:
             raise HropeError(f"torch.compile failed ({cause}). Set compile=false to train without it.")
         self.compiled = False
-        logging.getLogger("hrope").warning(f"torch.compile failed ({cause}). Training eagerly, which is slower.")
+        log.warning(f"torch.compile failed ({cause}). Training eagerly, which is slower.")
         return loss
 
     @property

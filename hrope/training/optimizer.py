@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import AdamW, Optimizer
 
 from hrope.config import OptimSettings
-from hrope.core.errors import HropeError
+from hrope.core.errors import HropeError, built_from_settings
 from hrope.core.plugins import Plugin, instantiate
 from hrope.encodings.interface import Encoding
 
@@ -27,12 +27,9 @@ def build_optimizer(model: nn.Module, optim: OptimSettings) -> Optimizer:
     """
     encodings = (part for part in model.modules() if isinstance(part, Encoding))
     exempt = {p for encoding in encodings if not encoding.decays for p in encoding.parameters()}
-    decayed: list[Tensor] = []
-    others: list[Tensor] = []
-    for p in model.parameters():
-        if p.requires_grad:
-            group = decayed if p.ndim >= 2 and p not in exempt else others
-            group.append(p)
+    trained = [p for p in model.parameters() if p.requires_grad]
+    decayed = [p for p in trained if p.ndim >= 2 and p not in exempt]
+    others = [p for p in trained if p.ndim < 2 or p in exempt]
     groups: list[dict[str, Any]] = [
         {"params": decayed, "weight_decay": optim.weight_decay},
         {"params": others, "weight_decay": 0.0},
@@ -42,7 +39,7 @@ def build_optimizer(model: nn.Module, optim: OptimSettings) -> Optimizer:
         # The blocks' matrices get a group of their own, in front. The embedding tables stay with AdamW.
         layers = (layer for name, layer in model.named_modules() if not name.startswith("positions."))
         linear = [layer.weight for layer in layers if isinstance(layer, nn.Linear)]
-        groups[0]["params"] = [p for p in decayed if not any(p is weight for weight in linear)]
+        groups[0]["params"] = [p for p in decayed if p not in set(linear)]
         blocks = {"params": linear, "lr": optim.lr * muon.rate, "weight_decay": optim.weight_decay}
         defaults = {
             "lr": optim.lr * muon.adamw_rate,
@@ -59,10 +56,8 @@ def build_optimizer(model: nn.Module, optim: OptimSettings) -> Optimizer:
     arguments = instantiate(optim.model_extra)
     if "betas" in inspect.signature(make).parameters or not optim.is_default("betas"):
         arguments["betas"] = optim.betas
-    try:
+    with built_from_settings(optim.target):
         optimizer = make(groups, lr=optim.lr, **arguments)
-    except Exception as error:  # a user's code may raise anything for arguments that it does not like
-        raise HropeError(f"{optim.target} rejects the optim.* settings ({type(error).__name__}: {error}).") from error
     if not isinstance(optimizer, Optimizer):
         raise HropeError(f"optim._target_={optim.target} gives no torch optimiser. Name one, such as torch.optim.SGD.")
     if optim.weight_decay and "weight_decay" not in optimizer.defaults:
@@ -120,9 +115,8 @@ def orthogonalise(matrices: Tensor, iterations: int) -> Tensor:
     return x.to(matrices.dtype)
 
 
-def learning_rate(step: int, steps: int, optim: OptimSettings, peak: float | None = None) -> float:
+def learning_rate(step: int, steps: int, optim: OptimSettings, peak: float) -> float:
     """Return the learning rate of the update that completes `step`, counted from 1. Beyond `steps`, it stays put."""
-    peak = optim.lr if peak is None else peak
     step = min(step, steps)
     if step <= optim.warmup_steps:
         return peak * step / optim.warmup_steps

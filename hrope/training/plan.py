@@ -3,7 +3,6 @@
 With a built-in scheme, this imports no torch.
 """
 
-import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -14,7 +13,7 @@ from data_modules.store import Store
 from data_modules.tasks.examples import TaskExamples, draw_examples
 from data_modules.windows import check_trainable
 from hrope.config import TrainSettings
-from hrope.core.errors import HropeError
+from hrope.core.errors import HropeError, log
 from hrope.core.files import atomic_write, file_digest
 from hrope.core.plugins import relative_path
 from hrope.model.base_models import with_base
@@ -126,7 +125,7 @@ def _with_corpus(settings: TrainSettings) -> tuple[TrainSettings, Store]:
         corpus = store.info.settings.model_copy(update={"store": settings.corpus.store})
         settings = settings.model_copy(update={"corpus": corpus})
     for warning in store.info.warnings:
-        logging.getLogger("hrope").warning(warning)
+        log.warning(warning)
     check_trainable(len(store.split("train").stream), settings.model.context)
     store.split("validation")  # raises if that split is empty
     return settings, store

@@ -20,8 +20,7 @@ from typing import Any
 from joblib import cpu_count
 
 from hrope.config import TrainSettings
-from hrope.core.console import show_messages
-from hrope.core.errors import HropeError
+from hrope.core.errors import HropeError, log, show_messages
 from hrope.core.plugins import Sources, pin_sources, pinned_sources
 from hrope.core.processes import STOP_SIGNALS, StopRequest, Urgency, asked_threads, end_with
 from hrope.training.job import train
@@ -182,7 +181,7 @@ def _serve(
             signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         os.environ.update(environment)
-        log = show_messages()
+        show_messages()
         if forwards_messages:
             # A fork inherits the streams through which the sweep prints above its bars.
             sys.stdout = sys.__stdout__

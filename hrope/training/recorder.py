@@ -5,12 +5,11 @@ as weight averaging does. A callback can also change the model in ways that no w
 every later measurement wrong; so each validation is then repeated on a newly built model.
 """
 
-import logging
 import math
 import time
 from contextlib import suppress
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from pytorch_lightning import LightningModule, Trainer
@@ -18,29 +17,19 @@ from pytorch_lightning.callbacks import Checkpoint, Timer, WeightAveraging
 from torch import Tensor, distributed
 
 from hrope.core.devices import widest_float
-from hrope.core.errors import HropeError
+from hrope.core.errors import HropeError, log, one_line
 from hrope.core.processes import Interrupted, StopRequest
 from hrope.model.graft import build_model
 from hrope.runs.differences import in_short
 from hrope.runs.folder import Manifest, RunFolder
 from hrope.runs.run import Run
-from hrope.runs.weights import CHANGED_MODEL_ADVICE, sample_output, save_weights
+from hrope.runs.weights import CHANGED_MODEL_ADVICE, Weights, sample_output
 from hrope.training.loggers import MetricsFile, MetricsRow, ProgressDisplay
 from hrope.training.module import LanguageModel
 from hrope.training.plan import Outcome
 
-log = logging.getLogger("hrope")
-
 _SECONDS_BETWEEN_SAVES = 300  # where `checkpoint_every` names no steps
 _TOLERANCE = 1e-4  # nats a token, between two validations with the same kernels
-
-
-class Weights(NamedTuple):
-    """A model's weights at one step, as a weights file will hold them."""
-
-    tensors: dict[str, Tensor]
-    step: int
-    sample: list[float]  # the model's `sample_output`, if that is known
 
 
 def weights_in(checkpoint: dict[str, Any]) -> Weights:
@@ -275,8 +264,7 @@ class Recorder(Checkpoint):
 
     def _save_weights(self, checkpoint: str | int, weights: Weights) -> None:
         if self.writes:
-            path = self.files.weights_file(checkpoint)
-            save_weights(weights.tensors, path, weights.step, self.manifest.identity, weights.sample)
+            weights.save(self.files.weights_file(checkpoint), self.manifest.identity)
 
     # The checks that stop a run
 
@@ -307,7 +295,7 @@ class Recorder(Checkpoint):
         try:
             model.load_state_dict(weights.tensors)
         except RuntimeError as error:
-            raise self._changed(f"its weights no longer fit it: {' '.join(str(error).split())[:200]}") from error
+            raise self._changed(f"its weights no longer fit it: {one_line(error)}") from error
         model.to(device).eval()
         sums = torch.zeros(2, dtype=widest_float(device), device=device)
         for batch in islice(trainer.datamodule.val_dataloader(), int(trainer.num_val_batches[0])):  # type: ignore[attr-defined]

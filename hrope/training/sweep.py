@@ -8,7 +8,6 @@ from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from joblib import cpu_count
@@ -21,7 +20,7 @@ from data_modules.tasks.examples import VOCAB_SIZE
 from hrope.config import TrainSettings
 from hrope.core.console import print_table, printable
 from hrope.core.devices import choose_device
-from hrope.core.errors import HropeError
+from hrope.core.errors import HropeError, log
 from hrope.core.processes import StopRequest, asked_threads
 from hrope.model.base_models import with_base
 from hrope.runs.folder import Inputs, read_manifest
@@ -31,8 +30,6 @@ from hrope.training.cost import flops_per_token, parameter_count, training_bytes
 from hrope.training.options import TrainerOptions
 from hrope.training.plan import Outcome
 from hrope.training.processes import POLL_SECONDS, JobProcesses
-
-log = logging.getLogger("hrope")
 
 _PROCESS_BYTES = 1e9  # for the libraries, the loss's chunks and the probe
 _GPT2_VOCAB = 50_257
@@ -181,19 +178,10 @@ def room_for(settings: TrainSettings) -> int:
     return max(1, processes // options.device_count)
 
 
-class _Cost(NamedTuple):
-    tokens: int
-    flops: float
-    disk_bytes: int
-    hours: float  # on this machine
-    h100_hours: float
-    h100_bytes: float
-
-
 def print_costs(jobs: list[tuple[str, TrainSettings]]) -> None:
     """The dry run: a table with the cost of each job, and of all jobs together."""
     measured_flops = cache(hardware.matmul_flops)
-    costs = []
+    costs: list[tuple] = []
     for _, settings in jobs:
         settings = with_base(settings, pin=False)
         vocab = _vocab_size(settings)
@@ -214,22 +202,15 @@ def print_costs(jobs: list[tuple[str, TrainSettings]]) -> None:
         micro_batch = hardware.micro_batch_size(settings, h100, vocab, hardware.H100_MEMORY)
         kept = training_bytes(settings.model, vocab, micro_batch, precision)
         h100_bytes = hardware.memory_needed(kept, vocab)
-        costs.append(_Cost(settings.tokens, flops, disk_bytes, hours, h100_hours, h100_bytes))
+        costs.append((settings.tokens, flops, disk_bytes, hours, h100_hours, h100_bytes))
 
     *summed, memories = zip(*costs, strict=True)
-    costs.append(_Cost._make([*map(sum, summed), max(memories)]))
+    costs.append((*map(sum, summed), max(memories)))
     names = [name for name, _ in jobs] + [f"all {len(jobs)}, one after another"]
-    rows = [
-        (
-            name,
-            f"{cost.tokens:,}",
-            f"{cost.flops:.2e}",
-            f"{cost.disk_bytes / 1e6:,.0f} MB",
-            f"{cost.hours:,.2f}",
-            f"{cost.h100_hours:,.2f} h, {cost.h100_bytes / 1e9:,.1f} GB",
-        )
-        for name, cost in zip(names, costs, strict=True)
-    ]
+    rows = []
+    for name, (tokens, flops, disk_bytes, hours, h100_hours, h100_bytes) in zip(names, costs, strict=True):
+        on_h100 = f"{h100_hours:,.2f} h, {h100_bytes / 1e9:,.1f} GB"
+        rows.append((name, f"{tokens:,}", f"{flops:.2e}", f"{disk_bytes / 1e6:,.0f} MB", f"{hours:,.2f}", on_h100))
     print_table(f"Dry run on {here.name}", ["job", "tokens", "FLOPs", "disk", "hours", "on one H100"], rows)
     print(
         "Hours are estimated from a matrix product timed just now. The H100's are computed, at 18% of its peak, "

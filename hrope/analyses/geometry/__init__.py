@@ -201,7 +201,8 @@ class Geometry(Analysis):
     def texts(self, subject: Subject) -> tuple[tuple[int, ...], tuple[tuple[int, ...], ...]]:
         """Return the tokens of the prefix and of the phrases, cut to their lengths."""
         name = str(Path(__file__).with_name("phrases.txt")) if self.phrases is None else self.phrases
-        lines = read_lines(File(name, Path(name).expanduser(), Reading.size_limit), Reading(Notes()))
+        reading = Reading(notes=Notes())
+        lines = read_lines(File(name, Path(name).expanduser(), reading.size_limit), reading)
         phrases = [line.strip() for line in lines if line.strip()]
         if len(phrases) < 2:
             raise HropeError(f"{name} needs at least two phrases, one a line.")

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from hrope.analyses.common import across_corpora, common_seeds, control_flags, families
+from hrope.analyses.common import across_corpora, by_model_and_control, common_seeds, control_flags
 from hrope.analyses.well.fits import BINNINGS, TOO_FEW_DOCUMENTS, WellFits
 from hrope.evaluation.analysis import LOG_ATTENTION, Findings
 from hrope.evaluation.groups import Group, Pair, across
@@ -176,7 +176,7 @@ class Well(WellFits):
                 ending, depths = _comparable_depths(fits, 1)
                 spread = value_range([fit.resampling for fit in fits], *depths)
                 yield ResultRow(across(family, _corpora(family)), f"spread{ending}", spread)
-        for pairs in families(study.pairs):
+        for pairs in by_model_and_control(study.pairs):
             family = [pair.model for pair in pairs]
             if seeds := common_seeds(family):
                 fits = [

@@ -9,8 +9,8 @@ from pathlib import Path
 from joblib import cpu_count
 
 BENCHMARKS = (
-    *("startup", "step", "encodings", "recipe", "precision", "loop", "sweep", "generation", "attention", "study"),
-    *("explorer", "graft", "geometry", "corpus", "calibration"),
+    *("startup", "step", "blocks", "encodings", "recipe", "precision", "loop", "sweep", "generation", "attention"),
+    *("study", "explorer", "graft", "geometry", "corpus", "calibration"),
 )
 
 

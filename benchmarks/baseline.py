@@ -1,8 +1,8 @@
-"""transformers' GPT-NeoX in the shape of one of our models."""
+"""transformers' GPT-NeoX and Llama in the shape of one of our models."""
 
 from typing import Any
 
-from transformers import GPTNeoXConfig, GPTNeoXForCausalLM
+from transformers import GPTNeoXConfig, GPTNeoXForCausalLM, LlamaConfig, LlamaForCausalLM
 
 from hrope.config import ModelSettings
 
@@ -25,3 +25,19 @@ def neox(shape: ModelSettings, vocab_size: int, attention: str) -> Any:
         attn_implementation=attention,
     )
     return GPTNeoXForCausalLM(config)
+
+
+def llama(shape: ModelSettings, vocab_size: int, attention: str) -> Any:
+    config = LlamaConfig(
+        vocab_size=vocab_size,
+        hidden_size=shape.width,
+        num_hidden_layers=shape.layers,
+        num_attention_heads=shape.heads,
+        num_key_value_heads=shape.key_heads,
+        intermediate_size=shape.mlp_width,
+        max_position_embeddings=shape.context,
+        tie_word_embeddings=True,
+        use_cache=False,
+        attn_implementation=attention,
+    )
+    return LlamaForCausalLM(config)

@@ -7,7 +7,8 @@ from pathlib import Path
 from benchmarks.harness import Finding, in_turns, settings_for
 from benchmarks.step import steps
 
-BASELINES = ("t5", "fire", "p_rope", "pope", "fox", "cope", "path", "bipe", "rope_2d")
+BASELINES: tuple[str, ...] = ("t5", "fire", "p_rope", "pope", "fox", "cope", "path", "bipe", "rope_2d")
+BASELINES += ("hope", "rnope", "stick_breaking", "auto_2d")
 _STEPS = 3  # in a round
 
 

@@ -1,5 +1,6 @@
 """`make gpu-check`: does hrope work on this GPU, and how fast? It needs no network, and leaves nothing behind."""
 
+import copy
 import logging
 import shutil
 import signal
@@ -8,6 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +22,15 @@ from tokenizers import Tokenizer
 import hrope
 from benchmarks.harness import settings_for
 from data_modules.store.encoder import TOKENIZER_FILE
+from hrope.cli.compose import CONF
+from hrope.config import ModelSettings
 from hrope.core.console import print_table
 from hrope.core.errors import show_messages
 from hrope.model.base_models import import_transformers
+from hrope.model.transformer import Transformer
 from hrope.runs.folder import CORPUS_FOLDER, METRICS_FILE, read_manifest
 from hrope.training.cost import flops_per_token
-from hrope.training.hardware import choose_hardware, estimated_hours, peak_flops
+from hrope.training.hardware import DTYPES, Hardware, choose_hardware, estimated_hours, peak_flops
 from hrope.training.job import train
 
 log = logging.getLogger("hrope")
@@ -37,6 +42,8 @@ _LOSS_TOLERANCE = 0.1  # between settings that round differently and draw other 
 _RESUME_TOLERANCE = 0.02  # a GPU does not repeat its own bits
 _ANALYSIS_TOLERANCE = 0.005
 _GRAFT_TOLERANCE = 0.01  # relative
+_STEP_TOLERANCES = {"32-true": 0.001, "bf16-mixed": 0.15, "16-mixed": 0.15}  # relative, in the gradient
+_MODERN = "block=llama", "model.kv_heads=1", "model.qk_norm=true", "model.mask_documents=true"
 _WELL = {"min_pairs": 20, "min_documents": 2}
 _ANALYSES: dict[str, dict[str, Any]] = {
     **{name: {} for name in ("loss", "interventions", "substitution", "heads")},
@@ -87,6 +94,28 @@ def _base_with_large_logits(tokenizer: Path, folder: Path) -> Path:
     return folder
 
 
+def _step_errors(shape: ModelSettings, hardware: Hardware) -> dict[str, float]:
+    """By precision, how far the gradient of one step on the device lies from that on the CPU."""
+    torch.manual_seed(0)
+    model = Transformer(shape, 64)
+    for weight in model.parameters():  # so that attention is far from uniform, and no table is zero
+        weight.data += 0.1 * torch.randn_like(weight)
+    tokens = torch.randint(64, (2, shape.context))
+    lengths = {"token": 1, "sentence": 9, "paragraph": 27, "document": 54}
+    position = torch.arange(shape.context).expand_as(tokens)
+    coords = torch.stack([position // lengths[axis] for axis in shape.axes], dim=-1)
+
+    def gradient(device: torch.device, precision: str) -> torch.Tensor:
+        moved = copy.deepcopy(model).to(device)
+        with torch.autocast(device.type, DTYPES[precision], enabled=precision != "32-true"):
+            loss = moved.loss(tokens.to(device), coords.to(device), tokens.roll(1).to(device))
+        return torch.cat([part.flatten().cpu() for part in torch.autograd.grad(loss, list(moved.parameters()))])
+
+    exact = gradient(torch.device("cpu"), "32-true")
+    precisions = {"32-true", hardware.precision}
+    return {each: float((gradient(hardware.device, each) - exact).norm() / exact.norm()) for each in precisions}
+
+
 def run_checks(scratch: Path, base: Sequence[str], steps: int, only: str = "") -> Iterator[Check]:
     """Run the checks that have `only` in their name, with the overrides `base`. A check that raises has failed."""
     short = max(_FEWEST_STEPS, steps // 4)
@@ -128,9 +157,9 @@ def run_checks(scratch: Path, base: Sequence[str], steps: int, only: str = "") -
     def analyses_agree(what: str) -> Check:
         tables = []
         for device in ("auto", "cpu"):  # each on a copy, since a run keeps its measurements
-            copy = scratch / device / trained(steps).name
-            shutil.copytree(trained(steps), copy, ignore=shutil.ignore_patterns("resume.pt"))
-            tables.append(hrope.analyze(copy, _ANALYSES, device=device, max_documents=3, max_windows=1, workers=1))
+            folder = scratch / device / trained(steps).name
+            shutil.copytree(trained(steps), folder, ignore=shutil.ignore_patterns("resume.pt"))
+            tables.append(hrope.analyze(folder, _ANALYSES, device=device, max_documents=3, max_windows=1, workers=1))
         steady = [table[~table["quantity"].str.match("u_star|location|draws")] for table in tables]  # no fitted values
         difference = largest_difference(*steady)
         detail = f"{steady[0]['value'].count()} values differ by at most {difference:.1e}"
@@ -146,6 +175,18 @@ def run_checks(scratch: Path, base: Sequence[str], steps: int, only: str = "") -
         detail = f"{read_manifest(folders[0]).precision}; loss and gradient norm within {error:.1e} of the CPU's"
         return Check(what, error <= _GRAFT_TOLERANCE, detail)
 
+    def encodings_agree(what: str) -> Check:
+        names = [file.stem for file in sorted(CONF.glob("model/*.yaml")) if not file.stem.startswith("random_")]
+        errors = {}
+        for name, block in product(names, ((), _MODERN)):
+            settings = settings_for(scratch, "scale=tiny", "model.context=128", f"model={name}", *block)
+            for precision, error in _step_errors(settings.model, choose_hardware(settings)).items():
+                errors[precision, f"{name}, {settings.model.block}"] = np.nan_to_num(error, nan=np.inf)
+        worst = {key[0]: key for key in sorted(errors, key=errors.__getitem__)}
+        detail = "; ".join(f"{precision} within {errors[key]:.1e} ({key[1]})" for precision, key in worst.items())
+        is_close = all(errors[key] <= _STEP_TOLERANCES[precision] for precision, key in worst.items())
+        return Check(what, is_close, f"{len(names)} models: {detail}")
+
     checks: dict[str, Callable[[str], Check]] = {
         f"defaults, {steps} steps": lambda what: learns(what, trained(steps)),
         "analyses, against the CPU": analyses_agree,
@@ -154,6 +195,9 @@ def run_checks(scratch: Path, base: Sequence[str], steps: int, only: str = "") -
         "float32, eager": lambda what: matches(what, trained(short, "trainer.precision=32", "compile=false", "tag=32")),
         "recipe=fast": lambda what: learns(what, trained(short, "recipe=fast")),
         "ALiBi": lambda what: learns(what, trained(short, "model=alibi")),
+        "block=llama with masked documents": lambda what: learns(what, trained(short, *_MODERN)),
+        "auto_2d, which logs": lambda what: learns(what, trained(short, "model=auto_2d")),
+        "each encoding in both blocks, against the CPU": encodings_agree,
         "a graft, against the CPU": grafts,
     }
     for what, check in ((what, check) for what, check in checks.items() if only in what):

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.baseline import GPT2_VOCAB, neox
+from benchmarks.baseline import GPT2_VOCAB, llama, neox
 from benchmarks.harness import Finding, in_turns, settings_for
 from hrope.config import TrainSettings
 from hrope.model import kernels
@@ -24,13 +24,16 @@ def steps(
     ours: bool, settings: TrainSettings, vocab: int, batch: int, count: int, device: str, bf16: bool = False
 ) -> Callable[[], None]:
     tokens, cuda = torch.randint(vocab, (batch, settings.model.context), device=device), device == "cuda"
-    coords = torch.randint(32, (*tokens.shape, 3), device=device)
+    coords = torch.randint(32, (*tokens.shape, len(settings.model.axes)), device=device)
+    if settings.model.mask_documents:  # a document has 200 tokens on average
+        coords[..., -1] = (torch.rand(tokens.shape, device=device) < 1 / 200).cumsum(dim=1)
     if ours:
         model = Transformer(settings.model, vocab).to(device)
         if cuda:
             model.compile_training()
     else:
-        model = neox(settings.model, vocab, "sdpa").to(device).train()
+        baseline = llama if settings.model.block == "llama" else neox
+        model = baseline(settings.model, vocab, "sdpa").to(device).train()
         if cuda:
             model.compile()
     optimizer = build_optimizer(model, settings.optim)

@@ -11,7 +11,13 @@ corpora: null  # a folder or list of files, folders or prepared stores: with -m,
 encoding: null  # a subclass of hrope.Encoding, such as my_ideas.MyBias; model= then picks the labels that it gets
 task: null  # copy, address, table, flip_flop, count, or a function such as my_ideas.reverse, in place of a corpus
 graft: null  # the Hub id or folder of a pretrained model, which gets the axes as new planes
+block: gpt  # the paper's; or llama, with RMSNorm and SwiGLU
 model:
+  block: ${block}
+  kv_heads: null  # fewer than heads gives grouped queries
+  qk_norm: false
+  mask_documents: false  # true: a token sees only its own document
+  extension: null  # yarn, ntk or interpolated: scales the positions of init_from to a longer model.context
   graft: {revision: null, planes: {paragraph: 8, sentence: 0}, train_base: false, start_token: auto}
 seed: 0
 tag: null  # starts a separate run with otherwise equal settings

@@ -14,6 +14,7 @@ Indexing = Literal["nested", "global"]
 Workers = Annotated[PositiveInt, Field(le=1024)]
 BUILT_IN_AXES = ("paragraph", "sentence", "token")  # the first columns of all coordinates
 TOKEN_COLUMN = BUILT_IN_AXES.index("token")
+DOCUMENT = "document"  # a further axis that every corpus has. It counts up at each packed document
 SPLITS = ("train", "validation", "test")
 SPLIT_NAMES = {  # what files and data sets call them
     "train": "train",

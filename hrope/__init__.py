@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from hrope.core.errors import HropeError
     from hrope.encodings.interface import Encoding
     from hrope.encodings.rotary import HierarchicalRotary
+    from hrope.export.attached import attach
     from hrope.model.labels import LabelRequest
     from hrope.model.pretrained import load_pretrained
     from hrope.report.attention import plot_attention
@@ -27,6 +28,7 @@ _HOMES = {
     "Run": "hrope.runs.run",
     "Window": "data_modules.heldout",
     "analyze": "hrope.api",
+    "attach": "hrope.export.attached",
     "build": "hrope.api",
     "check_encoding": "hrope.audit",
     "figures": "hrope.api",

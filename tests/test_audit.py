@@ -77,6 +77,10 @@ def running_mean(self, q, k, x, coords):
     return term
 
 
+def with_loss(loss):
+    return planted(state=gate(1.0), rotate=lambda s, q, k, x, c: s.add_loss(loss(s, x)) or (q, k))
+
+
 def stale(self, coords):
     return self.cache.setdefault(coords["paragraph"].shape, distance(coords, "paragraph"))
 
@@ -210,6 +214,23 @@ FAULTY = {
         r"raises IndexError at .*test_audit.py:\d+",
     ),
     "one token": (adding(lambda s, q, k, x, c: 0 * x[0, 1, 0]), "windows of 1 token"),
+    "mask that looks ahead": (
+        planted(
+            Rope, mask=lambda s, c: (ahead(c["paragraph"]) == c["paragraph"])[..., None] | (distance(c)[:, 0] == 0)
+        ),
+        "`mask` leaks from later coordinates, through paragraph",
+    ),
+    "mask by the length": (
+        planted(Rope, mask=lambda s, c: distance(c)[:, 0] <= c["token"].shape[1] // 2),
+        "`mask` leaks the window's length",
+    ),
+    "mask of floats": (planted(mask=lambda s, c: distance(c)[:, 0]), "`mask` returns float32.*must return booleans"),
+    "mask that hides all": (planted(Rope, mask=lambda s, c: distance(c)[:, 0] > 0), "`mask` gives a non-finite"),
+    "added loss of the batch": (with_loss(lambda s, x: (s.gate * x.mean() - 1).square()), "which examples share"),
+    "summed added loss": (with_loss(lambda s, x: (s.gate + x).square().sum()), "`add_loss` gets a value that depends"),
+    "infinite added loss": (with_loss(lambda s, x: s.gate + math.inf), "`add_loss` gets a value that is not finite"),
+    "added loss without a slope": (with_loss(lambda s, x: (s.gate - 1).sqrt()), "non-finite gradient"),
+    "added loss of no tensor": (with_loss(lambda s, x: 0.5), "`add_loss` or `log` raises"),
     "constructor": (planted(state=lambda shape: 1 / 0), r"`__init__` raises ZeroDivisionError at .*test_audit.py"),
 }
 HONEST = {
@@ -231,6 +252,10 @@ HONEST = {
         lambda s, q, k, x, c: by_key(x[..., 0] @ s.mask[: x.shape[1], : x.shape[1]].T + s.index[c["token"]]),
         lambda s: {"mask": nn.Buffer(torch.ones(s.context, s.context).tril()), "index": nn.Buffer(torch.arange(48))},
     ),
+    "mask of documents": planted(
+        Rope, axes=("document", "token"), mask=lambda s, c: distance(c, "document")[:, 0] == 0
+    ),
+    "added loss that predicts": with_loss(lambda s, x: (s.gate * x[..., 0] - ahead(x[..., 1])).square()),
     "step counter": adding(counting, lambda s: gate(0.0)(s) | {"step": 0}),
     "cached table": adding(lambda s, q, k, x, c: ramp(x.shape[1]) + x.mean()),
     "only float32": adding(only_float32, lambda s: {"map": nn.Linear(s.width, 1), "leak": 0.0}),
@@ -286,6 +311,10 @@ def test_the_report_finds_idle_parameters_and_absolute_positions():
     assert "table (layer 1)" in str(report)
 
 
+def test_a_parameter_that_only_the_added_loss_trains_is_not_idle():
+    assert not hrope.check_encoding(HONEST["added loss that predicts"], SHAPE).without_gradient
+
+
 def test_only_a_class_can_be_checked():
     with pytest.raises(HropeError, match="an instance of Alibi"):
         hrope.check_encoding(Alibi(SHAPE))
@@ -297,7 +326,7 @@ BUILT_IN["Axial"] = encoding_maker(ModelSettings(heads=2, width=16))
 
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_every_built_in_encoding_is_sound(name):
-    require_sound(BUILT_IN[name], replace(SHAPE, context=16), name)
+    require_sound(BUILT_IN[name], replace(SHAPE, layers=2, context=16), name)
 
 
 SMALL = ["scale=tiny", "model.layers=1", "model.context=16"]

@@ -2,22 +2,39 @@
 
 import copy
 import math
+from dataclasses import replace
 from itertools import product
 
 import pytest
 import torch
+import transformers
 from torch.nn import functional
 from transformers import LlamaConfig, T5Config
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, apply_rotary_pos_emb
 from transformers.models.t5.modeling_t5 import T5Attention
 from x_transformers.x_transformers import CoPE, DataDependentAlibi, PolarEmbedding, apply_polar_to_qk
 
-from hrope.encodings import T5, Bipe, Cope, Fire, Fox, Path, Pope, PRope, Rope2d, Shape
+from hrope.encodings import (
+    T5,
+    Auto2d,
+    Bipe,
+    Cope,
+    Fire,
+    Fox,
+    Hope,
+    Path,
+    Pope,
+    PRope,
+    Rnope,
+    Rope2d,
+    Shape,
+    StickBreaking,
+)
 from mock_gpu import mock_gpu
 
-BASELINES = [T5, Fire, PRope, Pope, Fox, Cope, Path, Bipe, Rope2d]
+BASELINES = [T5, Fire, PRope, Pope, Fox, Cope, Path, Bipe, Rope2d, Auto2d, Hope, Rnope, StickBreaking]
 BATCH, HEADS, HEAD_DIM, WIDTH = 2, 3, 8, 24
-SHAPE = Shape(layer=0, layers=1, heads=HEADS, head_dim=HEAD_DIM, width=WIDTH, context=24)
+SHAPE = Shape(layer=1, layers=2, heads=HEADS, head_dim=HEAD_DIM, width=WIDTH, context=24)
 SCALE = HEAD_DIM**-0.5
 
 
@@ -64,11 +81,11 @@ def llama_logits(q, k, positions, **rope):
 
 @pytest.mark.parametrize(("buckets", "reach"), [(32, 128), (32, 64), (7, 20)])
 def test_t5_matches_transformers(buckets, reach):
-    ours, (q, k, x, coords) = randomised(T5, buckets=buckets, max_distance=reach), inputs(150)
+    ours, (q, k, x, coords) = randomised(T5, buckets=buckets, max_distance=reach, scale=2), inputs(150)
     settings = {"relative_attention_num_buckets": buckets, "relative_attention_max_distance": reach}
     config = T5Config(d_model=WIDTH, num_heads=HEADS, is_decoder=True, **settings)
     theirs = T5Attention(config, has_relative_attention_bias=True, layer_idx=0)
-    theirs.relative_attention_bias.weight.data = ours.table.data.T
+    theirs.relative_attention_bias.weight.data = 2 * ours.table.data.T
     assert_agree(logits_of(ours, q, k, x, coords), q @ k.mT * SCALE + theirs.compute_bias(150, 150))
 
 
@@ -166,16 +183,93 @@ def test_rope_2d_matches_a_loop_over_the_definition(relabel):
     assert_agree(logits_of(randomised(Rope2d), q, k, x, {"paragraph": rows}), expected * SCALE)
 
 
+@pytest.mark.parametrize(("context", "pairs"), [(4, 1), (24, 1), (63, 2), (628, 2), (629, 3), (10**5, 4)])
+def test_hope_is_p_rope_with_the_pairs_that_make_a_full_turn(context, pairs):
+    """The frequencies are 1, 0.1, 0.01 and 0.001. The first always rotates."""
+    q, k, x, coords = inputs()
+    rope = {"rope_type": "proportional", "rope_theta": 1e4, "partial_rotary_factor": pairs / 4}
+    ours = logits_of(Hope(replace(SHAPE, context=context)), q, k, x, coords)
+    assert_agree(ours, llama_logits(q, k, coords["token"], **rope))
+
+
+def test_stick_breaking_matches_a_loop_over_the_definition():
+    q, k, x, coords = inputs()
+    shares = (q.double() @ k.double().mT * SCALE).sigmoid()
+    expected = torch.zeros_like(shares)
+    for i in range(24):
+        left = 1
+        for j in reversed(range(i)):
+            expected[..., i, j] = left * shares[..., i, j]
+            left = left * (1 - shares[..., i, j])
+        expected[..., i, i] = left
+    logits = logits_of(StickBreaking(SHAPE), q, k, x, coords)
+    assert_agree((logits + torch.full((24, 24), -math.inf).triu(1)).softmax(-1), expected)
+    assert_agree(logits, expected.log().tril())
+
+
+def test_auto_2d_matches_a_loop_over_the_definition():
+    ours, (q, k, x, coords) = randomised(Auto2d), inputs(37)
+    keep, step = ours.gates(x).double().sigmoid().unbind(-1)
+    row, column = (torch.zeros(BATCH, 37, dtype=torch.float64) for _ in range(2))
+    for t in range(36):
+        column[:, t + 1] = keep[:, t] * column[:, t] + step[:, t]
+        row[:, t + 1] = row[:, t] + 1 - keep[:, t]
+    angles = torch.stack((row, row / 100, column, column / 100), dim=-1)[:, None]
+    q_turned, k_turned = (torch.view_as_complex(t.double().unflatten(-1, (4, 2))) * (1j * angles).exp() for t in (q, k))
+    assert row.max() > 2 and column.max() > 5
+    assert_agree(logits_of(ours, q, k, x, coords), (q_turned @ k_turned.mT.conj()).real * SCALE)
+
+
+@pytest.mark.parametrize("family", ["cohere2", "llama4_text"])
+def test_rnope_has_the_attention_of_transformers(family):
+    """Command A has the windows, and Llama 4 the scaled queries of the global layers. Both pair neighbours."""
+    sizes = {"hidden_size": WIDTH, "num_attention_heads": HEADS, "num_key_value_heads": HEADS, "head_dim": HEAD_DIM}
+    own = {"sliding_window": 5}
+    if family == "llama4_text":
+        own = {"floor_scale": 5, "use_qk_norm": False, "num_local_experts": 1, "intermediate_size_mlp": 8}
+    rope = {"rope_type": "default", "rope_theta": 1e4}
+    small = {"num_hidden_layers": 8, "vocab_size": 9, "intermediate_size": 8, "pad_token_id": 0, "bos_token_id": 0}
+    config = transformers.AutoConfig.for_model(
+        family, initializer_range=0.2, rope_parameters=rope, **sizes | own | small
+    )
+    model = transformers.AutoModel.from_config(config, attn_implementation="eager")
+    *_, x, coords = inputs()
+    for number, layer in enumerate(model.layers):
+        if family == "llama4_text" and number % 4 != 3:  # its other layers have chunks, and no sliding window
+            continue
+        seen = {}
+        with layer.self_attn.register_forward_hook(
+            lambda _, __, given, output: seen.update(x=given["hidden_states"], weights=output[1]),  # noqa: B023
+            with_kwargs=True,
+        ):
+            model(inputs_embeds=x)
+        parts = layer.self_attn.q_proj, layer.self_attn.k_proj
+        q, k = (part(seen["x"]).unflatten(-1, (HEADS, -1)).transpose(1, 2) for part in parts)
+        scale = 0.1 if family == "llama4_text" else 0
+        ours = Rnope(replace(SHAPE, layer=number, layers=8), window=5, attention_scale=scale)
+        visible = torch.ones(24, 24) if ours.mask(coords) is None else ours.mask(coords)[0]
+        logits = logits_of(ours, q, k, x, coords).masked_fill(visible.tril() == 0, -math.inf)
+        assert_agree(logits.softmax(-1), seen["weights"])
+
+
+def test_a_small_rnope_has_a_layer_of_each_kind():
+    kinds = {n: [Rnope(replace(SHAPE, layer=i, layers=n)).is_global for i in range(n)] for n in (2, 3, 5)}
+    assert kinds == {2: [False, True], 3: [False, False, True], 5: [False, False, False, True, False]}
+    with pytest.raises(ValueError, match=r"model\.layers=2 or more"):
+        Rnope(replace(SHAPE, layer=0, layers=1))
+
+
 @pytest.mark.parametrize("kind", BASELINES)
 def test_half_precision_stays_close_and_every_value_and_gradient_is_finite(kind):
     encoding, (q, k, x, coords) = randomised(kind).bfloat16().float(), inputs(300)
     q, k, x = (t.bfloat16().float() for t in (q, k, x))  # so that only the arithmetic differs
     expected = logits_of(encoding, q, k, x, coords).detach()
+    within = 0.4 if kind is StickBreaking else 0.1  # its logit is a sum over the keys between
     for dtype, autocast in ((torch.bfloat16, True), (torch.float16, True), (torch.bfloat16, False)):
         ours, query = copy.deepcopy(encoding).to(torch.float32 if autocast else dtype), q.to(dtype).requires_grad_()
         with torch.autocast("cpu", dtype, enabled=autocast):
             actual = logits_of(ours, query, k.to(dtype), x if autocast else x.to(dtype), coords).float()
-        assert (actual - expected)[:, :, -20:].tril(280).triu(260).abs().max() < 0.1  # near keys, late in the window
+        assert (actual - expected)[:, :, -20:].tril(280).triu(260).abs().max() < within  # near keys, late in the window
         actual.mean().backward()
         gradients = [p.grad for p in (query, *ours.parameters()) if p.grad is not None]
         assert all(t.isfinite().all() for t in (actual, *gradients))
@@ -198,7 +292,7 @@ def test_those_that_sort_search_or_solve_compile_as_one_graph(kind):
     assert_agree(compiled(randomised(kind), *inputs()), logits_of(randomised(kind), *inputs()))
 
 
-@pytest.mark.parametrize("kind", [T5, Fire, Pope, Fox, Cope, Path])
+@pytest.mark.parametrize("kind", [T5, Fire, Pope, Fox, Cope, Path, Auto2d])
 def test_every_parameter_gets_a_gradient_at_its_initial_value(kind):
     encoding = kind(SHAPE)
     logits_of(encoding, *inputs()).tril().logsumexp(-1).sum().backward()
@@ -222,6 +316,10 @@ def test_every_parameter_gets_a_gradient_at_its_initial_value(kind):
         (Path, "convolution", 0),
         (Bipe, "base", -1),
         (Rope2d, "base", 0),
+        (T5, "scale", 0),
+        (Auto2d, "gate_bias", 50),
+        (Hope, "base", 0),
+        (Rnope, "window", 0),
     ],
 )
 def test_an_impossible_setting_is_refused_by_name(kind, name, value):

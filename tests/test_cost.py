@@ -23,9 +23,9 @@ def kept_bytes(settings):
     return sum(storage.nbytes() for storage in kept.values())
 
 
-@pytest.mark.parametrize("name", ["rope", "cope", "fox", "fire", "path", "pope"])
+@pytest.mark.parametrize("name", ["rope", "cope", "fox", "fire", "path", "pope", "rnope", "rope block=llama"])
 def test_the_estimate_is_near_what_a_longer_window_keeps(name):
-    model = settings_of(f"model={name}", "scale=quick", "model.context=700").model
+    model = settings_of(*f"model={name}".split(), "scale=quick", "model.context=700").model
     estimate = training_bytes(model, 64, 1, "32-true") - training_bytes(model, 64, 0, "32-true")
     assert 0.85 < estimate / kept_bytes(model) < 1.45  # it allows for a second copy of the weights in half precision
 

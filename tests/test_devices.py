@@ -230,7 +230,7 @@ def test_gpu_check_at_a_tiny_size(tiny, capsys):
     with mock_gpu("cuda"):
         code = gpu_check.main([*tiny, "model.context=128", "batch_size=2", "validate_every=8"], 8)
     table = capsys.readouterr().out
-    assert code == 0 and table.count(" ok ") == 8 and table.count("%") == 6 and "H100" in table, table
+    assert code == 0 and table.count(" ok ") == 11 and table.count("%") == 8 and "H100" in table, table
 
 
 def test_gpu_check_notices_a_graft_in_half_precision(tiny, tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ from helpers import ROOT, analyze, callbacks, manifest, settings_of, stop_at, va
 from hrope.analyses import NAMES
 from hrope.encodings import Rope, Shape
 from hrope.encodings.build import Traits, find_traits
-from hrope.encodings.rotary import extended
+from hrope.encodings.rotary import extend
 from hrope.model.capture import KVCache, ScoreFactors, after_prefix, log_attention_by_layer
 from hrope.model.transformer import Transformer
 from hrope.training.job import train
@@ -63,6 +63,11 @@ class BySentence(Rope):
         return -0.5 * (coords["sentence"][:, None, :, None] - coords["sentence"][:, None, None, :]).abs().sqrt()
 
 
+class Windowed(BySentence):
+    def mask(self, coords):
+        return coords["sentence"][:, :, None] - coords["sentence"][:, None, :] < 4
+
+
 class Narrow(hrope.Encoding):
     def rotate(self, q, k, x, coords):
         return q[..., :6] * (1 + coords["token"][:, None, :, None] % 3), k[..., :6]
@@ -93,9 +98,10 @@ NAMED = [file.stem for file in sorted((ROOT / "conf/model").glob("*.yaml"))]
 MODELS = [f"model={name}" for name in NAMED if not name.startswith(("random_", "periodic_", "hierarchical_"))]
 
 
-@pytest.mark.parametrize("choice", [*MODELS, *map(own, ("Everything", "BySentence", "Narrow"))])
-def test_every_path_through_attention_equals_the_encodings_three_methods(choice):
-    model = Transformer(settings_of("scale=tiny", choice).model, 100).eval().requires_grad_(False)
+@pytest.mark.parametrize("block", [[], ["block=llama", "model.kv_heads=1", "model.qk_norm=true"]], ids=["gpt", "llama"])
+@pytest.mark.parametrize("choice", [*MODELS, *map(own, ("Everything", "BySentence", "Narrow", "Windowed"))])
+def test_every_path_through_attention_equals_the_encodings_own_methods(choice, block):
+    model = Transformer(settings_of("scale=tiny", choice, *block).model, 100).eval().requires_grad_(False)
     torch.manual_seed(0)
     for weight in model.parameters():
         weight += 0.2 * torch.randn_like(weight)
@@ -110,7 +116,8 @@ def test_every_path_through_attention_equals_the_encodings_three_methods(choice)
         for layer, block in enumerate(model.blocks):
             encoding, (q, k, v) = model.encoding(layer), block.project(normed := block.attention_norm(x))
             logits = encoding.logits(*encoding.rotate(q, k, normed, named), normed, named)
-            attention = logits.masked_fill(later, -math.inf).softmax(-1)
+            hidden = later if encoding.mask(named) is None else later | ~encoding.mask(named)[:, None]
+            attention = logits.masked_fill(hidden, -math.inf).softmax(-1)
             x = block.update(x, attention @ v)
             yield x, logits.tril(), attention
 
@@ -257,7 +264,7 @@ def test_ntk_scaling_and_yarn_have_the_frequencies_and_the_sharpening_of_transfo
         "ntk": theirs("dynamic", 1.0, seq_len=4 * context),
         "yarn": theirs("yarn", 4.0),
     }.items():
-        with extended([encoding], scaling, 4, {"token": context}):
+        with extend([encoding], scaling, 4, {"token": context}):
             torch.testing.assert_close(encoding.frequencies()["token"], frequencies, rtol=1e-5, atol=0)
             torch.testing.assert_close(encoding.rotation(coords).cos.flatten(), length * (3 * frequencies).cos())
     assert torch.equal(encoding.frequencies()["token"], plain) and encoding.rotation(coords).cos.max() <= 1

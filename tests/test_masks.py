@@ -32,6 +32,16 @@ class Planted(hrope.Encoding):
         return (STEP * (back != 0) - self.slope * distance).masked_fill(distance >= self.window, self.fill)
 
 
+class Masked(Planted):
+    """The same step, with the window as a mask."""
+
+    def __init__(self, shape):
+        super().__init__(shape)
+
+    def mask(self, coords):
+        return coords["token"][:, :, None] - coords["token"][:, None, :] < 90
+
+
 def run_of(trained, *settings):
     return trained("encoding=test_masks.Planted", *(f"+model.encoding.{setting}" for setting in settings))
 
@@ -42,6 +52,21 @@ def test_a_planted_step_comes_back_in_every_fit(trained, settings):
     table = hrope.analyze(run_of(trained, *settings), analyses, allow_code=True, **FEW | {"bootstrap_draws": 0})
     depths = table.query("quantity == 'depth_within'")["value"].tolist()
     assert depths == pytest.approx([STEP] * 6, abs=1e-3)  # pooled, the run's own, and four heads
+
+
+def test_a_planted_step_comes_back_under_a_window_and_masked_documents(trained):
+    folder = trained("encoding=test_masks.Masked", "model.mask_documents=true")
+    table = analyze(folder, {"well": {"min_pairs": 5, "min_documents": 2}}, allow_code=True, bootstrap_draws=0)
+    assert values(table, "depth_within") == pytest.approx([STEP], abs=1e-3)
+
+    # A held-out window lies in one document, so the mask of documents acts only on a packed one.
+    run = hrope.load_run(folder, allow_code=True)
+    window = next(run.windows())
+    window.coords[100:, run.axes.index("document")] = 1
+    log_attention = run.attention(window.tokens, window.coords)[0, 0].log()
+    assert log_attention[120].isfinite().sum() == 21 and log_attention[-1].isfinite().sum() == 90
+    products, pairs = within_products(log_attention, [window.coords[:, 0].numpy()])
+    assert Products(products[1], pairs[1]).curves(np.ones((1, 1)))[0, 0] == pytest.approx(STEP, abs=1e-3)
 
 
 def test_the_edits_count_only_visible_pairs(trained):

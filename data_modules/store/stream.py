@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from data_modules.settings import Indexing
+from data_modules.settings import DOCUMENT, Indexing
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,7 @@ class TokenStream:
             "paragraph": paragraph - self.paragraph_starts.searchsorted(document_start[0]),
             "sentence": sentence - self.sentence_starts.searchsorted(sentences_from),
             "token": tokens_from,
+            DOCUMENT: document - document[0],
         }
         for axis, values in self.labels.items():
             label = values[sentence].astype(np.int64)

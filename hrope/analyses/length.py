@@ -19,7 +19,7 @@ from data_modules.heldout import HeldOutDocument, Window
 from data_modules.store.stream import TokenStream, join_paragraphs
 from hrope.analyses.common import restarts
 from hrope.core.settings import Count
-from hrope.encodings.rotary import Scaling, extended
+from hrope.encodings.rotary import Scaling, extend, interpolation_scale
 from hrope.evaluation.analysis import NATS, Analysis, Findings
 from hrope.evaluation.measurement import Arrays, Measurement, PerDocument
 from hrope.evaluation.plots import ReportFigure, quantity_figure
@@ -100,7 +100,7 @@ def _allows(way: str, subject: Subject) -> bool:
 
 def _interpolated(subject: Subject, coords: Tensor) -> Tensor:
     """Shrink the growing coordinates that may be fractions, so that a text spans what a training window would."""
-    scale = min(1.0, (subject.context - 1) / (len(coords) - 1))
+    scale = interpolation_scale(subject.context, len(coords))
     shrunk = [axis for axis in subject.traits.continuous_axes if not restarts(subject, axis)]
     return coords * torch.tensor([scale if axis in shrunk else 1.0 for axis in subject.axes])
 
@@ -167,9 +167,8 @@ class ScaledLossByPosition(LossByPosition):
 
     def losses(self, row: int, window: Window, stop: int, run: Subject) -> Tensor:
         assert isinstance(run, Run)
-        spans = {axis: run.context * run.labeller.density(axis) for axis in run.axes if not restarts(run, axis)}
         encodings = map(run.model.encoding, range(run.attention_shape[0]))
-        with extended(encodings, get_args(Scaling)[row], self.factor, spans):
+        with extend(encodings, get_args(Scaling)[row], self.factor, run.labeller.spans(run.context)):
             return super().losses(0, window, stop, run)
 
 

@@ -16,7 +16,7 @@ from hrope.audit.faults import ROUNDING, difference, isolated, require_sound, wi
 from hrope.audit.passes import MAX_LOGITS, SHORT, Fault, Setup, trained
 from hrope.core.errors import HropeError
 from hrope.encodings import Encoding, Rope, Shape
-from hrope.encodings.build import Maker
+from hrope.encodings.build import Maker, check_class
 from hrope.model.attention import attend, attention_weights, mask_later_keys, prepare
 
 PUBLISHED_SHAPE = Shape(layer=0, layers=8, heads=8, head_dim=64, width=512, context=1024)
@@ -75,9 +75,7 @@ def check_encoding(cls: type[Encoding], /, shape: Shape = PUBLISHED_SHAPE, **kwa
     >>> hrope.check_encoding(hrope.encodings.Rope, small, base=500).shift_invariant
     {'token': True}
     """
-    if not (isinstance(cls, type) and issubclass(cls, Encoding)):
-        given = cls.__name__ if isinstance(cls, type) else f"an instance of {type(cls).__name__}"
-        raise HropeError(f"check_encoding takes a subclass of hrope.Encoding, the class itself, but got {given}.")
+    check_class(cls, "check_encoding")
     if not isinstance(shape, Shape):
         raise HropeError(f"shape must be a hrope.encodings.Shape, not {shape!r}. Give other arguments by name.")
     return audit(lambda layer: cls(layer, **kwargs), shape, cls.__name__)

@@ -148,6 +148,9 @@ def _find_faults(initial: Setup, exhaustive: bool) -> Iterable[Fault]:
             initial = replace(initial, stateful=True)
             moved = replace(moved, stateful=True)
         _search_short_windows(found, initial, moved, short, few)
+        if not found:
+            for setup in (initial, moved):
+                _check_added_loss(setup, short[:6].changed([0, SHORT] * 3))  # so that the examples are unlike
         if initial.shape.context > SHORT and not found:
             _search_long_windows(found, initial, moved, exhaustive)
     except Fault as fault:
@@ -262,7 +265,7 @@ def _apply(found: Found, setup: Setup, *changes: Change) -> None:
 @lru_cache(maxsize=1)
 def _reference(setup: Setup, inputs: Inputs) -> tuple[Tensor, bool]:
     """Return the output for unchanged inputs, and whether it is random. Consecutive changes often share it."""
-    output, _, is_random = setup.run(inputs)
+    output, _, is_random, _ = setup.run(inputs)
     return output.detach(), is_random
 
 
@@ -270,7 +273,7 @@ def _probe(setup: Setup, change: Change) -> float:
     """Return the largest relative difference that a change makes before its cuts. Zero means not a single bit."""
     kind, inputs, cuts, only = change
     if kind == "backward":
-        before, after = (setup.gradients(each, cuts, temperature=1e4) for each in (inputs, inputs.changed(cuts)))
+        before, after = (setup.gradients(each, cuts, is_probe=True) for each in (inputs, inputs.changed(cuts)))
         for name in inputs.activations:  # a later token must get no gradient at all
             after[name] = after[name] * inputs.before(cuts)
         return max(_peak(before[name] - after[name]) / (1 + _peak(before[name])) for name in before)
@@ -371,6 +374,21 @@ def _check_values(setup: Setup, inputs: Inputs, backward: int = SHORT) -> None:
         if not gradient.isfinite().all():
             fix += " A mask or `torch.where` afterwards does not help, even above the diagonal: clamp the argument."
             raise Fault("` or `".join(setup.own_methods()), f"gives a non-finite gradient for {name}", fix, when)
+
+
+def _check_added_loss(setup: Setup, inputs: Inputs) -> None:
+    """An added loss must be the mean of its examples' own, or training would depend on how a batch is shared out."""
+    *_, is_random, together = setup.run(inputs)
+    if together is None:
+        return
+    if not together.isfinite():
+        raise Fault("add_loss", "gets a value that is not finite", "Look for a log of zero, or a division by zero.")
+    alone = [setup.run(inputs[row : row + 1]).added_loss for row in range(inputs.batch)]
+    mean = sum(loss for loss in alone if loss is not None) / inputs.batch
+    if not is_random and abs(together - mean) > ROUNDING * abs(together) + 1e-7:
+        what = "gets a value that depends on which examples share a batch, and so on the number of devices"
+        fix = "Compute a loss for each example, and pass those or their mean. Do not sum over dimension 0."
+        raise Fault("add_loss", what, fix, str(setup))
 
 
 @torch.no_grad()

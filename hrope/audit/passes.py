@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from hrope.core.errors import HropeError
+from hrope.encodings.auxiliary import ADDED_LOSS, collecting
 from hrope.encodings.build import Maker, check_instance
 from hrope.encodings.interface import Coords, Encoding, Rotation, Shape, overrides
 from hrope.model.attention import attention_weights, mask_later_keys
@@ -126,6 +127,7 @@ class Pass(NamedTuple):
     output: Tensor  # the logits [batch, heads, time, time], or the embedding [batch, 1, time, width]
     leaves: dict[str, Tensor]  # the activations and parameters that gradients flow to
     is_random: bool  # whether the encoding drew from torch's global generator
+    added_loss: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -210,7 +212,7 @@ class Setup:
         if encoding is None:
             encoding = self.new_instance() if self.stateful else self.encoding
         seeded = seed_cpu(self.seed).get_state()
-        with self._precision() as stack, torch.set_grad_enabled(self.grad):
+        with self._precision() as stack, torch.set_grad_enabled(self.grad), collecting() as collector:
             stack.enter_context(torch.autocast("cpu", torch.bfloat16, self.autocast))
             if inputs.batch * self.shape.heads * inputs.time**2 > 2 * MAX_LOGITS:  # too large for a backward pass
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda _: 0, torch.empty))
@@ -231,26 +233,36 @@ class Setup:
                 if strict:  # `rotate` and `logits` call these two, but a fault should bear the right name
                     call("rotation")
                     call("bias")
-                q, k = (part.to(q.dtype) for part in call("rotate"))
+                visible = call("mask") if overrides(encoding, "mask") else None
+                if self.method != "mask":
+                    q, k = (part.to(q.dtype) for part in call("rotate"))
                 if self.method == "logits":
                     output = call("logits", q=q, k=k)
                 else:  # the logits as they would be without the later methods
                     with _crashes_of(self.method):
                         output = Encoding.logits(encoding, q, k, x, coords) if self.method == "bias" else q @ k.mT
-        return Pass(output, leaves | trained(encoding), not torch.get_rng_state().equal(seeded))
+                if visible is not None:
+                    output = output.masked_fill(~visible[:, None], -torch.inf)
+            with _crashes_of("add_loss` or `log"):
+                added_loss = collector.values().get(ADDED_LOSS)
+        return Pass(output, leaves | trained(encoding), not torch.get_rng_state().equal(seeded), added_loss)
 
-    def gradients(self, inputs: Inputs, cuts: Cuts, temperature: float = 1) -> dict[str, Tensor]:
+    def gradients(self, inputs: Inputs, cuts: Cuts, is_probe: bool = False) -> dict[str, Tensor]:
         """Return the gradients of a random loss on the embedding, or on the attention weights, before each cut.
 
-        At a high `temperature` every key that is not hidden gets a gradient, however low its logit is.
+        A probe for leaks leaves out the added loss, which may read later tokens. Its softmax has a high temperature, so
+        that every key that is not hidden gets a gradient, however low its logit is.
         """
-        output, leaves, _ = self.run(inputs)
+        output, leaves, _, added_loss = self.run(inputs)
+        temperature = 1e4 if is_probe else 1
         seed_cpu(0)
         upstream = torch.randn(output.shape[2:]) * inputs.before(cuts).transpose(1, 2)
         with _crashes_of("` or `".join(self.own_methods()), "in the backward pass"), self._precision():
             if self.method != "embed":
                 output = attention_weights(mask_later_keys(output) / temperature) * temperature
             loss = (output * upstream).sum().requires_grad_()  # a constant output gives gradients of zero
+            if added_loss is not None and not is_probe:
+                loss = loss + added_loss
             found = torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True)
         return {name: values.to_dense() for name, values in zip(leaves, found, strict=True)}
 
@@ -259,7 +271,7 @@ class Setup:
         if self.method == "embed":
             return ["embed"]
         rotating = "rotate" if overrides(self.encoding, "rotate") else "rotation"
-        return [name for name in (rotating, "bias", "logits") if overrides(self.encoding, name)] or ["logits"]
+        return [name for name in ("mask", rotating, "bias", "logits") if overrides(self.encoding, name)] or ["logits"]
 
     def first_method(self, shows: Callable[["Setup"], object]) -> str:
         """Name the first method after which a fault already `shows`."""
@@ -384,6 +396,10 @@ def checked_call(
         shapes = list(map(_float_shape, result)) if isinstance(result, tuple | list) else []
         is_valid = [each[:-1] for each in shapes] == [(batch, heads, time)] * 2
         is_valid = is_valid and (overrides(encoding, "logits") or shapes[0] == shapes[1])
+    elif method == "mask":
+        wanted = f"booleans of the shape [batch, time, time] = {[batch, time, time]}"
+        is_boolean = isinstance(result, Tensor) and result.dtype == torch.bool
+        is_valid = result is None or (is_boolean and result.shape in [(batch, time, time), (1, time, time)])
     elif method == "embed":
         wanted = f"floats of the shape [batch, time, width] = {[batch, time, width]}"
         is_valid = result is None or shape in [(batch, time, width), (1, time, width)]

@@ -219,6 +219,6 @@ class Request:
         if not choice.startswith("encoding="):
             control = next((other for other in model.controls if other.startswith("random_")), "")
             return control, [f"model={control}"]
-        if set(imported(model, name)(shape_of(model)).axes) <= {"token"}:
+        if set(imported(model, name)(shape_of(model)).axes) <= {"token", "document"}:
             return "", []
         return f"random_{name}", [choice, "model=random_axial"]

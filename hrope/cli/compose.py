@@ -59,13 +59,14 @@ def compose(name: str, overrides: list[str], typed: Iterable[str] = ()) -> DictC
 
 
 def plain(config: DictConfig) -> dict[str, Any]:
-    """The settings as plain data. The shorthands `graft`, `encoding` and `corpora` move to where they belong."""
+    """The settings as plain data. `block`, `graft`, `encoding` and `corpora` move to where they belong."""
     own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
     try:
         data: Any = OmegaConf.to_container(own, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
         raise _impossible(error) from None
     del data["paths"]
+    data.pop("block", None)
     if "graft" in data:
         source = data.pop("graft")
         data["model"]["graft"] = source and data["model"]["graft"] | {"source": source}
@@ -139,6 +140,8 @@ def _refuse_if_idle(key: str, config: DictConfig) -> None:
         )
     if has_encoding and re.fullmatch(r"model\.axes\.\w+\.(share|base|top|learnable)", key):
         raise HropeError(f"{key} has no effect on that encoding. Its own settings are under model.encoding.")
+    if key == "model.activation" and config.model.block == "llama":
+        raise HropeError("model.activation has no effect with block=llama, whose MLP is SwiGLU.")
     if not has_base and key.startswith("model.graft"):
         raise HropeError(f"{key} needs a model to graft onto. Add graft=<Hub id or folder>.")
 

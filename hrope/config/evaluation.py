@@ -66,7 +66,7 @@ class EvaluateSettings(Settings):
 
     @property
     def compared(self) -> tuple[str, ...]:
-        return _as_tuple(self.compare)
+        return tuple("model.block" if name == "block" else name for name in _as_tuple(self.compare))
 
     @property
     def main_checkpoint(self) -> Checkpoint:

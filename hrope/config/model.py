@@ -1,16 +1,18 @@
 """The settings of a model: its shape, its position encoding and the labels that it is fed."""
 
+import math
 from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
 
-from data_modules.settings import BUILT_IN_AXES, Indexing
+from data_modules.settings import BUILT_IN_AXES, DOCUMENT, Indexing
 from hrope.core.plugins import Plugin
 from hrope.core.settings import Fraction, Settings
 
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Length = Annotated[int, Field(ge=2, le=2**20)]  # of a window, in tokens
 RuleName = Literal["auto", "real", "continued", "random", "resampled", "periodic", "constant", "reading_order", "none"]
+_VALIDATED = Field(validate_default=True)  # for a setting that another setting may change
 BOUNDARY_RULES = ("random", "resampled", "periodic")  # the rules that put fake boundaries in place of the true ones
 # The models that only choose the labels of a user's encoding, and what they put before its name.
 _TITLE_PREFIXES = {
@@ -75,6 +77,13 @@ class GraftSettings(Settings):
         return self.source.rstrip("/").rpartition("/")[2]
 
 
+class ExtendedFrom(Settings):
+    """What the model of `init_from` was trained on, before `model.extension` lengthened its context."""
+
+    context: Length
+    spans: dict[str, float]  # for each axis that is scaled, how far its coordinate grew in a window
+
+
 class ModelSettings(Settings):
     """The settings under `model`."""
 
@@ -83,17 +92,24 @@ class ModelSettings(Settings):
     scheme: Literal["rotary", "learned", "sinusoidal", "alibi", "none"] = "rotary"  # a classic encoding
     encoding: Plugin | None = None  # a subclass of hrope.Encoding, with its arguments, in place of the scheme
     indexing: Indexing = "nested"  # nested: sentences count from their paragraph, and tokens from their sentence
-    axes: dict[str, AxisSettings] = {  # the coordinates that the model is fed, by name
+    mask_documents: bool = False  # whether a token of a training window sees only its own document
+    axes: Annotated[dict[str, AxisSettings], _VALIDATED] = {  # the coordinates that the model is fed, by name
         "paragraph": AxisSettings(share=0.25),
         "sentence": AxisSettings(share=0.25),
         "token": AxisSettings(share=0.5, base=10_000),
     }
+    block: Literal["gpt", "llama"] = "gpt"  # gpt has LayerNorm and a plain MLP; llama has RMSNorm and SwiGLU
     layers: Annotated[PositiveInt, Field(le=1024)] = 8  # transformer blocks
     heads: PositiveInt = 8  # attention heads in each block
+    kv_heads: PositiveInt | None = None  # heads of keys and values, each for a group of queries; None: one for each
+    qk_norm: bool = False  # whether each head's queries and keys pass an RMSNorm before the encoding
     width: Annotated[PositiveInt, Field(le=2**15)] = 512  # of the residual stream
     context: Length = 1024  # the tokens in a training window
+    extension: Literal["yarn", "ntk", "interpolated"] | None = None  # how `init_from` is scaled to a longer context
+    extended_from: ExtendedFrom | None = None  # filled in from the run of `init_from`
     dropout: BelowOne = 0.1  # on the embeddings and on what each block adds, not on attention
-    activation: Literal["gelu", "relu2"] = "gelu"  # in each block's MLP; relu2 is the square of ReLU
+    # In each block's MLP. relu2 is the square of ReLU. The llama block always has swiglu.
+    activation: Annotated[Literal["gelu", "relu2", "swiglu"], _VALIDATED] = "gelu"
     zero_init: bool = False  # whether the projections into the residual stream start at zero
     graft: GraftSettings | None = None  # a pretrained model, in place of the shape above and of the axes' shares
 
@@ -108,12 +124,24 @@ class ModelSettings(Settings):
             if (axis.rule == "auto" and name != "sentence") or (axis.rule == "continued" and name != "token"):
                 raise ValueError(f"rule={axis.rule} is not for this axis. Give model.axes.{name}.rule=real")
         absent = AxisSettings(share=0, rule="none")
+        if info.data.get("mask_documents") and axes.get(DOCUMENT, absent).rule == "none":
+            axes = axes | {DOCUMENT: AxisSettings(share=0)}
         return {name: axes.get(name, absent) for name in (*BUILT_IN_AXES, *sorted(axes))}
+
+    @field_validator("activation")
+    @classmethod
+    def _suits_the_block(cls, activation: str, info: ValidationInfo) -> str:
+        return "swiglu" if info.data.get("block") == "llama" else activation
 
     @model_validator(mode="after")
     def _graft_fits(self) -> "ModelSettings":
         if self.graft is None:
             return self
+        if self.block != "gpt" or self.kv_heads or self.qk_norm or self.mask_documents or self.extension:
+            raise ValueError(
+                "a graft keeps the blocks and the attention of its base model. Leave out block, model.kv_heads, "
+                "model.qk_norm, model.mask_documents and model.extension, or see hrope.attach"
+            )
         if self.activation != "gelu" or self.zero_init:
             raise ValueError("a graft keeps the blocks of its base model. Use recipe=standard")
         if self.encoding:
@@ -139,6 +167,8 @@ class ModelSettings(Settings):
                 f"model.width={self.width} does not divide into {self.heads} heads of even size. "
                 f"For this width, model.heads can be: {', '.join(map(str, choices)) or 'nothing (it is odd)'}"
             )
+        if self.heads % self.key_heads:
+            raise ValueError(f"model.kv_heads={self.kv_heads} must divide model.heads={self.heads} into equal groups")
         if self.encoding:
             if self.scheme != "rotary":
                 raise ValueError(f"model={self.name} has an encoding of its own. Use model=hierarchical")
@@ -165,6 +195,16 @@ class ModelSettings(Settings):
     @property
     def head_dim(self) -> int:
         return self.width // self.heads
+
+    @property
+    def key_heads(self) -> int:
+        """The number of heads of keys, and of values."""
+        return self.kv_heads or self.heads
+
+    @property
+    def mlp_width(self) -> int:
+        """The width inside an MLP. SwiGLU has a third matrix, so it is narrower for about as many weights."""
+        return 32 * math.ceil(self.width / 12) if self.activation == "swiglu" else 4 * self.width
 
     @property
     def rotary_dim(self) -> int:

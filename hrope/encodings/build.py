@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from data_modules.settings import DOCUMENT
 from hrope.config import BOUNDARY_RULES, AxisSettings, ModelSettings
 from hrope.core.errors import HropeError, built_from_settings
 from hrope.core.seeds import derive_seed
 from hrope.encodings import Alibi, Coords, Encoding, Learned, Nope, Shape, Sinusoidal
 from hrope.encodings.axial import Axial
-from hrope.encodings.rotary import scalable_blocks
+from hrope.encodings.rotary import extend, scalable_blocks
 
 Maker = Callable[[Shape], Encoding]
 _SCHEMES: dict[str, Maker] = {"learned": Learned, "sinusoidal": Sinusoidal, "alibi": Alibi, "none": Nope}
@@ -22,8 +23,12 @@ _SAMPLE_LENGTH = 16  # the tokens on which `find_traits` runs an encoding
 
 
 def shape_of(settings: ModelSettings, layer: int = 0) -> Shape:
-    """Return the shape of a layer's encoding. A graft's encoding has only the channels that the graft adds."""
-    return Shape(layer, settings.layers, settings.heads, settings.rotary_dim, settings.width, settings.context)
+    """Return the shape of a layer's encoding. A graft's encoding has only the channels that the graft adds.
+
+    Under `model.extension` the encoding stays that of the shorter context, whose positions are then scaled.
+    """
+    context = settings.extended_from.context if settings.extended_from else settings.context
+    return Shape(layer, settings.layers, settings.heads, settings.rotary_dim, settings.width, context)
 
 
 def encoding_maker(settings: ModelSettings, auto_bases: Mapping[str, float] | None = None) -> Maker:
@@ -46,6 +51,13 @@ def encoding_maker(settings: ModelSettings, auto_bases: Mapping[str, float] | No
         return encoding
 
     return checked
+
+
+def check_class(cls: object, taker: str) -> None:
+    """Refuse what a user has passed to the function `taker` in place of an encoding's class."""
+    if not (isinstance(cls, type) and issubclass(cls, Encoding)):
+        given = cls.__name__ if isinstance(cls, type) else f"an instance of {type(cls).__name__}"
+        raise HropeError(f"{taker} takes a subclass of hrope.Encoding, the class itself, but got {given}.")
 
 
 def check_instance(encoding: Encoding) -> None:
@@ -74,6 +86,8 @@ def build_encodings(settings: ModelSettings, auto_bases: Mapping[str, float] | N
             encodings.append(make(shape_of(settings, layer)))
         if encodings[0].shared:
             break
+    if (before := settings.extended_from) and settings.extension in ("ntk", "yarn"):
+        extend(encodings, settings.extension, settings.context / before.context, before.spans)
     return encodings
 
 
@@ -81,13 +95,13 @@ def with_declared_axes(settings: ModelSettings) -> ModelSettings:
     """Record in `model.axes` which coordinates `model.encoding` reads, so that a run knows without its code.
 
     The token coordinate becomes the reading order. A control replaces the paragraph labels, or those of the
-    encoding's first other axis if it reads no paragraphs.
+    encoding's first other axis if it reads no paragraphs. No control replaces the documents.
     """
     if settings.encoding is None:
         return settings
     declared = [axis for encoding in build_encodings(settings, None, 0) for axis in encoding.axes]
     rules: dict[str, Any] = dict.fromkeys(declared, "real") | {axis: own.rule for axis, own in settings.axes.items()}
-    structure = [axis for axis in declared if axis != "token"]
+    structure = [axis for axis in declared if axis not in ("token", DOCUMENT)]
     if "paragraph" not in declared and structure:
         if rules[structure[0]] in ("real", "auto"):
             rules[structure[0]] = rules["paragraph"]

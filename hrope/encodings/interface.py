@@ -2,13 +2,15 @@
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
 from hrope.core.errors import HropeError
+from hrope.encodings.auxiliary import ADDED_LOSS, hand_over
 
+Method = TypeVar("Method")
 Coords = dict[str, Tensor]  # for each axis that the encoding declares, its coordinates [batch, time]
 UNROTATED = "unrotated"  # what `channel_axes` calls a channel that no axis rotates
 INIT_STD = 0.02  # of the transformer's initial weights, and so of its token embeddings
@@ -69,8 +71,22 @@ class Rotation:
             )
 
 
+class _Descriptor(NamedTuple):
+    method: Any
+
+    def __get__(self, module: nn.Module | None, owner: type) -> Any:
+        if module is not None and self.method.__name__ in module._buffers:
+            raise AttributeError  # so torch looks among the buffers
+        return self.method.__get__(module, owner)
+
+
+def _unless_a_buffer(method: Method) -> Method:
+    """Let a method give way to a buffer of its name. Many attention modules call their causal mask `mask`."""
+    return cast(Method, _Descriptor(method))
+
+
 class Encoding(nn.Module):
-    """A position encoding. Override any of `embed`, `rotate` and `logits`; this class itself adds no position.
+    """A position encoding. Override any of `embed`, `rotate`, `logits` and `mask`; this class adds no position.
 
     The methods always get whole windows. `q` and `k` are [batch, heads, time, head_dim], `x` is the layer's
     normalised input [batch, time, width], and `coords` maps each of `axes` to [batch, time].
@@ -115,6 +131,27 @@ class Encoding(nn.Module):
     def bias(self, coords: Coords) -> Tensor | None:
         """Return [batch, heads, time, time] for `logits` to add. The batch and the heads may have size 1."""
         return None
+
+    @_unless_a_buffer
+    def mask(self, coords: Coords) -> Tensor | None:
+        """Return [batch or 1, time, time], true where a query may see a key. hrope adds the causal mask."""
+        return None
+
+    def log(self, name: str, value: Tensor | float) -> None:
+        """From any of the methods above, give metrics.csv the column `name`, with the mean of `value` in training."""
+        hand_over(name, torch.as_tensor(value).detach())
+
+    def add_loss(self, value: Tensor) -> None:
+        """From any of the methods above, add the mean of `value` to the loss that is trained on.
+
+        No reported loss includes it. It may read an example's later tokens, but not the batch's other examples.
+        """
+        hand_over(ADDED_LOSS, value)
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        if name == "mask":
+            self._buffers[name] = None  # or torch would refuse the name of a method
+        super().register_buffer(name, tensor, persistent)
 
     def frequencies(self) -> dict[str, Tensor]:
         """Return the rotary frequencies of each axis that has some. The `geometry` analysis needs them."""

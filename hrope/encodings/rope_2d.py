@@ -7,6 +7,14 @@ from hrope.encodings.interface import Coords, Encoding, Rotation, Shape
 from hrope.encodings.rotary import HierarchicalRotary
 
 
+def grid_rotary(shape: Shape, base: float) -> HierarchicalRotary:
+    """Return the rotary blocks of a row and of a column, which get half of a head each."""
+    check_setting("base", base, 1, 1e12)
+    if shape.head_dim % 4:
+        raise ValueError(f"model.width / model.heads should be a multiple of 4, but is {shape.head_dim}")
+    return HierarchicalRotary(shape.head_dim, planes=[shape.head_dim // 4] * 2, bases=[base] * 2)
+
+
 class Rope2d(Encoding):
     """Rotates half of the pairs of channels by the paragraph, and half by the token's index in that paragraph.
 
@@ -19,10 +27,7 @@ class Rope2d(Encoding):
 
     def __init__(self, shape: Shape, base: float = 100) -> None:
         super().__init__(shape)
-        check_setting("base", base, 1, 1e12)
-        if shape.head_dim % 4:
-            raise ValueError(f"model.width / model.heads should be a multiple of 4, but is {shape.head_dim}")
-        self.rotary = HierarchicalRotary(shape.head_dim, planes=[shape.head_dim // 4] * 2, bases=[base] * 2)
+        self.rotary = grid_rotary(shape, base)
 
     def rotation(self, coords: Coords) -> Rotation:
         paragraph = coords["paragraph"]

@@ -4,8 +4,8 @@ A pair of channels is called a plane.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Literal, Self
 
 import torch
@@ -67,7 +67,7 @@ class HierarchicalRotary(nn.Module):
         # These are not buffers, which `to_empty` and transformers' `from_pretrained` would leave uninitialised.
         self.fixed_frequencies = nn.functional.pad(torch.cat(ladders), (0, spare)).float()
         self.axis_of_plane = torch.tensor(axis_of_plane, device="cpu")
-        self.amplitudes: Tensor | float = 1.0  # what each plane is multiplied by; only `extended` changes it
+        self.amplitudes = torch.ones_like(self.fixed_frequencies)  # what each plane is multiplied by, under YaRN
         # A learnable frequency is the fixed one times exp(log_scale), so it starts there and stays positive.
         self.log_scales = nn.ParameterDict()
         for axis, count in enumerate(planes):
@@ -94,7 +94,8 @@ class HierarchicalRotary(nn.Module):
         angles = angles.unsqueeze(-3)  # for the heads
         cos = angles.cos().to(self.fixed_frequencies.dtype)
         sin = angles.sin().to(cos.dtype)
-        return Rotation(cos * self.amplitudes, sin * self.amplitudes)
+        amplitudes = self.amplitudes.to(device)
+        return Rotation(cos * amplitudes, sin * amplitudes)
 
     def forward(self, queries: Tensor, keys: Tensor, coords: Tensor) -> tuple[Tensor, Tensor]:
         """Rotate queries and keys [batch, heads, time, head_dim], whose numbers of heads may differ.
@@ -120,6 +121,7 @@ class HierarchicalRotary(nn.Module):
         target = convert(self.fixed_frequencies)
         if not target.is_meta:
             self.fixed_frequencies = self.fixed_frequencies.to(target)
+            self.amplitudes = self.amplitudes.to(target)
             self.axis_of_plane = self.axis_of_plane.to(target.device)
         return super()._apply(convert, recurse)
 
@@ -163,26 +165,24 @@ def scalable_blocks(encoding: Encoding) -> dict[HierarchicalRotary, dict[str, Te
     return {rotary: dict(zip(frequencies, rotating, strict=True))}
 
 
-@contextmanager
-def extended(
-    encodings: Iterable[Encoding], scaling: Scaling, factor: float, spans: Mapping[str, float]
-) -> Iterator[None]:
-    """Scale the frequencies of the axes in `spans`, inside a `with` block. `encodings` may repeat a shared one."""
+def extend(encodings: Iterable[Encoding], scaling: Scaling, factor: float, spans: Mapping[str, float]) -> ExitStack:
+    """Scale the frequencies of the axes in `spans`, until the result is exited. `encodings` may repeat a shared one."""
+    undo = ExitStack()
     scalable = {rotary: blocks for encoding in encodings for rotary, blocks in scalable_blocks(encoding).items()}
-    originals = {rotary: rotary.fixed_frequencies for rotary in scalable}
-    try:
-        for rotary, blocks in scalable.items():
-            frequencies = rotary.frequencies().detach()
-            rotary.fixed_frequencies = rotary.fixed_frequencies.clone()
-            rotary.amplitudes = torch.ones_like(frequencies)
-            for axis in blocks.keys() & spans:
-                planes = blocks[axis]
-                scaled = scaled_frequencies(frequencies[planes], scaling, factor, spans[axis])
-                rotary.fixed_frequencies[planes] *= scaled / frequencies[planes]
-                if scaling == "yarn":  # which also sharpens the attention
-                    rotary.amplitudes[planes] = 1 + 0.1 * math.log(factor)
-        yield
-    finally:
-        for rotary, original in originals.items():
-            rotary.fixed_frequencies = original
-            rotary.amplitudes = 1.0
+    for rotary, blocks in scalable.items():
+        frequencies = rotary.frequencies().detach()
+        for name in ("fixed_frequencies", "amplitudes"):
+            undo.callback(setattr, rotary, name, getattr(rotary, name))
+            setattr(rotary, name, getattr(rotary, name).clone())
+        for axis in blocks.keys() & spans:
+            planes = blocks[axis]
+            scaled = scaled_frequencies(frequencies[planes], scaling, factor, spans[axis])
+            rotary.fixed_frequencies[planes] *= scaled / frequencies[planes]
+            if scaling == "yarn":  # which also sharpens the attention
+                rotary.amplitudes[planes] *= 1 + 0.1 * math.log(factor)
+    return undo
+
+
+def interpolation_scale(trained: int, length: int) -> float:
+    """Return what coordinates are multiplied by, so that `length` tokens span what `trained` tokens did."""
+    return min(1.0, (trained - 1) / (length - 1))

@@ -335,6 +335,8 @@ def form_comparisons(
         expected.append(_TEXT)
     if "model.indexing" in keys:
         expected.append("model.packing")
+    if "model.block" in keys:
+        expected.append("model.activation")
 
     comparisons = []
     notices = []

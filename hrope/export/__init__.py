@@ -1,1 +1,1 @@
-"""A run as a folder that transformers loads."""
+"""The two ways into transformers: a run as a folder that it loads, and an encoding attached to one of its models."""

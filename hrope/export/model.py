@@ -20,7 +20,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import cached_file, can_return_tuple
 
-from data_modules.settings import Layout
+from data_modules.settings import DOCUMENT, Layout
 from data_modules.store.encoder import PUNKT_FILE, TOKENIZER_FILE, Encoder
 from data_modules.store.stream import TokenStream
 from data_modules.windows import IGNORED
@@ -232,17 +232,18 @@ class HropeForCausalLM(PreTrainedModel, GenerationMixin):
         return coords
 
     def _structure(self, tokens: np.ndarray) -> TokenStream:
-        """Find the documents, paragraphs and sentences in token ids, if the model reads any of them."""
+        """Find the documents in token ids, and their paragraphs and sentences if the model reads those."""
         segmenter = self.segmenter
+        end_of_text = self.config.hrope["end_of_text"]
         if not reads_structure(self.settings):
-            first = np.zeros(1, np.int64)
-            return TokenStream(tokens, first, first, first, dict.fromkeys(segmenter.axes, first), 0 * tokens)
+            starts = np.flatnonzero(np.append(True, tokens[:-1] == end_of_text))  # of the documents
+            return TokenStream(tokens, starts, starts, starts, dict.fromkeys(segmenter.axes, 0 * starts), 0 * tokens)
         if segmenter.separators == "drop":
             raise HropeError(
                 "This model was trained with corpus.separators=drop, so its token ids do not show where a paragraph "
                 f"ends. {_GIVE_COORDS}"
             )
-        text = GrowingText(self.text_encoder, segmenter.layout, segmenter.axes, self.config.hrope["end_of_text"])
+        text = GrowingText(self.text_encoder, segmenter.layout, segmenter.axes, end_of_text)
         for token in tokens.tolist():
             text.append(token)
         return text.stream
@@ -253,7 +254,8 @@ def reads_structure(settings: ModelSettings) -> bool:
     blind = ["none", "constant", "reading_order"]
     if settings.indexing == "global":
         blind += BOUNDARY_RULES
-    return any(axis.rule not in blind for name, axis in settings.axes.items() if settings.sees(name))
+    read = [axis for name, axis in settings.axes.items() if settings.sees(name) and name != DOCUMENT]
+    return any(axis.rule not in blind for axis in read)
 
 
 def _settings_with_code(settings: dict[str, Any], hashes: dict[str, str], copies: dict[str, str]) -> ModelSettings:

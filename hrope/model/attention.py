@@ -1,18 +1,20 @@
 """Causal attention under any position encoding.
 
-`prepare` asks the encoding for a batch's rotation and bias, and `attend` applies them in one layer. `plain_attention`
-is the reference: capturing, decoding, the audit and the explorer call it. Training calls `causal_attention`, which
-picks the fastest of the equivalent forms at the end of this file.
+`prepare` asks the encoding for a batch's rotation, bias and mask, and `attend` applies them in one layer.
+`plain_attention` is the reference: capturing, decoding, the audit and the explorer call it. Training calls
+`causal_attention`, which picks the fastest of the equivalent forms at the end of this file.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from hrope.encodings.auxiliary import Collector
 from hrope.encodings.interface import Coords, Encoding, Rotation, overrides
 from hrope.model.kernels import is_cpu_bfloat16, is_eager_cpu
 
@@ -41,6 +43,12 @@ def plain_attention(logits: Tensor, values: Tensor) -> Tensor:
     return attention_weights(logits).to(values.dtype) @ values
 
 
+def for_each_head(grouped: Tensor, heads: int) -> Tensor:
+    """With grouped queries, give each head a copy of its group's keys or values [batch, groups, time, head_dim]."""
+    groups = grouped.shape[1]
+    return grouped if groups == heads else grouped.repeat_interleave(heads // groups, dim=1)
+
+
 class Logits(NamedTuple):
     """One layer's attention logits. They are kept as queries and keys, which are far smaller than their product."""
 
@@ -50,6 +58,7 @@ class Logits(NamedTuple):
     formed: Tensor | None = None  # [batch, heads, queries, keys] from the encoding's own `logits`, in place of both
     unrotated: tuple[Tensor, Tensor] | None = None  # the queries and keys before the encoding saw them
     is_rotated: bool = True  # false in a layer whose encoding gives no rotation
+    hidden: Tensor | None = None  # [batch, 1, queries, keys], true where a mask other than the causal one hides a key
 
     def block(self, rows: slice = slice(None), keys: int | None = None) -> Tensor:
         """Return a new tensor with the logits of the queries in `rows` for the first `keys` keys, without a mask."""
@@ -65,6 +74,8 @@ class Logits(NamedTuple):
         if logits.shape[2] > 1:  # a single query, as in decoding, sees all these keys
             square = logits[..., cached + start :]  # no earlier key needs the mask
             square.masked_fill_(_later_keys(square), -math.inf)
+        if self.hidden is not None:
+            logits.masked_fill_(self.hidden[:, :, start:stop, : cached + stop], -math.inf)
         return logits
 
 
@@ -74,12 +85,14 @@ Observer = Callable[[Logits, Tensor], Tensor | None]
 
 
 class Positions(NamedTuple):
-    """The rotation and bias of one batch. Layers with the same encoding reuse them."""
+    """The rotation, bias and mask of one batch. Layers with the same encoding reuse them."""
 
     encoding: Encoding
     coords: Coords
     rotation: Rotation | None
-    bias: Tensor | None  # [batch, heads, queries, keys], with the causal mask unless an observer reads it
+    bias: Tensor | None  # [batch, heads, queries, keys], with all masks unless an observer reads it
+    hidden: Tensor | None  # [batch, 1, queries, keys], true where the encoding's mask or that of documents hides a key
+    lengths: list[int] | None  # of the batch's documents, row after row, if the encoding must run on each alone
 
 
 def allows_cache(encoding: Encoding) -> bool:
@@ -87,17 +100,34 @@ def allows_cache(encoding: Encoding) -> bool:
     return not (overrides(encoding, "rotate") or overrides(encoding, "logits"))
 
 
-def prepare(encoding: Encoding, coords: Coords, queries: int = 0, is_observed: bool = False) -> Positions:
-    """Compute the rotation and bias from a whole window's coordinates, for its last `queries` tokens, or 0 for all."""
+def prepare(
+    encoding: Encoding, coords: Coords, queries: int = 0, is_observed: bool = False, documents: Tensor | None = None
+) -> Positions:
+    """Compute what follows from a whole window's coordinates, for its last `queries` tokens, or 0 for all.
+
+    With `documents` [batch, time], a token sees only the tokens of its own document.
+    """
     rotation = None if overrides(encoding, "rotate") else encoding.rotation(coords)
     if rotation and queries:
         rotation = rotation.last(queries)
+
+    visible = encoding.mask(coords) if overrides(encoding, "mask") else None  # [batch, time, time]
+    lengths = None
+    if documents is not None:
+        is_same = documents[:, :, None] == documents[:, None, :]
+        visible = is_same if visible is None else is_same & visible
+        if not allows_cache(encoding) and not is_same.all():
+            lengths = [len(list(tokens)) for row in documents.tolist() for _, tokens in groupby(row)]
+    hidden = None if visible is None else ~visible[:, None, -queries:]
+
     bias = None if overrides(encoding, "logits") else encoding.bias(coords)
     if bias is not None:
         # Give the bias four dimensions, and a row for each query.
         bias = bias[(None,) * (4 - bias.ndim)].expand(-1, -1, bias.shape[-1], -1)
         bias = bias[:, :, -queries:] if is_observed else mask_later_keys(bias)
-    return Positions(encoding, coords, rotation, bias)
+    if hidden is not None and not is_observed:  # the fused kernel takes the masks as a bias
+        bias = torch.where(hidden | _later_keys(hidden), -math.inf, 0.0 if bias is None else bias)
+    return Positions(encoding, coords, rotation, bias, hidden, lengths)
 
 
 def attend(
@@ -107,26 +137,62 @@ def attend(
 
     `q`, `k`, `v` and the result are [batch, heads, time, head_dim].
     """
-    encoding, coords, rotation, bias = positions
+    encoding, _, rotation, bias, hidden, _ = positions
     scale = q.shape[-1] ** -0.5
 
     # Rotate the queries and keys. An encoding's own `rotate` may give them more channels.
     if overrides(encoding, "rotate"):
-        queries, keys = (part.to(v.dtype) for part in encoding.rotate(q, k, x, coords))
+        queries, keys = (part.to(v.dtype) for part in _own_method("rotate", q, k, x, positions))
     elif rotation:
         queries, keys = rotation(q), rotation(k)
     else:
         queries, keys = q, k
 
     # An encoding with its own `logits` forms them here: [batch, heads, time, time].
-    formed = encoding.logits(queries, keys, x, coords) if overrides(encoding, "logits") else None
+    formed = _own_method("logits", queries, keys, x, positions)[0] if overrides(encoding, "logits") else None
 
     # Mask the later keys, take the softmax, and average the values.
     if observer:
-        return observer(Logits(queries * scale, keys, bias, formed, (q, k), queries is not q), v)
+        return observer(Logits(queries * scale, keys, bias, formed, (q, k), queries is not q, hidden), v)
     if formed is not None:
+        if hidden is not None:
+            formed = formed.masked_fill(hidden, -math.inf)
         return plain_attention(mask_later_keys(formed).float(), v)
     return causal_attention(queries, keys, v, bias, scale)
+
+
+def _own_method(name: str, q: Tensor, k: Tensor, x: Tensor, positions: Positions) -> Sequence[Tensor]:
+    """Call the encoding's `rotate` or `logits`, and return its one or two results [batch, heads, time, ...].
+
+    A mask cannot keep documents apart inside these methods, which may carry a state along the window. So with masked
+    documents they run on each document alone.
+    """
+    method = getattr(positions.encoding, name)
+    lengths = positions.lengths
+    if lengths is None:
+        result = method(q, k, x, positions.coords)
+        return [result] if name == "logits" else result
+
+    def split(values: Tensor) -> list[Tensor]:
+        """Cut [batch, time, ...] into a batch of one for each document."""
+        return [part[None] for part in values.flatten(0, 1).split(lengths)]
+
+    batch, time, _ = x.shape
+    qs = split(q.transpose(1, 2))
+    ks = split(k.transpose(1, 2))
+    xs = split(x)
+    coords = {axis: split(values) for axis, values in positions.coords.items()}
+    results = []
+    start = 0  # of the document, in its row
+    for number, length in enumerate(lengths):
+        Collector.share = length / (batch * time)
+        own_coords = {axis: parts[number] for axis, parts in coords.items()}
+        result = method(qs[number].transpose(1, 2), ks[number].transpose(1, 2), xs[number], own_coords)
+        results.append([functional.pad(result, (start, time - start - length))] if name == "logits" else result)
+        start = (start + length) % time
+    Collector.share = 1.0
+    joined = [torch.cat(parts, dim=2)[0] for parts in zip(*results, strict=True)]  # each [heads, batch * time, ...]
+    return [values.unflatten(1, (batch, time)).transpose(0, 1) for values in joined]
 
 
 def causal_attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, scale: float) -> Tensor:

@@ -14,7 +14,7 @@ from hrope.config import ModelSettings
 from hrope.core.errors import HropeError
 from hrope.core.seeds import derive_seed
 from hrope.encodings.interface import UNROTATED, Encoding, Rotation
-from hrope.model.attention import Logits, Observer, causal_attention, mask_later_keys
+from hrope.model.attention import Logits, Observer, causal_attention, for_each_head, mask_later_keys
 from hrope.model.base_models import blank_language_model, import_transformers, load_language_model, pinned_options
 from hrope.model.transformer import Transformer
 
@@ -27,10 +27,8 @@ def _attention(
     The inputs are [batch, heads, time, head_dim], and the result is [batch, time, heads, head_dim].
     """
     scale = options.get("scaling") or queries.shape[-1] ** -0.5
-    sharing = queries.shape[1] // keys.shape[1]
-    if sharing > 1:  # with grouped queries, each head gets a copy of its group's keys and values
-        keys = keys.repeat_interleave(sharing, dim=1)
-        values = values.repeat_interleave(sharing, dim=1)
+    keys = for_each_head(keys, queries.shape[1])
+    values = for_each_head(values, queries.shape[1])
     if "new_planes" in options:
         new_queries, new_keys = options["new_planes"]
         queries = torch.cat((queries, new_queries), dim=-1)

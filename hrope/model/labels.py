@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from data_modules.settings import BUILT_IN_AXES
+from data_modules.settings import BUILT_IN_AXES, DOCUMENT
 from data_modules.store.stream import TokenStream
 from hrope.config import BOUNDARY_RULES, ModelSettings
 from hrope.core.errors import HropeError
@@ -81,19 +81,26 @@ class Labeller:
         self._densities = {axis: _density(counts) for axis, counts in lengths.items()}
         self._rules: dict[str, Callable[[LabelRequest], np.ndarray]] = {}
         for name, axis in settings.axes.items():
-            if axis.rule in ("real", *BOUNDARY_RULES) and name not in (*BUILT_IN_AXES, *lengths):
+            is_known = name in (*BUILT_IN_AXES, *lengths) or (name == DOCUMENT and axis.rule == "real")
+            if axis.rule in ("real", *BOUNDARY_RULES) and not is_known:
                 raise HropeError(
-                    f"The model has the axis '{name}', but the corpus has only {', '.join([*lengths, 'token'])}. "
-                    "WikiText and Markdown supply section; corpus=segmented can carry any labels."
+                    f"The model has the axis '{name}', but the corpus has only {', '.join(lengths)}, token and "
+                    "document. WikiText and Markdown supply section; corpus=segmented can carry any labels."
                 )
             if isinstance(axis.rule, Plugin):
                 self._rules[name] = axis.rule.load()
             elif axis.rule in BOUNDARY_RULES:
                 self._rules[name] = {"random": random, "periodic": periodic, "resampled": resampled}[axis.rule]
 
-    def density(self, axis: str) -> float:
-        """Return by how much the axis's coordinate grows with each token, on average over the training text."""
-        return 1.0 if self.settings.axes[axis].rule == "reading_order" else self._densities.get(axis, 1.0)
+    def spans(self, context: int) -> dict[str, float]:
+        """Return how far each coordinate grows in a window, on average. A nested index restarts, and is left out."""
+        spans = {}
+        for name, axis in self.settings.axes.items():
+            if axis.rule == "reading_order":
+                spans[name] = float(context)
+            elif self.settings.indexing == "global" or name not in ("sentence", "token"):
+                spans[name] = context * self._densities.get(name, 1.0)
+        return spans
 
     def with_rule(self, axis: str, rule: str) -> "Labeller":
         return Labeller(self.settings.with_rule(axis, rule), self.lengths, self.seed)

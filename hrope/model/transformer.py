@@ -7,6 +7,7 @@ attention.py.
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import cast
 
 import torch
@@ -14,14 +15,39 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from data_modules.settings import TOKEN_COLUMN
+from data_modules.settings import DOCUMENT, TOKEN_COLUMN
 from hrope.config import ModelSettings
 from hrope.core.seeds import derive_seed
 from hrope.encodings.build import build_encodings
 from hrope.encodings.interface import INIT_STD, Coords, Encoding, overrides
-from hrope.model.attention import Observer, Positions, allows_cache, attend, prepare
+from hrope.encodings.rotary import interpolation_scale
+from hrope.model.attention import Observer, Positions, allows_cache, attend, for_each_head, prepare
 from hrope.model.kernels import Linear
 from hrope.model.loss import chunked_cross_entropy
+
+_RMS_EPSILON = 1e-6  # as in transformers' Llama and Qwen
+
+
+def _norm(settings: ModelSettings) -> nn.Module:
+    if settings.block == "llama":
+        return nn.RMSNorm(settings.width, _RMS_EPSILON)
+    return nn.LayerNorm(settings.width, bias=False)
+
+
+def _squared_relu(inner: Tensor) -> Tensor:
+    return functional.relu(inner).square()
+
+
+def _swiglu(inner: Tensor) -> Tensor:
+    gate, up = inner.chunk(2, dim=-1)
+    return functional.silu(gate) * up
+
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": functional.gelu,
+    "relu2": _squared_relu,
+    "swiglu": _swiglu,
+}
 
 
 class Block(nn.Module):
@@ -30,14 +56,17 @@ class Block(nn.Module):
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__()
         width = settings.width
-        self.heads = settings.heads
-        self.is_gelu = settings.activation == "gelu"
-        self.attention_norm = nn.LayerNorm(width, bias=False)
-        self.qkv = Linear(width, 3 * width)
+        self.head_dim = settings.head_dim
+        self.head_counts = [settings.heads, settings.key_heads, settings.key_heads]  # of queries, keys and values
+        self.activation = _ACTIVATIONS[settings.activation]
+        self.attention_norm = _norm(settings)
+        self.qkv = Linear(width, sum(self.head_counts) * self.head_dim)
+        self.q_norm = nn.RMSNorm(self.head_dim, _RMS_EPSILON) if settings.qk_norm else None
+        self.k_norm = nn.RMSNorm(self.head_dim, _RMS_EPSILON) if settings.qk_norm else None
         self.attention_out = Linear(width, width)
-        self.mlp_norm = nn.LayerNorm(width, bias=False)
-        self.mlp_in = Linear(width, 4 * width)
-        self.mlp_out = Linear(4 * width, width)
+        self.mlp_norm = _norm(settings)
+        self.mlp_in = Linear(width, (2 if settings.activation == "swiglu" else 1) * settings.mlp_width)
+        self.mlp_out = Linear(settings.mlp_width, width)
         # The attention weights get no dropout: that would rule out the fused kernel, and they are what we measure.
         self.dropout = nn.Dropout(settings.dropout)
 
@@ -51,15 +80,18 @@ class Block(nn.Module):
 
     def project(self, normed: Tensor) -> list[Tensor]:
         """Return the queries, keys and values of the normalised input."""
-        qkv = self.qkv(normed).unflatten(-1, (3, self.heads, -1))  # [batch, time, 3, heads, head_dim]
-        return [part.transpose(1, 2) for part in qkv.unbind(2)]
+        qkv = self.qkv(normed).unflatten(-1, (-1, self.head_dim))  # [batch, time, all heads, head_dim]
+        q, k, v = qkv.split(self.head_counts, dim=2)
+        if self.q_norm and self.k_norm:  # in the precision of the residual stream
+            q = self.q_norm(q.to(normed.dtype)).to(v.dtype)
+            k = self.k_norm(k.to(normed.dtype)).to(v.dtype)
+        return [for_each_head(part.transpose(1, 2), q.shape[2]) for part in (q, k, v)]
 
     def update(self, x: Tensor, attended: Tensor) -> Tensor:
         """Add what the heads have read to the residual stream, and then the MLP's output."""
         attended = attended.transpose(1, 2).flatten(2)  # the heads side by side: [batch, time, width]
         x = x + self.dropout(self.attention_out(attended))
-        inner = self.mlp_in(self.mlp_norm(x))  # [batch, time, 4 * width]
-        inner = functional.gelu(inner) if self.is_gelu else functional.relu(inner).square()
+        inner = self.activation(self.mlp_in(self.mlp_norm(x)))  # [batch, time, mlp_width]
         return x + self.dropout(self.mlp_out(inner))
 
 
@@ -90,7 +122,7 @@ class Transformer(nn.Module):
         self.positions = positions
         self.dropout = nn.Dropout(settings.dropout)
         self.blocks = nn.ModuleList(Block(settings) for _ in range(settings.layers))
-        self.final_norm = nn.LayerNorm(settings.width, bias=False)
+        self.final_norm = _norm(settings)
 
         # Each matrix is drawn from a generator of its own, so that variants agree on every matrix that they share.
         for name, weight in self.named_parameters():
@@ -119,10 +151,12 @@ class Transformer(nn.Module):
         x = self.dropout(x)
         yield x
 
-        # Run the blocks. A shared encoding computes its rotation and bias once, for all of them.
+        # Run the blocks. A shared encoding computes its rotation, bias and mask once, for all of them.
+        documents = coords[..., list(self.settings.axes).index(DOCUMENT)] if self.settings.mask_documents else None
         for layer, block in enumerate(self.blocks):
             if layer == 0 or not self.encoding().shared:
-                positions = prepare(self.encoding(layer), self._named_coords(coords, layer), time, observer is not None)
+                named = self._named_coords(coords, layer)
+                positions = prepare(self.encoding(layer), named, time, observer is not None, documents)
             x = self._run(block, x, positions, observer)
             yield x
 
@@ -163,7 +197,10 @@ class Transformer(nn.Module):
     def compile_training(self, enabled: bool = True) -> None:
         """Compile what a training step runs. All blocks share one compiled graph, and the weights keep their names."""
         is_whole = self.allows_cache  # else the block runs an encoding's own code, which may break the graph
-        self._compiled_block = torch.compile(_call, fullgraph=is_whole, dynamic=False) if enabled else None
+        # That code may also run on each document alone, and each new length would be compiled anew.
+        is_eager = self.settings.mask_documents and not is_whole
+        compile_block = partial(torch.compile, fullgraph=is_whole, dynamic=False, disable=is_eager)
+        self._compiled_block = compile_block(_call) if enabled else None
 
     def _run(self, block: nn.Module, *inputs: object) -> Tensor:
         if not self.training:
@@ -182,9 +219,12 @@ class Transformer(nn.Module):
         """Pick the columns that a layer's encoding declares. Whole numbers become integers, which can index a table."""
         axes = list(self.settings.axes)
         columns = {axis: coords[..., axes.index(axis)] for axis in self.encoding(layer).axes}
-        if not coords.is_floating_point():
-            return columns
-        return {axis: column if column.frac().any() else column.long() for axis, column in columns.items()}
+        if coords.is_floating_point():
+            columns = {axis: column if column.frac().any() else column.long() for axis, column in columns.items()}
+        if (before := self.settings.extended_from) and self.settings.extension == "interpolated":
+            for axis in before.spans.keys() & columns:
+                columns[axis] = columns[axis] * interpolation_scale(before.context, self.settings.context)
+        return columns
 
     @property
     def allows_cache(self) -> bool:

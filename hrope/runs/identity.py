@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from data_modules.settings import OPERATIONAL
-from hrope.config import Description, TrainSettings
+from data_modules.settings import DOCUMENT, OPERATIONAL
+from hrope.config import AxisSettings, Description, TrainSettings
 from hrope.core.files import safe_name
 from hrope.core.plugins import plugins_in
 from hrope.core.seeds import digest
@@ -40,13 +40,15 @@ def identity(settings: TrainSettings, inputs: Inputs, without: Iterable[str] = (
 
 
 def name_parts(settings: TrainSettings) -> list[str]:
-    """Return the model, corpus and scale, then any base model, encoding, recipe other than the standard, and tag."""
+    """Return the model, corpus and scale, then any base model, encoding, other block or recipe, and tag."""
     model = settings.model
     parts = [model.title, settings.corpus.name, settings.scale_name]
     if model.graft:
         parts.append(model.graft.name)
     if model.encoding and model.encoding.name.replace("_", "").lower() not in model.title.replace("_", "").lower():
         parts.append(model.encoding.name)
+    if model.block != "gpt":
+        parts.append(model.block)
     if settings.recipe_name != "standard":
         parts.append(settings.recipe_name)
     return [part for part in (*parts, settings.tag) if part]
@@ -74,7 +76,7 @@ def name_variant(settings: TrainSettings, keys: Iterable[str]) -> str:
     values = flatten(settings.model_dump(mode="json", include=RESULT_SETTINGS - {"seed", "tag"} | {"corpus"}))
     values["trainer.precision"] = settings.trainer.get("precision")
     values["init_from"] = settings.init_from and Path(settings.init_from).name
-    keys = set(keys) - {"model.name", "model.controls", *(f"corpus.{key}" for key in OPERATIONAL)}
+    keys = set(keys) - {"model.name", "model.controls", "model.block", *(f"corpus.{key}" for key in OPERATIONAL)}
     words = [
         f"{re.sub(_OBVIOUS_PREFIX, '', key)}={in_short(value)}"
         for key, value in sorted(values.items())
@@ -92,6 +94,7 @@ def describe(manifest: Manifest) -> Description:
     shown |= {"precision": manifest.precision, "init_from": manifest.initial_weights}
 
     shown_model = shown["model"]
+    del shown_model["extended_from"]  # which follows from `init_from`
     if config.task:  # the context follows from the task's examples
         del shown_model["context"]
     if model.graft:
@@ -113,6 +116,8 @@ def describe(manifest: Manifest) -> Description:
             shown_axes[name] = {"rule": shown_axes[name]["rule"]}
         if not isinstance(axis.rule, str):
             shown_axes[name]["rule"]["source"] = sources[axis.rule.target]
+    if model.mask_documents and model.axes[DOCUMENT] == AxisSettings(share=0):  # that axis comes with the mask
+        del shown_axes[DOCUMENT]
 
     if config.optim.target in sources:
         shown["optim"]["source"] = sources[config.optim.target]

@@ -34,6 +34,13 @@ def base_weights(base: BaseShape) -> int:
     return _block_weights(base) + (1 if base.tie_word_embeddings else 2) * base.vocab_size * base.hidden_size
 
 
+def _own_block_weights(settings: ModelSettings) -> int:
+    """Count the weights in all blocks of a model of ours, without its norms."""
+    attention = 2 * (settings.heads + settings.key_heads) * settings.head_dim
+    mlp = (3 if settings.activation == "swiglu" else 2) * settings.mlp_width
+    return settings.layers * settings.width * (attention + mlp)
+
+
 def _new_planes(settings: ModelSettings) -> int:
     """Count the weights and biases that a graft adds."""
     return settings.layers * 2 * (settings.width + 1) * settings.heads * settings.rotary_dim
@@ -45,7 +52,10 @@ def parameter_count(settings: ModelSettings, vocab_size: int) -> int:
     own = sum(weight.numel() for encoding in encodings for weight in encoding.parameters() if weight.requires_grad)
     if settings.graft and (base := settings.graft.shape):
         return own + _new_planes(settings) + (base_weights(base) if settings.graft.train_base else 0)
-    return own + settings.width * (settings.layers * (12 * settings.width + 2) + vocab_size + 1)
+    norms = settings.width * (2 * settings.layers + 1)
+    if settings.qk_norm:
+        norms += 2 * settings.layers * settings.head_dim
+    return own + _own_block_weights(settings) + norms + settings.width * vocab_size
 
 
 def flops_per_token(settings: ModelSettings, vocab_size: int) -> int:
@@ -55,7 +65,7 @@ def flops_per_token(settings: ModelSettings, vocab_size: int) -> int:
         attention = settings.layers * settings.context * settings.heads * (base.channels + settings.rotary_dim)
         per_weight = 6 if settings.graft.train_base else 4  # a frozen weight needs no gradient
         return per_weight * (_block_weights(base) + base.vocab_size * width) + 6 * (attention + _new_planes(settings))
-    plain = 6 * width * (settings.layers * (12 * width + settings.context) + vocab_size)
+    plain = 6 * (_own_block_weights(settings) + width * (settings.layers * settings.context + vocab_size))
     return plain + 3 * _encoding_cost(settings)[1]
 
 
@@ -68,7 +78,11 @@ def training_bytes(settings: ModelSettings, vocab_size: int, micro_batch_size: i
     What the encoding keeps besides is measured.
     """
     total = 20 * parameter_count(settings, vocab_size)
-    per_layer = 34 * settings.width  # for one token
+    per_layer = 18 * settings.width + (8 if settings.activation == "swiglu" else 4) * settings.mlp_width  # a token's
+    rms_norms = 2 * settings.qk_norm + 2 * (settings.block == "llama")  # each keeps a float32 copy of its input
+    per_layer += 4 * rms_norms * settings.width
+    if settings.mask_documents:
+        per_layer += 2 * settings.context
     if settings.graft and (base := settings.graft.shape):
         per_layer = 18 * settings.width + (8 if _is_gated(base) else 4) * base.intermediate_size
         if not settings.graft.train_base:
@@ -83,7 +97,7 @@ def training_bytes(settings: ModelSettings, vocab_size: int, micro_batch_size: i
 def _encoding_cost(settings: ModelSettings) -> tuple[int, int]:
     """Measure what the encoding adds to plain attention, for each token: bytes kept, and FLOPs of the forward pass."""
     encodings = build_encodings(settings, None, 0)
-    if not any(overrides(encodings[0], method) for method in ("rotate", "logits", "bias")):
+    if not any(overrides(encodings[0], method) for method in ("rotate", "logits", "bias", "mask")):
         return 0, 0
     context = settings.context
     lengths = _PROBE_LENGTHS if context > _PROBE_LENGTHS[-1] else [context]
@@ -110,6 +124,8 @@ def _attention_cost(encodings: list[Encoding], settings: ModelSettings, time: in
             saved.keep(attention_weights(mask_later_keys(block)).bfloat16())
         elif logits.bias is not None:
             saved.keep(logits.bias)
+        elif logits.hidden is not None:
+            saved.keep(logits.hidden.float())
 
     steps = torch.arange(time)[None]
     with torch.enable_grad(), saved, counter:

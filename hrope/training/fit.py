@@ -99,15 +99,16 @@ def build_parts(job: Job, micro_batch_size: int, world_size: int) -> tuple[Langu
 def _widest_span(job: Job, axis: str) -> int:
     """Return how far an axis's true coordinate ranges in a training window, so that a control gets the same base."""
     shape = job.settings.model
+    context = shape_of(shape).context
     if shape.axes[axis].rule == "reading_order" or axis not in (*job.store.info.lengths, "token"):
-        return shape.context
+        return context
     if isinstance(job.store, TaskExamples):
         windows = [(example.stream, 0) for example in job.store.examples["train"][1]]
     else:
         text = job.store.split("train").stream
-        windows = [(text, start) for start in validation_starts(len(text), shape.context, _WINDOWS_FOR_SPAN)]
+        windows = [(text, start) for start in validation_starts(len(text), context, _WINDOWS_FOR_SPAN)]
     return max(
-        int(np.ptp(stream.coordinates(start, min(start + shape.context, len(stream)), shape.indexing)[axis]))
+        int(np.ptp(stream.coordinates(start, min(start + context, len(stream)), shape.indexing)[axis]))
         for stream, start in windows
     )
 
@@ -134,6 +135,7 @@ class Training:
         self.final_weights = None
         if state:
             module.totals = state["totals"].clone()
+            module.logged = state.get("logged", {})
             saved = weights_in(state)
             if saved.sample:  # training must not go on under code that computes something else
                 saved.load_into(module.model, job.files.resume_file)

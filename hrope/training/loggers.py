@@ -23,7 +23,7 @@ from hrope.runs.tracking import Tracker
 MetricsRow = dict[str, float]  # one line of metrics.csv
 
 _SECONDS_BETWEEN_LINES = 30
-_COLUMNS = (
+COLUMNS = (
     "step",
     "tokens",
     "train_loss",
@@ -58,7 +58,7 @@ class MetricsFile(Logger):
     def __init__(self, path: Path | None, rows: list[MetricsRow]) -> None:
         self.path = path
         self.rows = rows  # in the order of their steps
-        self._columns = dict.fromkeys(_COLUMNS)
+        self._columns = dict.fromkeys(COLUMNS)
         self._written = 0  # the number of rows in the file; 0 if the file must be written anew
 
     def log_hyperparams(self, *_: Any, **__: Any) -> None:

@@ -15,10 +15,12 @@ from hrope.core.devices import widest_float
 from hrope.core.errors import HropeError, log, one_line
 from hrope.core.plugins import not_allowed
 from hrope.core.seeds import derive_seed
+from hrope.encodings.auxiliary import ADDED_LOSS, collecting
 from hrope.model.graft import build_model
 from hrope.model.transformer import Transformer
 from hrope.training.cost import training_bytes
 from hrope.training.hardware import fits_in_memory
+from hrope.training.loggers import COLUMNS
 from hrope.training.optimizer import Schedule, build_optimizer
 
 
@@ -72,6 +74,7 @@ class LanguageModel(pl.LightningModule):
         self.recompute = recompute
         # Since the last row of metrics: the summed loss, the summed gradient norm, and the steps in each sum.
         self.totals = torch.zeros(4)
+        self.logged: dict[str, Tensor] = {}  # likewise, the sum and the count of each value that the encoding logs
         shape = {
             "settings": model.settings.model_dump(mode="json"),
             "vocab_size": model.vocab_size,
@@ -92,25 +95,35 @@ class LanguageModel(pl.LightningModule):
 
     def on_train_start(self) -> None:
         self.totals = self.totals.to(self.device)
+        self.logged = {name: sums.to(self.device, copy=True) for name, sums in self.logged.items()}
         self._is_first_batch = True
 
     def training_step(self, batch: Batch, batch_index: int) -> Tensor:
         accumulation = self.trainer.accumulate_grad_batches
         loss_of = self._first_loss if self._is_first_batch else self._loss
-        loss = loss_of(batch, batch_index % accumulation)
+        loss, values = loss_of(batch, batch_index % accumulation)
         self.totals[0] += loss.detach() / accumulation
         self._log("train_loss", loss)
-        return loss
+        for name, value in values.items():
+            if name in COLUMNS or name == "epoch" or name.startswith("val_"):
+                raise HropeError(f"The encoding logs '{name}', a name that hrope uses itself. Choose another.")
+            sums = self.logged.setdefault(name, self.totals.new_zeros(2))
+            sums[0] += value.detach()
+            sums[1] += 1
+            self._log(name, value)
+        return loss + values[ADDED_LOSS] if ADDED_LOSS in values else loss
 
-    def _loss(self, batch: Batch, micro_step: int) -> Tensor:
-        """Return the mean loss of a micro-batch."""
+    def _loss(self, batch: Batch, micro_step: int) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return the mean loss of a micro-batch, and the encoding's added loss and logged values."""
         if self.model.settings.dropout or self.model.settings.encoding:  # an encoding may draw random numbers too
             rank = self.global_rank or self.plan.rank
             torch.manual_seed(derive_seed(self.plan.seed, "dropout", self.global_step, micro_step, rank))
         count = batch.mean_answers if isinstance(batch, TaskBatch) else batch.targets.numel()
-        return self.model.loss(batch.tokens, batch.coords, batch.targets) / count
+        with collecting() as collector:
+            loss = self.model.loss(batch.tokens, batch.coords, batch.targets)
+        return loss / count, collector.values()
 
-    def _first_loss(self, batch: Batch, micro_step: int) -> Tensor:
+    def _first_loss(self, batch: Batch, micro_step: int) -> tuple[Tensor, dict[str, Tensor]]:
         """Take the first micro-batch's loss, and decide on activation checkpointing and torch.compile.
 
         Only a real step shows whether a machine can compile, since it may lack Triton or a C compiler.
@@ -128,12 +141,12 @@ class LanguageModel(pl.LightningModule):
         except Exception as error:  # the compiler's errors share no base class
             cause = f"{type(error).__name__}: {one_line(error)}"
         model.compile_training(False)
-        loss = self._loss(batch, micro_step)  # a fault that is not the compiler's is raised again here
+        result = self._loss(batch, micro_step)  # a fault that is not the compiler's is raised again here
         if self.compiled is True:
             raise HropeError(f"torch.compile failed ({cause}). Set compile=false to train without it.")
         self.compiled = False
         log.warning(f"torch.compile failed ({cause}). Training eagerly, which is slower.")
-        return loss
+        return result
 
     @property
     def scaler(self) -> torch.GradScaler | None:

@@ -12,12 +12,13 @@ from data_modules.build.tokenizer import load_named
 from data_modules.store import Store
 from data_modules.tasks.examples import TaskExamples, draw_examples
 from data_modules.windows import check_trainable
-from hrope.config import TrainSettings
+from hrope.config import ModelSettings, TrainSettings
+from hrope.config.model import ExtendedFrom
 from hrope.core.errors import HropeError, log
 from hrope.core.files import atomic_write, file_digest
 from hrope.core.plugins import relative_path
 from hrope.model.base_models import with_base
-from hrope.model.labels import with_sentence_rule
+from hrope.model.labels import Labeller, with_sentence_rule
 from hrope.runs.folder import Inputs, Manifest, RunFolder, initial_weights_file, weights_metadata
 from hrope.runs.identity import identity, run_folder
 
@@ -94,6 +95,8 @@ def plan_job(settings: TrainSettings) -> Job:
         settings = settings.model_copy(update={"model": with_declared_axes(settings.model)})
     settings, store = with_task(settings) if settings.task else _with_corpus(settings)
     settings = settings.model_copy(update={"model": with_sentence_rule(settings.model, store.info.lengths)})
+    if settings.model.extension:
+        settings = settings.model_copy(update={"model": _extended(settings, store)})
     code = {plugin.target: plugin.source_digest() for plugin in settings.outside_code}
     initial_weights = settings.init_from and file_digest(initial_weights_file(settings.init_from))[:16]
     inputs = Inputs(corpus_fingerprint=store.info.fingerprint, code=code, initial_weights=initial_weights)
@@ -129,6 +132,30 @@ def _with_corpus(settings: TrainSettings) -> tuple[TrainSettings, Store]:
     check_trainable(len(store.split("train").stream), settings.model.context)
     store.split("validation")  # raises if that split is empty
     return settings, store
+
+
+def _extended(settings: TrainSettings, store: Store) -> ModelSettings:
+    """Record the context of `init_from`, and the axes that `model.extension` scales. They are those of `length`."""
+    from hrope.encodings.build import find_traits
+
+    model = settings.model
+    asked = f"model.extension={model.extension}"
+    if settings.init_from is None:
+        raise HropeError(f"{asked} scales the positions of a trained model. Name its run with init_from=<folder>.")
+    earlier = RunFolder.holding(initial_weights_file(settings.init_from)).read_manifest().config.model
+    context = (earlier.extended_from or earlier).context
+    if model.context <= context:
+        raise HropeError(f"{asked} needs a model.context above {context}, on which init_from was first trained.")
+    spans = Labeller(model, store.info.lengths, settings.seed).spans(context)
+    traits = find_traits(model, None)
+    if model.extension == "interpolated":
+        axes = traits.continuous_axes
+    else:
+        axes = traits.rotary_axes if traits.is_scalable else ()
+    spans = {axis: span for axis, span in spans.items() if axis in axes}
+    if not spans or traits.indexes_a_table:
+        raise HropeError(f"The encoding of {model.title} has nothing that {asked} can scale. Leave that setting out.")
+    return model.model_copy(update={"extended_from": ExtendedFrom(context=context, spans=spans)})
 
 
 def _identity_by_precision(settings: TrainSettings, inputs: Inputs) -> str:

@@ -165,7 +165,23 @@ class Recorder(Checkpoint):
         }
         if steps_with_norm:
             row["grad_norm"] = norm / steps_with_norm
+        for name, (total, count) in self._logged_sums(trainer).items():
+            row[name] = float(total / count)
+        self.module.logged = {}
         return row
+
+    def _logged_sums(self, trainer: Trainer) -> dict[str, Tensor]:
+        """Return the module's `logged`, averaged over the ranks. A rank may lack a name that another has logged."""
+        own = {name: sums.cpu() for name, sums in self.module.logged.items()}
+        if trainer.world_size == 1 or not self.settings.model.encoding:
+            return own
+        ranks = [own] * trainer.world_size
+        distributed.all_gather_object(ranks, own)
+        means: dict[str, Tensor] = {}
+        for logged in ranks:
+            for name, sums in logged.items():
+                means[name] = means.get(name, 0) + sums / len(ranks)
+        return means
 
     def _validation_rows(self) -> list[MetricsRow]:
         return [row for row in self.metrics.rows if "val_loss" in row]
@@ -213,6 +229,7 @@ class Recorder(Checkpoint):
             "step": weights.step,
             "finished": trainer.should_stop,  # at the last step, or where a callback such as EarlyStopping ends the run
             "totals": totals,
+            "logged": self._logged_sums(trainer),
             "rows": self.metrics.rows,
             "sample": weights.sample,  # of the weights in `state_dict`
         }

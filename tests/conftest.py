@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 from filelock import FileLock
+from transformers import dynamic_module_utils
 
 import hrope
 from helpers import Commands, hide_apple_gpu, write_prose
@@ -33,6 +34,8 @@ def pytest_collection_finish():
 def private_folders(tmp_path_factory):
     for name in ("HROPE_CACHE", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR", "HF_DATASETS_CACHE"):
         os.environ[name] = str(tmp_path_factory.mktemp(name.lower()))
+    # transformers copies an export's code to this folder, and remembers the first one that it has used.
+    dynamic_module_utils.HF_MODULES_CACHE = str(tmp_path_factory.mktemp("modules"))
 
 
 @pytest.fixture(autouse=True)

@@ -21,7 +21,7 @@ from hrope.cli.compose import compose, plain, sweep_axes
         ("train lr=3", "Did you mean 'optim.lr'?"),
         ("train model.axes.paragraph.tpo=2", "Did you mean 'model.axes.paragraph.top'?"),
         ("train +model.axes.token.tpo=2", "Did you mean 'model.axes.token.top'?"),
-        ("train model=hierachical", "Did you mean 'hierarchical'? Choices: alibi, bipe, cope"),
+        ("train model=hierachical", "Did you mean 'hierarchical'? Choices: alibi, auto_2d, bipe"),
         ("train modle=rope", "Did you mean 'model'?"),
         ("train -m model=rope,rnadom_axial", "Did you mean 'random_axial'?"),
         ("train -m +sweep=papr", "Did you mean 'paper'?"),

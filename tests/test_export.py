@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from test_causality import encoder_of, random_texts, table
-from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments, dynamic_module_utils
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
 import hrope
 from data_modules.build.tokenizer import train_bpe
@@ -54,11 +54,10 @@ def from_the_end(request):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def offline(tmp_path_factory):
+def offline():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
         patch.setattr("datasets.config.HF_HUB_OFFLINE", True)
-        patch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path_factory.mktemp("modules")))
         yield
 
 

@@ -50,6 +50,7 @@ def test_true_coordinates_by_hand():
         "sentence": [1, 1, 0, 0, 0, 1, 1],
         "token": [1, 2, 0, 1, 0, 0, 1],
         "section": [0, 0, 1, 1, 2, 2, 2],
+        "document": [0, 0, 0, 0, 1, 1, 1],
     }
     assert counted == nested | {"sentence": [1, 1, 2, 2, 0, 1, 1], "token": [3, 4, 5, 6, 0, 1, 2]}
     assert STREAM.coordinates(8, 10, "nested")["paragraph"].tolist() == [0, 0]

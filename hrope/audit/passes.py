@@ -233,7 +233,7 @@ class Setup:
                 if strict:  # `rotate` and `logits` call these two, but a fault should bear the right name
                     call("rotation")
                     call("bias")
-                visible = call("mask") if overrides(encoding, "mask") else None
+                visible = call("mask") if callable(encoding.mask) else None
                 if self.method != "mask":
                     q, k = (part.to(q.dtype) for part in call("rotate"))
                 if self.method == "logits":

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, TypeVar, cast
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from hrope.core.errors import HropeError
 from hrope.encodings.auxiliary import ADDED_LOSS, hand_over
 
-Method = TypeVar("Method")
 Coords = dict[str, Tensor]  # for each axis that the encoding declares, its coordinates [batch, time]
 UNROTATED = "unrotated"  # what `channel_axes` calls a channel that no axis rotates
 INIT_STD = 0.02  # of the transformer's initial weights, and so of its token embeddings
@@ -71,20 +70,6 @@ class Rotation:
             )
 
 
-class _Descriptor(NamedTuple):
-    method: Any
-
-    def __get__(self, module: nn.Module | None, owner: type) -> Any:
-        if module is not None and self.method.__name__ in module._buffers:
-            raise AttributeError  # so torch looks among the buffers
-        return self.method.__get__(module, owner)
-
-
-def _unless_a_buffer(method: Method) -> Method:
-    """Let a method give way to a buffer of its name. Many attention modules call their causal mask `mask`."""
-    return cast(Method, _Descriptor(method))
-
-
 class Encoding(nn.Module):
     """A position encoding. Override any of `embed`, `rotate`, `logits` and `mask`; this class adds no position.
 
@@ -132,7 +117,6 @@ class Encoding(nn.Module):
         """Return [batch, heads, time, time] for `logits` to add. The batch and the heads may have size 1."""
         return None
 
-    @_unless_a_buffer
     def mask(self, coords: Coords) -> Tensor | None:
         """Return [batch or 1, time, time], true where a query may see a key. hrope adds the causal mask."""
         return None
@@ -149,8 +133,10 @@ class Encoding(nn.Module):
         hand_over(ADDED_LOSS, value)
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        """Many attention modules keep their causal mask in a buffer named `mask`, which then replaces the method."""
         if name == "mask":
-            self._buffers[name] = None  # or torch would refuse the name of a method
+            self._buffers[name] = tensor
+            setattr(type(self), name, property(lambda encoding: encoding._buffers[name]))
         super().register_buffer(name, tensor, persistent)
 
     def frequencies(self) -> dict[str, Tensor]:

@@ -111,7 +111,7 @@ def prepare(
     if rotation and queries:
         rotation = rotation.last(queries)
 
-    visible = encoding.mask(coords) if overrides(encoding, "mask") else None  # [batch, time, time]
+    visible = encoding.mask(coords) if callable(encoding.mask) else None  # [batch, time, time]
     lengths = None
     if documents is not None:
         is_same = documents[:, :, None] == documents[:, None, :]

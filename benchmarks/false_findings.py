@@ -25,6 +25,7 @@ class Row(NamedTuple):
     is_task: bool
     n_seeds: int
     status: str = "ok"
+    p_beyond: float = 1.0
 
 
 def _seed_effects(shape: tuple[int, int], solved: float | None, rng: np.random.Generator) -> np.ndarray:

@@ -14,6 +14,7 @@ checkpoint: auto  # last, or best if any run has overfitted. Or a step; all, or 
 compare: null  # a setting in which the runs differ, such as model.indexing
 baseline: null  # its value that the others are set against; null: its default, or else the lowest
 tune: null  # a setting such as optim.lr, or a list: each model is taken at the value with its lowest validation loss
+margin: {loss: 0.02, accuracy: 0.05}  # a difference within these is "equivalent"; the loss is in nats a token
 labels: null  # your names for models, corpora and values, as in 'labels={hierarchical:Ours,nested:Nested}'
 max_windows: null  # of each document; null: as the runs' scale says; or all
 max_documents: null

@@ -9,7 +9,7 @@ defaults:
 
 corpora: null  # a folder or list of files, folders or prepared stores: with -m, a job for each
 encoding: null  # a subclass of hrope.Encoding, such as my_ideas.MyBias; model= then picks the labels that it gets
-task: null  # copy, address, table, flip_flop, count, or a function such as my_ideas.reverse, in place of a corpus
+task: null  # copy, address, table, flip_flop, count, recall, or a function such as my_ideas.reverse, in place of a corpus
 graft: null  # the Hub id or folder of a pretrained model, which gets the axes as new planes
 block: gpt  # the paper's; or llama, with RMSNorm and SwiGLU
 model:

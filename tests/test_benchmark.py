@@ -55,7 +55,7 @@ RATES = 1e-6, 0.02
 PLANTED = (
     *("encoding=ideas.ReadsFirst", "task=ideas.first_of_paragraph", "corpus=null", "steps=30", *SMALL),
     *(f"optim.lr={RATES[0]},{RATES[1]}", "validate_every=30", "validation_windows=32"),
-    "evaluation.max_documents=100",
+    *("evaluation.max_documents=100", "seed=0,1,2,3,4"),
 )
 
 
@@ -81,8 +81,8 @@ def planted(tmp_path_factory):
 
 def test_a_planted_winner_is_found_and_its_control_is_not(planted):
     folder, first, second = planted
-    assert first.index("no fault found") < first.index("21 runs") < first.index("Search")
-    assert 0 < int(re.search(r"(\d+) are left", " ".join(second.split()))[1]) < 21
+    assert first.index("no fault found") < first.index("14 runs") < first.index("Search")
+    assert 0 < int(re.search(r"(\d+) are left", " ".join(second.split()))[1]) < 14
 
     table = read(folder)
     assert tuple(table.columns) == COLUMNS
@@ -90,7 +90,7 @@ def test_a_planted_winner_is_found_and_its_control_is_not(planted):
     assert set(gaps["quantity"]) == {"mean_accuracy_gap"} and set(gaps["n_seeds"]) == {5}
     assert gaps["verdict"]["ReadsFirst", "rope"] == gaps["verdict"]["ReadsFirst", "random_ReadsFirst"] == "yes"
     assert gaps["verdict"]["random_ReadsFirst", "rope"] != "yes" and len(gaps) == 3
-    assert re.search(r"\n  ReadsFirst +0\.02\* .*\n    less rope +\+0\.\d+ \[.*\] .* better\n", second)
+    assert re.search(r"\n  ReadsFirst +0\.02\* +\d of 5 .*\n    less rope +\+0\.\d+ \[.*\] .* better\n", second)
     for name in ("figures/benchmark.png", "figures/benchmark.pdf", "tables/benchmark.tex"):
         assert (folder / "reports/benchmark" / name).stat().st_size
     page = (folder / "reports/benchmark/report.html").read_text()
@@ -104,6 +104,11 @@ def test_a_planted_winner_is_found_and_its_control_is_not(planted):
     assert {runs[name]["seed"] for name in each["run"]} == {0, 1, 2, 3, 4}
     means = table.query("quantity == 'mean_accuracy' and run == ''").set_index("model")["value"]
     assert means.to_dict() == pytest.approx(each.groupby("model")["value"].mean().to_dict())
+    solved = table.query("quantity == 'seeds_solved'").set_index("model")["value"]
+    assert (
+        solved.to_dict() == (each.query("x == 1").set_index("model")["value"] >= 0.95).groupby("model").sum().to_dict()
+    )
+    assert solved["ReadsFirst"] > solved["rope"]
     assert means["ReadsFirst"] > 0.9 > 0.5 > means["rope"]
     counted = {config["model"]["name"] for config in runs.values()}, table.query("quantity == 'parameters'")["value"]
     assert counted[0] == {"rope", "hierarchical", "random_axial"}
@@ -148,16 +153,19 @@ def without_pictures():
     Figure.savefig = lambda *_, **__: None
 
 
-def test_on_text_the_losses_are_corrected_as_one_family(cli, tmp_path, prose):
+def test_each_arms_losses_are_one_family_and_a_control_waits_for_a_win(cli, tmp_path, prose):
     text = "task=null", "corpus=text", f"corpus.path={prose}", "scale=tiny", "model.context=32", "steps=3", *SMALL
     few = "optim.lr=0.001,0.01", "seed=0,1", "evaluation.max_documents=12", "validation_windows=4"
-    output = cli("benchmark", "model=nope,learned", *text, *few, before=without_pictures).succeeded()
+    output = cli("benchmark", "model=rope_2d,learned", *text, *few, before=without_pictures).succeeded()
     table = read(tmp_path)
     tested = table.dropna(subset="p_value").sort_values("p_value")
-    pairs = {("nope", "loss_gap"), ("nope", "loss_beyond_gap"), ("learned", "loss_gap")}
-    assert set(zip(tested["model"], tested["quantity"], strict=True)) == pairs and "3 with RoPE" in output
-    by_hand = np.maximum.accumulate(tested["p_value"] * [3, 2, 1]).clip(upper=1)
-    assert tested["p_holm"].tolist() == pytest.approx(by_hand.tolist())
+    pairs = {("rope_2d", "loss_gap"), ("rope_2d", "loss_beyond_gap"), ("learned", "loss_gap")}
+    assert set(zip(tested["model"], tested["quantity"], strict=True)) == pairs
+    for _, own in tested.groupby("model"):
+        by_hand = np.maximum.accumulate(own["p_value"] * np.arange(len(own), 0, -1)).clip(upper=1)
+        assert own["p_holm"].tolist() == pytest.approx(by_hand.tolist())
+    assert "yes" not in set(tested.query("model == 'rope_2d'")["verdict"])
+    assert not list(tmp_path.glob("benchmark_runs/random_*"))
     assert re.search(r"learned +\S+ +not applicable", output) and "no positions that far" in output
     losses = table.query("analysis == quantity == 'loss' and run != ''").groupby("model")["value"].agg(list)
     gap = tested.query("model == 'learned'").iloc[0]
@@ -167,15 +175,18 @@ def test_on_text_the_losses_are_corrected_as_one_family(cli, tmp_path, prose):
 
 @pytest.mark.parametrize(("quantity", "higher", "lower"), [("mean_accuracy", "yes", "no"), ("loss", "no", "yes")])
 def test_better_means_a_higher_accuracy_but_a_lower_loss(quantity, higher, lower):
-    def judged(question, value, p):
+    def judged(question, value, p, p_beyond=1):
+        margin = {"margin": 2, "p_beyond": p_beyond}
         gap = {"quantity": f"{quantity}_gap", "value": value, "ci_low": -2, "ci_high": 2, "p": p, "status": "ok"}
         arms = {"model": "a", "control": "b", "sides": frozenset(), "flags": (), "stands_alone": True}
-        rows = as_frame([gap | arms | {"x_title": "", "is_task": False, "needs_seeds": False}])
+        rows = as_frame([gap | arms | {"x_title": "", "is_task": False, "needs_seeds": False} | margin])
         return judge(rows, [replace(question, pairs=(("a", "b"),))])["verdict"].item()
 
     for question in scores.QUESTIONS:
         verdicts = [judged(question, *case) for case in ((1, 0.01), (-1, 0.01), (1, 0.051))]
         assert verdicts == [higher, lower, "not significant"]
+        assert judged(question, 1, 0.01, p_beyond=0.04) == "equivalent"
+        assert judged(replace(question, least_tests=6), 1, 0.01, p_beyond=0.01) == "not significant"
 
 
 def test_a_leak_stops_it_before_any_training(cli, tmp_path):

@@ -23,15 +23,13 @@ def test_every_local_link_leads_to_a_file_and_a_heading():
                 assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], page.name
 
 
-def test_the_leaderboards_parts_are_corrected_together(tmp_path):
+def test_a_part_of_the_leaderboard_replaces_its_own_arms(tmp_path):
     script, file = runpy.run_path(str(ROOT / "docs/study/publish.py")), tmp_path / "leaderboard.csv"
-    part = pd.read_csv(ROOT / "docs/study/convolution.csv").query("model in ('rope', 'fox')")
-    part = part.assign(p_value=part["p_value"].mask(part["question"].notna(), 0.03), n_seeds=5)
-    verdicts = []
-    for corpus in ("first", "first", "second"):  # a part that is added again replaces itself
-        script["_add_part"](part.assign(corpus=corpus), file)
-        verdicts.append(pd.read_csv(file).dropna(subset="p_value")[["p_holm", "verdict"]].to_numpy().tolist())
-    assert verdicts == [[[0.03, "yes"]], [[0.03, "yes"]], [[0.06, "not significant"]] * 2]
+    whole = pd.read_csv(ROOT / "docs/study/convolution.csv")
+    other = min(set(whole["model"]) - {"rope", "fox"})
+    for arm, shift in (("fox", 0.1), (other, 0), ("fox", 0)):
+        part = whole[whole["model"].isin(["rope", arm])]
+        script["_add_part"](part.assign(value=part["value"] + shift), file)
     table = script["_leaderboard"](script["Scores"](pd.read_csv(file).fillna({"run": "", "verdict": ""})))
-    assert table.splitlines()[0] == "| Encoding | `first` | `second` | Parameters | Speed |"
-    assert table.splitlines()[3].startswith("| `fox` | 0.83 | 0.83 | +130 |")
+    assert [line.split("`")[1] for line in table.splitlines()[2:]] == ["rope", other, "fox"]
+    assert table.splitlines()[4].startswith("| `fox` | 0.83 | +130 |")

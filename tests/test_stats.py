@@ -5,6 +5,7 @@ import pytest
 from scipy import stats
 
 from benchmarks import calibration
+from benchmarks.equivalence import called_equivalent
 from benchmarks.false_findings import false_findings
 from hrope.stats import corpora
 from hrope.stats.intervals import (
@@ -61,6 +62,19 @@ def test_verdicts_hold_their_level_where_satterthwaites_rule_does_not(seeds, sol
     assert decided == ({3: [], 5: [1, 7]}[seeds] if solved else [1, 7, 30])
     assert all(ours is None or ours < 0.07 for ours, _ in rates.values())
     assert seeds == 5 or rates[7][1] > 0.12
+
+
+def test_the_p_of_equivalence_is_that_of_two_one_sided_t_tests():
+    values = [0.012, -0.004, 0.009, 0.001, 0.015]
+    sides = stats.ttest_1samp(values, 0.02, alternative="less"), stats.ttest_1samp(values, -0.02, alternative="greater")
+    assert across_seeds(values).p_beyond(0.02) == pytest.approx(max(side.pvalue for side in sides))
+    assert across_seeds(values).p_beyond(0.005) == across_seeds(values).p_beyond(0) == 1
+
+
+@pytest.mark.parametrize("failing", [None, 0.5])
+def test_equivalence_is_found_within_the_margin_and_rarely_at_it(failing):
+    assert called_equivalent(0, 0.005, failing, size=2, families=20) == 1
+    assert called_equivalent(0.05, 0.005, failing, size=2, families=200) < 0.07
 
 
 @pytest.mark.parametrize("seeds", [5, 7, 12, 15, 30])

@@ -46,7 +46,19 @@ def solve_flip_flop(text):
 
 
 def solve_count(text):
-    return "".join(str(part.count("x")) for part in text.split("|")[1:])
+    answers = ""
+    for ask in re.finditer("[xy]", text):
+        name = "ab"["xy".index(ask[0])]
+        answers += str(text[: ask.start()].rpartition(name.upper())[2].count(name))
+    return answers
+
+
+def solve_recall(text):
+    body, questions = text.split("?")
+    return "".join(body.rpartition(key)[2][0] for key in questions[::2])
+
+
+PARAGRAPH_MARKS = {"flip_flop": "[wri]", "address": "[|?]", "count": "[AB]", "recall": r"[a-p](?=.*\?)|\?"}
 
 
 @pytest.mark.parametrize("task", TASKS)
@@ -57,7 +69,7 @@ def test_a_solver_that_reads_only_the_tokens_gives_every_answer(task):
             text = "".join(map(chr, example.tokens))
             hidden = "".join("_" if at in example.answers else letter for at, letter in enumerate(text))
             assert globals()[f"solve_{task}"](hidden) == "".join(text[at] for at in example.answers)
-            marks = "[wri]" if task == "flip_flop" else r"[|?]" if task == "address" else r"\|"
+            marks = PARAGRAPH_MARKS.get(task, r"\|")
             assert [mark.start() for mark in re.finditer(marks, text)] == example.starts.tolist()
         lengths.append(np.mean(list(map(len, of_size))))
     assert 1.3 * lengths[0] < lengths[1] < lengths[2] / 1.3

@@ -72,6 +72,8 @@ def check_verdicts(table):
                 assert row.status != "ok" and "they differ in" in row.note
             elif row.verdict == "too little data":
                 assert "seed=0,1,2" in row.note if row.n_seeds == 1 else np.isnan(row.ci_low) and "set " in row.note
+            elif row.verdict == "equivalent":
+                assert "loss" in row.quantity and abs(row.value) < 0.02 and "within 0.02 either way" in row.note
             else:
                 holm = max((len(tested) - rank) * p for rank, p in enumerate(tested) if p <= row.p_value)
                 excludes = row.ci_low > 0 or row.ci_high < 0
@@ -186,7 +188,7 @@ def test_a_difference_is_tested_once_and_only_where_its_question_applies(trained
 
 def test_questions_that_share_a_difference_are_corrected_as_one_family():
     rows = pd.DataFrame({"quantity": list("aabb"), "sides": ["x", "y", "x", "z"], "value": [1, 2, -1, 3.0]})
-    rows = rows.assign(p=[0.02, 0.3, 0.02, 0.001], status="ok", stands_alone=True, flags=[()] * 4)
+    rows = rows.assign(p=[0.02, 0.3, 0.02, 0.001], status="ok", stands_alone=True, flags=[()] * 4, margin=0, p_beyond=1)
     rows = rows.assign(
         **dict.fromkeys(("run", "x_title", "corpus", "model", "control", "note", "question", "verdict"), "")
     )
@@ -194,6 +196,18 @@ def test_questions_that_share_a_difference_are_corrected_as_one_family():
     found = judge(rows.assign(is_task=False, needs_seeds=False), [Question(name, name, "above") for name in "ab"])
     assert found["p_holm"].tolist() == pytest.approx([0.04, 0.3, np.nan, 0.003], nan_ok=True)
     assert found["verdict"].tolist() == ["yes", "not significant", "no", "yes"]
+
+
+def test_a_loss_within_the_margin_is_equivalent(trained):
+    runs = [trained(f"model={name}", f"seed={seed}") for name in ("hierarchical", "random_axial") for seed in range(3)]
+
+    def gap(**margin):
+        return analyze(runs, "loss", margin=margin).query("quantity == 'loss_gap'").iloc[0]
+
+    default = gap()
+    reach = max(-default.ci_low, default.ci_high)
+    assert default.verdict == gap(loss=reach).verdict == "equivalent" and reach < 0.02
+    assert "equivalent" not in (gap(loss=abs(default.value)).verdict, gap(loss=0).verdict)
 
 
 def test_if_any_run_has_overfitted_all_are_measured_at_their_best(trained, tmp_path, messages):

@@ -5,7 +5,6 @@ The built-in tasks use ASCII codes as their token ids, so that an example can be
 
 from collections.abc import Callable, Sequence
 
-import numpy as np
 from numpy.random import Generator
 
 from hrope.core.errors import HropeError, unknown_choice
@@ -44,15 +43,28 @@ def copy(rng: Generator, size: int) -> Drawn:
 
 
 def count(rng: Generator, size: int) -> Drawn:
-    """Count the marked tokens since the last reset, after Golovneva et al. 2024: `|x..xx.?3|.x?1|..?0`.
+    """Keep two counters (after Golovneva et al. 2024): `Aa.Bba.x2b.y2Aax1`.
 
-    Each of three paragraphs mixes 0 to 5 `x` with up to 8 dots for each unit of size, and ends with the count of `x`.
+    `A` sets the first counter to zero, `a` adds one to it, and `x` asks for its value. The second has `B`, `b` and `y`.
+    Both are set at the start, and a paragraph begins wherever one is set. The dots between grow with the size.
     """
-    paragraphs = []
-    for marked, ignored in rng.integers([6, 8 * size + 1], size=(3, 2)):
-        mixed = rng.permutation([ord("x")] * marked + [ord(".")] * ignored).tolist()
-        paragraphs.append([ord("|"), *mixed, ord("?"), ord(str(marked))])
-    return paragraphs, (np.cumsum(list(map(len, paragraphs))) - 1).tolist()
+    values = [0, 0]
+    paragraphs = [[ord("A")], [ord("B")]]
+    answers = []
+    actions = [*rng.choice(["set", "add", "ask"], 15, p=[0.15, 0.6, 0.25]), "ask"]
+    counters = rng.integers(2, size=len(actions))
+    for action, counter, dots in zip(actions, counters, rng.integers(3 * size - 1, size=len(actions)), strict=True):
+        if action == "set" or (action == "add" and values[counter] == 9):
+            values[counter] = 0
+            paragraphs.append([ord("AB"[counter])])
+        elif action == "add":
+            values[counter] += 1
+            paragraphs[-1].append(ord("ab"[counter]))
+        else:
+            paragraphs[-1] += [ord("xy"[counter]), ord(str(values[counter]))]
+            answers.append(sum(map(len, paragraphs)) - 1)
+        paragraphs[-1] += [ord(".")] * dots
+    return paragraphs, answers
 
 
 def flip_flop(rng: Generator, size: int) -> Drawn:
@@ -76,6 +88,25 @@ def flip_flop(rng: Generator, size: int) -> Drawn:
     return paragraphs, answers
 
 
+def recall(rng: Generator, size: int) -> Drawn:
+    """Give each key's last value (after Arora et al. 2023): `f3.c1f7..k2.?c1f7k2`.
+
+    Four keys get a digit, and two of them get another later. Each assignment is a paragraph, and the dots after it
+    make it three tokens long on average, for each unit of size. A last paragraph asks for all four keys.
+    """
+    keys = (ord("a") + rng.permutation(16)[:4]).tolist()
+    assigned = rng.permutation(keys + keys[:2]).tolist()
+    digits = (ord("0") + rng.integers(10, size=len(assigned))).tolist()
+    dots = rng.integers(6 * size - 3, size=len(assigned))
+    paragraphs = [[key, digit, *[ord(".")] * count] for key, digit, count in zip(assigned, digits, dots, strict=True)]
+    last_digit = dict(zip(assigned, digits, strict=True))
+    questions = [ord("?")]
+    for key in rng.permutation(keys).tolist():
+        questions += [key, last_digit[key]]
+    start = sum(map(len, paragraphs))
+    return [*paragraphs, questions], range(start + 2, start + len(questions), 2)
+
+
 def table(rng: Generator, size: int) -> Drawn:
     """Repeat the row two above, in a ragged table: `|cab|ddacb|bca|ddacb`.
 
@@ -86,7 +117,7 @@ def table(rng: Generator, size: int) -> Drawn:
     return [*rows, rows[-2]], range(start + 1, start + len(rows[-2]))
 
 
-TASKS: dict[str, TaskFunction] = {task.__name__: task for task in (address, copy, count, flip_flop, table)}
+TASKS: dict[str, TaskFunction] = {task.__name__: task for task in (address, copy, count, flip_flop, recall, table)}
 
 
 def load_task(name: str) -> TaskFunction:

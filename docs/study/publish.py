@@ -13,13 +13,11 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from hrope.analyses.corpus_stats import scatter
-from hrope.benchmark.scores import AGAINST_CONTROL, QUESTIONS, SCORES, Scores
+from hrope.benchmark.scores import AGAINST_CONTROL, SCORES, Scores
 from hrope.benchmark.scores import draw as benchmark_figure
 from hrope.evaluation.plots import RC, Palette, draw_curves, panels
 from hrope.evaluation.tables import estimate
-from hrope.evaluation.verdicts import CORRECTED, PValues, Test, verdict
 from hrope.report.sections import PUBLISHED
-from hrope.stats.intervals import holm, seeds_for_a_task
 
 HERE = Path(__file__).parent
 PAGES = [HERE.parent / f"{name}.md" for name in ("leaderboard", "results", "pretrained")]
@@ -31,7 +29,6 @@ CORPORA = ("python_stdlib", "wikitext2", "openwebtext")  # in the order of the p
 REAL, RANDOM, PERIODIC, UNROTATED = "hierarchical", "random_axial", "periodic_axial", "sentence_axial"
 
 _TABLE = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.S)
-_PARTS_CORRECTION = r"(; )?" + re.escape(CORRECTED.sentence).replace(r"\{\}", r"\d+")
 _UNSIGNED = re.compile(r"loss_[a-z]+$|loss$")
 _DEPTHS = r"loss_gap|(depth|gap)_(within|true)"
 _WELLS = _DEPTHS + r"|loss|u_star|u_min|gap(_u_min)?"
@@ -44,8 +41,8 @@ _KEPT = {  # for each report, the quantities whose pooled rows are committed
     "graft": rf"loss(_gap)?|{_EDITS}",
 }
 _KEPT_OF_BENCHMARK = r"((mean_)?accuracy|loss|loss_beyond.*)(_gap)?|chance|(best_)?validation_loss|parameters|speed"
+_KEPT_OF_BENCHMARK += "|seeds_solved"
 _PICTURED = "python_stdlib"
-_PARTS = "copy", "address", "table", "flip_flop", "count", _PICTURED  # in the order of the leaderboard's columns
 _PLANTED = (0, 0, 24), (0.4, 0.7, 24), (0.4, 0, 12), (0.4, 0, 24), (0.4, 0, 48), (0.8, 0, 24)
 _AGREEMENT = {
     "default": "nothing",
@@ -80,9 +77,9 @@ def collect(reports: Path) -> None:
             pictured = table["quantity"].isin(["u_true", "u_within"]) & (table["corpus"] == _PICTURED)
             wanted = table["quantity"].str.fullmatch(quantities) | (pictured & (name == "atlas"))
             table[table["run"].isna() & wanted].to_csv(HERE / f"{name}.csv", index=False, float_format="%.5g")
-    for folder in (*(Path("leaderboard", part) for part in _PARTS), Path("convolution")):
-        if (source := reports / folder / "results.csv").exists():
-            _add_part(pd.read_csv(source), HERE / f"{folder.parts[0]}.csv")
+    for name in ("leaderboard", "convolution"):
+        for source in sorted((reports / name).rglob("results.csv")):
+            _add_part(pd.read_csv(source), HERE / f"{name}.csv")
     if not (reports / "smollm2").exists():
         return
     parts = []
@@ -94,25 +91,15 @@ def collect(reports: Path) -> None:
 
 
 def _add_part(part: pd.DataFrame, file: Path) -> None:
-    """Put one benchmark's rows in place of those of its task or corpus, and correct the verdicts for all the parts."""
+    """Put one benchmark's rows in place of those of its arms. Each arm's verdicts are corrected by themselves."""
     is_score = part["quantity"].isin(SCORES)
     wanted = part["quantity"].str.fullmatch(_KEPT_OF_BENCHMARK) & (part["run"].isna() | is_score)
     table = part[wanted & ~((part["analysis"] == "length") & part["x"].notna())]
     if file.exists():
         earlier = pd.read_csv(file)
-        table = pd.concat([earlier[~earlier["corpus"].isin(part["corpus"])], table], ignore_index=True)
-    costs = table[table["analysis"] == "cost"]["corpus"].tolist()
-    table = table[(table["analysis"] != "cost") | (table["corpus"] == (_PICTURED if _PICTURED in costs else costs[-1]))]
-    table = table.astype({"verdict": "string"})
-    table = table.assign(note=table["note"].astype("string").str.replace(_PARTS_CORRECTION, "", regex=True))
-    for question in QUESTIONS:
-        tested = table[(table["question"] == question.text) & table["p_value"].notna()]
-        corrected = holm(tested["p_value"].to_numpy())
-        for row, p_holm in zip(tested.assign(flags=[()] * len(tested)).itertuples(), corrected, strict=True):
-            has_seeds = row.analysis != "task" or row.n_seeds >= seeds_for_a_task(len(tested))
-            test = Test(question, row, len(tested), PValues(row.p_value, p_holm) if has_seeds else None)
-            table.loc[row.Index, ["p_holm", "verdict"]] = p_holm, verdict(question, row, test)[0]
-    table.convert_dtypes().to_csv(file, index=False, float_format="%.8g")
+        table = pd.concat([earlier[~earlier["model"].isin(part["model"])], table], ignore_index=True)
+    rope_first = table.sort_values("model", key=lambda models: models != "rope", kind="stable")
+    rope_first.convert_dtypes().to_csv(file, index=False, float_format="%.8g")
 
 
 class Results:

@@ -12,6 +12,7 @@ from torch import Tensor
 from data_modules.tasks.examples import SIZES, as_arrays
 from hrope.analyses.common import control_flags
 from hrope.analyses.length import attempt, without_faulty
+from hrope.config.evaluation import Margins
 from hrope.evaluation.analysis import Analysis, Findings
 from hrope.evaluation.groups import Group
 from hrope.evaluation.measurement import Arrays, Measurement, Sample
@@ -22,8 +23,9 @@ from hrope.evaluation.tables import Cell, Table, tabulate
 from hrope.evaluation.verdicts import Question
 from hrope.model.subject import Subject
 from hrope.runs.run import TaskRun
-from hrope.stats.intervals import Term, as_share
+from hrope.stats.intervals import Estimate, Term, as_share
 
+SOLVED = 0.95  # the accuracy at the training size with which a run has solved its task
 _TOKENS_AT_ONCE = 4096
 _SCORES = ("accuracy", "exact_match")
 # Each table's name and title, whether it shows single runs, and its quantities.
@@ -107,6 +109,10 @@ class TaskAccuracy(Analysis):
         for size, quantity in product(SIZES, (*_SCORES, "accuracy_minus_chance", "chance")):
             yield from self._rows(study, quantity, size)
         yield from self._rows(study, "mean_accuracy", None)
+        for group in study.groups:
+            counts = [study.data(run, TaskAnswers())["counts"][0].sum(axis=1) for run in group.subjects]
+            solved = sum(right >= SOLVED * answers > 0 for right, _, answers in counts)
+            yield ResultRow(group, "seeds_solved", Estimate(solved, n_seeds=len(counts)))
 
     def _rows(self, study: Study, quantity: str, size: int | None) -> Iterator[ResultRow]:
         """Give a quantity and its gaps at one size, or with None its mean over all sizes."""
@@ -122,6 +128,9 @@ class TaskAccuracy(Analysis):
         for row in without_faulty(study, rows, lambda run: study.data(run, TaskAnswers())["faults"][chosen].max()):
             is_difference = len(row.groups) > 1 or "_minus_" in quantity
             yield replace(row, x=size, estimate=as_share(row.estimate, is_difference))
+
+    def margin_of(self, quantity: str, margins: Margins) -> float:
+        return margins.accuracy
 
     def contrast(self, study: Study, variant: ResultRow, baseline: ResultRow, arms: list[Group]) -> ResultRow:
         row = super().contrast(study, variant, baseline, arms)

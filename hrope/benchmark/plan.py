@@ -133,8 +133,9 @@ def cost(entries: list[Entry], at_once: Callable[[list[TrainSettings]], int]) ->
         together = at_once(left)
         minutes = math.ceil(apart(_seconds_left, entries) / together / 60)
         to_do = f"{len(left)} are left to train, {together} at a time: about {minutes} minute(s)"
+    has_control = any(entry.arm.control for entry in entries)
     return [
-        f"Arms: {arms}.",
+        f"Arms: {arms}." + (" Wherever one beats RoPE, its random-label control follows." if has_control else ""),
         f"Each is trained on {corpora}: at the learning rates {rates} with the seed {SEARCH_SEED}, then at the best "
         f"of those with the seeds {seeds}.",
         f"Of these {runs} runs in {first.settings.run_root}, {to_do}.",

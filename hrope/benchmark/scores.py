@@ -4,8 +4,9 @@ The engine measures and judges, and the report writes the files.
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from hrope.analyses import choose_analyses
+from hrope.analyses.task import SOLVED
 from hrope.benchmark.plan import Arm, Entry, apart, speeds
 from hrope.config import EvaluateSettings
 from hrope.core.errors import HropeError
@@ -27,6 +29,7 @@ from hrope.evaluation.study import Study
 from hrope.evaluation.tables import Table, TableLine, estimate, p_value, sentence
 from hrope.evaluation.tuning import tune
 from hrope.evaluation.verdicts import CORRECTED, Question
+from hrope.runs.differences import partition
 from hrope.runs.folder import read_manifest
 from hrope.runs.run import find_runs
 from hrope.training.cost import parameter_count
@@ -40,6 +43,7 @@ _WORDS = {"yes": "better", "no": "worse"}  # for these verdicts; the others stay
 _MARKS: dict[str, dict[str, Any]] = {  # by the verdict against RoPE
     "yes": {"label": "better than RoPE", "color": "#0072B2", "marker": "^"},
     "no": {"label": "worse than RoPE", "color": "#D55E00", "marker": "v"},
+    "equivalent": {"label": "equivalent to RoPE", "color": "#009E73", "marker": "D"},
     "not significant": {"label": "no significant difference", "color": "#777777", "marker": "o"},
 }
 _PLAIN_MARK: dict[str, Any] = {"color": "#000000", "marker": "s"}
@@ -49,31 +53,47 @@ _SPEED = "Training speed over RoPE's"
 
 @dataclass(frozen=True)
 class ArmQuestion(Question):
-    """A question about some pairs of arms. It is one family for Holm's correction, over all its pairs and scores."""
+    """A question about some pairs of arms. Each arm's scores are one family for Holm's correction."""
 
     pairs: tuple[tuple[str, str], ...] = ()
 
     def shown(self, rows: Iterable[TableLine]) -> list[TableLine]:
         return super().shown(row for row in rows if (row.model, row.control) in self.pairs)
 
+    def families(self, rows: Iterable[TableLine]) -> list[list[TableLine]]:
+        """So an arm's verdicts do not change when another arm joins the trial."""
+        return partition(self.answers(rows), lambda row: row.model)
 
-QUESTIONS = {  # each with the words for its family below the table
-    ArmQuestion(text, f"({'|'.join(SCORES)})_gap", "below", opposite="mean_accuracy_gap"): family
-    for text, family in (
-        ("Is the encoding better than RoPE?", "with RoPE"),
-        ("Is the encoding better than its random-label control?", "with a control"),
-        ("Is the random-label control better than RoPE?", "of a control with RoPE"),
+
+QUESTIONS = [
+    ArmQuestion(text, f"({'|'.join(SCORES)})_gap", "below", opposite="mean_accuracy_gap")
+    for text in (
+        "Is the encoding better than RoPE?",
+        "Is the encoding better than its random-label control?",
+        "Is the random-label control better than RoPE?",
     )
-}
+]
 AGAINST_ROPE, AGAINST_CONTROL, CONTROL_AGAINST_ROPE = QUESTIONS
 
 
-def score(entries: list[Entry], settings: EvaluateSettings) -> Results:
-    """Measure and judge the runs of a benchmark."""
-    on_last = [entry for entry in entries if entry.corpus == entries[-1].corpus]
-    costs = as_frame(_cost_records(on_last))
-    analyses = choose_analyses(settings.analysis)
-    return evaluate_study(_study(entries, settings), analyses, Benchmark(arms=[entry.arm for entry in on_last]), costs)
+def needed_controls(entries: list[Entry], settings: EvaluateSettings) -> list[Entry]:
+    """The entries of controls whose encoding is better than RoPE on their task or corpus. A control explains a win."""
+    on_trial = [entry for entry in entries if not entry.arm.is_control]
+    if len(on_trial) == len(entries):
+        return []
+    control_of = {entry.arm.name: entry.arm.control for entry in on_trial}
+    rows = score(on_trial, settings).rows
+    wins = rows[(rows["question"] == AGAINST_ROPE.text) & (rows["verdict"] == "yes")]
+    needed = {(control_of[row.model], row.corpus) for row in wins.itertuples()}
+    return [entry for entry in entries if entry.arm.is_control and (entry.arm.name, entry.corpus) in needed]
+
+
+def score(entries: list[Entry], settings: EvaluateSettings, timed: Sequence[Entry] = ()) -> Results:
+    """Measure and judge the runs of some entries. The `timed` entries give each arm's parameters and speed."""
+    costs = as_frame(_cost_records(list(timed))) if timed else None
+    arms = {entry.arm.name: entry.arm for entry in entries}
+    summary = Benchmark(arms=list(arms.values()))
+    return evaluate_study(_study(entries, settings), choose_analyses(settings.analysis), summary, costs)
 
 
 def _study(entries: list[Entry], settings: EvaluateSettings) -> Study:
@@ -131,26 +151,33 @@ class Benchmark(Analysis):
 
     def asks(self, rows: pd.DataFrame) -> list[Question]:
         rope = self.arms[0].name
+        # The wins choose where a control is trained, so its p is corrected for all the scores that could have won.
+        judged = rows[(rows["run"] == "") & rows["quantity"].str.fullmatch(AGAINST_ROPE.quantities)]
+        scores = len(judged.drop_duplicates(["corpus", "quantity"]))
+        with_control = tuple((arm.name, arm.control) for arm in self.arms)
+        of_control = tuple((arm.name, rope) for arm in self.arms if arm.is_control)
         return [
             replace(AGAINST_ROPE, pairs=tuple((arm.name, rope) for arm in self.arms if not arm.is_control)),
-            replace(AGAINST_CONTROL, pairs=tuple((arm.name, arm.control) for arm in self.arms)),
-            replace(CONTROL_AGAINST_ROPE, pairs=tuple((arm.name, rope) for arm in self.arms if arm.is_control)),
+            replace(AGAINST_CONTROL, pairs=with_control, least_tests=scores),
+            replace(CONTROL_AGAINST_ROPE, pairs=of_control, least_tests=scores),
         ]
 
     def tables(self, findings: Findings) -> list[Table]:
         scores = Scores(findings.rows)
-        tests = {family: scores.where(question=asked.text)["p_value"].count() for asked, family in QUESTIONS.items()}
-        families = ", ".join(f"{count} {family}" for family, count in tests.items() if count)
         search_caveats = (caveat for search in findings.study.searches for caveat in search.caveats(of_edges=False))
         notes = [
             "Accuracy is the mean over 1, 2 and 4 times the training size. Losses are in nats a token.",
             "Intervals cover held-out examples or documents, and the fresh seeds. They are not corrected, but p and "
-            f"the verdicts are, for the number of comparisons of their kind: {families}.",
+            "the verdicts are, for the number of each encoding's scores.",
+            findings.study.settings.margin.in_words(),
+            f"A seed has solved a task if its accuracy at the training size is at least {SOLVED:g}.",
             "* This is the lowest or highest learning rate that was tried, so a better one may lie beyond it.",
             *scores.caveats(),
             *map(sentence, dict.fromkeys(search_caveats)),
         ]
-        header = ["", "learning rate", "estimate [95% interval]", "p", "verdict"]
+        if any(arm.control for arm in self.arms):
+            notes.append("A control is trained only where its encoding is better than RoPE.")
+        header = ["", "learning rate", "solved", "estimate [95% interval]", "p", "verdict"]
         return [Table(self.name, "Each encoding against RoPE", header, list(scores.lines()), notes)]
 
     def figures(self, findings: Findings) -> list[ReportFigure]:
@@ -182,6 +209,9 @@ class Scores:
     def one(self, **values: object) -> TableLine | None:
         return next(self.where(**values).itertuples(), None)
 
+    def was_trained(self, arm: str, corpus: str) -> bool:
+        return bool(self.one(analysis="tune", model=arm, corpus=corpus))
+
     def gaps(self, arm: str, corpus: str, quantity: str) -> list[TableLine]:
         """The arm's score less RoPE's, then less its control's."""
         rows = self.where(model=arm, corpus=corpus, quantity=f"{quantity}_gap").itertuples()
@@ -199,18 +229,20 @@ class Scores:
         """The headings and lines of the table."""
         for (corpus, quantity), title in self.titles.items():
             yield title
-            for arm in self.arms:
+            for arm in filter(partial(self.was_trained, corpus=corpus), self.arms):
                 row = self.one(model=arm, corpus=corpus, quantity=quantity)
-                yield [arm, self.learning_rate(arm, corpus), estimate(row, False) if row else "diverged", "", ""]
+                solved = self.one(model=arm, corpus=corpus, quantity="seeds_solved")
+                seeds = f"{solved.value:g} of {solved.n_seeds}" if solved else ""
+                yield [arm, self.learning_rate(arm, corpus), seeds, estimate(row, False) if row else "diverged", "", ""]
                 for gap in self.gaps(arm, corpus, quantity):
                     against = f"  less {self.rope if gap.control == self.rope else 'its control'}"
-                    yield [against, "", estimate(gap), p_value(gap.p_holm), _WORDS.get(gap.verdict, gap.verdict)]
+                    yield [against, "", "", estimate(gap), p_value(gap.p_holm), _WORDS.get(gap.verdict, gap.verdict)]
         yield f"Parameters on {self.cost_corpus}"
         for row in self.where(quantity="parameters").itertuples():
-            yield [row.model, "", f"{row.value:,.0f}", "", ""]
+            yield [row.model, "", "", f"{row.value:,.0f}", "", ""]
         yield f"{_SPEED}, timed in turns"
         for row in self.where(quantity="speed").itertuples():
-            yield [row.model, "", estimate(row, False), "", ""]
+            yield [row.model, "", "", estimate(row, False), "", ""]
 
     def caveats(self) -> list[str]:
         """Each caveat of a score, with where it holds. The table marks the edge of the grid and the correction."""
@@ -254,6 +286,8 @@ def _draw_arm(ax: Axes, scores: Scores, y: int, arm: str, corpus: str, quantity:
     row = scores.one(model=arm, corpus=corpus, quantity=quantity)
     gap = scores.one(model=arm, corpus=corpus, quantity=f"{quantity}_gap", control=scores.rope)
     why_missing = "RoPE diverged" if row else "diverged"
+    if not scores.was_trained(arm, corpus):
+        why_missing = "not needed"
     if row and "loss" in quantity:
         row = row._replace(value=0, ci_low=0, ci_high=0) if arm == scores.rope else gap
     if row is None or math.isnan(row.value):

@@ -19,11 +19,11 @@ if TYPE_CHECKING:
     from hrope.evaluation.groups import DisplayNames
 
 DEFAULTS = (
-    "task=copy,address,table,flip_flop,count",
+    "task=copy,address,table,flip_flop,count,recall",
     "corpus=python_stdlib",
     "scale=benchmark",
     "optim.lr=0.001,0.003,0.01",
-    "seed=0,1,2,3,4",
+    "seed=0,1,2,3,4,5,6,7",
     "run_root=benchmark_runs",
     "out=reports/benchmark",
     # Models this small are trained fastest with a job on each core, and float32 is the same on every CPU.
@@ -32,7 +32,7 @@ DEFAULTS = (
     "logger=none",
     "probe_documents=0",
 )
-USAGE = f"""Put position encodings on trial against RoPE: on five tasks, on text, and beyond the training length.
+USAGE = f"""Put position encodings on trial against RoPE: on six tasks, on text, and beyond the training length.
 
   hrope-benchmark encoding=my_ideas.ParagraphBias                   your class, its random-label control and RoPE
   hrope-benchmark model=cope,fox                                    built-in encodings, alone or beside encoding=
@@ -78,14 +78,15 @@ def main(argv: list[str]) -> int:
     for entry in entries:
         if entry.corpus == entries[-1].corpus and entry.settings.model.outside_encoding and not entry.arm.is_control:
             print(audit_of(entry.settings.model, entry.arm.name), end="\n\n")
-    print(*map(wrapped, plan.cost(entries, launcher.at_once)), sep="\n", flush=True)
+    on_trial = [entry for entry in entries if not entry.arm.is_control]
+    print(*map(wrapped, plan.cost(on_trial, launcher.at_once)), sep="\n", flush=True)
     trained = entries[0].settings
     if trained.dry_run:
         return 0
 
     out = Path(settings.out).expanduser()
     check_writable(out)
-    plan.train(entries, launcher.run)
+    plan.train(on_trial, launcher.run)
     # The entries already bear the labels, and the results go to the logger of the runs.
     as_trained = {
         "labels": None,
@@ -93,7 +94,13 @@ def main(argv: list[str]) -> int:
         "cache_dir": trained.cache_dir,
         "logger": trained.logger,
     }
-    results = scores.score(entries, settings.model_copy(update=as_trained))
+    settings = settings.model_copy(update=as_trained)
+    if controls := scores.needed_controls(entries, settings):
+        print(*map(wrapped, plan.cost(controls, launcher.at_once)), sep="\n", flush=True)
+        plan.train(controls, launcher.run)
+    names = {entry.arm.name for entry in (*on_trial, *controls)}
+    timed = [entry for entry in entries if entry.corpus == entries[-1].corpus and entry.arm.name in names]
+    results = scores.score(on_trial + controls, settings, timed)
     report = write_report(results, out)
     benchmark, findings = results.findings[0]
     (table,) = benchmark.tables(findings)
@@ -122,7 +129,7 @@ class Request:
                 raise HropeError(f"hrope-benchmark has no setting {key}. See --help, or use hrope-train for that.")
             elif len(overrides) > 1:
                 raise HropeError(f"{key} holds for every arm, so give it one value, and run the command for each.")
-            elif key in ("out", "labels"):
+            elif key in ("out", "labels") or key.startswith("margin."):
                 self.of_the_report += overrides
             elif re.fullmatch(_OF_THE_CORPUS, key):
                 of_the_corpus += overrides

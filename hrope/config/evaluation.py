@@ -4,14 +4,24 @@ import re
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from data_modules.settings import CorpusSettings, Workers
 from hrope.config.model import Length
 from hrope.config.training import LoggerSettings, Seed
-from hrope.core.settings import Settings
+from hrope.core.settings import Fraction, Settings
 
 Checkpoint = Literal["last", "best"] | NonNegativeInt
+
+
+class Margins(Settings):
+    """A difference that lies within its margin gets the verdict "equivalent". With a margin of 0, none does."""
+
+    loss: NonNegativeFloat = 0.02  # nats a token
+    accuracy: Fraction = 0.05
+
+    def in_words(self) -> str:
+        return f"Equivalent means within {self.loss:g} nats or {self.accuracy:g} of accuracy, by a test of its own."
 
 
 class EvaluateSettings(Settings):
@@ -28,6 +38,7 @@ class EvaluateSettings(Settings):
     compare: str | tuple[str, ...] | None = None  # a setting, or several that vary together, whose effect is tested
     baseline: str | None = None  # the value that the others are set against; None: the default, or else the lowest
     tune: str | tuple[str, ...] | None = None  # a setting, or several: each model is taken at its own best value
+    margin: Margins = Margins()
     labels: dict[str, str] | None = None  # short names for models, corpora and the compared values
     max_windows: PositiveInt | Literal["all"] | None = None  # of a document; None: as the runs' scale says
     max_documents: PositiveInt | Literal["all"] | None = None  # None: as the runs' scale says

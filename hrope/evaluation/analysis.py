@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 
 from data_modules.heldout import HeldOutDocument
+from hrope.config.evaluation import Margins
 from hrope.core.errors import HropeError
 from hrope.core.plugins import Plugin
 from hrope.core.settings import Settings
@@ -127,6 +128,10 @@ class Analysis(Settings):
     def compares(self, quantity: str) -> bool:
         """Whether a quantity gets a contrast under `compare=`."""
         return quantity in self.main or bool(re.fullmatch(self.compared, quantity))
+
+    def margin_of(self, quantity: str, margins: Margins) -> float:
+        """The difference in a quantity below which two models are equivalent. Most quantities have none."""
+        return margins.loss if self.unit_of(quantity) == NATS else 0
 
     def contrast(self, study: Study, variant: ResultRow, baseline: ResultRow, arms: list[Group]) -> ResultRow:
         """The variant's row less the baseline's. `arms` are the groups of both in turn, at the seeds that all have."""

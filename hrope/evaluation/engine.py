@@ -233,11 +233,15 @@ def _records(study: Study, analyses: Mapping[str, Analysis]) -> Iterator[dict[st
         for row in rows:
             unit = analysis.unit_of(row.quantity)
             at = "" if row.x is None else analysis.x_title.format(row.x)
+            margin = analysis.margin_of(row.quantity, study.settings.margin) if len(row.groups) > 1 else 0
             yield row.record(study) | {
                 "analysis": name,
                 "split": study.settings.split,
                 "axis": getattr(analysis, "axis", "") if row.axis is None else row.axis,
                 "unit": unit,
+                # For the verdict.
+                "margin": margin,
+                "p_beyond": row.estimate.p_beyond(margin),
                 # For the report.
                 "title": f"{analysis.title_of(row.quantity)} {at}".strip(),
                 "is_titled": row.quantity.removesuffix("_gap") in analysis.titles,

@@ -14,9 +14,9 @@ import pandas as pd
 
 from hrope.evaluation.rows import NOT_MATCHED, Flag, caveat
 from hrope.evaluation.tables import TableLine
-from hrope.stats.intervals import ALPHA, holm, p_on_a_task, seeds_for_a_task
+from hrope.stats.intervals import ALPHA, holm, p_beyond_on_a_task, p_on_a_task, seeds_for_a_task
 
-Verdict = Literal["yes", "no", "not significant", "too little data", "not comparable"]
+Verdict = Literal["yes", "no", "equivalent", "not significant", "too little data", "not comparable"]
 Side = Literal["below", "above", "either side"]
 MORE_TEXT = "split=both max_documents=all max_windows=all"
 whose = attrgetter("corpus", "model", "control")  # whom a row is about
@@ -27,6 +27,8 @@ FEW_SEEDS_ON_A_TASK = caveat(
     "few_seeds", "a run either solves a task or does not, so this verdict needs {} seeds: train with -m seed={}"
 )
 TESTED_ONCE = caveat("tested_once", "the same difference is tested once, under '{}'")
+WITHIN = Flag("within", "the difference lies within {:g} either way, with a corrected p of {:.2g} of its own")
+RARE_FAILURES = caveat("rare_failures", "equivalence on a task cannot rule out failures at under {:.0%} of all seeds")
 CORRECTED = caveat("corrected", "this interval is not corrected as p and the verdict are, in a family of {}")
 
 
@@ -45,6 +47,11 @@ class Question:
     main: bool = True  # whether the question belongs among the report's first findings
     at: tuple[float, ...] = ()  # the values of x that the question is about; by default, any
     opposite: str = ""  # a quantity for which the other side says yes, as an accuracy does beside losses
+    least_tests: int = 0  # in each family, where results have decided which of the possible tests are made
+
+    def families(self, rows: Iterable[TableLine]) -> list[list[TableLine]]:
+        """The rows that get a verdict, in the families that are corrected together."""
+        return [self.answers(rows)]
 
     def shown(self, rows: Iterable[TableLine]) -> list[TableLine]:
         """The rows that stand under this question in the report, in order."""
@@ -73,10 +80,11 @@ def gap_question(text: str, quantity: str, yes: Side) -> Question:
 
 
 class PValues(NamedTuple):
-    """A two-sided p, before and after Holm's correction."""
+    """The two-sided p of a difference, before and after Holm's correction, and the corrected p of its equivalence."""
 
     p_value: float
     p_holm: float
+    p_equivalent: float = 1.0
 
 
 @dataclass
@@ -100,6 +108,11 @@ def verdict(question: Question, row: TableLine, test: Test | None) -> tuple[Verd
         return "too little data", [FEW_SEEDS_ON_A_TASK(seeds, ",".join(map(str, range(seeds))))]
 
     remarks = [] if row is test.row else [TESTED_ONCE(test.question.text)]
+    if row.margin and test.p_values.p_equivalent < ALPHA:  # even if the difference is not zero
+        remarks.append(WITHIN(row.margin, test.p_values.p_equivalent))
+        if row.is_task:
+            remarks.append(RARE_FAILURES(1 - ALPHA ** (1 / row.n_seeds)))
+        return "equivalent", remarks
     if test.p_values.p_holm >= ALPHA:
         if row.ci_low > question.null or row.ci_high < question.null:
             remarks.append(CORRECTED(test.family_size))
@@ -130,29 +143,32 @@ def judge(rows: pd.DataFrame, questions: Iterable[Question]) -> pd.DataFrame:
     tests: dict[Hashable, Test] = {}
     families: list[set[Hashable]] = []
     for question in questions:
-        family = set()
-        for row in question.answers(lines):
-            test = None
-            if NOT_MATCHED not in row.flags and not _lacking(question, row):
-                test = tests.setdefault(_difference(row), Test(question, row))
-                family.add(_difference(row))
-            answers.append((question, row, test))
-        joined = family.union(*(other for other in families if other & family))
-        families = [other for other in families if not other & family] + [joined]
+        for members in question.families(lines):
+            family = set()
+            for row in members:
+                test = None
+                if NOT_MATCHED not in row.flags and not _lacking(question, row):
+                    test = tests.setdefault(_difference(row), Test(question, row))
+                    family.add(_difference(row))
+                answers.append((question, row, test))
+            joined = family.union(*(other for other in families if other & family))
+            families = [other for other in families if not other & family] + [joined]
 
-    for family in families:
+    for family in filter(None, families):
         members = [tests[difference] for difference in family]
-        for test, p_values in zip(members, decide([test.row for test in members]), strict=True):
-            test.family_size = len(family)
+        size = max(len(family), *(test.question.least_tests for test in members))
+        for test, p_values in zip(members, decide([test.row for test in members], size - len(family)), strict=True):
+            test.family_size = size
             test.p_values = p_values
 
     judged = rows.copy()
     for question, row, test in answers:
         answer, remarks = verdict(question, row, test)
         flags = (*row.flags, *remarks)
-        cells = {"question": question.text, "verdict": answer, "flags": flags, "note": "; ".join(map(str, flags))}
+        cells: dict[str, object] = {"question": question.text, "verdict": answer, "flags": flags}
+        cells["note"] = "; ".join(map(str, flags))
         if test and test.p_values and row is test.row:
-            cells |= test.p_values._asdict()
+            cells |= {"p_value": test.p_values.p_value, "p_holm": test.p_values.p_holm}
         for column, cell in cells.items():
             judged.at[row.Index, column] = cell
     return judged
@@ -168,15 +184,19 @@ def _difference(row: TableLine) -> Hashable:
     return row.sides, row.x_title, f"{abs(row.value):.6g}", f"{row.p:.4g}"
 
 
-def decide(family: Sequence[TableLine]) -> list[PValues | None]:
-    """The p-values of a family's rows. A row on a task gets None if its seeds are too few for a valid p."""
-    needed = seeds_for_a_task(len(family))
-    p = {}
+def decide(family: Sequence[TableLine], untried: int = 0) -> list[PValues | None]:
+    """The p-values of a family's rows. A row on a task gets None if its seeds are too few for a valid p.
+
+    The family has `untried` further tests, which count as if they had found nothing.
+    """
+    needed = seeds_for_a_task(len(family) + untried)
+    p = {}  # by the row's place: the p against zero, and the p against a difference beyond the margin
     for place, row in enumerate(family):
         if not row.is_task:
             # `stats/well.py` gives the status "no_well" to a curve without a minimum, which has no U* to test.
-            p[place] = 1.0 if row.status == "no_well" else row.p
+            p[place] = 1.0 if row.status == "no_well" else row.p, row.p_beyond
         elif row.n_seeds >= needed:
-            p[place] = p_on_a_task(row.p, row.n_seeds)
-    corrected = dict(zip(p, holm(np.array(list(p.values()))), strict=True))
-    return [PValues(p[place], corrected[place]) if place in p else None for place in range(len(family))]
+            p[place] = p_on_a_task(row.p, row.n_seeds), p_beyond_on_a_task(row.p_beyond, row.n_seeds)
+    against_zero, against_margin = np.reshape([*p.values(), *[(1.0, 1.0)] * untried], (-1, 2)).T
+    found = dict(zip(p, map(PValues, against_zero, holm(against_zero), holm(against_margin)), strict=False))
+    return [found.get(place) for place in range(len(family))]

@@ -19,6 +19,7 @@ from hrope.encodings.interface import Coords, Encoding, Rotation, overrides
 from hrope.model.kernels import is_cpu_bfloat16, is_eager_cpu
 
 CPU_QUERY_BLOCK = 128  # a block of queries needs only the keys up to its end, which skips most of the masked half
+_TINY_WINDOW = 64  # up to this length, as on a task, plain products are faster than torch's CPU kernel
 _KEY_BLOCK = 512  # torch's CPU kernel skips masked keys only in whole blocks of this size
 
 
@@ -199,14 +200,15 @@ def causal_attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor
     """`plain_attention` of `scale * queries @ keys.mT + bias`, in its fastest form. A `bias` holds the causal mask."""
     time = queries.shape[2]
     is_half = is_cpu_bfloat16(values)
-    gains_from_blocks = is_half or (is_eager_cpu(queries) and time > CPU_QUERY_BLOCK)
+    is_tiny = time <= _TINY_WINDOW
+    gains_from_blocks = is_half or (is_eager_cpu(queries) and (is_tiny or time > CPU_QUERY_BLOCK))
     if time > _KEY_BLOCK or not gains_from_blocks:
         return fused_attention(queries, keys, values, bias, scale)
 
     # In a short window the CPU's kernel would skip no masked key, so the queries go a block at a time. The reference
     # is faster than that kernel in bfloat16, and where the kernel would pad the values or lacks the bias's gradient.
     bias = values.new_full((time, time), -math.inf).triu(1) if bias is None else bias.to(values.dtype)
-    is_plain = is_half or bias.requires_grad or keys.shape[-1] != values.shape[-1]
+    is_plain = is_half or is_tiny or bias.requires_grad or keys.shape[-1] != values.shape[-1]
     size = 2 * CPU_QUERY_BLOCK if is_half else CPU_QUERY_BLOCK
     parts = []
     stop = 0

@@ -114,7 +114,9 @@ class Graft(Transformer):
     def head(self) -> Tensor:
         return self.embedding.weight if self.untied_head is None else self.untied_head
 
-    def residual_stream(self, tokens: Tensor, coords: Tensor, observer: Observer | None = None) -> Iterator[Tensor]:
+    def residual_stream(
+        self, tokens: Tensor, coords: Tensor, observer: Observer | None = None, wanted: Tensor | None = None
+    ) -> Iterator[Tensor]:
         x = self.embedding(tokens)
         coords = coords[:, -tokens.shape[1] :]
         positions = coords[..., TOKEN_COLUMN] + self.start_length  # the base has its start token at position 0

@@ -154,7 +154,9 @@ class _AsTransformer(Transformer):
     def head(self) -> Tensor:
         return self.whole.get_output_embeddings().weight
 
-    def residual_stream(self, tokens: Tensor, coords: Tensor, observer: Observer | None = None) -> Iterator[Tensor]:
+    def residual_stream(
+        self, tokens: Tensor, coords: Tensor, observer: Observer | None = None, wanted: Tensor | None = None
+    ) -> Iterator[Tensor]:
         base = self.whole.base_model
         queries = tokens.shape[1]
         keys = coords.shape[1]

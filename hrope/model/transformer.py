@@ -70,12 +70,17 @@ class Block(nn.Module):
         # The attention weights get no dropout: that would rule out the fused kernel, and they are what we measure.
         self.dropout = nn.Dropout(settings.dropout)
 
-    def forward(self, x: Tensor, positions: Positions, observer: Observer | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, positions: Positions, observer: Observer | None = None, wanted: Tensor | None = None
+    ) -> Tensor:
         normed = self.attention_norm(x)  # [batch, time, width]
         q, k, v = self.project(normed)  # each [batch, heads, time, head_dim]
         attended = attend(q, k, v, normed, positions, observer)  # [batch, heads, time, head_dim]
         if attended is None:  # the observer has what it needs, and nobody reads this layer's output
             return x
+        if wanted is not None:  # the last layer goes on with these tokens alone, as a batch of one
+            x = x[wanted][None]
+            attended = attended.transpose(1, 2)[wanted][None].transpose(1, 2)
         return self.update(x, attended)
 
     def project(self, normed: Tensor) -> list[Tensor]:
@@ -136,10 +141,13 @@ class Transformer(nn.Module):
                 generator = torch.Generator().manual_seed(derive_seed(seed, "weights", name))
                 nn.init.normal_(weight, std=std, generator=generator)
 
-    def residual_stream(self, tokens: Tensor, coords: Tensor, observer: Observer | None = None) -> Iterator[Tensor]:
+    def residual_stream(
+        self, tokens: Tensor, coords: Tensor, observer: Observer | None = None, wanted: Tensor | None = None
+    ) -> Iterator[Tensor]:
         """Yield the embeddings, then each block's output: [batch, time, width]. The caller prepends any start token.
 
-        `tokens` may be only the last ones of `coords`, if the observer has the keys and values of the others.
+        `tokens` may be only the last ones of `coords`, if the observer has the keys and values of the others. With
+        `wanted` [batch, time], the last block gives only the tokens that it marks: [1, marked, width].
         """
         time = tokens.shape[1]
 
@@ -157,7 +165,7 @@ class Transformer(nn.Module):
             if layer == 0 or not self.encoding().shared:
                 named = self._named_coords(coords, layer)
                 positions = prepare(self.encoding(layer), named, time, observer is not None, documents)
-            x = self._run(block, x, positions, observer)
+            x = self._run(block, x, positions, observer, wanted if block is self.blocks[-1] else None)
             yield x
 
     def hidden(self, tokens: Tensor, coords: Tensor) -> Tensor:
@@ -188,8 +196,13 @@ class Transformer(nn.Module):
 
     def loss(self, tokens: Tensor, coords: Tensor, targets: Tensor) -> Tensor:
         """Return the cross-entropy in nats, summed over the targets [batch, time] that are not negative."""
-        hidden = self.hidden(tokens, coords).flatten(0, 1)  # [batch * time, width]
         is_compiled = self.training and self._compiled_block is not None
+        wanted = targets >= 0
+        # On a task most tokens have no target, and need neither the last MLP nor the head. A GPU wants fixed shapes.
+        if targets.is_cpu and not is_compiled and not self.settings.graft and 0 < wanted.sum() < wanted.numel() / 2:
+            *_, last = self.residual_stream(tokens, coords, None, wanted)
+            return chunked_cross_entropy(self.final_norm(last[0]), self.head, targets[wanted])
+        hidden = self.hidden(tokens, coords).flatten(0, 1)  # [batch * time, width]
         return chunked_cross_entropy(hidden, self.head, targets.flatten(), is_compiled)
 
     # How a training step runs a block.

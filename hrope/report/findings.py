@@ -166,6 +166,8 @@ def findings_table(results: Results, shown: list[Block], name: str = "findings",
     notes = []
     if any(line[2] for line in lines if isinstance(line, list)):
         notes.append("Each p is two-sided, and corrected by Holm's method for the number of tests in its family.")
+    if any(line[3] == "equivalent" for line in lines if isinstance(line, list)):
+        notes.append(results.settings.margin.in_words())
     if any(rows[0].comparison for _, rows in shown):
         notes.append("A baseline's own value follows its name.")
     header = ["", "estimate [95% interval]", "p", "verdict"]

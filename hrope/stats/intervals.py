@@ -82,6 +82,12 @@ class Estimate:
         margin = self.margin(ALPHA)
         return replace(self, low=self.value - margin, high=self.value + margin, p=p)
 
+    def p_beyond(self, margin: float) -> float:
+        """The p of the hypothesis that the truth lies `margin` or more from zero, by two one-sided tests."""
+        if not abs(self.value) < margin:
+            return 1.0
+        return replace(self, value=margin - abs(self.value)).with_interval().p / 2
+
 
 # Resampling the documents
 
@@ -278,6 +284,14 @@ def p_on_a_task(p: float, seeds: int) -> float:
     task at every seed and the other at none with a chance of up to `2 / 4 ** seeds`, however steady that looks.
     """
     return min(1.0, max(2 * p, 2 * 0.25**seeds))
+
+
+def p_beyond_on_a_task(p: float, seeds: int) -> float:
+    """The same for a test of equivalence, which on a task is about most seeds, and not about rare failures.
+
+    Two models that differ at half of all seeds agree at all of these with a chance of `1 / 2 ** seeds`.
+    """
+    return min(1.0, max(2 * p, 0.5**seeds))
 
 
 def seeds_for_a_task(tests: int) -> int:

@@ -131,6 +131,7 @@ class Training:
         micro_batch = micro_batch_size(settings, hardware, job.store.info.vocab_size)
         module, self.data = build_parts(job, micro_batch, hardware.world_size)
         module.reports_itself = False
+        module.is_monitored = bool(hardware.options.callbacks)
         build_optimizer(module.model, settings.optim)  # raises if the optimiser rejects its settings
         self.final_weights = None
         if state:

@@ -48,6 +48,7 @@ class LanguageModel(pl.LightningModule):
     last_learning_rate = 0.0
     # hrope's own jobs turn this off and report means, because a progress bar would wait for the GPU at every step.
     reports_itself = True
+    is_monitored = True  # whether a callback may read the logged values. Logging takes 3% of a small step
 
     def __init__(
         self,
@@ -208,7 +209,9 @@ class LanguageModel(pl.LightningModule):
             self._log(name, torch.tensor(value))
 
     def _log(self, name: str, value: Tensor) -> None:
-        """Callbacks can always monitor the value. Loggers and the bar get it only if the module `reports_itself`."""
+        """Callbacks can monitor the value. Loggers and the bar get it only if the module `reports_itself`."""
+        if not self.is_monitored:
+            return
         on_bar = self.reports_itself and name.endswith("_loss")
         to_loggers = None if self.reports_itself else False  # None: if the Trainer has any loggers
         self.log(name, value, prog_bar=on_bar, logger=to_loggers, batch_size=1)

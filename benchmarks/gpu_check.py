@@ -26,10 +26,10 @@ from hrope.cli.compose import CONF
 from hrope.config import ModelSettings
 from hrope.core.console import print_table
 from hrope.core.errors import show_messages
+from hrope.evaluation.cost import flops_per_token
 from hrope.model.base_models import import_transformers
 from hrope.model.transformer import Transformer
 from hrope.runs.folder import CORPUS_FOLDER, METRICS_FILE, read_manifest
-from hrope.training.cost import flops_per_token
 from hrope.training.hardware import DTYPES, Hardware, choose_hardware, estimated_hours, peak_flops
 from hrope.training.job import train
 

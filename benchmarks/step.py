@@ -11,9 +11,9 @@ import torch
 from benchmarks.baseline import GPT2_VOCAB, llama, neox
 from benchmarks.harness import Finding, in_turns, settings_for
 from hrope.config import TrainSettings
+from hrope.evaluation.cost import flops_per_token
 from hrope.model import kernels
 from hrope.model.transformer import Transformer
-from hrope.training.cost import flops_per_token
 from hrope.training.hardware import choose_hardware, has_native_bf16, peak_flops
 from hrope.training.optimizer import build_optimizer
 

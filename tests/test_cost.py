@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from helpers import settings_of
+from hrope.evaluation.cost import flops_per_token, training_bytes
 from hrope.model.graft import build_model
-from hrope.training.cost import flops_per_token, training_bytes
 from hrope.training.hardware import choose_hardware, micro_batch_size
 from mock_gpu import mock_gpu
 

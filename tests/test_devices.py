@@ -17,8 +17,8 @@ from hrope.analyses import NAMES
 from hrope.config import TrainSettings
 from hrope.encodings import pope
 from hrope.evaluation import attention
+from hrope.evaluation.cost import training_bytes
 from hrope.model.transformer import Transformer
-from hrope.training.cost import training_bytes
 from hrope.training.hardware import choose_hardware, fits_in_memory, micro_batch_size, peak_flops
 from hrope.training.job import train
 from hrope.training.plan import Outcome

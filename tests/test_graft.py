@@ -21,10 +21,10 @@ import hrope
 from benchmarks.gpu_check import largest_difference
 from helpers import FEW, build, callbacks, manifest, metrics, settings_of, stop_at, values, weights, write_prose
 from hrope.core.errors import HropeError
+from hrope.evaluation.cost import base_weights, flops_per_token, parameter_count
 from hrope.explorer.views import ForwardPass
 from hrope.model.base_models import fetch_weights, with_base
 from hrope.model.capture import KVCache, after_prefix
-from hrope.training.cost import base_weights, flops_per_token, parameter_count
 from hrope.training.job import train
 from mock_gpu import mock_gpu
 from tiny_models import ROPE, START, llama2_tokenizer, plain_model, save_model

@@ -7,10 +7,10 @@ import transformers
 import hrope
 from helpers import FEW, analyze, manifest, settings_of
 from hrope.analyses import NAMES
+from hrope.evaluation.cost import parameter_count
 from hrope.explorer.views import Explorer, Query, Source
 from hrope.export.folder import export
 from hrope.model.transformer import Transformer
-from hrope.training.cost import parameter_count
 
 MODERN = "block=llama", "model.heads=4", "model.width=64", "model.kv_heads=2", "model.qk_norm=true"
 

@@ -8,10 +8,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from helpers import settings_of
 from hrope import HropeError
+from hrope.evaluation.cost import parameter_count
 from hrope.model import attention, kernels
 from hrope.model.loss import chunked_cross_entropy
 from hrope.model.transformer import Transformer
-from hrope.training.cost import parameter_count
 
 MATCHED = ["hierarchical", "random_axial", "periodic_axial", "sentence_axial", "rope"]
 SCHEMES = ["hierarchical", "rope", "nope", "alibi", "learned", "sinusoidal"]

@@ -8,6 +8,7 @@ import torch
 
 import hrope
 from helpers import analyze, callbacks, manifest, metrics, settings_of, stop_at, weights
+from hrope.model.kernels import SquaredRelu
 from hrope.model.transformer import Transformer
 from hrope.training import recorder
 from hrope.training.job import train
@@ -97,3 +98,9 @@ def test_without_a_number_of_steps_the_clock_decides_when_to_save(tiny, tmp_path
     folder = Path(train(settings_of(*tiny, *options)).detail)
     assert steps == saves and manifest(folder)["status"] == "finished"
     assert hrope.load_run(folder, "best").step == metrics(folder).set_index("step")["val_loss"].idxmin()
+
+
+def test_the_squared_relu_has_autograds_gradient():
+    x = torch.randn(50, dtype=torch.float64, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    assert torch.equal(SquaredRelu()(x), x.clamp(min=0) ** 2)
+    assert torch.autograd.gradcheck(SquaredRelu(), x)

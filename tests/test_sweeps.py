@@ -197,7 +197,7 @@ def test_the_command_line_beats_a_study_and_the_scale_beats_the_main_file(cli, t
 
 @pytest.mark.parametrize(("scale", "parameters"), [("paper", 51e6), ("125m", 124e6), ("1b", 1.01e9)])
 def test_the_large_scales_have_their_sizes(scale, parameters):
-    from hrope.training.cost import parameter_count
+    from hrope.evaluation.cost import parameter_count
 
     assert parameter_count(settings_of(f"scale={scale}").model, 50_257) == pytest.approx(parameters, rel=0.01)
 

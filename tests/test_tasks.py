@@ -104,7 +104,7 @@ def on_task(tmp_path_factory):
 
 
 def test_the_loss_is_the_mean_over_the_steps_answers_for_any_micro_batch_and_devices(on_task, cli):
-    options = "task=flip_flop", "model=random_axial", "validation_windows=7"
+    options = "task=flip_flop", "model=random_axial", "validation_windows=7", "trainer.precision=32-true"
     whole = on_task(*options)
     module, data = hrope.build(*SMALL[2:-1], *options)
     batch = next(iter(data.train_dataloader()))

@@ -8,7 +8,8 @@ corpus: {tokenizer: bpe, vocab_size: 2048, max_tokens: 10_000_000}
 steps: 800
 batch_size: 4
 optim: {lr: 3.0e-3, warmup_steps: 50}
-validate_every: 400
-validation_windows: 128
+trainer: {cpu_bf16: true}
+validate_every: 80
+validation_windows: 64
 checkpoint_every: 200
 evaluation: {min_pairs: 200, max_windows: 6, max_documents: 120}

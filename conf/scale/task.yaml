@@ -8,7 +8,8 @@ model: {layers: 2, heads: 2, width: 64, context: 64, dropout: 0.0}  # a task set
 steps: 600
 batch_size: 32
 optim: {lr: 3.0e-3, warmup_steps: 50}
-validate_every: 100
+trainer: {cpu_bf16: true}
+validate_every: 60
 validation_windows: 256
 checkpoint_every: 200
 evaluation: {max_windows: null, max_documents: null}

@@ -21,6 +21,7 @@ from hrope.benchmark.plan import Arm, Entry, apart, speeds
 from hrope.config import EvaluateSettings
 from hrope.core.errors import HropeError
 from hrope.evaluation.analysis import Analysis, Findings
+from hrope.evaluation.cost import parameter_count
 from hrope.evaluation.engine import Results, evaluate_study
 from hrope.evaluation.groups import form_pairs
 from hrope.evaluation.plots import ReportFigure, panels, wrap
@@ -32,7 +33,6 @@ from hrope.evaluation.verdicts import CORRECTED, Question
 from hrope.runs.differences import partition
 from hrope.runs.folder import read_manifest
 from hrope.runs.run import find_runs
-from hrope.training.cost import parameter_count
 
 SCORES = {  # the quantities of results.csv that are judged, with their titles
     "mean_accuracy": "Accuracy on {}",

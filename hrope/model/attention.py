@@ -210,6 +210,8 @@ def causal_attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor
     bias = values.new_full((time, time), -math.inf).triu(1) if bias is None else bias.to(values.dtype)
     is_plain = is_half or is_tiny or bias.requires_grad or keys.shape[-1] != values.shape[-1]
     size = 2 * CPU_QUERY_BLOCK if is_half else CPU_QUERY_BLOCK
+    if time <= size:
+        return plain_attention(((queries * scale) @ keys.mT).add_(bias), values)
     parts = []
     stop = 0
     for block, rows in zip(queries.split(size, dim=2), bias.split(size, dim=-2), strict=True):

@@ -1,4 +1,7 @@
-"""The linear layer's fast path: float32 products through oneDNN on AMD processors. `nn.Linear` is the reference."""
+"""Fast paths on a CPU: float32 products through oneDNN on AMD processors, and the squared ReLU's gradient.
+
+`nn.Linear` and autograd are the references.
+"""
 
 import math
 from pathlib import Path
@@ -87,3 +90,25 @@ class Linear(nn.Linear):
         if _suits_onednn(x) and (self.training or not torch.is_grad_enabled()):
             return _Product.apply(x, self.weight)
         return super().forward(x)
+
+
+class _SquaredRelu(torch.autograd.Function):
+    """The gradient takes two passes over memory, where autograd takes four."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        positive = x.relu()
+        ctx.save_for_backward(positive)
+        return positive * positive
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> Tensor:
+        return (upstream * ctx.saved_tensors[0]).mul_(2)
+
+
+class SquaredRelu(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        if self.training and x.is_cpu and not torch.compiler.is_compiling():
+            return _SquaredRelu.apply(x)
+        return x.relu().square()

@@ -22,7 +22,7 @@ from hrope.encodings.build import build_encodings
 from hrope.encodings.interface import INIT_STD, Coords, Encoding, overrides
 from hrope.encodings.rotary import interpolation_scale
 from hrope.model.attention import Observer, Positions, allows_cache, attend, for_each_head, prepare
-from hrope.model.kernels import Linear
+from hrope.model.kernels import Linear, SquaredRelu
 from hrope.model.loss import chunked_cross_entropy
 
 _RMS_EPSILON = 1e-6  # as in transformers' Llama and Qwen
@@ -34,20 +34,13 @@ def _norm(settings: ModelSettings) -> nn.Module:
     return nn.LayerNorm(settings.width, bias=False)
 
 
-def _squared_relu(inner: Tensor) -> Tensor:
-    return functional.relu(inner).square()
+class _SwiGlu(nn.Module):
+    def forward(self, inner: Tensor) -> Tensor:
+        gate, up = inner.chunk(2, dim=-1)
+        return functional.silu(gate) * up
 
 
-def _swiglu(inner: Tensor) -> Tensor:
-    gate, up = inner.chunk(2, dim=-1)
-    return functional.silu(gate) * up
-
-
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "gelu": functional.gelu,
-    "relu2": _squared_relu,
-    "swiglu": _swiglu,
-}
+_ACTIVATIONS = {"gelu": nn.GELU, "relu2": SquaredRelu, "swiglu": _SwiGlu}
 
 
 class Block(nn.Module):
@@ -58,7 +51,7 @@ class Block(nn.Module):
         width = settings.width
         self.head_dim = settings.head_dim
         self.head_counts = [settings.heads, settings.key_heads, settings.key_heads]  # of queries, keys and values
-        self.activation = _ACTIVATIONS[settings.activation]
+        self.activation = _ACTIVATIONS[settings.activation]()
         self.attention_norm = _norm(settings)
         self.qkv = Linear(width, sum(self.head_counts) * self.head_dim)
         self.q_norm = nn.RMSNorm(self.head_dim, _RMS_EPSILON) if settings.qk_norm else None

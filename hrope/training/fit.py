@@ -28,12 +28,12 @@ from hrope.core.plugins import instantiate
 from hrope.core.processes import Interrupted
 from hrope.encodings.axial import unwrapped_base
 from hrope.encodings.build import encoding_maker, shape_of
+from hrope.evaluation.cost import flops_per_token
 from hrope.model.graft import build_model
 from hrope.model.labels import Labeller
 from hrope.runs.folder import Manifest, RunFolder, initial_weights_file, installed_versions, source_commit
 from hrope.runs.tracking import Tracker, wandb_description
 from hrope.runs.weights import Weights, read_weights
-from hrope.training.cost import flops_per_token
 from hrope.training.hardware import Hardware, estimated_hours, fastest_precision, micro_batch_size, peak_flops
 from hrope.training.loggers import ProgressDisplay, TrackerLogger
 from hrope.training.module import LanguageModel
@@ -43,6 +43,7 @@ from hrope.training.recorder import Recorder, weights_in
 
 _WINDOWS_FOR_SPAN = 1000
 _MANY_PASSES = 4
+_LARGEST_HEAP_BLOCK = 33_000_000  # in bytes
 _LIGHTNINGS_OWN_FILE = r"/(pytorch_lightning|lightning_fabric)/(?!callbacks/)"
 # Lightning's warnings about choices that hrope has made on purpose.
 _NEEDLESS_WARNINGS = (
@@ -225,6 +226,10 @@ class Training:
         if self.final_weights:
             recorder.publish(self.final_weights, is_finished=True)
             return Outcome("finished", str(job.folder))
+
+        # Once glibc has freed a block this large, it keeps a small model's activations between steps. Otherwise it
+        # gives them back to the system after each step, and their page faults take a tenth of the time.
+        np.empty(_LARGEST_HEAP_BLOCK, np.uint8)
 
         tracker = Tracker(job.settings.logger, job.folder.parent)
         has_bar = recorder.writes and self.hardware.options.enable_progress_bar and not trainer.progress_bar_callback

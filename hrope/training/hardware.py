@@ -14,9 +14,9 @@ from pytorch_lightning.plugins.environments import LightningEnvironment, SLURMEn
 from hrope.config import TrainSettings
 from hrope.core.devices import choose_device, cuda_devices
 from hrope.core.errors import HropeError
+from hrope.evaluation.cost import training_bytes
 from hrope.model.kernels import product
 from hrope.runs.folder import read_manifest
-from hrope.training.cost import training_bytes
 from hrope.training.options import TrainerOptions, divisors
 
 _CPU_TOKENS = 4096  # in a micro-batch at width 512

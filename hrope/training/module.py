@@ -8,6 +8,7 @@ import pytorch_lightning as pl
 import torch
 from pytorch_lightning.utilities.types import OptimizerLRScheduler
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from data_modules.datamodule import Batch, BatchPlan, CorpusDataModule, TaskBatch
 from hrope.config import ModelSettings, OptimSettings
@@ -16,9 +17,9 @@ from hrope.core.errors import HropeError, log, one_line
 from hrope.core.plugins import not_allowed
 from hrope.core.seeds import derive_seed
 from hrope.encodings.auxiliary import ADDED_LOSS, collecting
+from hrope.evaluation.cost import training_bytes
 from hrope.model.graft import build_model
 from hrope.model.transformer import Transformer
-from hrope.training.cost import training_bytes
 from hrope.training.hardware import fits_in_memory
 from hrope.training.loggers import COLUMNS
 from hrope.training.optimizer import Schedule, build_optimizer
@@ -184,10 +185,14 @@ class LanguageModel(pl.LightningModule):
 
     def validation_step(self, batch: Batch, batch_index: int) -> None:
         targets = (batch.targets >= 0).sum(1)  # [batch]
-        self._sums[0] += self.model.loss(*batch[:3])
         self._sums[1] += targets.sum()
-        if isinstance(batch, TaskBatch):
-            right = (self(batch.tokens, batch.coords).argmax(-1) == batch.targets).sum(1)
+        if not isinstance(batch, TaskBatch):
+            self._sums[0] += self.model.loss(*batch)
+        else:
+            logits = self(batch.tokens, batch.coords)
+            is_answer = batch.targets >= 0
+            self._sums[0] += cross_entropy(logits[is_answer].float(), batch.targets[is_answer], reduction="sum")
+            right = (logits.argmax(-1) == batch.targets).sum(1)
             is_example = targets > 0  # a rank's last batch may be padding
             self._sums[2:] += torch.stack([right, is_example & (right == targets), is_example]).sum(1)
 

@@ -22,11 +22,11 @@ from hrope.core.console import print_table, printable
 from hrope.core.devices import choose_device
 from hrope.core.errors import HropeError, log
 from hrope.core.processes import StopRequest, asked_threads
+from hrope.evaluation.cost import flops_per_token, parameter_count, training_bytes
 from hrope.model.base_models import with_base
 from hrope.runs.folder import Inputs, read_manifest
 from hrope.runs.identity import identity
 from hrope.training import hardware
-from hrope.training.cost import flops_per_token, parameter_count, training_bytes
 from hrope.training.options import TrainerOptions
 from hrope.training.plan import Outcome
 from hrope.training.processes import POLL_SECONDS, JobProcesses

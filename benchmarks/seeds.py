@@ -15,6 +15,7 @@ from pathlib import Path
 import hrope
 from benchmarks.harness import Finding
 from hrope.stats.intervals import across_seeds
+from hrope.training.hardware import has_native_bf16
 
 
 def _train(checkout: Path, task: str, root: Path) -> float:
@@ -36,7 +37,12 @@ def against(other: Path, task: str, scratch: Path) -> Iterator[Finding]:
     with ThreadPoolExecutor(2) as pool:
         ours, theirs = pool.map(_train, (Path(__file__).parents[1], other), (task, task), roots)
     detail = f"{ours:.0f} against {theirs:.0f} s"
-    yield Finding(f"Eight seeds of `{task}`: time over {other.name}'s", [ours / theirs], high=0.7, detail=detail)
+    yield Finding(
+        f"Eight seeds of `{task}`: time over {other.name}'s",
+        [ours / theirs],
+        high=0.5 if has_native_bf16() else 0.7,
+        detail=detail,
+    )
     gap = across_seeds([a - b for a, b in zip(*map(_accuracies, roots), strict=True)])
     detail = f"[{gap.low:+.3f}, {gap.high:+.3f}]"
     yield Finding("The same: the difference in mean accuracy", [gap.value], low=-0.05, high=0.05, detail=detail)

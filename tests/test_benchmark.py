@@ -7,6 +7,7 @@ import re
 import shutil
 import signal
 from dataclasses import replace
+from itertools import product
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,8 +15,10 @@ import pandas as pd
 import pytest
 from scipy import stats
 
+import hrope
 from helpers import Commands, manifest, wait_for
-from hrope.benchmark import plan, scores
+from hrope.analyses.task import accuracy_at_twice_the_size
+from hrope.benchmark import plan, summary, timing
 from hrope.cli.benchmark import Request
 from hrope.core.errors import HropeError
 from hrope.evaluation.groups import DisplayNames
@@ -46,6 +49,11 @@ class ReadsFirst(hrope.Encoding):
 class Flat(hrope.encodings.Rope):
     pass
 
+def successor(rng, size):
+    "An untrained model repeats its input, so the answer is the next token id."
+    token = int(rng.integers(1, 5))
+    return [[token] * 3 * size + [token + 1]], [3 * size]
+
 class Leaks(hrope.Encoding):
     def rotate(self, q, k, x, coords):
         return q + q.roll(-1, dims=2), k
@@ -55,7 +63,7 @@ RATES = 1e-6, 0.02
 PLANTED = (
     *("encoding=ideas.ReadsFirst", "task=ideas.first_of_paragraph", "corpus=null", "steps=30", *SMALL),
     *(f"optim.lr={RATES[0]},{RATES[1]}", "validate_every=30", "validation_windows=32"),
-    *("evaluation.max_documents=100", "seed=0,1,2,3,4"),
+    *("evaluation.max_documents=100", "seed=0,1,2,3,4", "tune=null"),
 )
 
 
@@ -81,7 +89,7 @@ def planted(tmp_path_factory):
 
 def test_a_planted_winner_is_found_and_its_control_is_not(planted):
     folder, first, second = planted
-    assert first.index("no fault found") < first.index("14 runs") < first.index("Search")
+    assert first.index("no fault found") < first.index(" 14 ") < first.index("Searching")
     assert 0 < int(re.search(r"(\d+) are left", " ".join(second.split()))[1]) < 14
 
     table = read(folder)
@@ -90,11 +98,18 @@ def test_a_planted_winner_is_found_and_its_control_is_not(planted):
     assert set(gaps["quantity"]) == {"mean_accuracy_gap"} and set(gaps["n_seeds"]) == {5}
     assert gaps["verdict"]["ReadsFirst", "rope"] == gaps["verdict"]["ReadsFirst", "random_ReadsFirst"] == "yes"
     assert gaps["verdict"]["random_ReadsFirst", "rope"] != "yes" and len(gaps) == 3
-    assert re.search(r"\n  ReadsFirst +0\.02\* +\d of 5 .*\n    less rope +\+0\.\d+ \[.*\] .* better\n", second)
+    assert re.search(r"\n  1\. ReadsFirst .* \d of 5 +\+0\.\d+ \[.*\] .* better\n +less random_.* better\n", second)
+    assert re.search(r"ReadsFirst +optim.lr=0.02\n +optim.lr is the highest that was tried", second)
+    ranks = table.query("quantity == 'rank'").set_index("model")["value"]
+    assert (ranks["ReadsFirst"], ranks["rope"]) == (1, 2) and "hrope-train" not in second
     for name in ("figures/benchmark.png", "figures/benchmark.pdf", "tables/benchmark.tex"):
         assert (folder / "reports/benchmark" / name).stat().st_size
     page = (folder / "reports/benchmark/report.html").read_text()
-    assert "Is the encoding better than RoPE?" in page and "figures/benchmark.pdf" in page and "not matched" not in page
+    assert (
+        "Is the encoding better than the baseline?" in page
+        and "figures/benchmark.pdf" in page
+        and "not matched" not in page
+    )
 
     # The score is the mean over the sizes and the fresh seeds, and never holds the seed of the search.
     runs = {path.name: manifest(path)["config"] for path in (folder / "benchmark_runs").iterdir()}
@@ -127,7 +142,7 @@ def test_only_a_missing_run_goes_to_the_launcher_and_a_diverged_arm_keeps_its_la
     assert before == {path: path.stat().st_mtime_ns for path in before}
     assert len(list(tmp_path.glob("benchmark_runs/.sweeps/*/.submitit/*/*_submitted.pkl"))) == 1
     assert "1 are left" in " ".join(output.split()) and re.search(r"Control +diverged", output)
-    assert "Accuracy on Opening" in output and re.search(r"less RoPE .* better\n", output)
+    assert "Accuracy on Opening" in output and re.search(r"less RoPE .*\n.*\n  1\. Ours .* better\n", output)
     logged = tmp_path.glob("reports/benchmark/wandb/offline-run-*/files/media/images/figures/benchmark*.png")
     assert len(list(logged)) == 1
     now = read(tmp_path)
@@ -155,38 +170,85 @@ def without_pictures():
 
 def test_each_arms_losses_are_one_family_and_a_control_waits_for_a_win(cli, tmp_path, prose):
     text = "task=null", "corpus=text", f"corpus.path={prose}", "scale=tiny", "model.context=32", "steps=3", *SMALL
-    few = "optim.lr=0.001,0.01", "seed=0,1", "evaluation.max_documents=12", "validation_windows=4"
+    few = "optim.lr=0.001,0.01", "seed=0,1", "evaluation.max_documents=12", "validation_windows=4", "tune=null"
     output = cli("benchmark", "model=rope_2d,learned", *text, *few, before=without_pictures).succeeded()
     table = read(tmp_path)
     tested = table.dropna(subset="p_value").sort_values("p_value")
-    pairs = {("rope_2d", "loss_gap"), ("rope_2d", "loss_beyond_gap"), ("learned", "loss_gap")}
+    pairs = set(product(("rope_2d", "learned"), ("loss_gap", "best_loss_beyond_gap")))
     assert set(zip(tested["model"], tested["quantity"], strict=True)) == pairs
     for _, own in tested.groupby("model"):
         by_hand = np.maximum.accumulate(own["p_value"] * np.arange(len(own), 0, -1)).clip(upper=1)
         assert own["p_holm"].tolist() == pytest.approx(by_hand.tolist())
     assert "yes" not in set(tested.query("model == 'rope_2d'")["verdict"])
     assert not list(tmp_path.glob("benchmark_runs/random_*"))
-    assert re.search(r"learned +\S+ +not applicable", output) and "no positions that far" in output
+    beyond = table.query("quantity.str.contains('loss_beyond') and model == 'learned' and control == run == ''")
+    beyond = beyond.set_index("quantity")["value"]
+    assert np.isnan(beyond["loss_beyond"]) and beyond["best_loss_beyond"] == beyond["loss_beyond_interpolated"]
+    assert "hrope-evaluate runs=benchmark_runs_trend trend=steps baseline=rope" in output
     losses = table.query("analysis == quantity == 'loss' and run != ''").groupby("model")["value"].agg(list)
     gap = tested.query("model == 'learned'").iloc[0]
     assert gap.value == pytest.approx(np.mean(losses["learned"]) - np.mean(losses["rope"]))
     assert gap.ci_high - gap.value >= stats.sem(np.subtract(losses["learned"], losses["rope"]))
 
 
-@pytest.mark.parametrize(("quantity", "higher", "lower"), [("mean_accuracy", "yes", "no"), ("loss", "no", "yes")])
+@pytest.mark.parametrize(
+    ("quantity", "higher", "lower"),
+    [("mean_accuracy", "yes", "no"), ("saved_near", "yes", "no"), ("loss", "no", "yes")],
+)
 def test_better_means_a_higher_accuracy_but_a_lower_loss(quantity, higher, lower):
     def judged(question, value, p, p_beyond=1):
         margin = {"margin": 2, "p_beyond": p_beyond}
         gap = {"quantity": f"{quantity}_gap", "value": value, "ci_low": -2, "ci_high": 2, "p": p, "status": "ok"}
         arms = {"model": "a", "control": "b", "sides": frozenset(), "flags": (), "stands_alone": True}
         rows = as_frame([gap | arms | {"x_title": "", "is_task": False, "needs_seeds": False} | margin])
-        return judge(rows, [replace(question, pairs=(("a", "b"),))])["verdict"].item()
+        return judge(rows, [replace(question, differences={("", f"{quantity}_gap", "a", "b")})])["verdict"].item()
 
-    for question in scores.QUESTIONS:
+    for question in summary.QUESTIONS:
         verdicts = [judged(question, *case) for case in ((1, 0.01), (-1, 0.01), (1, 0.051))]
         assert verdicts == [higher, lower, "not significant"]
         assert judged(question, 1, 0.01, p_beyond=0.04) == "equivalent"
         assert judged(replace(question, least_tests=6), 1, 0.01, p_beyond=0.01) == "not significant"
+
+
+def with_a_planted_leaderboard():
+    """RoPE's entry has a hopeless learning rate, and scores that the runs will not bear out."""
+    without_pictures()
+    setting = json.dumps({"optim.lr": RATES[0], "model.axes.token.base": 100})
+    lines = {"model": ["rope", "cope", "fox"], "value": [0.9, 1.01, 0.5], "lowest": 0.8, "highest": 1}
+    published = pd.DataFrame(lines | {"corpus": "successor", "quantity": "mean_accuracy", "setting": setting})
+    Request._published = lambda *_: published
+
+
+def test_rope_with_another_base_is_never_better_even_than_a_badly_tuned_rope(cli, tmp_path):
+    (tmp_path / "ideas.py").write_text(IDEAS)
+    trial = "encoding=ideas.Flat", "+model.encoding.base=37", "task=ideas.successor", *PLANTED[2:-1]
+    output = cli("benchmark", *trial, before=with_a_planted_leaderboard).succeeded()
+    table = read(tmp_path)
+    gaps = table.query("quantity == 'mean_accuracy_gap'").set_index("control")
+    assert gaps["value"]["rope"] > 0.3
+    twin = gaps.loc["rope as in Flat [base=37]"]
+    assert (twin["value"], twin["verdict"]) == (0, "equivalent") and "yes" not in set(table["verdict"])
+    settings = table.query("quantity == 'setting'").set_index("model")["variant"].map(json.loads)
+    assert settings["rope as in Flat [base=37]"] == {"optim.lr": RATES[1], "model.axes.token.base": 37}
+    assert not list(tmp_path.glob("benchmark_runs/rope-*seed100*")) and "from the leaderboard" in output
+
+    ranks = table.query("quantity == 'rank'").set_index("model")["value"]
+    assert ranks["Flat [base=37]"] == 2
+    assert "The best of 4 is cope" in output and "disagrees with the leaderboard" in " ".join(output.split())
+
+
+def test_the_accuracy_at_twice_the_size_chooses_among_runs_that_solve_a_task(planted, monkeypatch):
+    monkeypatch.chdir(planted[0])
+    monkeypatch.syspath_prepend(planted[0])
+    monkeypatch.setattr(plan, "accuracy_at_twice_the_size", lambda run: -run.settings.optim.lr)
+    assert Request(list(PLANTED)).entries(DisplayNames())[0].chosen == {"optim.lr": RATES[1]}
+    monkeypatch.setattr(plan, "SOLVED", 0)
+    assert Request(list(PLANTED)).entries(DisplayNames())[0].chosen == {"optim.lr": RATES[0]}
+
+    (folder,) = planted[0].glob("benchmark_runs/rope-*-seed0-*")
+    table = hrope.analyze(folder, "task", split="validation", max_documents="all", allow_code=True, bootstrap_draws=0)
+    at_twice = table.query("quantity == 'accuracy' and x == 2")["value"].iloc[0]
+    assert accuracy_at_twice_the_size(hrope.load_run(folder, allow_code=True)) == pytest.approx(at_twice)
 
 
 def test_a_leak_stops_it_before_any_training(cli, tmp_path):
@@ -214,6 +276,16 @@ def test_an_encodings_own_settings_reach_only_it_and_all_others_reach_every_arm(
     assert [entry.arm.control for entry in found] == ["", "", "", "random_rope_2d", ""]
 
 
+def test_a_users_setting_and_a_built_ins_are_searched_with_the_learning_rate(entries):
+    own = "encoding=arm_ideas.Flat", "+model.encoding.base=50,500", "tune=model.encoding.base"
+    baseline, flat, rope = entries(*own, "model=rope", "baseline=fox")
+    tried = [(job.settings.optim.lr, job.settings.model.encoding.base) for job in flat.search_jobs]
+    assert (flat.arm.name, tried) == ("Flat", [(0.1, 50), (0.1, 500), (0.2, 50), (0.2, 500)])
+    assert {job.settings.model.encoding.gate_bias for job in baseline.search_jobs} == {0, 5}
+    assert len({job.settings.model.axes["token"].base for job in rope.search_jobs}) == 4
+    assert [len(entry.grid) for entry in entries("model=fox", "model.encoding.gate_bias=3")] == [8, 2]
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -225,6 +297,8 @@ def test_an_encodings_own_settings_reach_only_it_and_all_others_reach_every_arm(
         (("model=fox", "optim.lr=0.1"), "two learning rates"),
         (("model=fox", "seed=0,100"), "without the search's 100"),
         (("model=rope", "model.axes.token.base=10000"), "would be the same runs"),
+        (("model=fox", "tune=model.encoding.gate_bias"), "needs the values"),
+        (("model=cope", "baseline=cope"), "cope is the baseline"),
         (("model=fox", "scale=laptop"), "no effect with corpus=null"),
         (("model=fox", "task=copy,arm_ideas.copy"), "the same short name"),
     ],
@@ -243,7 +317,7 @@ def test_a_label_must_name_an_arm_and_must_not_join_two(entries):
 
 def test_steps_on_a_gpu_are_timed_in_another_process(entries, monkeypatch):
     found = pickle.loads(pickle.dumps(entries("encoding=arm_ideas.Flat", *SMALL)))  # as they travel there
-    rope, flat = plan.apart(plan.speeds, found)
+    rope, flat = timing.apart(timing.speeds, found)
     assert rope.value == 1 and 0 < flat.low < flat.high
-    monkeypatch.setattr(plan, "choose_device", lambda *_: "cuda")
-    assert plan.apart(lambda _: os.getpid(), [SimpleNamespace(settings=found[0].settings)]) != os.getpid()
+    monkeypatch.setattr(timing, "choose_device", lambda *_: "cuda")
+    assert timing.apart(lambda _: os.getpid(), [SimpleNamespace(settings=found[0].settings)]) != os.getpid()

@@ -30,6 +30,8 @@ def test_a_part_of_the_leaderboard_replaces_its_own_arms(tmp_path):
     for arm, shift in (("fox", 0.1), (other, 0), ("fox", 0)):
         part = whole[whole["model"].isin(["rope", arm])]
         script["_add_part"](part.assign(value=part["value"] + shift), file)
-    table = script["_leaderboard"](script["Scores"](pd.read_csv(file).fillna({"run": "", "verdict": ""})))
+    table = script["_leaderboard"](
+        script["Scores"](pd.read_csv(file, dtype={"verdict": str}).fillna({"run": "", "verdict": ""}))
+    )
     assert [line.split("`")[1] for line in table.splitlines()[2:]] == ["rope", other, "fox"]
     assert table.splitlines()[4].startswith("| `fox` | 0.83 | +130 |")

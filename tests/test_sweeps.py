@@ -72,6 +72,9 @@ def test_on_a_terminal_each_running_job_has_a_bar(cli, tiny):
         (["trainer.devices=2"], "", 64, 0, 8),
         (["trainer.devices=2"], "", 64, 8, 4),
         (["trainer.devices=[1]"], "", 64, 8, 1),
+        ([], "", 64, 1, 4),
+        ([], "", 64, 4, 8),
+        (["scale=1b"], "", 64, 2, 2),
     ],
 )
 def test_a_sweep_fills_the_cores_or_the_gpus_within_the_memory(overrides, threads, gigabytes, gpus, room, monkeypatch):

@@ -13,10 +13,12 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from hrope.analyses.corpus_stats import scatter
-from hrope.benchmark.scores import AGAINST_CONTROL, SCORES, Scores
-from hrope.benchmark.scores import draw as benchmark_figure
+from hrope.benchmark.leaderboard import LEADERBOARD_FILE
+from hrope.benchmark.summary import SCORES as JUDGED
+from hrope.benchmark.summary import Score
 from hrope.evaluation.plots import RC, Palette, draw_curves, panels
-from hrope.evaluation.tables import estimate
+from hrope.evaluation.ranking import Ranking, Standing, ranked_figure
+from hrope.evaluation.tables import TableLine, estimate
 from hrope.report.sections import PUBLISHED
 
 HERE = Path(__file__).parent
@@ -28,6 +30,7 @@ PUBLISHED_LOSSES = {
 CORPORA = ("python_stdlib", "wikitext2", "openwebtext")  # in the order of the published figures
 REAL, RANDOM, PERIODIC, UNROTATED = "hierarchical", "random_axial", "periodic_axial", "sentence_axial"
 
+SCORES = JUDGED | {"loss_beyond": Score("Loss on {} beyond the training length", False)}
 _TABLE = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.S)
 _UNSIGNED = re.compile(r"loss_[a-z]+$|loss$")
 _DEPTHS = r"loss_gap|(depth|gap)_(within|true)"
@@ -40,8 +43,11 @@ _KEPT = {  # for each report, the quantities whose pooled rows are committed
     "planted": r"loss_gap|gap_(within|true)|repeat_well",
     "graft": rf"loss(_gap)?|{_EDITS}",
 }
-_KEPT_OF_BENCHMARK = r"((mean_)?accuracy|loss|loss_beyond.*)(_gap)?|chance|(best_)?validation_loss|parameters|speed"
-_KEPT_OF_BENCHMARK += "|seeds_solved"
+_KEPT_OF_BENCHMARK = (
+    r"((mean_)?accuracy|loss|(best_)?loss_beyond.*|saved_near)(_gap)?|chance|(best_)?validation_loss|parameters|speed"
+)
+_KEPT_OF_BENCHMARK += "|seeds_solved|setting"
+_COLUMNS = {"loss": "Loss", "loss_beyond": "Loss beyond", "best_loss_beyond": "Loss beyond", "saved_near": "Loss saved"}
 _PICTURED = "python_stdlib"
 _PLANTED = (0, 0, 24), (0.4, 0.7, 24), (0.4, 0, 12), (0.4, 0, 24), (0.4, 0, 48), (0.8, 0, 24)
 _AGREEMENT = {
@@ -80,6 +86,8 @@ def collect(reports: Path) -> None:
     for name in ("leaderboard", "convolution"):
         for source in sorted((reports / name).rglob("results.csv")):
             _add_part(pd.read_csv(source), HERE / f"{name}.csv")
+    for source in sorted((reports / "leaderboard").rglob("results.csv")):
+        ship(pd.read_csv(source), LEADERBOARD_FILE)
     if not (reports / "smollm2").exists():
         return
     parts = []
@@ -88,6 +96,19 @@ def collect(reports: Path) -> None:
         wanted = table["quantity"].str.startswith("agreement") if name.startswith("agreement") else True
         parts.append(table[table["run"].isna() & wanted])
     pd.concat(parts).to_csv(HERE / "pretrained.csv", index=False)
+
+
+def ship(part: pd.DataFrame, file: Path) -> None:
+    """Put the encodings of one benchmark, without their controls, into the leaderboard that the package has."""
+    keys = ["model", "corpus", "quantity"]
+    runs = part[part["quantity"].isin(JUDGED) & part["run"].notna() & part["x"].isna()]
+    runs = runs[~runs["model"].str.startswith("random_")].dropna(subset="value")
+    table = runs.groupby(keys, sort=False)["value"].agg(value="mean", lowest="min", highest="max").reset_index()
+    settings = part[part["quantity"] == "setting"].rename(columns={"variant": "setting"})
+    table = table.merge(settings[["model", "corpus", "setting"]])
+    earlier = pd.read_csv(file)
+    kept = earlier[~earlier["model"].isin(table["model"])]
+    pd.concat([kept, table] if len(kept) else [table]).to_csv(file, index=False, float_format="%.4f")
 
 
 def _add_part(part: pd.DataFrame, file: Path) -> None:
@@ -174,6 +195,48 @@ def _sentences(paper: Results, ablation: Results) -> str:
     return markdown(["On Python, a model that is told", "Depth across the true boundaries", "Loss"], rows)
 
 
+class Scores:
+    """The pooled rows of a benchmark's results, by arm and score."""
+
+    def __init__(self, results: pd.DataFrame) -> None:
+        self.rows = results[results["run"] == ""]
+        self.arms = list(self.where(quantity="parameters")["model"])
+        quantities = [quantity for quantity in SCORES if self.one(quantity=quantity)]
+        if "best_loss_beyond" in quantities:
+            quantities.remove("loss_beyond")
+        self.titles = {
+            (corpus, quantity): SCORES[quantity].title.format(corpus)
+            for quantity in quantities
+            for corpus in self.where(analysis="tune")["corpus"].unique()
+            if self.one(corpus=corpus, quantity=quantity)
+        }
+
+    def where(self, **values: object) -> pd.DataFrame:
+        return self.rows[(self.rows[list(values)] == pd.Series(values)).all(axis=1)]
+
+    def one(self, **values: object) -> TableLine | None:
+        return next(self.where(**values).itertuples(), None)
+
+    def gaps(self, arm: str, corpus: str, quantity: str) -> list[TableLine]:
+        """The arm's score less RoPE's, then less its control's."""
+        rows = self.where(model=arm, corpus=corpus, quantity=f"{quantity}_gap").itertuples()
+        return sorted(rows, key=lambda row: row.control != "rope")
+
+    def learning_rate(self, arm: str, corpus: str) -> str:
+        """The best learning rate, with a star if it is the lowest or the highest that was tried."""
+        best = self.where(model=arm, corpus=corpus, quantity="best_validation_loss")["x"].item()
+        tried = self.where(model=arm, corpus=corpus, quantity="validation_loss")["x"]
+        return f"{best:g}" if tried.min() < best < tried.max() else f"{best:g}*"
+
+    def ranking(self, corpus: str, quantity: str) -> Ranking:
+        standings = []
+        for arm in self.arms:
+            if score := self.one(model=arm, corpus=corpus, quantity=quantity):
+                standings.append(Standing(arm, score, {gap.control: gap for gap in self.gaps(arm, corpus, quantity)}))
+        higher_is_better = SCORES[quantity].higher_is_better
+        return Ranking(self.titles[corpus, quantity], "rope", higher_is_better, standings, not higher_is_better)
+
+
 def _scores(name: str) -> Scores:
     texts = "run", "control", "verdict"
     return Scores(pd.read_csv(HERE / f"{name}.csv", dtype=dict.fromkeys(texts, str)).fillna(dict.fromkeys(texts, "")))
@@ -191,17 +254,19 @@ def _leaderboard(scores: Scores) -> str:
         own, ropes = (scores.where(model=name, quantity="parameters")["value"].item() for name in (arm, "rope"))
         return [f"{own - ropes:+,.0f}", f"{scores.where(model=arm, quantity='speed')['value'].item():.2f}"]
 
-    names = [{"loss": "Loss", "loss_beyond": "Loss beyond"}.get(q, f"`{corpus}`") for corpus, q in scores.titles]
+    names = [_COLUMNS.get(q, f"`{corpus}`") for corpus, q in scores.titles]
     rows = ([f"`{arm}`", *(cell(arm, *score) for score in scores.titles), *cost(arm)] for arm in scores.arms)
     return markdown(["Encoding", *names, "Parameters", "Speed"], rows)
 
 
 def _against_controls(scores: Scores) -> str:
-    gaps = scores.where(question=AGAINST_CONTROL.text)
+    gaps = scores.rows[scores.rows["control"].str.startswith("random_")]
     arms = list(gaps["model"].unique())
 
     def cell(arm: str, corpus: str, quantity: str) -> str:
-        gap = scores.gaps(arm, corpus, quantity)[1]
+        gap = next(iter(scores.gaps(arm, corpus, quantity)[1:]), None)
+        if gap is None:
+            return ""
         return estimate(gap) + {"yes": " ▲", "no": " ▼"}.get(gap.verdict, "")
 
     rows = ([title, *(cell(arm, *score) for arm in arms)] for score, title in scores.titles.items())
@@ -337,7 +402,8 @@ def filled(page: Path) -> str:
 def draw() -> None:
     with matplotlib.rc_context(RC):
         _atlas_figure(Results("atlas")).savefig(HERE / "atlas.png", dpi=120)
-        benchmark_figure(_scores("leaderboard")).savefig(HERE / "leaderboard.png", dpi=120)
+        scores = _scores("leaderboard")
+        ranked_figure([scores.ranking(*score) for score in scores.titles]).savefig(HERE / "leaderboard.png", dpi=120)
 
 
 if __name__ == "__main__":

@@ -62,6 +62,13 @@ class TaskAnswers(Measurement):
         return {"counts": torch.cat(counts, dim=1).numpy()[None], "faults": np.array([0])}
 
 
+def accuracy_at_twice_the_size(run: Subject) -> float:
+    """A run's accuracy on the validation examples of size 2, or 0 if the run has a fault there."""
+    measure = TaskAnswers().parts(run, Sample("validation", None, None))[SIZES.index(2)]
+    right, _, answers = measure()["counts"][0].sum(axis=1)
+    return right / max(1, answers)
+
+
 def _answer_logits(tokens: Tensor, coords: Tensor, targets: Tensor, run: TaskRun) -> Tensor:
     """Return the logits that predict answer tokens, with zeros in place of all others."""
     return run.model(tokens.to(run.device), coords.to(run.device)).cpu().where(targets[..., None] >= 0, 0)

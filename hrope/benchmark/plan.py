@@ -1,90 +1,155 @@
-"""What a benchmark trains: each arm on each task and corpus, first in a search and then at fresh seeds.
+"""What a benchmark trains: each arm on each task and corpus, first in a search and then at fresh seeds."""
 
-The timing of training steps is here too, which gives the benchmark's cost and each arm's speed.
-"""
-
-import math
-import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
-from statistics import fmean, median
-from typing import TypeVar
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from itertools import product
+from operator import getitem
+from typing import Any
 
+import pandas as pd
 import torch
 
+from hrope.analyses.task import SOLVED, accuracy_at_twice_the_size
 from hrope.config import TrainSettings
-from hrope.core.devices import choose_device
 from hrope.core.errors import HropeError, log
-from hrope.core.processes import Pool
+from hrope.core.settings import parse_settings
+from hrope.encodings.build import encoding_maker, shape_of
 from hrope.evaluation.groups import DisplayNames
-from hrope.evaluation.tuning import find_searches
-from hrope.stats.intervals import Estimate, across_seeds
-from hrope.training.fit import build_parts
-from hrope.training.hardware import DTYPES, choose_hardware, micro_batch_size
-from hrope.training.optimizer import build_optimizer
-from hrope.training.options import TrainerOptions
+from hrope.evaluation.tuning import Candidate, Search
+from hrope.runs.folder import read_manifest
+from hrope.runs.run import load_run
 from hrope.training.plan import Job, plan_job
 from hrope.training.sweep import Sweep
 
-T = TypeVar("T")
 SEARCH_SEED = 100
-_TUNED = "optim.lr"
-_FEWEST_ROUNDS = 3
-_MOST_ROUNDS = 20
-_SECONDS_FOR_EACH_ARM = 2
-_OVERHEAD = 1.25  # a run's time over that of its bare steps: it also draws examples, validates and saves
+LEARNING_RATE = "optim.lr"
+_ROPES_BASE = "model.axes.token.base"
+
+Values = dict[str, Any]  # of some settings, by their dotted keys
 
 
 @dataclass(frozen=True)
 class Arm:
-    """An encoding in the benchmark: RoPE, one that the user has named, or the random-label control of such a one."""
+    """An encoding in the benchmark: the baseline, one that the user has named, or the control of such a one."""
 
     name: str
     overrides: list[str]  # the overrides of `train.py` that choose it
+    searched: Values  # for each setting besides the learning rate, the values to try
     control: str = ""  # the name of the arm that reads random boundaries in place of this arm's
     is_control: bool = False
+
+    @property
+    def built_in(self) -> str:
+        """The arm's name in the leaderboard, if it is a built-in encoding with no setting changed."""
+        key, _, name = self.overrides[0].partition("=")
+        return name if key == "model" and len(self.overrides) == 1 else ""
 
 
 @dataclass(frozen=True)
 class Entry:
-    """One arm on one task or corpus. Its `settings` leave the learning rate and the seed open.
+    """One arm on one task or corpus. Its `settings` leave the searched values and the seed open.
 
-    In a list of entries, RoPE comes first on each task and corpus.
+    In a list of entries, the baseline comes first on each task and corpus.
     """
 
     arm: Arm
     settings: TrainSettings
-    learning_rates: list[float]
+    overrides: list[str]  # those of `train.py` that give the settings
+    grid: list[Values]  # the values to try. A single point needs no search
     seeds: list[int]
     labels: DisplayNames
+    published: pd.DataFrame  # the leaderboard's lines for this task or corpus; none if the trial has other settings
+    twin_of: str = ""  # see `twin`
 
     @cached_property
-    def search(self) -> list[Job]:
-        """A job for each learning rate, all at the search's own seed."""
-        return [self._job(rate, SEARCH_SEED) for rate in self.learning_rates]
+    def first_job(self) -> Job:
+        """A job that stands for all of this entry's, in its size and its speed."""
+        return self._job(self.grid[0], SEARCH_SEED)
 
     @property
     def corpus(self) -> str:
         """The name that the report gives its corpus or task."""
-        return self.labels(self.search[0].store.info.settings.name)
+        return self.labels(self.first_job.store.info.settings.name)
 
-    def fresh(self) -> list[Job]:
-        """A job for each fresh seed at the best learning rate. There are none until the search has found one."""
-        if not all(map(_is_over, self.search)):
-            return []
-        manifests = {job.folder: manifest for job in self.search if (manifest := job.earlier_manifest())}
-        best = find_searches(manifests, [_TUNED])[0].best
-        return [self._job(best.values[_TUNED], seed) for seed in self.seeds] if best else []
+    @cached_property
+    def search_jobs(self) -> list[Job]:
+        return [self._job(values, SEARCH_SEED) for values in self.grid] if len(self.grid) > 1 else []
+
+    @cached_property
+    def search(self) -> Search:
+        """The outcome of the search, once its jobs are over. The lowest validation loss wins.
+
+        That loss says little among runs that have all solved a task. There the accuracy at twice the size decides.
+        """
+        manifests = {job.folder: read_manifest(job.folder) for job in self.search_jobs}
+        candidates = {
+            folder: Candidate(values, {folder: manifests[folder]}, at_best=False)
+            for values, folder in zip(self.grid, manifests, strict=True)
+        }
+        search = Search(self.arm.name, self.corpus, list(candidates.values()))
+        solved = [
+            folder
+            for folder, manifest in manifests.items()
+            if manifest.status == "finished" and (manifest.last_validation_accuracy or 0) >= SOLVED
+        ]
+        if len(solved) > 1:
+            solved.sort(key=lambda folder: search.loss(candidates[folder]))  # which decides a tie
+            best = max(solved, key=lambda folder: accuracy_at_twice_the_size(load_run(folder, allow_code=True)))
+            search.choose([candidates[best]])
+        search.measured_seeds = self.seeds
+        return search
+
+    @property
+    def chosen(self) -> Values:
+        """The values for the fresh seeds. There are none if every run of the search has diverged."""
+        if not self.search_jobs:
+            return self.grid[0]
+        return self.search.best.values if self.search.best else {}
+
+    @cached_property
+    def fresh_jobs(self) -> list[Job]:
+        return [self._job(self.chosen, seed) for seed in self.seeds] if self.chosen else []
 
     def runs_left(self) -> int:
-        if searching := sum(not _is_over(job) for job in self.search):
+        if searching := sum(not _is_over(job) for job in self.search_jobs):
             return searching + len(self.seeds)
-        return sum(not _is_over(job) for job in self.fresh())
+        return sum(not _is_over(job) for job in self.fresh_jobs)
 
-    def _job(self, rate: float, seed: int) -> Job:
-        optim = self.settings.optim.model_copy(update={"lr": rate})
-        return plan_job(self.settings.model_copy(update={"optim": optim, "seed": seed}))
+    def twin(self, rope: "Entry") -> "Entry | None":
+        """Plain RoPE at this entry's base and learning rate, if the entry is a user's encoding that rotates as RoPE.
+
+        RoPE's search has one seed and a few bases, so it may miss the very values that an encoding has brought along.
+        A win must therefore also be one over this twin, which a mere change of the base cannot be.
+        """
+        model = self.fresh_jobs[0].settings.model
+        if self.arm.built_in or not model.encoding or rope.arm.built_in != "rope":
+            return None
+        frequencies = encoding_maker(model)(shape_of(model)).frequencies().get("token", torch.empty(0))
+        if len(frequencies) < 2 or not 0 < frequencies[1] <= frequencies[0]:
+            return None
+        # Plane k of n has the frequency base ** (-k / n).
+        ratio = float(frequencies[0]) / float(frequencies[1])
+        base = float(f"{ratio ** (model.head_dim // 2):.5g}")
+        arm = replace(rope.arm, name=f"{rope.arm.name} as in {self.arm.name}", is_control=True)
+        values = {LEARNING_RATE: self.chosen[LEARNING_RATE], _ROPES_BASE: base}
+        return replace(rope, arm=arm, grid=[values], twin_of=self.arm.name)
+
+    def _job(self, values: Values, seed: int) -> Job:
+        settings: Any = self.settings.model_dump() | {"seed": seed}
+        for key, value in values.items():
+            *path, last = key.split(".")
+            reduce(getitem, path, settings)[last] = value
+        return plan_job(parse_settings(TrainSettings, settings))
+
+
+def grid_of(choices: Values) -> list[Values]:
+    """Every combination of the listed values."""
+    return [dict(zip(choices, values, strict=True)) for values in product(*choices.values())]
+
+
+def as_overrides(values: Values) -> list[str]:
+    return [f"{key}={value}" for key, value in values.items()]
 
 
 def _is_over(job: Job) -> bool:
@@ -95,8 +160,8 @@ def _is_over(job: Job) -> bool:
 
 def train(entries: list[Entry], launch: Callable[[Sweep], None]) -> None:
     """Train what is left of the search as one sweep, and then the fresh seeds as another."""
-    _train_stage("Searching the learning rates", [(entry, job) for entry in entries for job in entry.search], launch)
-    _train_stage("Training the fresh seeds", [(entry, job) for entry in entries for job in entry.fresh()], launch)
+    _train_stage("Searching", [(entry, job) for entry in entries for job in entry.search_jobs], launch)
+    _train_stage("Training the fresh seeds", [(entry, job) for entry in entries for job in entry.fresh_jobs], launch)
 
 
 def _train_stage(title: str, jobs: list[tuple[Entry, Job]], launch: Callable[[Sweep], None]) -> None:
@@ -106,7 +171,7 @@ def _train_stage(title: str, jobs: list[tuple[Entry, Job]], launch: Callable[[Sw
         if job.is_finished():
             job.reuse()
         elif not _is_over(job):
-            left[f"{entry.arm.name} on {entry.corpus}, optim.lr={job.settings.optim.lr} seed={job.settings.seed}"] = job
+            left[f"{entry.arm.name} on {entry.corpus}, seed {job.settings.seed} ({job.identity})"] = job
     if not left:
         return
     log.info(title)
@@ -118,78 +183,3 @@ def _train_stage(title: str, jobs: list[tuple[Entry, Job]], launch: Callable[[Sw
     for name, outcome in zip(left, sweep.outcomes, strict=True):
         if not _is_over(left[name]):
             raise HropeError(f"The benchmark has stopped, and keeps its finished runs. {name}: {outcome.detail}")
-
-
-def cost(entries: list[Entry], at_once: Callable[[list[TrainSettings]], int]) -> list[str]:
-    """Sentences that say what is left to train, and how long that takes at this machine's speed."""
-    first = entries[0]
-    arms = "; ".join(dict.fromkeys(entry.arm.name for entry in entries))
-    corpora = ", ".join(dict.fromkeys(entry.corpus for entry in entries))
-    rates = ", ".join(f"{rate:g}" for rate in first.learning_rates)
-    seeds = ", ".join(map(str, first.seeds))
-    runs = len(entries) * (len(first.learning_rates) + len(first.seeds))
-    to_do = "none is left"
-    if left := [entry.settings for entry in entries for _ in range(entry.runs_left())]:
-        together = at_once(left)
-        minutes = math.ceil(apart(_seconds_left, entries) / together / 60)
-        to_do = f"{len(left)} are left to train, {together} at a time: about {minutes} minute(s)"
-    has_control = any(entry.arm.control for entry in entries)
-    return [
-        f"Arms: {arms}." + (" Wherever one beats RoPE, its random-label control follows." if has_control else ""),
-        f"Each is trained on {corpora}: at the learning rates {rates} with the seed {SEARCH_SEED}, then at the best "
-        f"of those with the seeds {seeds}.",
-        f"Of these {runs} runs in {first.settings.run_root}, {to_do}.",
-    ]
-
-
-def apart(timing: Callable[[list[Entry]], T], entries: list[Entry]) -> T:
-    """Call `timing`. On a GPU it gets a process of its own, whose end gives the memory back to the jobs."""
-    device = choose_device(TrainerOptions.of(entries[0].settings).accelerator, "trainer.accelerator")
-    with Pool(0 if device == "cpu" else 1) as pool:
-        return pool.submit(timing, entries)()
-
-
-def _seconds_left(entries: list[Entry]) -> float:
-    """How long the runs that are left would take, one after another."""
-    seconds = 0.0
-    for entry in entries:
-        if runs := entry.runs_left():
-            step = _step_timer(entry)
-            seconds += runs * entry.settings.steps * median(step() for _ in range(_FEWEST_ROUNDS)) * _OVERHEAD
-    return seconds
-
-
-def speeds(entries: list[Entry]) -> list[Estimate]:
-    """Each arm's steps a second over RoPE's, with an interval over rounds in which all arms take a step in turn."""
-    timers = list(map(_step_timer, entries))
-    rounds: list[list[float]] = []
-    while len(rounds) < _MOST_ROUNDS:
-        rounds.append([step() for step in timers])
-        if len(rounds) >= _FEWEST_ROUNDS and sum(map(fmean, rounds)) >= _SECONDS_FOR_EACH_ARM:
-            break
-    logs = [across_seeds([math.log(seconds[0] / seconds[arm]) for seconds in rounds]) for arm in range(len(entries))]
-    return [Estimate(math.exp(ratio.value), math.exp(ratio.low), math.exp(ratio.high)) for ratio in logs]
-
-
-def _step_timer(entry: Entry) -> Callable[[], float]:
-    """Return a function that takes one uncompiled training step of a new model, and gives its seconds."""
-    job = entry.search[0]
-    hardware = choose_hardware(job.settings)
-    module, data = build_parts(job, micro_batch_size(job.settings, hardware, job.store.info.vocab_size), world_size=1)
-    model = module.model.to(hardware.device).train()
-    dtype = DTYPES[hardware.precision]
-    optimizer = build_optimizer(model, job.settings.optim)
-
-    def step() -> float:
-        started = time.perf_counter()
-        for index in range(data.plan.accumulation):
-            with torch.autocast(hardware.accelerator, dtype, enabled=dtype != torch.float32):
-                loss = model.loss(*(tensor.to(hardware.device) for tensor in data.training[index][:3]))
-            loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        loss.item()  # waits for a GPU
-        return time.perf_counter() - started
-
-    step()  # the first step allocates
-    return step

@@ -69,7 +69,10 @@ class Search:
 
         # Several candidates may tie for the lowest loss. If all have diverged, there is no best candidate.
         lowest_loss = min(map(self.loss, self.tried), default=math.inf)
-        self.lowest = [candidate for candidate in self.tried if self.loss(candidate) == lowest_loss < math.inf]
+        self.choose([candidate for candidate in self.tried if self.loss(candidate) == lowest_loss < math.inf])
+
+    def choose(self, winners: list[Candidate]) -> None:
+        self.lowest = winners
         self.best = max(self.lowest, key=lambda candidate: len(candidate.losses), default=None)
         self.measured_seeds = []
         self.edges = {}  # by key, "lowest" or "highest" where the best value is at that end of the grid

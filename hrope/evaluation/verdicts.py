@@ -46,7 +46,7 @@ class Question:
     more: str = MORE_TEXT  # the settings that give more data
     main: bool = True  # whether the question belongs among the report's first findings
     at: tuple[float, ...] = ()  # the values of x that the question is about; by default, any
-    opposite: str = ""  # a quantity for which the other side says yes, as an accuracy does beside losses
+    opposite: tuple[str, ...] = ()  # quantities for which the other side says yes, as an accuracy does beside losses
     least_tests: int = 0  # in each family, where results have decided which of the possible tests are made
 
     def families(self, rows: Iterable[TableLine]) -> list[list[TableLine]]:
@@ -118,7 +118,7 @@ def verdict(question: Question, row: TableLine, test: Test | None) -> tuple[Verd
             remarks.append(CORRECTED(test.family_size))
         return "not significant", remarks
     is_below = row.value < question.null
-    if row.quantity == question.opposite:
+    if row.quantity in question.opposite:
         is_below = not is_below
     side = "below" if is_below else "above"
     return "yes" if question.yes in (side, "either side") else "no", remarks

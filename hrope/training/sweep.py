@@ -32,6 +32,8 @@ from hrope.training.plan import Outcome
 from hrope.training.processes import POLL_SECONDS, JobProcesses
 
 _PROCESS_BYTES = 1e9  # for the libraries, the loss's chunks and the probe
+_SMALL_JOB_BYTES = 2e8
+_SMALL_JOBS_ON_A_GPU = 4  # with CUDA's own memory, these take under 4 GB
 _GPT2_VOCAB = 50_257
 
 
@@ -47,7 +49,7 @@ class Sweep:
         """Train the jobs on this machine. Each has processes of its own, so that one failure stops no other job."""
         torch.set_num_threads(1)  # a forked job would hang in a thread pool that this process had started
         log.info("Training %d job(s), %d at a time", len(self.jobs), at_once)
-        run_keys = [_run_key(settings) for _, settings in self.jobs]
+        run_keys = [run_key(settings) for _, settings in self.jobs]
         waiting = list(range(len(self.jobs)))
         running: dict[int, tuple[int, JobProcesses]] = {}  # by slot, a job's number and its processes
         display = _Display(len(self.jobs), TrainerOptions.of(self.jobs[0][1]).enable_progress_bar)
@@ -88,7 +90,7 @@ class Sweep:
         return 128 + self.stop_signal if self.stop_signal else 1
 
 
-def _run_key(settings: TrainSettings) -> str:
+def run_key(settings: TrainSettings) -> str:
     """A key that is equal for two jobs that are the same run. The later job must wait, and is then skipped."""
     return identity(settings, Inputs(corpus_fingerprint=settings.corpus.model_dump_json(exclude={"workers"})))
 
@@ -159,16 +161,23 @@ class _Display:
 
 
 def room_for(settings: TrainSettings) -> int:
-    """How many jobs like this one the machine can train at once: one on each GPU or core, within the memory."""
+    """How many jobs like this one the machine can train at once: one on each GPU or core, within the memory.
+
+    Small jobs share a GPU.
+    """
     options = TrainerOptions.of(settings)
     has_fixed_port = options.device_count > 1 and "MASTER_PORT" in os.environ
     if options.started_by() or options.num_nodes > 1 or isinstance(options.devices, list) or has_fixed_port:
         return 1
     try:
-        if choose_device(options.accelerator, "trainer.accelerator") != "cpu":
-            return max(1, torch.cuda.device_count() // options.device_count)
         settings = with_base(settings, pin=False)
         vocab = _vocab_size(settings)
+        if choose_device(options.accelerator, "trainer.accelerator") != "cpu":
+            gpus = torch.cuda.device_count()
+            is_small = training_bytes(settings.model, vocab, settings.batch_size, "32-true") < _SMALL_JOB_BYTES
+            if is_small and options.device_count == 1:  # such a job waits for its two processes, and not for the GPU
+                return max(1, gpus, min(gpus * _SMALL_JOBS_ON_A_GPU, cpu_count() // 2))
+            return max(1, gpus // options.device_count)
         micro_batch = hardware.micro_batch_size(settings, hardware.choose_hardware(settings), vocab)
         size = _PROCESS_BYTES + training_bytes(settings.model, vocab, micro_batch, "32-true")
     except HropeError:  # the job will fail at its start, and say why

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import hrope
 from helpers import ROOT, settings_of
 from hrope.cli import commands, train
 from hrope.cli.arguments import parse_arguments, parse_folders
@@ -144,3 +145,18 @@ def test_a_terminal_that_cannot_show_the_text_gets_escapes(cli, prose):
 
 def ascii_only():
     sys.stdout.reconfigure(encoding="ascii", errors="strict")
+
+
+def test_a_wandb_agents_none_is_null_unless_it_is_quoted():
+    given = ["tag=None", "micro_batch_size=None", "encoding=None", "corpus.revision=None", "model.name='None'"]
+    settings = plain(compose("train", parse_arguments(given).overrides))
+    assert settings == plain(compose("train", ["corpus.revision=null", "model.name='None'", "tag=null"]))
+    assert sweep_axes(parse_arguments(["-m", "tag=None,Nonesuch"]).overrides)["tag"] == ["tag=null", "tag='Nonesuch'"]
+
+
+def test_glob_sweeps_over_a_groups_choices_with_the_users_own_and_over_tasks():
+    words = ["-m", "model=glob(*s,exclude=random*)", "task=glob(co*)", "-cd", str(ROOT / "examples/extension/conf")]
+    axes = sweep_axes(parse_arguments(words).overrides)
+    assert (axes["model"], axes["task"]) == (["model=sections"], ["task=copy", "task=count"])
+    with pytest.raises(hrope.HropeError, match="matches nothing"):
+        sweep_axes(["seed=glob(*)"])

@@ -144,9 +144,12 @@ def _for_hydra(override: str, multirun: bool) -> str:
     """The override with the quotes and escapes under which Hydra reads it as the user meant it."""
     key, equals, value = override.partition("=")
     name = key.lstrip("+")
+    is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
+    if not is_quoted:  # a wandb agent writes null as None, for a whole value or for an item of a list
+        value = re.sub(r"(^|[,\[] ?)None(?=$|[,\]])", r"\1null", value)
+        override = key + equals + value
     if name.startswith("trainer."):
         return f"++{name}={_escaped(value)}"  # any argument of Lightning's; the names are checked later
-    is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
     if not equals or value == "null" or is_quoted or name.startswith("hydra"):
         return override
     if not (name in _TEXT_KEYS or name.startswith("paths.")):
@@ -155,9 +158,9 @@ def _for_hydra(override: str, multirun: bool) -> str:
         raise HropeError(f"{name}= needs a value. To unset it, write {name}=null.")
     if _exists(value):
         return f"{key}={quoted(value)}"
-    if name in ("runs", "corpora") and value.startswith("[") and value.endswith("]"):
+    if name in ("runs", "corpora", "corpus.column") and value.startswith("[") and value.endswith("]"):
         items = ",".join(quoted(item.strip().strip("'\"")) for item in value[1:-1].split(","))
-        return f"{key}=[{items}]" if name == "runs" else f"{key}={items}"
+        return f"{key}={items}" if name == "corpora" else f"{key}=[{items}]"
     is_swept = multirun and name not in ("run_root", "cache_dir", "out")
     parts = value.split(",") if is_swept else [value]
     return f"{key}={','.join(part if part == 'null' else quoted(part) for part in parts)}"

@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import hydra
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Glob
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -41,18 +43,25 @@ def answer_flags(name: str, arguments: Arguments) -> None:
         sys.exit(0)
 
 
-def compose(name: str, overrides: list[str], typed: Iterable[str] = ()) -> DictConfig:
-    """conf/<name>.yaml under the overrides. An override that the user has `typed` is refused if it has no effect."""
-    callers_hydra = GlobalHydra.instance().hydra  # `hrope.build` may be called inside a user's own Hydra program
+@contextmanager
+def _own_hydra() -> Iterator[None]:
+    """Point Hydra at conf/. `hrope.build` may be called inside a user's own Hydra program, which gets its own back."""
+    callers_hydra = GlobalHydra.instance().hydra
     GlobalHydra.instance().clear()
     try:
         with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-            try:
-                config = hydra.compose(name, overrides, return_hydra_config=True)
-            except (HydraException, OmegaConfBaseException, ValueError) as error:
-                raise _explain(error, name, overrides) from None
+            yield
     finally:
         GlobalHydra.instance().hydra = callers_hydra
+
+
+def compose(name: str, overrides: list[str], typed: Iterable[str] = ()) -> DictConfig:
+    """conf/<name>.yaml under the overrides. An override that the user has `typed` is refused if it has no effect."""
+    with _own_hydra():
+        try:
+            config = hydra.compose(name, overrides, return_hydra_config=True)
+        except (HydraException, OmegaConfBaseException, ValueError) as error:
+            raise _explain(error, name, overrides) from None
     for override in typed:
         _refuse_if_idle(key_of(override), config)
     return config
@@ -111,13 +120,30 @@ def sweep_axes(overrides: list[str]) -> dict[str, list[str]]:
         try:
             override = OverridesParser.create().parse_overrides([text])[0]
             key = override.get_key_element()
-            is_swept = override.is_sweep_override()
-            axes[key] = [f"{key}={value}" for value in override.sweep_string_iterator()] if is_swept else [text]
+            pattern = override.value()
+            if isinstance(pattern, Glob):
+                axes[key] = _glob(key, pattern, overrides)
+            elif override.is_sweep_override():
+                axes[key] = [f"{key}={value}" for value in override.sweep_string_iterator()]
+            else:
+                axes[key] = [text]
         except HydraException:
             raise HropeError(
                 f"Cannot read '{text}'. Write key=value, and put quotes around odd values: key=\"'a b'\"."
             ) from None
     return axes
+
+
+def _glob(key: str, pattern: Glob, overrides: list[str]) -> list[str]:
+    """An override for each matching task, or choice of a config group. The `overrides` may name a user's conf/."""
+    from data_modules.tasks import TASKS  # here, so that --help stays quick
+
+    with _own_hydra():
+        choices = GlobalHydra.instance().config_loader().get_group_options(key_of(key), overrides=overrides)
+    matches = pattern.filter(list(TASKS) if key == "task" else choices)
+    if not matches:
+        raise HropeError(f"{key}=glob(...) matches nothing. It picks among named choices, as in 'model=glob(*rope*)'.")
+    return [f"{key}={match}" for match in matches]
 
 
 def combinations(axes: Mapping[str, list[str]]) -> list[list[str]]:

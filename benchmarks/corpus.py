@@ -51,7 +51,7 @@ def _resident_bytes(pid: int) -> int:
     return 1024 * sum(rss for own, parent, rss in rows if pid in (own, parent))
 
 
-def _prepare(path: Path, succeed: bool = True, checkout: Path = Path(__file__).parents[1]) -> tuple[float, int]:
+def _prepare(path: Path, checkout: Path = Path(__file__).parents[1]) -> tuple[float, int]:
     arguments = [
         "corpus=text",
         f"corpus.path={path}",
@@ -69,7 +69,7 @@ def _prepare(path: Path, succeed: bool = True, checkout: Path = Path(__file__).p
             peak = max(peak, _resident_bytes(process.pid))
             with suppress(subprocess.TimeoutExpired):
                 process.wait(0.4)
-        if (process.returncode == 0) != succeed:
+        if process.returncode:
             raise RuntimeError(process.communicate()[1])
     return time.perf_counter() - started, peak
 
@@ -94,7 +94,8 @@ def run(scratch: Path) -> Iterator[Finding]:
         "One line without punctuation: time for 20 MB over 5 MB", [seconds[20] / seconds[5]], high=4, detail=detail
     )
     line.write_text(words * 4)
-    yield Finding("Seconds to refuse a document above the size limit", [_prepare(line, succeed=False)[0]])
+    took, peak = _prepare(line)
+    yield Finding("Seconds for one line above the size limit of a document", [took], detail=f"{peak / 1e9:.2f} GB")
 
 
 def against(other: Path, scratch: Path) -> Iterator[Finding]:

@@ -26,7 +26,7 @@ SPLIT_NAMES = {  # what files and data sets call them
     "test": "test",
 }
 
-# These say where and how fast a store is built, not what it holds.
+# These say where and how a store is built. They do not tell one corpus from another.
 OPERATIONAL = {"name", "path", "store", "workers", "max_document_mb"}
 
 
@@ -39,7 +39,7 @@ class CorpusSettings(Settings):
     id: str | None = None  # of a data set on the Hub
     config: str | None = None  # that data set's configuration
     revision: str | None = None  # its branch or commit
-    column: str | None = None  # of the text in a table, such as page.text; None: the one that clearly holds it
+    column: str | None = None  # of the text in a table, such as page.text, or several with commas; None: the usual ones
     header: Annotated[int, Field(ge=0, le=10_000)] | None = None  # its line in a CSV or TSV file; 0: there is none
     quoting: Literal["auto", "csv", "none"] = "auto"  # none: quotes in a table are text; auto: so in some TSV files
     encoding: str | None = None  # of the files that are not Unicode; None: as they appear to be
@@ -58,7 +58,12 @@ class CorpusSettings(Settings):
     max_tokens: PositiveInt | None = None  # in the training split; None: all the text
 
     workers: Workers | None = None  # processes that build the store; None: the cores, up to 8
-    max_document_mb: Annotated[PositiveFloat, Field(le=1e5)] = 50  # the most characters in a document, in millions
+    max_document_mb: Annotated[PositiveFloat, Field(le=1e5)] = 50  # a longer text is cut; in millions of characters
+
+    @field_validator("column", mode="before")
+    @classmethod
+    def _with_commas(cls, names: object) -> object:
+        return ",".join(map(str, names)) if isinstance(names, list) else names
 
     @field_validator("encoding")
     @classmethod

@@ -13,8 +13,8 @@ from data_modules.segment import find_paragraphs
 from data_modules.segment.document import Notes
 from data_modules.segment.sentences import SentenceSplitter, train_punkt
 from data_modules.settings import CorpusSettings
-from helpers import build, write_lines
-from hrope.cli.arguments import quoted
+from helpers import build, made_up_documents, settings_of, write_lines
+from hrope.cli.arguments import parse_arguments, quoted
 from hrope.cli.train import with_each_corpus
 from hrope.core.errors import HropeError
 
@@ -248,6 +248,12 @@ CUES = "1\n00:00:04,000 --> 00:00:06,500\nThe mill is on fire!\n"
         ),
         ("a.txt", "It stood.\tgood\nIt fell.\tbad\n", r"table.*\.tsv"),
         ("a.txt", "n;story\n1;It stood, at first.\n", r"table.*\.csv"),
+        ("dump", '<mediawiki xml:lang="en">\n  <page>\n    <title>Mill</title>', "a wiki's XML.*wikiextractor"),
+        ("a.txt", "<DOC>\n<DOCNO>7</DOCNO>\n<TEXT>It fell.</TEXT>\n</DOC>", "XML"),
+        ("a.xml", '<?xml version="1.0"?>\n<story>It fell.</story>', "XML"),
+        ("a.ipynb", json.dumps({"cells": [{"source": ["x = f(1)"]}]}, indent=1), "notebook.*pandoc -f ipynb"),
+        ("a.doc", r"{\rtf1\ansi It fell.\par}", "RTF"),
+        ("a b.jsonl.zst", b"\x28\xb5\x2f\xfd\0\xa0\x19\0\0{}\n", "zstd -d --long=31 'a b.jsonl.zst'"),
         ("a.zip", zipped({"a.txt": LONG})[:-9], "Could not read a.zip"),
         ("a.zip", zipped({"a.txt": LONG}).replace(b"\x14\0\0\0\x08", b"\x14\0\1\0\x08"), "a.zip.*password"),
         ("a.zip", zipped({"a.txt": LONG}, zipfile.ZIP_BZIP2), "bzip2.*Unpack it"),
@@ -278,3 +284,76 @@ def test_a_page_break_ends_no_sentence(tmp_path, page_break):
     notes = Notes()
     assert read(write(tmp_path, {"a.txt": WRAPPED.replace(" for ", f" for{page_break}")}), notes) == [PROSE]
     assert "page breaks" in notes.warnings[0]
+
+
+def test_wikiextractors_folders_give_an_article_for_each_tag_or_row(tmp_path):
+    articles = {"Mill": [LONG, LONG], "Weir": [LONG, "It fell."]}
+    bodies = {title: "\n".join(paragraphs) for title, paragraphs in articles.items()}
+    tagged = "".join(f'<doc id="1" title="{title}">\n{title}\n\n{body}\n\n</doc>\n' for title, body in bodies.items())
+    rows = "".join(json.dumps({"title": title, "text": body}) + "\n" for title, body in bodies.items())
+    files = {
+        "AA/wiki_00": tagged,
+        "AB/wiki_00": rows,
+        "LICENSE": LONG,
+        "README.md": LONG,
+        "logo": b"\x89PNG" + bytes(999),
+    }
+    found = [document for document in read(write(tmp_path, files)) if document]
+    assert found == [[["Mill"], CUT, CUT], [["Weir"], CUT, ["It fell."]], [CUT, CUT], [CUT, ["It fell."]]]
+
+
+def test_unknown_extensions_give_splits_but_stay_out_of_a_corpus_of_known_files(tmp_path):
+    write(tmp_path, {"mills.train": LONG, "mills.dev": "It fell."})
+    found = {raw.split: raw.text for raw in sources.read(CorpusSettings(path=str(tmp_path)), Notes())}
+    assert found == {"train": LONG, "validation": "It fell."}
+    assert read(write(tmp_path, {"a.txt": WRAPPED})) == [PROSE]
+
+
+@pytest.mark.parametrize(
+    ("row", "column", "expected"),
+    [
+        ({"response": ANSWER, "context": "", "Instruction": TURNS[1][1], "category": "open_qa"}, None, CHAT[1:]),
+        ({"answer": ANSWER, "question": TURNS[1][1], "system_prompt": "Be brief."}, None, CHAT),
+        ({"prompt": MESSAGES[:2], "completion": MESSAGES[2:]}, None, CHAT),
+        ({"instruction": "Why so?", "output": "It fell.", "text": LONG}, None, [CUT]),
+        ({"body": LONG, "head": "On mills", "by": "A miller"}, "head, body", [["On mills"], CUT]),
+        ({"rules": "Be brief.", "log": MESSAGES[1:]}, ["rules", "log"], CHAT),
+        ({"text, cleaned": LONG, "text": "Not this."}, "text, cleaned", [CUT]),
+    ],
+)
+def test_several_columns_become_a_paragraph_each(tmp_path, row, column, expected):
+    write_lines(tmp_path / "a.jsonl", [row, row])
+    pd.DataFrame([row]).to_parquet(tmp_path / "a.parquet")
+    if all(isinstance(value, str) for value in row.values()):
+        pd.DataFrame([row]).to_csv(tmp_path / "a.csv", index=False)
+    assert read(tmp_path, column=column) == [expected] * (1 + len(list(tmp_path.iterdir())))
+
+
+def test_several_columns_on_the_command_line_and_a_row_or_table_without_them(tmp_path):
+    overrides = parse_arguments(["-m", "scale=tiny", "corpus=text", "corpus.column=[Frage, die Antwort]"]).overrides
+    column = settings_of(*overrides).corpus.column
+    path = write_lines(tmp_path / "a.jsonl", [{"Frage": "Why so?", "die Antwort": LONG}, {"die Antwort": LONG}])
+    assert read(path, column=column) == [[["Why so?"], CUT], [CUT]]
+    with pytest.raises(HropeError, match="no column 'Titel'"):
+        read(path, column="Titel,Frage")
+    with pytest.raises(HropeError, match="line 2: the column 'question' is missing"):
+        read(write_lines(path, [{"question": "Why so?", "answer": LONG}, {"note": 1}]))
+
+
+@pytest.mark.parametrize("limit", [50, 0.005])
+@pytest.mark.parametrize("name", ["line", "row.jsonl"])
+def test_one_long_line_is_cut_between_words_into_documents_of_one_source(tmp_path, name, limit):
+    words = str(made_up_documents(12)).lower().translate(dict.fromkeys(map(ord, "[]',."))).split()
+    line = " ".join(words)
+    write(tmp_path, {name: line if name == "line" else json.dumps(line)})
+    store = build(tmp_path, max_document_mb=limit if name == "line" else 2 * limit)
+    splits = [store.split(split) for split in ("train", "validation", "test")]
+    texts = [store.encoder.tokenizer.decode(s.document(n).tokens.tolist()) for s in splits for n in range(len(s))]
+    assert sorted(" ".join(texts).split()) == sorted(words) and max(map(len, texts)) < 6000 < len(line) / 4
+    assert len({origin["source"] for split in splits for origin in split.origins}) == 1
+    assert "optimistic" in str(store.info.warnings)
+
+
+def test_a_file_beyond_the_limit_is_cut_between_paragraphs(tmp_path):
+    found = read(write(tmp_path, {"a.txt": f"{WRAPPED}\n\n" * 40}), max_document_mb=0.0005)
+    assert len(found) > 5 and [paragraph for document in found for paragraph in document] == PROSE * 40

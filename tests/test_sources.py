@@ -55,6 +55,12 @@ SAME_TEXT = {
     "unended.txt": TEXT.rstrip().encode(),
     "UPPER.TXT": TEXT.encode(),
     "page.md": TEXT.encode(),
+    "shard_07": TEXT.encode("utf-16"),
+    "stories.dev.gz": gzip.compress(TEXT.encode()),
+    "rows_07": lines({"text": None}, {"text": TEXT}),
+    "rows.txt": b"\xef\xbb\xbf" + lines({"id": 1, "text": TEXT}),
+    "rows.data.bz2": bz2.compress(json.dumps([{"story": TEXT}], indent=2).encode()),
+    "tagged.txt": f'<doc id="4" title="A > B">\r\n{TEXT}</doc>\r\n'.encode(),
     "a.txt.gz": gzip.compress(TEXT.encode()),
     "a.TXT.BZ2": bz2.compress(TEXT.encode()),
     "a.jsonl.xz": lzma.compress(lines({"text": TEXT})),
@@ -135,14 +141,14 @@ def test_a_guessed_encoding_is_reported_with_its_setting(tmp_path):
         ("a.jsonl", b'{"text": "a", "n": ' + b"9" * 10**4 + b"}", r"line 1: broken JSON .*too large"),
         ("a.tar", tar({"a.tar": tar({"a.tar": tar({"a.tar": tar({})})})}), r"archive within 3 others"),
         ("a.tar", tar({"a.txt": b"x" * 2000})[:1000], r"Could not read a\.tar"),
-        ("a.tar", tar({"page": b"Text."}), r"is empty.*skipped files of an unknown type"),
+        ("a.tar", tar({"logo": b"\x89PNG\r\n\x1a\n" + bytes(99)}), r"is empty.*skipped files of an unknown type"),
         ("a.tex", b"Text.", r"holds no file.*pandoc -f latex"),
         ("a.parquet", b"PAR1 broken", r"a\.parquet is not a readable parquet"),
         ("a.txt.gz", gzip.compress(TEXT.encode())[:-9], r"Could not read .*a\.txt\.gz"),
         ("a.txt", b" \n\n", r"is empty"),
         ("a.csv", b"id,text\n", r"is empty"),
         ("a.csv", b"id\n1\n2\n", r"line 2: it is not clear which column holds the text"),
-        ("a.docx", b"PK", r"holds no file that corpus=text reads"),
+        ("a.docx", b"PK\3\4" + bytes(99), r"holds no file that corpus=text reads"),
     ],
     ids=lambda value: "" if isinstance(value, bytes) else None,
 )
@@ -157,7 +163,7 @@ def test_a_wrong_column_or_an_oversized_document_says_what_to_set(tmp_path):
     with pytest.raises(HropeError, match=r"no column 'txt'.*Candidates: text"):
         build(path, column="txt")
     with pytest.raises(HropeError, match=r"a\.jsonl, line 1.*corpus\.max_document_mb"):
-        build(path, max_document_mb=0.001)
+        build(path, max_document_mb=0.00005)
 
 
 def test_whatever_is_skipped_is_counted(tmp_path):
@@ -179,6 +185,9 @@ RUSSIAN = "Вечером мы долго сидели у реки и говор
         ("a.txt", RUSSIAN, "koi8-r"),
         ("a.txt", RUSSIAN, "utf-16-le"),
         ("a.txt", "駅の近くに新しい本屋ができたので、昨日の午後に友達と行ってみました。", "shift_jis"),
+        ("a.txt", "駅の近くに新しい本屋ができた。", "iso2022_jp"),
+        ("a.txt", "역 근처에 새 서점이 생겼다.", "iso2022_kr"),
+        ("a.txt", "The terminal prints \x1b[31mred\x1b(B\x1b[m words." + " More words." * 50, "ascii"),
         ("a.txt", "Plain words. " * 200_000 + "The café is “open”.", "cp1252"),
         ("a.txt", "BMX über alles.", "utf-8"),
         ("a.py", "# coding: koi8-r\nyes = 'да'", "koi8-r"),
@@ -215,6 +224,7 @@ def test_a_told_encoding_leaves_the_unicode_files_beside_it_alone(tmp_path):
         ("a.txt", "It ends in <|endoftext|> here.", {}, ["It ends in <|endoftext|> here."], "stays text"),
         ("a.htm", "<b>Go.</b>", {}, ["<b>Go.</b>"], "pandoc -f html"),
         ("a.rst", "Go.", {}, ["Go."], "pandoc -f rst"),
+        ("a.txt", "A [[weir|dam]].", {}, ["A [[weir|dam]]."], "pandoc -f mediawiki"),
         ("a.txt", "\\documentclass{book}", {}, ["\\documentclass{book}"], "pandoc -f latex"),
     ],
 )

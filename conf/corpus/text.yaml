@@ -3,7 +3,7 @@ name: text
 source: text
 path: ${paths.text}  # a file, folder or glob
 store: null  # a prepared store, in place of all the rest
-column: null  # of the text or the chat, in tables; page.text is a nested one
+column: null  # of the text or the chat, in tables; page.text is a nested one; [a,b] makes each a paragraph
 header: null  # its line in a CSV or TSV file; 0: there is none
 quoting: auto  # csv; or none, where quotes are text
 encoding: null  # of the files that are not Unicode
@@ -11,5 +11,5 @@ layout: auto  # blank_lines, lines, indented, markdown, python, wikitext, code, 
 sentences: punkt  # trained on the corpus; or punkt_tab, NLTK's English model
 headings: paragraph  # attach, drop
 separators: keep  # drop
-max_document_mb: 50
+max_document_mb: 50  # a longer text is cut
 workers: null

@@ -22,7 +22,7 @@ from hrope.core.plugins import Plugin
 from hrope.core.seeds import digest
 
 # Raise this when a change to the readers or segmenters makes the same input give another store.
-_READER_REVISION = 4
+_READER_REVISION = 5
 
 
 def cache_root(cache_dir: str | None) -> Path:
@@ -32,7 +32,7 @@ def cache_root(cache_dir: str | None) -> Path:
 
 def store_key(settings: CorpusSettings) -> str:
     """A hash of the settings and of the input's content, wherever the input lies."""
-    chosen = settings.model_dump(exclude=OPERATIONAL, exclude_defaults=True)
+    chosen = settings.model_dump(exclude=OPERATIONAL - {"max_document_mb"}, exclude_defaults=True)
     if isinstance(settings.source, Plugin):
         chosen["code"] = settings.source.source_digest()
     try:

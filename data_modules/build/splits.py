@@ -8,7 +8,9 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import IO
 
+from data_modules.segment import cut_text
 from data_modules.segment.document import Document, Notes, Paragraph
+from data_modules.segment.paragraphs import SEPARATOR
 from data_modules.settings import SPLITS
 
 HELD_OUT = 60  # the documents that each held-out split should have at least
@@ -17,6 +19,7 @@ _ENOUGH_DOCUMENTS = 4 * HELD_OUT
 _ENOUGH_SOURCES = 10
 _SHORTEST_PIECE = 2_000  # characters
 _LONGEST_PIECE = 20_000
+_LONGEST_PARAGRAPH = 1_000_000
 
 
 @dataclass(slots=True)
@@ -51,13 +54,18 @@ class Spool:
 
 
 def cut_long_documents(entries: list[Entry], spool: Spool, notes: Notes) -> list[Entry]:
-    """Where there are too few documents to hold out, cut the long ones at paragraph boundaries."""
+    """Where there are too few documents to hold out, cut the long ones at paragraph boundaries.
+
+    A paragraph is cut too if it is a tenth of the corpus, as the one line of text8 is.
+    """
     if len(entries) >= _ENOUGH_DOCUMENTS:
         return entries
-    target = min(max(sum(entry.size for entry in entries) // (2 * _ENOUGH_DOCUMENTS), _SHORTEST_PIECE), _LONGEST_PIECE)
+    total = sum(entry.size for entry in entries)
+    target = min(max(total // (2 * _ENOUGH_DOCUMENTS), _SHORTEST_PIECE), _LONGEST_PIECE)
+    longest = min(total // _ENOUGH_SOURCES, _LONGEST_PARAGRAPH)
     result = []
     for entry in entries:
-        pieces = _pieces(spool.get(entry), target) if entry.size >= 3 * target else []
+        pieces = _pieces(spool.get(entry), target, longest) if entry.size >= 3 * target else []
         if len(pieces) < 2:
             result.append(entry)
             continue
@@ -67,12 +75,23 @@ def cut_long_documents(entries: list[Entry], spool: Spool, notes: Notes) -> list
     return result
 
 
-def _pieces(document: Document, target: int) -> list[Document]:
-    """Cut a document into pieces of about `target` characters. No piece ends in a heading."""
+def _pieces(document: Document, target: int, longest: int) -> list[Document]:
+    """Cut a document into pieces of about `target` characters. No piece ends in a heading.
+
+    A paragraph of prose is cut only if it has more than `longest` characters. Each of its parts fills a piece.
+    """
+    paragraphs = []
+    for whole in document.paragraphs:
+        if whole.kind == "unsplit" and len(whole.sentences[0]) > max(longest, 3 * target):
+            paragraphs += [
+                replace(whole, sentences=[part.rstrip() + SEPARATOR]) for part in cut_text(whole.text, 2 * target)
+            ]
+        else:
+            paragraphs.append(whole)
     groups: list[list[Paragraph]] = [[]]
     size = 0
     remaining = len(document.text)
-    for paragraph in document.paragraphs:
+    for paragraph in paragraphs:
         if size >= target and remaining >= target / 2 and groups[-1][-1].kind != "heading":
             groups.append([])
             size = 0

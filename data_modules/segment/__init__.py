@@ -25,6 +25,19 @@ def clean_lines(text: str) -> list[str]:
     return [line.rstrip() for line in unify_line_ends(text).split("\n")]
 
 
+def cut_text(text: str, size: int) -> list[str]:
+    """Pieces of at most `size` characters that join to the text.
+
+    A piece ends in its second half: at a blank line, or else at the end of a line, of a sentence or of a word.
+    """
+    if len(text) <= size:
+        return [text]
+    most = f".{{{size // 2},{size - 1}}}"
+    return re.findall(
+        rf"(?s).{{1,{size}}}\Z|{most}(?<=\n)\n|{most}\n|{most}(?:(?<=[.!?]) |。)|{most}\s|.{{{size}}}", text
+    )
+
+
 def find_paragraphs(raw: RawDocument, notes: Notes, rules: int = RULES) -> Document:
     """Cut a document into paragraphs. A stored run gives the number of the `rules` that it was trained with."""
     lines = clean_lines(raw.text)

@@ -3,13 +3,13 @@
 import json
 import re
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
 import regex
 
-from data_modules.segment import clean_lines
+from data_modules.segment import clean_lines, cut_text
 from data_modules.segment.document import Notes, RawDocument
 from data_modules.segment.marks import sentence_starts
 from data_modules.segment.paragraphs import unwrap
@@ -22,6 +22,9 @@ Rows = Iterator[tuple[str, Any]]  # the place of each row, such as "a.csv, line 
 
 CHAT_COLUMNS = {"messages", "conversations", "conversation", "chat", "dialog", "dialogue", "turns", "utterances"}
 _USUAL_COLUMNS = ("text", "content", "body", "document", "article", "code")
+# The usual names for an instruction and for its answer, in the order in which they are read.
+_QUESTIONS = "system system_prompt instruction context prompt question query problem input inputs".split()  # noqa: SIM905
+_ANSWERS = "output response completion solution answer target targets".split()  # noqa: SIM905
 _NAMING_COLUMN = re.compile(r".*(path|file|file_?name|lang|language)", re.I)  # it may show that a row is code
 _ROLE_KEYS = {"role", "from", "speaker", "author", "sender"}
 _TEXT_KEYS = ("content", "value", "text", "message", "utterance", "parts")
@@ -36,8 +39,8 @@ def plain(name: str) -> str:
 
 
 def is_wanted(name: str, column: str | None) -> bool:
-    """Whether a name is the `column` that the user gave, or without that, a usual name for text."""
-    return plain(name) == plain(column) if column else plain(name) in _USUAL_COLUMNS
+    """Whether a name is a `column` that the user gave, or without that, a usual name for text."""
+    return plain(name) in (map(plain, (column, *column.split(","))) if column else _USUAL_COLUMNS)
 
 
 def is_list_of(value: Any, kind: type) -> bool:
@@ -66,18 +69,20 @@ def cell(row: Any, column: str, missing: Any = None) -> Any:
 def select_column(rows: Rows, reading: Reading) -> Iterator[RawDocument]:
     """The text of each row, with a layout if the row shows one. Empty and null rows give an empty text.
 
-    A row is an object with columns, or else the text itself. The first 100 rows decide which column is read.
+    A row is an object with columns, or else the text itself. The first 100 rows decide which columns are read.
+    Several columns are read as the turns of a chat.
     """
     first = list(islice(rows, 100))
     sample = [row for _, row in first]
     objects = [row for row in sample if isinstance(row, dict) and row]
-    column = reading.column or "text"
+    columns = [reading.column or "text"]
     naming_columns = []
     if objects:
-        column = _find_column(objects, first[0][0], reading)
-        sample = [cell(row, column) for row in objects]
+        wanted = _wanted_columns(_Survey(objects), reading.column)
+        columns = [_find_column(given, objects, first[0][0], reading) for given in wanted]
+        sample = [cell(row, columns[0]) for row in objects]
         naming_columns = [name for name in objects[0] if _NAMING_COLUMN.fullmatch(name.strip())]
-    name = plain(column)
+    name = "turns" if columns[1:] else plain(columns[0])
     list_layout = _layout_of_lists(name, sample)
     if list_layout != "chat" and reading.layout != "auto":
         list_layout = reading.layout
@@ -85,9 +90,13 @@ def select_column(rows: Rows, reading: Reading) -> Iterator[RawDocument]:
     for place, row in chain(first, rows):
         value = row
         if isinstance(row, dict):
-            value = cell(row, column, _MISSING if row else None)
-        if value is _MISSING:
-            raise HropeError(f"{place}: the column '{column}' is missing. This row has: {_listed(row)}.")
+            cells = [found for column in columns if (found := cell(row, column, _MISSING)) is not _MISSING]
+            if row and not cells:
+                raise HropeError(f"{place}: the column '{columns[0]}' is missing. This row has: {_listed(row)}.")
+            if columns[1:]:
+                value = [turn for each in cells for turn in (each if is_chat(each) else [each])]
+            else:
+                value = cells[0] if cells else None
         layout = None
         try:
             is_list = isinstance(value, list) and (objects or list_layout == "chat")  # a bare list may hold cells
@@ -106,9 +115,8 @@ def select_column(rows: Rows, reading: Reading) -> Iterator[RawDocument]:
                 f"{place}: expected text but found {found}. Mend the row, or name the text's column with "
                 "corpus.column=<name>. From pandas, use to_json with orient='records'."
             ) from None
-        text = value or ""
-        reading.check_size(len(text), place)
-        yield RawDocument(text, layout, place)
+        for text in cut_text(value or "", reading.size_limit):
+            yield RawDocument(text, layout, place)
 
 
 def _names_code(value: Any) -> bool:
@@ -174,10 +182,19 @@ class _Survey:
         return groups
 
 
-def _find_column(rows: list[dict], place: str, reading: Reading) -> str:
+def _wanted_columns(survey: _Survey, given: str | None) -> Sequence[str | None]:
+    """The columns that the user gave, or an instruction and its answer. None stands for the one that holds the text."""
+    present = set(map(plain, survey.sizes))
+    if given:
+        return [given] if plain(given) in present else given.split(",")  # a column's own name may have a comma
+    if 1 not in map(len, survey.choices()) and present & {*_QUESTIONS} and present & {*_ANSWERS}:
+        return [name for name in _QUESTIONS + _ANSWERS if name in present]
+    return [None]
+
+
+def _find_column(given: str | None, rows: list[dict], place: str, reading: Reading) -> str:
     """The column that holds the text: that of the first group of candidates that has just one."""
     survey = _Survey(rows)
-    given = reading.column
     if given is None:
         groups = survey.choices()
     else:
@@ -189,8 +206,8 @@ def _find_column(rows: list[dict], place: str, reading: Reading) -> str:
     if not decisive:
         problem = f"there is no column '{given}' with text" if given else "it is not clear which column holds the text"
         raise HropeError(
-            f"{place}: {problem}. Choose one with corpus.column=<name>. In a CSV file, corpus.header=<number> names "
-            f"the header line, and 0 says that there is no header. Candidates: {_listed(survey.outer or survey.sizes)}."
+            f"{place}: {problem}. Choose with corpus.column=<name> or 'corpus.column=[a,b]'. In a CSV file, "
+            f"corpus.header=<number> is the header's line. Candidates: {_listed(survey.outer or survey.sizes)}."
         )
     (column,) = decisive[0]
     if column in survey.terse - survey.chats:

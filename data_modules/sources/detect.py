@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from statistics import mode
+from typing import NamedTuple
 
 import regex
 
@@ -179,56 +180,58 @@ PAGE_BREAKS = (
     "text, and a paragraph that spans two pages may be cut in two. Remove them first if that matters."
 )
 
-_SUBTITLE_EXTENSIONS = (".srt", ".vtt", ".sbv", ".sub", ".ass", ".ssa")
-_CUE = re.compile(r"^\s*([\d:]{4,8}[.,]\d{1,3}( *--> *|,)[\d:]{4,8}[.,]\d|WEBVTT$|\[Script Info]|\{\d+}\{\d+})", re.M)
-SUBTITLE_ADVICE = (
-    "hrope does not read subtitles, since a cue is neither a sentence nor a paragraph. Remove the numbers and "
-    "timestamps, and put a blank line between paragraphs."
+_PANDOC = "Convert it to Markdown first: `pandoc -f {} -t gfm-raw_html -o <name>.md <file>`.".format
+
+
+class Markup(NamedTuple):
+    """A kind of file that hrope does not parse. An extension gives it away, or a sign among its first characters."""
+
+    name: str
+    extensions: str
+    sign: str
+    fix: str
+    is_prose: bool = False  # then it is read with a warning, and else it is refused
+
+
+_MARKUPS = (
+    Markup(
+        "subtitles",
+        ".srt .vtt .sbv .sub .ass .ssa",
+        r"\A(?s:.{0,150}?)^\s*([\d:]{4,8}[.,]\d{1,3}( *--> *|,)[\d:]{4,8}[.,]\d|WEBVTT$|\[Script Info]|\{\d+}\{\d+})",
+        "Remove the numbers and timestamps, and put a blank line between paragraphs.",
+    ),
+    Markup(
+        "a wiki's XML", "", r"<mediawiki\b|\A\s*<page>", "Run wikiextractor on it, and name the folder that it writes."
+    ),
+    Markup("HTML", ".html .htm .xhtml", r"(?i:\A\s*<(!doctype html|html|body)\b|</p>\s*<p\b)", _PANDOC("html"), True),
+    Markup(
+        "XML or HTML", ".xml", r"\A\s*<(\?xml|(\w\w+)( [^<>]*)?>\s*<\w(?s:.*)</\w\w)", "Take the text out of its tags."
+    ),
+    Markup("a notebook", ".ipynb", r'\A\s*\{\s*"(cells|nbformat)"\s*:', _PANDOC("ipynb")),
+    Markup("RTF", ".rtf", r"\A\{\\rtf", _PANDOC("rtf")),
+    Markup("LaTeX", ".tex .latex", r"^\\(documentclass|begin\{document\}|section\{)", _PANDOC("latex"), True),
+    Markup("reST", ".rst .rest", r"^\.\. [\w-]+::", _PANDOC("rst"), True),
+    Markup("wiki markup", ".wiki .mediawiki", r"\[\[[^][|\n]+\|[^][\n]+]]|^\{\{Infobox", _PANDOC("mediawiki"), True),
 )
-
-_MARKUP_ADVICE = (
-    "hrope does not parse {0} markup. Convert it to Markdown first: "
-    "`pandoc -f {0} -t gfm-raw_html -o <name>.md <file>`."
-)
-
-# The kinds of markup have pandoc's names. An extension gives one away, or a sign in the text.
-_MARKUP_OF_EXTENSION = {
-    ".html": "html",
-    ".htm": "html",
-    ".xhtml": "html",
-    ".tex": "latex",
-    ".latex": "latex",
-    ".rst": "rst",
-    ".rest": "rst",
-}
-_MARKUP_SIGNS = {
-    "html": re.compile(r"\A\s*<(!doctype html|html|body)\b|</p>\s*<p\b", re.I),
-    "latex": re.compile(r"(?m)^\\(documentclass|begin\{document\}|section\{)"),
-    "rst": re.compile(r"(?m)^\.\. [\w-]+::"),
-}
+MARKUP_OF_EXTENSION = {extension: markup for markup in _MARKUPS for extension in markup.extensions.split()}
 
 
-def are_subtitles(text: str) -> bool:
-    """Whether a text begins with the timestamps or the header of a subtitle file."""
-    return bool(_CUE.search(text, 0, 200))
+def markup_of(text: str) -> Markup | None:
+    """The first kind of markup of which a text shows a sign."""
+    return next((markup for markup in _MARKUPS if re.search(markup.sign, text[:5000], re.M)), None)
 
 
 def warn_of_extension(extension: str, what_happened: str, notes: Notes) -> None:
     """Warn if files of this type are markup that hrope does not parse."""
-    if extension in _SUBTITLE_EXTENSIONS:
-        notes.warn(f"{what_happened}: {SUBTITLE_ADVICE}")
-    if markup := _MARKUP_OF_EXTENSION.get(extension):
-        notes.warn(f"{what_happened}: {_MARKUP_ADVICE.format(markup)}")
+    if markup := MARKUP_OF_EXTENSION.get(extension):
+        notes.warn(f"{what_happened}: hrope does not parse {markup.name}. {markup.fix}")
 
 
 def warn_of_markup(texts: list[str], notes: Notes) -> None:
     """Warn if the texts that one file or stream begins with are mostly markup, or hold page breaks or markers."""
-    first = [text[:5000] for text in texts[:100] if text]
-    for markup, sign in _MARKUP_SIGNS.items():
-        if share(first, sign.search) > 0.5:
-            notes.warn(f"Some texts keep their tags or commands: {_MARKUP_ADVICE.format(markup)}")
-    if share(first, are_subtitles) > 0.5:
-        notes.warn(f"Some texts keep their timestamps: {SUBTITLE_ADVICE}")
+    found = [markup_of(text) for text in texts[:100] if text]
+    if found and (markup := mode(found)):
+        notes.warn(f"Some texts keep their markup: hrope does not parse {markup.name}. {markup.fix}")
     if any("\f" in text for text in texts):
         notes.warn(PAGE_BREAKS)
     if share(texts, lambda text: "<|endoftext|>" in text) > 0.5:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from data_modules.segment.document import Notes
 from data_modules.settings import SPLIT_NAMES
-from data_modules.sources.detect import is_code_file, warn_of_extension
-from data_modules.sources.reading import MOST_EXPANSION, File, Reading, zip_members
+from data_modules.sources.detect import MARKUP_OF_EXTENSION, is_code_file, warn_of_extension
+from data_modules.sources.reading import MOST_EXPANSION, File, Reading, is_text, zip_members
 from hrope.core.errors import HropeError
 from hrope.core.files import find_files
 
@@ -18,7 +18,7 @@ ARCHIVES = (".tar", ".zip")
 CODE = "source code"  # stands for the formats of all languages but Python
 SAVED_STATE = "state.json"  # marks a folder that `datasets` has saved
 CARD = re.compile(  # the files that describe a data set
-    r"(readme|licen[cs]e|copying|notice|citation|changelog)([._-].*)?\.(md|txt)|dataset_(infos?|dict)\.json"
+    r"(readme|licen[cs]e|copying|notice|citation|changelog)(([._-].*)?\.(md|txt))?|dataset_(infos?|dict)\.json"
 )
 _MANIFEST = re.compile(r"(package(-lock)?|composer|deno|[jt]sconfig(\..+)?)\.json")
 
@@ -43,9 +43,13 @@ def readable_files(formats: Collection[str], reading: Reading) -> list[File]:
 def of_formats(files: list[File], formats: Collection[str], reading: Reading) -> list[File]:
     """The files in one of `formats`, less the cards, licences and scripts that lie beside a data set's files."""
     notes = reading.notes
+    files = _without_leftovers(files)
+    wanted = {file for file in files if _kind(file) in formats or (".tar" in formats and is_archive(file))}
+    if ".txt" in formats:
+        wanted = _with_unknown_types(files, wanted)
     readable = []
-    for file in _without_leftovers(files):
-        if _kind(file) in formats or (".tar" in formats and is_archive(file)):
+    for file in files:
+        if file in wanted:
             readable.append(file)
         else:
             notes.count(f"skipped files of an unknown type ({file.format or 'no extension'})")
@@ -77,6 +81,23 @@ def of_formats(files: list[File], formats: Collection[str], reading: Reading) ->
         notes.count("skipped cards and licences", len(readable) - len(data))
         return data
     return readable
+
+
+def _with_unknown_types(files: list[File], known: set[File]) -> set[File]:
+    """The `known` files, and the text files of other types if those are the corpus, as in wikiextractor's folders.
+
+    That text must be nine tenths of all that could be read. A log or a licence beside a corpus is no part of it.
+    """
+    usable = {file for file in _without_cards(files) if file.format not in MARKUP_OF_EXTENSION}
+    least = 9 * _size(usable & known)
+    if _size(usable - known) <= least:  # so that the pictures beside a corpus need not be opened
+        return known
+    texts = set(filter(is_text, usable - known))
+    return texts | (usable & known) if _size(texts) > least else known
+
+
+def _size(files: Collection[File]) -> int:
+    return sum(file.size for file in files)
 
 
 def is_source_file(file: File) -> bool:
@@ -115,7 +136,7 @@ def _are_incidental(scripts: list[File], files: list[File]) -> bool:
     python_files = sum(file.format == ".py" for file in others)
     is_outnumbered = len(scripts) + python_files < len(others) - python_files
     limit = sum(file.size if _holds_documents(file) else 0.1 * file.size for file in others)
-    return is_outnumbered or sum(file.size for file in scripts) < limit
+    return is_outnumbered or _size(scripts) < limit
 
 
 def _without_leftovers(files: list[File]) -> list[File]:

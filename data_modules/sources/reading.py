@@ -4,6 +4,7 @@ import bz2
 import gzip
 import io
 import lzma
+import shlex
 import shutil
 import tarfile
 import tempfile
@@ -21,7 +22,7 @@ from data_modules.settings import CorpusSettings
 from hrope.core.errors import HropeError
 
 MOST_EXPANSION = 100  # text compresses about fivefold
-_NEVER_GUESSED = ("utf-7", "hz", "iso2022_jp_2", "iso2022_jp_2004", "iso2022_jp_ext", "iso2022_kr")  # look like ASCII
+_NEVER_GUESSED = ("utf-7", "hz")  # they look like plain ASCII
 _CERTAIN = ("utf-8", "utf-8-sig", "utf-16", "utf-32")  # valid UTF-8, or a byte-order mark
 
 
@@ -49,7 +50,7 @@ class Reading(CorpusSettings):
     @property
     def size_limit(self) -> int:
         """The characters that a document may have."""
-        return int(self.max_document_mb * 1e6)
+        return max(int(self.max_document_mb * 1e6), 1)
 
     def check_size(self, size: int, place: str) -> None:
         """Refuse a document with too many characters."""
@@ -84,7 +85,10 @@ class File:
             with self._decompressor(self.path) if self._decompressor else self.path.open("rb") as stream:
                 yield stream
         except (OSError, EOFError, zlib.error, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile) as error:
-            raise HropeError(f"Could not read {self.name}: {error}. Replace it or leave it out.") from error
+            fix = "Replace it or leave it out."
+            if self._decompressor is _open_zstd:  # pyarrow cannot be given a larger window
+                fix = f"If it was packed with --long, unpack it first: `zstd -d --long=31 {shlex.quote(self.name)}`."
+            raise HropeError(f"Could not read {self.name}: {error}. {fix}") from error
         except (RuntimeError, ValueError) as error:  # a zip file's password, unknown compression or damaged name
             raise HropeError(f"Could not read {self.name}: {error}. Unpack it yourself.") from error
 
@@ -108,10 +112,18 @@ class File:
         return head
 
 
+def is_text(file: File) -> bool:
+    """Whether a file begins as text does, in any encoding."""
+    import chardet
+
+    return bool(chardet.detect(file.head(10_000))["encoding"])
+
+
 def read_lines(file: File, reading: Reading, longest: int | None = None) -> Iterator[str]:
     """The lines with their own line ends.
 
-    A line may have `longest` characters. By default that is a whole document with every character escaped.
+    A line may have `longest` characters. By default that is a whole document with every character escaped. With
+    a `longest` that a document can hold, a longer line comes in parts.
     """
     encoding = _choose_encoding(file, reading)
     longest = longest or 6 * reading.size_limit + 1000
@@ -144,7 +156,7 @@ def _choose_encoding(file: File, reading: Reading) -> str:
     head = file.head(50_000_000)
     found = chardet.detect(head, max_bytes=len(head) + 1, compat_names=False, exclude_encodings=_NEVER_GUESSED)
     encoding = found["encoding"] or "utf-8"
-    if head.isascii() and not encoding.startswith("utf"):  # ASCII, which a form feed makes chardet doubt
+    if head.isascii() and not encoding.startswith(("utf", "iso2022")):  # ASCII, which a form feed makes chardet doubt
         encoding = reading.encoding or "utf-8"
     elif found["encoding"] not in _CERTAIN:
         is_damaged = _is_damaged_utf8(head, margin=5 if reading.encoding else 1)

@@ -3,11 +3,11 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, repeat
 
 import regex
 
-from data_modules.segment import unify_line_ends
+from data_modules.segment import cut_text, unify_line_ends
 from data_modules.segment.document import Notes, RawDocument
 from data_modules.settings import CODE_LAYOUTS, Layout
 from data_modules.sources import detect, local, rows
@@ -21,8 +21,10 @@ _RARE = 0.1  # below this share of a corpus's texts, an odd text is read like th
 # A marker between two documents. One in quotes, or with its sentence going on after it, is only mentioned.
 _MARKER = r"<\|end_?of_?text\|>"
 _END_OF_TEXT = regex.compile(
-    rf"""(?<=[.!?] ?){_MARKER}|(?<![ (][`"'“(]){_MARKER}(?![.,;:)`]| +\p{{Ll}})|^(?:</s>|<eos>)(?=\s*$)"""
+    rf"""(?<=[.!?] ?){_MARKER}|(?<![ (][`"'“(]){_MARKER}(?![.,;:)`]| +\p{{Ll}})|(?:^</s>|^<eos>|</doc>)(?=\s*$)"""
 )
+_DOC_TAG = re.compile(r'^<doc(?: .*?")?>')  # wikiextractor puts it before each article, and </doc> after it
+_JSON_ROWS = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"(?!cells"|nbformat")[^"\n]*"\s*:')  # and not a notebook
 _GUTENBERG_START = re.compile(r"^\*{3} ?START OF TH(?:E|IS) PROJECT GUTENBERG[^*]{0,500}\*{3}", re.M | re.I)
 _GUTENBERG_END = re.compile(r"^(?:\*{3} ?END OF TH(?:E|IS) |End of (?:the |this )?)PROJECT GUTENBERG", re.M | re.I)
 _PAGE_BREAK_IN_A_SENTENCE = regex.compile(r"(?<=[\p{L},;])[^\S\f]*+\f\s*+(?=\p{Ll})")
@@ -40,9 +42,12 @@ def read(reading: Reading) -> Iterator[RawDocument]:
     def read_files(files: list[File], outer_split: str | None, depth: int) -> Iterator[RawDocument]:
         for file, own_split in local.with_splits(files, reading.notes).items():
             split = own_split or outer_split
-            if file.format in local.TABLES:
+            # Among files of prose, a .txt file that looks like JSON may be a page of a crawl.
+            may_be_rows = not local.is_source_file(file) and not (file.format == ".txt" and kinds["prose"])
+            is_archive = local.is_archive(file)
+            if file.format in local.TABLES or (may_be_rows and not is_archive and _JSON_ROWS.match(file.head(1000))):
                 yield from with_layouts(rows.read_column(file, reading), file.name, split, reading)
-            elif not local.is_archive(file):
+            elif not is_archive:
                 yield from with_layouts(_texts(file, reading, kinds), file.name, split, reading, may_hide_code=False)
             elif depth == _DEEPEST_ARCHIVE:
                 raise HropeError(f"{file.name} is an archive within {depth} others. Unpack them first.")
@@ -61,8 +66,8 @@ def _texts(file: File, reading: Reading, kinds: Counter[str]) -> Iterator[RawDoc
     if not layout and local.is_source_file(file) and not detect.is_prose(file.head(60_000).decode(errors="replace")):
         layout = "code"
     is_plain = not layout and reading.layout not in CODE_LAYOUTS
-    for index, (place, lines) in enumerate(_between_markers(file, reading, is_plain)):
-        text = unify_line_ends("".join(lines))
+    for index, (place, text) in enumerate(_between_markers(file, reading, is_plain)):
+        text = unify_line_ends(text)
         if is_plain and index == 0 and reading.layout == "auto":
             layout = _layout_of_plain_file(text, file.name, kinds, notes)
         if is_plain and not layout and "\f" in text:
@@ -73,36 +78,40 @@ def _texts(file: File, reading: Reading, kinds: Counter[str]) -> Iterator[RawDoc
         yield RawDocument(text, layout, place)
 
 
-def _between_markers(file: File, reading: Reading, is_plain: bool) -> Iterator[tuple[str, list[str]]]:
-    """The place and the lines of each stretch between end-of-text markers. Only a plain text file has markers."""
+def _between_markers(file: File, reading: Reading, is_plain: bool) -> Iterator[tuple[str, str]]:
+    """The place and the text of each stretch between end-of-text markers. Only a plain text file has markers.
+
+    A stretch that is too long for one document comes in pieces. They share their place, and so count as one source.
+    """
     place = file.name
-    lines: list[str] = []
-    size = 0
-    for number, line in enumerate(read_lines(file, reading), start=1):
-        pieces = _END_OF_TEXT.split(line) if is_plain and "<" in line else [line]
+    text = ""
+    limit = reading.size_limit
+    for number, line in enumerate(read_lines(file, reading, limit), start=1):
+        pieces = _END_OF_TEXT.split(_DOC_TAG.sub("", line)) if is_plain and "<" in line else [line]
         for index, piece in enumerate(pieces, start=1):
             if index > 1:  # a marker stood before this piece
                 reading.notes.count("end-of-text markers taken as the end of a document")
-                yield place, lines
+                yield place, text
                 place = f"{file.name}, line {number}, text {index}"
-                lines = []
-                size = 0
-            lines.append(piece)
-            size += len(piece)
-            reading.check_size(size, place)
-    yield place, lines
+                text = ""
+            text += piece
+            if len(text) > limit:
+                *whole, text = cut_text(text, limit)
+                yield from zip(repeat(place), whole)
+    yield place, text
 
 
 def _layout_of_plain_file(text: str, name: str, kinds: Counter[str], notes: Notes) -> Layout | None:
-    """The layout of code, or None for prose. Tables and subtitles are refused.
+    """The layout of code, or None for prose. Tables, and markup that is no prose, are refused.
 
     A crawl always has a few odd files, which must not stop it. So a file whose kind is rare among the `kinds` so far
     is read as prose, with a warning.
     """
     kind = "prose"
-    if detect.are_subtitles(text):
-        kind = "subtitles"
-        advice = detect.SUBTITLE_ADVICE
+    markup = detect.markup_of(text)
+    if markup and not markup.is_prose:
+        kind = markup.name
+        advice = markup.fix
     elif extension := detect.format_of_table(text):
         kind = "a table"
         advice = f"Give it the extension {extension}, so that only the text's column is read."

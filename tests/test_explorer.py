@@ -16,7 +16,7 @@ import torch
 
 import hrope
 from benchmarks.browser import CHROMIUM, open_page, settle
-from helpers import wait_for
+from helpers import ROOT, wait_for
 from hrope.explorer.views import Explorer, Query
 from hrope.model.transformer import Block
 
@@ -102,7 +102,25 @@ def test_the_pages_numbers_equal_those_of_the_python_calls(runs, monkeypatch, he
 def test_a_pasted_text_is_read_in_its_own_layout(trained, text, paragraphs):
     view = Explorer([hrope.load_run(trained())], {}).view(Query(source={"run": 0, "text": text}))
     assert len(view["paragraphs"]) == paragraphs
-    assert "return" not in text or "".join(view["tokens"]) == text
+    assert "".join(view["tokens"]) == text
+
+
+PASTED = {
+    "python": 'def mill(rye):\n    """Grind the rye between two stones, as we do.\n\n    The wheel turns slowly when '
+    'the river is low.\n    It stops in a hard frost.\n    """\n    return rye\n\n\nx = 1',
+    "javascript": "// it's here\nfunction mill(rye) {\n  const flour = grind(rye);\n\n  return flour;\n}",
+    "html": "<ul>\n  <li>Rye</li>\n  <li>Wheat and barley</li>\n</ul>",
+    "yaml": "mill:\n  river: Wye\n  stones: 2",
+    "list": "To buy\n- rye\n- two stones\n1. a wheel",
+}
+
+
+@pytest.mark.parametrize("kind", PASTED)
+def test_a_run_on_python_reads_only_python_as_python_and_a_line_of_the_rest_as_a_sentence(trained, kind):
+    explorer, text = Explorer([hrope.load_run(trained("corpus.layout=python"))], {}), PASTED[kind]
+    view = explorer.view(Query(source={"run": 0, "text": text}))
+    assert "".join(view["tokens"]) == text and view["layout"] == ("python" if kind == "python" else "code")
+    assert len(view["sentences"]) == (4 if kind == "python" else len(list(filter(None, text.splitlines()))))
 
 
 def test_the_rounding_error_covers_that_of_a_model_with_large_logits(runs):
@@ -258,7 +276,9 @@ def test_picking_pasting_pointing_editing_reloading_and_saving_in_a_browser(url,
         # Another run gets the same edit, head and pair. One that cannot be opened leaves the menus as they were.
         effect, pair = control.locator(".effect").text_content(), control.locator(".pair").text_content()
         page.select_option("#run", "1")
-        expect(page.locator("section h2")).to_have_text(["random_axial on text, seed 0, step 4"])
+        expect(page.locator("section h2")).to_have_text(
+            [f"{name} on text, seed 0, step 4" for name in ("random_axial", "hierarchical")]
+        )
         assert (own.locator(".effect").text_content(), own.locator(".pair").text_content()) == (effect, pair)
         weights = (runs[2].folder / "last.safetensors").rename(runs[2].folder / "away")
         page.select_option("#run", "2")
@@ -285,3 +305,52 @@ def test_picking_pasting_pointing_editing_reloading_and_saving_in_a_browser(url,
         expect(page.locator("#run option")).to_have_count(3)
         assert not page.context.cookies()  # a browser would send one to every local port
     assert not faults and {urlsplit(address).netloc for address in asked} == {url.netloc}
+
+
+@pytest.mark.skipif(not CHROMIUM, reason="no chromium on PATH; install it, or set HROPE_CHROMIUM")
+def test_pasted_lines_a_change_of_layout_and_a_tasks_wrong_answer_in_a_browser(cli, trained):
+    from playwright.sync_api import expect
+
+    task = hrope.load_run(next(ROOT.glob("tests/formats/3/task/*")))
+    url = printed_url(cli("explore", trained(), task.folder, "port=0"))
+    with open_page() as page:
+        page.goto(url.geturl())
+        settle(page)
+        page.select_option("#run", label="hierarchical on text, seed 0, step 4")
+        settle(page)
+        page.select_option("#document", "pasted")
+        page.click("#show")
+        expect(page.locator("#error")).to_contain_text("The text is empty")
+        for text in PASTED.values():
+            page.fill("#pasted", text)
+            expect(page.locator("#error")).to_be_empty()
+            page.click("#show")
+            settle(page)
+            assert re.sub("[↵¶|]", "", page.locator(".text").inner_text()).splitlines() == text.splitlines()
+        page.select_option("#layout", "lines")
+        expect(page.locator(".mark")).to_contain_text(["¶"] * 3)
+
+        page.route("**/api/point*", lambda route: route.abort(), times=1)
+        page.hover('[data-token="2"]')
+        expect(page.locator("#error")).to_contain_text("does not answer")
+        page.hover('[data-token="3"]')
+        expect(page.locator("#error")).to_be_empty()
+
+        page.goto(url._replace(fragment=f"run={task.manifest.identity}-{task.step}").geturl())
+        expect(page.locator("#about")).to_contain_text("size 1, example 0")
+        page.select_option("#document", label="size 2, example 3")
+        expect(page.locator("#about")).to_contain_text("size 2, example 3")
+        example = task.corpus.example("test/3", 2)
+        window = task.window(example.stream, "test/33", 0, len(example))
+        coords = window.coords.clone()
+        coords[:, 0] = window.true["paragraph"]
+        given = task.model(window.tokens[None], coords[None])[0].argmax(dim=-1)
+        wrong = [at for at in example.answers if given[at - 1] != example.tokens[at]]
+        answers = [chr(given[at - 1]) for at in wrong]
+        expect(page.locator(".given")).to_have_text([each if each.isprintable() else "·" for each in answers])
+        expect(page.locator(".query")).to_have_attribute("data-token", str(wrong[0]))
+        page.locator(".query").click()
+        page.hover('[data-token="1"]')
+        share = task.attention(window.tokens, coords).mean(dim=(0, 1))[wrong[0] - 1, 1]
+        expect(page.locator(".pair")).to_contain_text(f"({wrong[0] - 1}), whose attention is shown")
+        expect(page.locator(".pair")).to_contain_text(f"(1) {100 * share:.3g}% of its attention")

@@ -1,8 +1,10 @@
 """The page's requests and their answers. A request names all that it depends on, so the server keeps no state."""
 
 import math
+import re
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
+from itertools import permutations
 from typing import Annotated, Any, NamedTuple, get_args
 
 import numpy as np
@@ -11,9 +13,8 @@ from pydantic import Field, NonNegativeInt
 from torch import Tensor
 
 from data_modules.segment.document import Notes
-from data_modules.segment.paragraphs import is_finished
 from data_modules.settings import Layout
-from data_modules.sources.detect import detect_layout, is_code
+from data_modules.sources.detect import detect_layout, is_code, is_prose
 from data_modules.store.stream import TokenStream
 from data_modules.tasks.examples import SIZES
 from hrope.analyses.heads import head_curves, head_products
@@ -35,6 +36,11 @@ Edits = tuple[int, ...]  # in turn, each merges or splits the paragraphs before 
 _EXAMPLES = [(size, index) for size in SIZES for index in range(30)]  # the examples of a task that are offered
 _OPENING_TOKENS = 40  # the list of documents shows this much of each
 _OPENING_CHARACTERS = 60
+_PYTHON = re.compile(  # a line that only Python has
+    r"^\s*((async )?def \w+\((.*:|[^)]*)|class \w+(\(.*\))?:"
+    r"|import [\w.]+( as \w+)?|from [\w.]+ import [\w(*].*)\s*(#.*)?$",
+    re.M,
+)
 _FEWEST_PAIRS = 50  # the head grid uses a displacement only if this many pairs of tokens have it
 
 
@@ -156,11 +162,15 @@ class Explorer:
                 "controls": [],
             }
         for pair in form_pairs(groups)[0]:
-            label = pair.control.label
-            if pair.mismatches:
-                label += f" (not matched: {', '.join(pair.mismatches)})"
-            for model, control in zip(pair.model.subjects, pair.control.subjects, strict=True):
-                self._entries[model]["controls"].append({"run": list(self._entries).index(control), "label": label})
+            flaw = f" (not matched: {', '.join(pair.mismatches)})" if pair.mismatches else ""
+            for ours, theirs in permutations((pair.model, pair.control)):
+                for own, other in zip(ours.subjects, theirs.subjects, strict=True):
+                    entry = {
+                        "run": list(self._entries).index(other),
+                        "label": theirs.label + flaw,
+                        "isControl": theirs is pair.control,
+                    }
+                    self._entries[own]["controls"].append(entry)
 
     def listing(self) -> dict[str, Any]:
         return {"runs": list(self._entries.values()), "notices": self.notices, "layouts": get_args(Layout)}
@@ -191,6 +201,7 @@ class Explorer:
                     "run": number,
                     "losses": _numbers(after.losses),
                     "isRight": [bool(after.likeliest[at - 1] == after.tokens[at]) for at in text.answers],
+                    "likeliest": after.run.task and after.run.token_texts(after.likeliest.tolist()),
                     "map": _numbers(shown),
                     "grid": None if before.curves is None else _numbers(before.curves.mean(axis=-1)),
                     "gridReach": 0 if before.curves is None else before.curves.shape[-1],
@@ -212,10 +223,15 @@ class Explorer:
         }
 
     def point(self, query: Query) -> dict[str, Any]:
-        """Return, for each model, one token's attention, its change by the edits, and the parts of its logits."""
-        if query.token >= len(self._text(query.source).stream):
+        """Return, for each model, one token's attention, its change by the edits, and the parts of its logits.
+
+        For a task's answer, the attention is that of the token before, at which the model gives that answer.
+        """
+        text = self._text(query.source)
+        if query.token >= len(text.stream):
             raise HropeError(f"The text has no token {query.token}.")
-        pointed = range(query.token, query.token + 1)
+        token = query.token - 1 if query.token in text.answers else query.token
+        pointed = range(token, token + 1)
         models = []
         for _, before, after in self._passes(query):
             row = after.log_rows(pointed, query.head)[0]
@@ -223,7 +239,7 @@ class Explorer:
             if after is not before:
                 change = _numbers(visible_change(row, before.log_rows(pointed, query.head)[0])[0])
             parts = {}
-            for name, part in after.factors.parts(query.token).items():
+            for name, part in after.factors.parts(token).items():
                 logits = _of_head(part[:, :, 0, : pointed.stop], query.head).tolist()
                 parts[name] = [logit if math.isfinite(logit) else None for logit in logits]  # a masked key has none
             models.append({"attention": _numbers(row.exp()), "change": change, "parts": parts})
@@ -257,8 +273,14 @@ class Explorer:
         if source.text is not None:
             if not source.text.strip():
                 raise HropeError("The text is empty. Paste a few paragraphs, with a blank line between them.")
-            layout = None if run.task else source.layout or _layout_of(source.text, run.corpus.info.layout)
-            text = Text(run.read(source.text, layout), layout=layout)
+            info = run.corpus.info
+            layout = None if run.task else source.layout or _layout_of(source.text, info.layout)
+            if run.task or info.settings.separators == "drop":  # the model has never read a paragraph's line ends
+                stream = run.read(source.text, layout)
+            else:  # the text stays as it was typed, and the layout decides only on its boundaries
+                tokens = run.tokenizer.encode(source.text, add_special_tokens=False).ids
+                stream = run.structure_of(torch.tensor(tokens), layout)
+            text = Text(stream, layout=layout)
         elif isinstance(run, TaskRun):
             if source.document >= len(_EXAMPLES):
                 raise HropeError("This task has no such example. Choose one from the list.")
@@ -297,12 +319,13 @@ def _layout_of(text: str, trained: Layout) -> Layout:
     """Detect a pasted text's layout. The training corpus's layout wins where it is a finer one of the same kind."""
     if trained in ("chat", "sentence_lines"):  # no text shows these layouts by itself
         return trained
-    if is_code(text):
+    if _PYTHON.search(text) and "```" not in text:
         return trained if trained == "python" else "code"
-    layout = detect_layout([text], "", Notes())
-    lines = text.strip().splitlines()[:-1]
-    if layout == "lines" and sum(map(is_finished, lines)) < len(lines) / 2:
-        layout = "blank_lines"  # unlike a corpus, a pasted text may well be a single paragraph of wrapped lines
+    has_lines = re.search(r"\S *\n *\S", text)  # within a paragraph
+    if is_code(text) or (has_lines and trained != "markdown" and not is_prose(text)):  # such as HTML, YAML or a list
+        return "code"
+    # Unlike a corpus, a pasted text may be a single paragraph of wrapped lines, so a second paragraph is added.
+    layout = detect_layout([f"{text}\n\nMore."], "", Notes())
     return trained if layout == "blank_lines" and trained == "markdown" else layout
 
 

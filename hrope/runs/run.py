@@ -222,10 +222,10 @@ class Run(Subject):
         store = self.training_corpus
         return self._with_every_axis(store.encoder.encode_text(text, layout or store.info.layout))
 
-    def structure_of(self, tokens: Tensor) -> TokenStream:
+    def structure_of(self, tokens: Tensor, layout: Layout | None = None) -> TokenStream:
         text = self.decode(tokens)
         store = self.training_corpus
-        return self._with_every_axis(store.encoder.structure_of(tokens.tolist(), text, store.info.layout))
+        return self._with_every_axis(store.encoder.structure_of(tokens.tolist(), text, layout or store.info.layout))
 
     def _with_every_axis(self, stream: TokenStream) -> TokenStream:
         """Give the label 0 on each further axis of the corpus that the text does not show."""

@@ -5,13 +5,14 @@ import { readLink, writeLink } from "./link.js";
 import { Panel, element } from "./panel.js";
 
 const byId = (id) => document.getElementById(id);
+const clearError = () => (byId("error").textContent = "");
 const PASTED = "pasted";
 
 let runs = [], panels = [];
 const openings = []; // for each run that has been chosen, how its held-out documents begin
 let shown = null; // the request that the panels answer: source, control, edits and head
 let query = 0, isHeld = false, pinned = null, pointed = null; // the last two are keys: one clicked, one pointed at
-let latest = 0, isPointing = false, linkTimer;
+let latest = 0, isPointing = false, pointingFault = null, linkTimer;
 
 async function ask(name, request) {
   const options = request && { method: "POST", body: JSON.stringify(request) };
@@ -29,7 +30,7 @@ async function work(task) {
   const number = ++latest, isLatest = () => number === latest;
   document.body.classList.add("working");
   byId("status").textContent = "Running the model…";
-  byId("error").textContent = "";
+  clearError();
   let note;
   try {
     note = await task(isLatest);
@@ -67,9 +68,10 @@ async function listDocuments(run) {
 const focus = () => ({ query, isHeld, key: pinned, showsChange: byId("changes").checked });
 const saveLink = () => shown && history.replaceState(null, "", writeLink(runs, shown, focus()));
 
-// If the request fails, the page keeps what it showed. Without a `query`, an early token is chosen.
+// If the request fails, the page keeps what it showed. Without a `query`, an early token is chosen, or a task's first wrong answer.
 async function load(request, isLatest, wanted = focus()) {
-  const view = await ask("view", request), token = wanted.query ?? Math.min(80, view.tokens.length - 1);
+  const view = await ask("view", request), answer = view.answers[Math.max(0, view.models[0].isRight.indexOf(false))];
+  const token = wanted.query ?? answer ?? Math.min(80, view.tokens.length - 1);
   const rows = await ask("point", { ...request, token });
   if (!isLatest()) return;
   const { source } = request, isSameText = source === shown?.source, scrolled = panels[0]?.find(".text").scrollTop;
@@ -78,9 +80,10 @@ async function load(request, isLatest, wanted = focus()) {
   [shown, query, isHeld, pinned, pointed] = [request, token, wanted.isHeld ?? false, wanted.key ?? null, null];
   byId("changes").checked = wanted.showsChange ?? true;
   byId("pasting").hidden = source.text === undefined;
-  const which = source.text === undefined ? `Held-out text ${source.document}` : "Your text";
+  const heldOut = view.answers.length ? `Test ${openings[source.run][source.document]}` : `Held-out text ${source.document}`;
+  const which = source.text === undefined ? heldOut : "Your text";
   byId("about").textContent = `${which}: ${view.isCut ? "its first " : ""}${view.tokens.length} tokens` +
-    `${view.layout ? `, read in the layout ${view.layout}` : ""}.${view.tokens.includes("") ? " A dot is a token that holds part of the next character." : ""}`;
+    `${view.layout ? `, with the boundaries of the layout ${view.layout}` : ""}.${view.tokens.includes("") ? " A dot is a token that holds part of the next character." : ""}`;
   panels = view.models.map((model) => new Panel(view, model, runs[model.run]));
   byId("models").replaceChildren(...panels.map((panel) => panel.root));
   redraw(rows.models);
@@ -123,9 +126,10 @@ async function point(token) {
       if (current !== panels) break;
       panels.forEach((panel, index) => panel.shade(asked, rows.models[index], rows.models));
       describe();
+      if (byId("error").textContent === pointingFault) clearError();
     }
   } catch (error) {
-    byId("error").textContent = error.message;
+    byId("error").textContent = pointingFault = error.message;
   }
   isPointing = false;
 }
@@ -181,7 +185,7 @@ async function openLink(isLatest) {
   [byId("control").dataset.run, byId("pasting").hidden] = ["", true];
   ["control", "document"].forEach((id) => offer(id, []));
   if (location.hash.length < 2) {
-    byId("run").value = Math.max(0, runs.findIndex((run) => run.controls.length));
+    byId("run").value = Math.max(0, runs.findIndex((run) => run.controls[0]?.isControl));
     return openRun(isLatest);
   }
   try {
@@ -260,7 +264,10 @@ byId("models").addEventListener("scroll", ({ target }) => {
 
 byId("run").onchange = () => work(openRun);
 byId("control").onchange = () => work(shown ? (isLatest) => openModels(shown.source, chosenControl(), isLatest, true) : openText);
+byId("layout").onchange = () => byId("pasted").value.trim() && work(openText);
+byId("pasted").oninput = clearError;
 byId("document").onchange = () => {
+  clearError();
   byId("pasting").hidden = byId("document").value !== PASTED;
   if (byId("pasting").hidden) work(openText);
   else byId("pasted").focus();

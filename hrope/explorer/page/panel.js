@@ -43,6 +43,7 @@ function legend(words, isChange, limit) {
   return root;
 }
 
+const visible = (piece) => (BLANK.test(piece) ? "·" : piece.replaceAll("\n", "↵\n"));
 const hint = (textContent) => element("span", { className: "hint", textContent });
 
 export class Panel {
@@ -75,10 +76,14 @@ export class Panel {
         mark.dataset.at = at;
         text.append(mark);
       }
-      const textContent = BLANK.test(piece) ? "·" : piece.replaceAll("\n", "↵\n");
+      const textContent = visible(piece);
       const token = element("span", { className: BLANK.test(piece) ? "token blank" : "token", textContent, tabIndex: -1 });
       token.dataset.token = at;
-      return text.appendChild(token);
+      text.append(token);
+      const answer = this.view.answers.indexOf(at);
+      if (answer >= 0) token.classList.add(this.model.isRight[answer] ? "right" : "wrong");
+      if (token.matches(".wrong")) text.append(element("sup", { className: "given", textContent: visible(this.model.likeliest[at - 1]) }));
+      return token;
     });
   }
 
@@ -99,9 +104,8 @@ export class Panel {
     }
     const { answers } = this.view, { isRight } = this.model;
     if (answers.length) {
-      answers.forEach((at, index) => this.tokens[at].classList.add(isRight[index] ? "right" : "wrong"));
       news = `${isRight.filter(Boolean).length} of ${answers.length} answer tokens are right. ` +
-        `They are bold, and wrong ones are struck through.${isEdited ? ` ${news}` : ""}`;
+        `They are bold. A missed one is struck through, with the model's own answer raised after it.${isEdited ? ` ${news}` : ""}`;
     }
     this.find(".effect").textContent = news;
     this.drawMap();
@@ -147,11 +151,13 @@ export class Panel {
 
   // Shades the text by one query's `row`. `rows` holds that of every panel, for the shared colour scale.
   shade(query, row, rows) {
-    Object.assign(this, { query, row });
+    // A task's answer is given at the token before it, so the row is that token's.
+    const reader = this.view.answers.includes(query) ? query - 1 : query;
+    Object.assign(this, { query, reader, row });
     const values = this.showsChange ? row.change : row.attention;
     const limit = largest(rows.flatMap((each) => (this.showsChange ? each.change : each.attention) ?? []));
     this.tokens.forEach((token, at) => {
-      token.style.backgroundColor = at > query ? "" : (this.showsChange ? diverging : rising)(values[at], limit);
+      token.style.backgroundColor = at > reader ? "" : (this.showsChange ? diverging : rising)(values[at], limit);
       token.classList.toggle("query", at === query);
       token.tabIndex = at === query ? 0 : -1;
     });
@@ -162,7 +168,7 @@ export class Panel {
 
   // The parts of the attention logit from the query to `key`, and their sum.
   partsAt(key) {
-    const parts = key === null || key > this.query ? [] : Object.entries(this.row.parts).map(([axis, values]) => [axis, values[key]]);
+    const parts = key === null || key > this.reader ? [] : Object.entries(this.row.parts).map(([axis, values]) => [axis, values[key]]);
     const isMasked = parts.some(([, value]) => value === null);
     return parts.length && !isMasked ? [...parts, ["sum", sum(parts.map(([, value]) => value))]] : [];
   }
@@ -174,13 +180,18 @@ export class Panel {
   }
 
   describePair(key, panels) {
-    const { query, row } = this, { losses, lossChange, rounding } = this.model;
+    const { query, reader, row } = this, { losses, lossChange, rounding, likeliest } = this.model;
     const parts = this.partsAt(key), isPair = parts.length > 0;
     this.find(".key")?.classList.remove("key");
     if (isPair && key !== query) this.tokens[key].classList.add("key");
     let words = this.name(query).replace(/^a/, "A");
     if (query) words += ` has a loss of ${losses[query - 1].toFixed(3)}`;
     if (query && lossChange) words += `, changed by ${changeOfLoss(lossChange[query - 1], rounding)}`;
+    if (reader < query) {
+      words += `. The model answered ${JSON.stringify(likeliest[reader])} at ${this.name(reader)}, whose attention is shown`;
+    } else if (likeliest) {
+      words += `. After it, the model expects ${JSON.stringify(likeliest[query])}`;
+    }
     if (isPair) {
       words += `. It gives ${this.name(key)} ${percent(row.attention[key])} of its attention`;
       words += `${row.change ? `, a log change of ${signed(row.change[key])}` : ""}. The attention logit, by axis:`;

@@ -5,6 +5,7 @@ import json
 import random
 import shutil
 import sys
+from itertools import pairwise
 from pathlib import Path
 from typing import get_args
 
@@ -12,16 +13,18 @@ import numpy as np
 import pytest
 import torch
 from test_causality import encoder_of, random_texts, table
-from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+from test_encodings import MODELS
+from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
 import hrope
 from data_modules.build.tokenizer import train_bpe
 from data_modules.settings import Layout
 from data_modules.store.tokens import token_texts
-from helpers import ROOT, as_text, made_up_documents, manifest, write_lines, write_prose
+from helpers import ROOT, as_text, made_up_documents, manifest, settings_of, write_lines, write_prose
 from hrope.cli import folders
 from hrope.core.errors import HropeError
 from hrope.export.folder import export
+from hrope.model.transformer import Transformer
 from hrope.runs.structure import GrowingText
 from tiny_models import llama2_tokenizer, save_model
 
@@ -131,13 +134,113 @@ def test_given_coords_hidden_states_and_a_saved_copy(pair, tmp_path):
     close(output.logits, run.model(tokens[None], merged[None]))
     assert (output.logits - model(tokens[None]).logits).abs().max() > 0.01
     close(output.hidden_states[1], list(run.model.residual_stream(tokens[None], merged[None]))[1])
-    for wrong, message in ({"coords": coords[1:]}, "paragraph, sentence, token"), ({"position_ids": tokens}, "no pos"):
+    for wrong, message in ({"coords": coords[1:]}, "paragraph, sentence, token"), ({"position_ids": tokens}, "from 0"):
         with pytest.raises(HropeError, match=message):
             model(tokens[None], **wrong)
     model.save_pretrained(tmp_path / "copy")
     assert_same(run, load(tmp_path / "copy"), tokenizer)
     half = load(tmp_path / "copy", dtype=torch.bfloat16)(tokens[None]).logits
     assert half.dtype == torch.bfloat16 and (half - model(tokens[None]).logits).abs().mean() < 0.1
+
+
+def left_padded(tokenizer):
+    return tokenizer([TEXT, SHORT], padding=True, padding_side="left", return_tensors="pt")
+
+
+def assert_gradients(output):
+    parts = [*output.hidden_states, *output.attentions]
+    assert all(gradient[1].any() for gradient in torch.autograd.grad(output.logits[1, -1].max(), parts))
+
+
+def test_one_pass_gives_all_outputs_and_a_hook_finds_each_token_in_its_column(pair):
+    run, model, tokenizer = pair
+    batch, seen = left_padded(tokenizer), []
+    options = {"output_attentions": True, "output_hidden_states": True}
+    before = model(**batch, **options)
+    assert_gradients(before)
+
+    def ablate(_block, _inputs, state):
+        seen.append(state)
+        return state.index_fill(1, torch.tensor(state.shape[1] - 2), 0)
+
+    with model.decoder.blocks[0].register_forward_hook(ablate):
+        after = model(**batch, **options)
+    assert len(seen) == 1 and seen[0].equal(before.hidden_states[1]) and not after.hidden_states[1][:, -2].any()
+    tokens, coords = run.encode(SHORT)
+    with run.model.blocks[0].register_forward_hook(ablate):
+        close(after.logits[1, -len(tokens) :], run.model(tokens[None], coords[None])[0])
+        close(after.attentions[1][1, :, -len(tokens) :, -len(tokens) :], run.attention(tokens, coords)[1])
+    assert (after.attentions[1] - before.attentions[1]).abs().max() > 0.01
+
+
+@torch.no_grad()
+def test_auto_model_and_plain_positions(pair):
+    run, model, tokenizer = pair
+    batch = left_padded(tokenizer)
+    expected = model(**batch, output_attentions=True)
+    base = AutoModel.from_pretrained(model.name_or_path, trust_remote_code=True, output_attentions=True)(**batch)
+    close(base.last_hidden_state @ run.model.head.T, expected.logits)
+    close(base.attentions, expected.attentions)
+    counted = (batch.attention_mask.cumsum(1) - 1).masked_fill(batch.attention_mask == 0, 1)
+    for positions in (counted, torch.arange(counted.shape[1])[None]):
+        assert model(**batch, position_ids=positions).logits.equal(expected.logits)
+    with pytest.raises(HropeError, match="pass coords"):
+        model(**batch, position_ids=counted + 3)
+
+
+class Counting(hrope.Encoding):
+    """Every part counts the window's tokens, so any padding that reaches it shows."""
+
+    def embed(self, coords):
+        return torch.arange(coords["token"].shape[1]).sin()[None, :, None] * torch.arange(self.shape.width).cos()
+
+    def bias(self, coords):
+        index = torch.arange(coords["token"].shape[1])
+        return (index[:, None] * index).sin()[None, None]
+
+    def mask(self, coords):
+        index = torch.arange(coords["token"].shape[1])
+        return ((index % 3 > 0) | (index[:, None] == index))[None]
+
+
+@pytest.mark.parametrize("choice", [*MODELS, f"encoding={__name__}.Counting", "model.mask_documents=true"])
+@torch.no_grad()
+def test_padding_anywhere_and_a_cache_change_no_logit_under_any_encoding(pair, choice, monkeypatch):
+    _, model, _ = pair
+    settings = settings_of("scale=tiny", choice).model
+    torch.manual_seed(0)
+    decoder = Transformer(settings, 100).eval()
+    for weight in decoder.parameters():
+        weight += 0.15 * torch.randn_like(weight)
+    monkeypatch.setitem(model._modules, "decoder", decoder)
+    monkeypatch.setattr(model, "settings", settings)
+    tokens, real = torch.randint(100, (3, 20)), torch.ones(3, 20, dtype=torch.bool)
+    real[1, :7] = real[2, 9:13] = real[2, -2:] = False
+    sizes = torch.tensor([{"token": 1, "sentence": 3}.get(axis, 7) for axis in settings.axes])
+    coords = ((real.cumsum(1) - 1)[..., None] // sizes).where(real[..., None], -5)
+
+    first = model(tokens[:, :11], real[:, :11], coords=coords[:, :11], use_cache=True)
+    parts, lengths = [first.logits], []
+    decoder.embedding.register_forward_hook(lambda _, given, __: lengths.append(given[0].shape[1]))
+    for start, stop in pairwise([11, 12, 15, 20]):
+        step = model(tokens[:, start:stop], real[:, :stop], coords=coords[:, :stop], past_key_values=first[1])
+        parts.append(step.logits)
+    assert lengths == ([1, 3, 5] if decoder.allows_cache else [12, 15, 20])
+    for found in (model(tokens, real, coords=coords).logits, torch.cat(parts, dim=1)):
+        for row, own in enumerate(real):
+            close(found[row, own], decoder(tokens[None, row, own], coords[None, row, own])[0])
+
+
+@pytest.mark.parametrize("options", [{}, {"num_beams": 3}])
+def test_generation_runs_each_token_once_and_writes_what_whole_passes_do(pair, options):
+    _, model, tokenizer = pair
+    options, lengths = options | {"max_new_tokens": 12, "min_new_tokens": 12}, []
+    expected = model.generate(**left_padded(tokenizer), **options, use_cache=False)
+    with model.decoder.embedding.register_forward_hook(lambda _, given, __: lengths.append(given[0].shape[1])):
+        assert model.generate(**left_padded(tokenizer), **options).equal(expected)
+    assert lengths[1:] == [1] * 11
+    right_padded = tokenizer([TEXT, SHORT], padding=True, return_tensors="pt")
+    assert model.generate(**right_padded, **options)[:, -12:].equal(expected[:, -12:])
 
 
 def test_greedy_text_from_nothing_and_beyond_the_context(tmp_path):
@@ -148,6 +251,8 @@ def test_greedy_text_from_nothing_and_beyond_the_context(tmp_path):
     tokens = tokenizer(prompt, return_tensors="pt").input_ids
     assert tokens.shape[1] > run.context
     assert tokenizer.decode(model.generate(tokens, max_new_tokens=9)[0]) == run.generate(prompt, 9, temperature=0)
+    start = tokens[:, : run.context - 4]  # the window begins to slide on the way
+    assert model.generate(start, max_new_tokens=9).equal(model.generate(start, max_new_tokens=9, use_cache=False))
 
 
 def test_packed_documents_get_the_coordinates_of_training(pair):
@@ -203,7 +308,12 @@ def test_a_graft_needs_neither_its_base_nor_its_path(trained, tmp_path):
     shutil.rmtree(base)
     assert run.model.start_token is not None and len(run.model.head) > run.model.vocab_size
     load(tmp_path / "model").save_pretrained(tmp_path / "copy")
-    assert_same(run, load(tmp_path / "copy"), AutoTokenizer.from_pretrained(tmp_path / "model", trust_remote_code=True))
+    model, tokenizer = (
+        load(tmp_path / "copy"),
+        AutoTokenizer.from_pretrained(tmp_path / "model", trust_remote_code=True),
+    )
+    assert_same(run, model, tokenizer)
+    assert_gradients(model(**left_padded(tokenizer), output_attentions=True, output_hidden_states=True))
     assert not any(str(tmp_path).encode() in file.read_bytes() for file in tmp_path.glob("[mc]*/*"))
 
 
@@ -282,15 +392,27 @@ def test_the_evaluation_harness_gets_our_log_likelihoods(pair, tmp_path):
     task = {"task": "endings", "dataset_path": "json", "dataset_kwargs": data, "test_split": "test"}
     task |= {"output_type": "multiple_choice", "doc_to_text": "text", "doc_to_choice": "endings"}
     task |= {"doc_to_target": "label", "target_delimiter": "", "metric_list": [{"metric": "acc"}]}
+    writing = task | {
+        "task": "writing",
+        "output_type": "generate_until",
+        "doc_to_choice": None,
+        "doc_to_target": "text",
+    }
+    writing |= {"generation_kwargs": {"until": ["never"]}, "metric_list": [{"metric": "exact_match"}]}
+    assert "--gen_kwargs max_gen_toks=64" in Path(model.name_or_path, "README.md").read_text()
     results = lm_eval.simple_evaluate(
         "hf",
         {"pretrained": model.name_or_path, "trust_remote_code": True},
-        tasks=[task],
+        tasks=[task, writing],
+        gen_kwargs="max_gen_toks=5",
         task_manager=TaskManager(include_defaults=False),
         batch_size=4,
         device="cpu",
         bootstrap_iters=0,
     )
+    for sample in results["samples"]["writing"]:
+        text = sample["doc"]["text"]
+        assert text + sample["filtered_resps"][0] == run.generate(text, 5, temperature=0)
     samples = results["samples"]["endings"]
     assert len(samples) == 2
     for sample in samples:

@@ -34,6 +34,7 @@ def test_the_parts_of_a_score_sum_to_the_logit_that_training_uses(sharp, monkeyp
         logits.append((queries @ keys.mT / queries.shape[-1] ** 0.5 + (0 if mask is None else mask)).detach().tril())
         return attend(queries, keys, values, mask, **options)
 
+    monkeypatch.setattr("hrope.model.attention._TINY_WINDOW", 0)  # so short a text would skip the fused kernel
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watch)
     run.model(tokens[None], coords[None])
     parts = run.scores(tokens, coords)

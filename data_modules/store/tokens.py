@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from functools import lru_cache, partial
 
 import numpy as np
 from tokenizers import Tokenizer, pre_tokenizers
@@ -98,24 +99,28 @@ def _decode(tokenizer: Tokenizer, tokens: Sequence[int]) -> Iterator[tuple[str, 
 
     The library's `DecodeStream` fails if a token changes earlier text, as a stray byte does under byte fallback.
     """
-
-    def decode(start: int, stop: int) -> str:
-        return tokenizer.decode(tokens[start:stop], skip_special_tokens=False)
-
-    context = 0  # the tokens from here are decoded too, since a decoder may strip the first token's space
-    start = 0  # the tokens from here are unfinished
+    context: tuple[int, ...] = ()  # these tokens are decoded too, since a decoder may strip the first token's space
+    unfinished: tuple[int, ...] = ()
     given = 0  # how many characters the unfinished tokens have given
-    for stop in range(1, len(tokens) + 1):
-        before = decode(context, start)
-        both = decode(context, stop)
-        text = both[len(before) :] if both.startswith(before) else decode(start, stop)
+    for token in tokens:
+        unfinished += (token,)
+        text = _text_after(tokenizer, context, unfinished)
         whole = text.rstrip(_UNFINISHED)
         yield whole[given:], text[len(whole) :]
         given = max(given, len(whole))
         if whole == text:
-            context = start
-            start = stop
+            context = unfinished
+            unfinished = ()
             given = 0
+
+
+@lru_cache(maxsize=2**16)  # a text that grows token by token is decoded again and again
+def _text_after(tokenizer: Tokenizer, context: tuple[int, ...], tokens: tuple[int, ...]) -> str:
+    """The text that some tokens add to that of the `context` before them."""
+    decode = partial(tokenizer.decode, skip_special_tokens=False)
+    before = decode(context)
+    both = decode(context + tokens)
+    return both[len(before) :] if both.startswith(before) else decode(tokens)
 
 
 def find_sentences(tokenizer: Tokenizer, decoded: str, sentences: Sequence[str]) -> np.ndarray:

@@ -23,6 +23,7 @@ from hrope.model.base_models import load, pinned_options
 from hrope.runs.run import Run
 
 _INDEX_FILE = ".exported.json"  # the SHA-256 of each file that we wrote, by name
+_HARNESS_ANSWER = 256  # the tokens that lm-evaluation-harness generates at most, unless a task says otherwise
 _ALWAYS_THERE = {"hrope", "data_modules", "numpy", "torch", "transformers", *sys.stdlib_module_names}
 _MODULE = '''"""Lets transformers load this model. Its implementation is in the package hrope."""
 
@@ -36,6 +37,10 @@ class HropeConfig(model.HropeConfig):
 class HropeForCausalLM(model.HropeForCausalLM):
     config_class = HropeConfig
     copies = {{target: __package__ + copy for target, copy in {copies!r}.items()}}
+
+
+class HropeModel(HropeForCausalLM):
+    has_head = False
 '''
 _CARD = """---
 library_name: transformers
@@ -129,6 +134,7 @@ def _write(run: Run, folder: Path) -> list[str]:
         architectures=["HropeForCausalLM"],
         auto_map={
             "AutoConfig": "modeling_hrope.HropeConfig",
+            "AutoModel": "modeling_hrope.HropeModel",
             "AutoModelForCausalLM": "modeling_hrope.HropeForCausalLM",
         },
         format_version=FORMAT_VERSION,
@@ -150,7 +156,7 @@ def _write(run: Run, folder: Path) -> list[str]:
         **special,
     )
     spare = list(range(model.vocab_size, len(model.head)))  # a base model may have more embeddings than tokens
-    generation = GenerationConfig(use_cache=False, suppress_tokens=spare or None, **special)
+    generation = GenerationConfig(suppress_tokens=spare or None, **special)
     weights = dict(model.named_parameters()) | model.state_dict()  # a graft's own state leaves out its base
     tensors = {f"decoder.{name}": weight.detach().cpu().contiguous() for name, weight in weights.items()}
     files |= {
@@ -239,6 +245,11 @@ def limits(run: Run) -> Iterator[str]:
                 "Its corpus was cut by earlier rules, which looked ahead. The derived coordinates do not, so a few "
                 "boundaries differ from those in training. Pass coords for the run's exact logits."
             )
+    if run.context <= _HARNESS_ANSWER:
+        yield (
+            "In a generation task, lm-evaluation-harness keeps this model's whole window for the answer, and stops. "
+            f"Give it --gen_kwargs max_gen_toks={run.context // 4}."
+        )
     if run.settings.model.graft:
         yield "Its weights include those of its base model, whose licence applies to them."
 

@@ -4,8 +4,10 @@ Exported folders import `HropeConfig` and `HropeForCausalLM` from this module by
 """
 
 import tempfile
+from collections import OrderedDict
 from collections.abc import Iterator
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +18,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
-from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
+from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-from transformers.utils import cached_file, can_return_tuple
+from transformers.utils import ModelOutput, cached_file, can_return_tuple
 
 from data_modules.settings import DOCUMENT, Layout
 from data_modules.store.encoder import PUNKT_FILE, TOKENIZER_FILE, Encoder
@@ -27,23 +30,18 @@ from data_modules.windows import IGNORED
 from hrope.config import ModelSettings
 from hrope.core.errors import HropeError
 from hrope.core.plugins import Plugin
-from hrope.model.capture import log_attention_by_layer
+from hrope.model.attention import Logits, attention_weights
 from hrope.model.graft import Graft
 from hrope.model.labels import BOUNDARY_RULES, Labeller
+from hrope.model.padding import Padding
 from hrope.model.transformer import Transformer
 from hrope.runs.structure import GrowingText
 
 FORMAT_VERSION = 1
 SEGMENTER_FILE = "segmenter.json"
 _GIVE_COORDS = "Pass coords=, such as those of hrope's run.encode(text)."
+_MOST_RECENT_TEXTS = 256  # a larger batch finds its boundaries anew for each generated token
 _HUB_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
-# Unlike `to(dtype)`, these keep the imaginary part of a complex buffer.
-_CASTS = {
-    torch.float64: nn.Module.double,
-    torch.float32: nn.Module.float,
-    torch.float16: nn.Module.half,
-    torch.bfloat16: nn.Module.bfloat16,
-}
 # Under label smoothing, transformers' Trainer predicts the next token only with the classes in this table.
 MODEL_FOR_CAUSAL_LM_MAPPING_NAMES["hrope"] = "HropeForCausalLM"
 
@@ -79,9 +77,10 @@ class HropeForCausalLM(PreTrainedModel, GenerationMixin):
 
     config_class = HropeConfig
     copies: dict[str, str] | None = None  # a folder's own module says here where it has a copy of each `_target_`
+    has_head = True  # false in the class that a folder's own module gives to `AutoModel`
     accepts_loss_kwargs = False
     _no_split_modules = ["Transformer", "Graft"]
-    _is_stateful = True  # this refuses assisted generation, which needs a KV cache
+    _is_stateful = True  # this refuses assisted generation, whose drafts could run over the end of the window
 
     def __init__(self, config: HropeConfig) -> None:
         super().__init__(config)
@@ -94,7 +93,10 @@ class HropeForCausalLM(PreTrainedModel, GenerationMixin):
         # A graft's weights include those of its base, so no base is downloaded.
         build = partial(Graft, base_config=saved["base"]) if self.settings.graft else Transformer
         decoder = build(self.settings, saved["vocab_size"], saved["auto_bases"], saved["seed"])
-        self.decoder = _CASTS[config.dtype](decoder)
+        # `to(dtype)` would drop the imaginary part of a complex buffer.
+        self.decoder = decoder._apply(lambda values: values.to(config.dtype) if values.is_floating_point() else values)
+        self._has_own_rule = any(isinstance(axis.rule, Plugin) for axis in self.settings.axes.values())
+        self._recent_texts: OrderedDict[tuple, GrowingText] = OrderedDict()  # by their token ids
         self.post_init()
 
     # transformers builds a model without memory, and fills in only what was saved. An encoding may also have tensors
@@ -137,71 +139,129 @@ class HropeForCausalLM(PreTrainedModel, GenerationMixin):
         attention_mask: Tensor | None = None,
         labels: Tensor | None = None,
         coords: Tensor | None = None,
+        position_ids: Tensor | None = None,
         output_attentions: bool | None = None,
         output_hidden_states: bool | None = None,
         logits_to_keep: int = 0,
         use_cache: bool | None = None,
-        **others: Any,
-    ) -> CausalLMOutputWithPast:
-        """`coords` is [batch, time, axes] or [time, axes]. The outputs at padding are zero, and padding has no loss."""
-        for name, value in others.items():
-            if value is not None:
+        **kwargs: Any,
+    ) -> ModelOutput:
+        """Run one pass, which gives all outputs. The logits and the attention at padding are zero, and it has no loss.
+
+        `coords` is [batch, time, axes] or [time, axes]. Like `attention_mask`, it also covers any cached tokens.
+        """
+        for name, value in kwargs.items():
+            if value is not None and not isinstance(value, Cache):
                 raise HropeError(f"An hrope model takes no {name}. It reads input_ids, and positions from coords.")
-        real = _real_tokens(input_ids, attention_mask)  # [batch, time]
-        device = real.device
-        shape = (*real.shape, len(self.settings.axes))
-        if coords is None:
-            coords = real.new_zeros(shape, dtype=torch.long)
-            for row in real.any(dim=1).nonzero()[:, 0]:
-                found = self.coords_of(input_ids[row, real[row]].cpu().numpy())
-                coords[row, real[row]] = torch.from_numpy(found).to(device)
-        elif coords.shape not in (shape, shape[1:], (1, *shape[1:])):
-            raise HropeError(f"coords must be {list(shape)}, with the columns {', '.join(self.settings.axes)}.")
-
-        # Each row's real tokens move to its front, where causal attention hides the padding from them. The rest of
-        # the row repeats the last real token, which every encoding can take.
-        rows = torch.arange(len(real), device=device)[:, None]
-        moved_to = (real.cumsum(dim=1) - 1).clamp(min=0)
-        last = moved_to[:, -1:]
-        places = torch.arange(int(last.max()) + 1, device=device).minimum(last)
-        source = (~real).argsort(dim=1, stable=True)[rows, places]
-        tokens = (input_ids * real)[rows, source]
-        coords = coords.to(device).expand(shape)[rows, source]
-
-        def move_back(values: Tensor) -> Tensor:
-            """Move values [batch, time, ...] to the places of their tokens, with zeros at the padding."""
-            values = values[rows, moved_to]
-            values[~real] = 0
-            return values
-
+        if output_attentions is None:
+            output_attentions = self.config.output_attentions
+        if output_hidden_states is None:
+            output_hidden_states = self.config.output_hidden_states
         decoder = self.decoder
-        hidden = move_back(decoder.hidden(tokens, coords))
+        new = slice(-input_ids.shape[-1], None)  # the columns of `input_ids`, after those of any cached tokens
+
+        # The coordinates follow from all the tokens so far.
+        cache = _cache_among(kwargs)
+        if cache is None and use_cache:
+            cache = DynamicCache()
+        tokens = input_ids if cache is None else self._with_cached_tokens(input_ids, cache)
+        real = _real_tokens(tokens, attention_mask)  # [batch, time]
+        if position_ids is not None:
+            _check_positions(position_ids, real, new)
+        padding = Padding(real)
+        coords = padding.unpack(padding.pack(self._batch_coords(tokens, real, coords)))
+
+        # Each layer's attention is taken in the caller's columns, so the weights that are returned were also used.
+        kv_cache = cache if decoder.allows_cache else None
+        is_read = functional.pad(real, (decoder.start_length, 0), value=True)
+        entries = count(1)  # of the cache
+        weights_by_layer = []
+
+        def observe(logits: Logits, values: Tensor) -> Tensor:
+            queries = values.shape[2]
+            if kv_cache:
+                keys, values = kv_cache.update(logits.keys, values, next(entries))
+                logits = logits._replace(keys=keys)
+            block = logits.masked_block(0, queries)
+            is_pair = is_read[:, None, -queries:, None] & is_read[:, None, None, :]
+            block = block.where(is_pair, torch.finfo(block.dtype).min)  # minus infinity would give the padding NaN
+            weights = attention_weights(block).to(values.dtype) * is_pair
+            if output_attentions:
+                weights_by_layer.append(_part_of(weights, np.s_[..., new, decoder.start_length :]))
+            return weights @ values
+
+        # Run the layers. Beside cached keys they read only the new tokens.
+        is_continued = kv_cache and tokens.shape != input_ids.shape
+        tokens, coords = decoder.prepend_start(tokens * real, coords)
+        has_gaps = (real[:, 1:] > real[:, :-1]).any()  # the causal mask already hides any padding at a row's end
+        states = []
+        for state in decoder.residual_stream(
+            tokens[:, new] if is_continued else tokens,
+            coords,
+            observe if output_attentions or kv_cache or has_gaps else None,  # without it, attention stays fused
+            padding=padding if has_gaps else None,
+        ):
+            states.append(_part_of(state, np.s_[:, new]) if output_hidden_states else state)
+        hidden = states[-1] = decoder.final_norm(state[:, new]) * real[:, new, None]
+
+        hidden_states = tuple(states) if output_hidden_states else None
+        attentions = tuple(weights_by_layer) or None
+        if not self.has_head:
+            return BaseModelOutputWithPast(hidden, cache, hidden_states, attentions)
         logits = functional.linear(hidden[:, -logits_to_keep:], decoder.head)
-        loss = attentions = states = None
+        loss = None
         if labels is not None:  # each real token but the last predicts the label of the next real token
+            real = real[:, new]
+            so_far = real.cumsum(dim=1)
             targets = torch.full_like(labels, IGNORED)
-            targets[real & (moved_to < last)] = labels[real & (moved_to > 0)]
+            targets[real & (so_far < so_far[:, -1:])] = labels[real & (so_far > 1)]
             loss = functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
-        if self.config.output_attentions if output_attentions is None else output_attentions:
-            attentions = tuple(  # the keys move back, and then the queries
-                move_back(move_back(layer.exp().transpose(1, 3)).transpose(1, 2)).movedim(3, 1)
-                for layer in log_attention_by_layer(decoder, tokens, coords)
-            )
-        if self.config.output_hidden_states if output_hidden_states is None else output_hidden_states:
-            *earlier, _ = decoder.residual_stream(*decoder.prepend_start(tokens, coords))
-            states = (*(move_back(state[:, decoder.start_length :]) for state in earlier), hidden)
-        return CausalLMOutputWithPast(loss=loss, logits=logits, attentions=attentions, hidden_states=states)
+        return CausalLMOutputWithPast(loss, logits, cache, hidden_states, attentions)
+
+    def _with_cached_tokens(self, input_ids: Tensor, cache: Cache) -> Tensor:
+        """Add token ids to the cache's first entry, and return all of its ids. The layers have the later entries.
+
+        As an entry, the ids follow whatever transformers does to a cache, such as reordering it in a beam search.
+        """
+        if not cache.get_seq_length():
+            cache.layers = [DynamicLayer() for _ in range(1 + self.settings.layers)]
+        entry = input_ids[:, None, :, None]
+        return cache.update(entry, entry, 0)[0].flatten(1)
+
+    def _batch_coords(self, tokens: Tensor, real: Tensor, given: Tensor | None) -> Tensor:
+        """Return [batch, time, axes]: the coordinates that were given, or else those of each row's real tokens."""
+        shape = (*real.shape, len(self.settings.axes))
+        if given is None:
+            given = real.new_zeros(shape, dtype=torch.long)
+            for row in real.any(dim=1).nonzero()[:, 0]:
+                found = self.coords_of(tokens[row, real[row]].cpu().numpy())
+                given[row, real[row]] = torch.from_numpy(found).to(real.device)
+        elif given.shape not in (shape, shape[1:], (1, *shape[1:])):
+            raise HropeError(f"coords must be {list(shape)}, with the columns {', '.join(self.settings.axes)}.")
+        return given.to(real.device).expand(shape)
 
     def prepare_inputs_for_generation(
-        self, input_ids: Tensor, attention_mask: Tensor | None = None, coords: Tensor | None = None, **options: Any
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, coords: Tensor | None = None, **kwargs: Any
     ) -> dict[str, Any]:
         """As in `Run.generate`, the model sees each row's last `context` tokens."""
         if coords is not None:
             raise HropeError("generate derives the coordinates from the tokens, and takes no coords.")
+        real = _real_tokens(input_ids, attention_mask)
+        wanted = {name: kwargs.get(name) for name in ("output_attentions", "output_hidden_states")}
+        wanted["logits_to_keep"] = 1
+
+        # Once the window slides, every token has lost some of its context, so its cached key and value are wrong.
+        # A user's label rule may change earlier labels too.
+        cache = _cache_among(kwargs)
+        fits = real.sum(dim=1).max() <= self.settings.context
+        if cache is not None and fits and real[:, -1].all() and not self._has_own_rule:
+            uncached = input_ids[:, cache.get_seq_length() :]
+            return {"input_ids": uncached, "attention_mask": real, "cache": cache} | wanted
+
         windows = []
         labels = []
-        for row, real in zip(input_ids, _real_tokens(input_ids, attention_mask), strict=True):
-            tokens = row[real].cpu()
+        for row, is_real in zip(input_ids, real, strict=True):
+            tokens = row[is_real].cpu()
             if not len(tokens):
                 raise HropeError("A prompt is empty. To start a new document, give the end-of-text token.")
             start = max(0, len(tokens) - self.settings.context)
@@ -209,20 +269,14 @@ class HropeForCausalLM(PreTrainedModel, GenerationMixin):
             windows.append(tokens[start:])
             labels.append(torch.from_numpy(found))
         padded = pad_sequence(windows, batch_first=True, padding_value=-1, padding_side="left").to(self.device)
-        return {
-            "input_ids": padded,
-            "attention_mask": padded >= 0,
-            "coords": pad_sequence(labels, batch_first=True, padding_side="left"),
-            "logits_to_keep": 1,
-            "output_attentions": options.get("output_attentions"),
-            "output_hidden_states": options.get("output_hidden_states"),
-        }
+        coords = pad_sequence(labels, batch_first=True, padding_side="left")
+        return {"input_ids": padded, "attention_mask": padded >= 0, "coords": coords} | wanted
 
     def coords_of(self, tokens: np.ndarray) -> np.ndarray:
         """Return the coordinates [time, axes] of one text. No row depends on a later token."""
         stream = self._structure(tokens)
         coords = self.labeller(stream, 0, len(tokens), ("text", 0))
-        if any(isinstance(axis.rule, Plugin) for axis in self.settings.axes.values()):  # it sees the whole window
+        if self._has_own_rule:  # it sees the whole window
             for stop in range(1, len(tokens)):
                 if not np.array_equal(self.labeller(stream, 0, stop, ("text", 0))[-1], coords[stop - 1]):
                     raise HropeError(
@@ -243,10 +297,42 @@ class HropeForCausalLM(PreTrainedModel, GenerationMixin):
                 "This model was trained with corpus.separators=drop, so its token ids do not show where a paragraph "
                 f"ends. {_GIVE_COORDS}"
             )
-        text = GrowingText(self.text_encoder, segmenter.layout, segmenter.axes, end_of_text)
-        for token in tokens.tolist():
+        # While the model generates, each text is one of the recent texts with one more token.
+        ids = tuple(tokens.tolist())
+        text = self._recent_texts.pop(ids[:-1], None)
+        text = text or GrowingText(self.text_encoder, segmenter.layout, segmenter.axes, end_of_text)
+        for token in ids[len(text.tokens) :]:
             text.append(token)
+        self._recent_texts[ids] = text
+        if len(self._recent_texts) > _MOST_RECENT_TEXTS:
+            self._recent_texts.popitem(last=False)
         return text.stream
+
+
+def _part_of(whole: Tensor, index: tuple) -> Tensor:
+    """Return the part of a tensor that the caller asked about, which leaves out a graft's start token.
+
+    The part is written back, so that what the pass computes from `whole` has a gradient for the part.
+    """
+    if whole[index].shape == whole.shape:
+        return whole
+    part = whole[index].clone()
+    whole[index] = part
+    return part
+
+
+def _cache_among(options: dict[str, Any]) -> Cache | None:
+    """transformers calls the KV cache `past_key_values` or `cache`, depending on its version."""
+    return next((value for value in options.values() if isinstance(value, Cache)), None)
+
+
+def _check_positions(position_ids: Tensor, real: Tensor, new: slice) -> None:
+    """Tools pass positions that count the real tokens, or all columns. Any others would be ignored in silence."""
+    for counted in (real, torch.ones_like(real)):
+        plain = counted.cumsum(dim=1)[:, new] - 1
+        if (position_ids == plain)[real[:, new]].all():
+            return
+    raise HropeError("position_ids must count each row's tokens from 0. For other positions, pass coords.")
 
 
 def reads_structure(settings: ModelSettings) -> bool:
@@ -277,5 +363,5 @@ def _real_tokens(input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
     """Return [batch, time], true where a token is no padding."""
     mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
     if input_ids.ndim != 2 or not input_ids.numel() or mask.shape != input_ids.shape:
-        raise HropeError("input_ids and attention_mask must both be [batch, time], with at least one token.")
+        raise HropeError("input_ids and attention_mask must be [batch, time], and the mask covers cached tokens too.")
     return mask.bool()

@@ -17,6 +17,7 @@ from torch.nn import functional
 from hrope.encodings.auxiliary import Collector
 from hrope.encodings.interface import Coords, Encoding, Rotation, overrides
 from hrope.model.kernels import is_cpu_bfloat16, is_eager_cpu
+from hrope.model.padding import Padding
 
 CPU_QUERY_BLOCK = 128  # a block of queries needs only the keys up to its end, which skips most of the masked half
 _TINY_WINDOW = 64  # up to this length, as on a task, plain products are faster than torch's CPU kernel
@@ -94,6 +95,7 @@ class Positions(NamedTuple):
     bias: Tensor | None  # [batch, heads, queries, keys], with all masks unless an observer reads it
     hidden: Tensor | None  # [batch, 1, queries, keys], true where the encoding's mask or that of documents hides a key
     lengths: list[int] | None  # of the batch's documents, row after row, if the encoding must run on each alone
+    padding: Padding | None = None  # the fields above are then those of its packed window, and an observer attends
 
 
 def allows_cache(encoding: Encoding) -> bool:
@@ -138,8 +140,10 @@ def attend(
 
     `q`, `k`, `v` and the result are [batch, heads, time, head_dim].
     """
-    encoding, _, rotation, bias, hidden, _ = positions
+    encoding, _, rotation, bias, hidden, _, padding = positions
     scale = q.shape[-1] ** -0.5
+    if padding:
+        q, k, x = map(padding.pack, (q, k, x))
 
     # Rotate the queries and keys. An encoding's own `rotate` may give them more channels.
     if overrides(encoding, "rotate"):
@@ -151,6 +155,11 @@ def attend(
 
     # An encoding with its own `logits` forms them here: [batch, heads, time, time].
     formed = _own_method("logits", queries, keys, x, positions)[0] if overrides(encoding, "logits") else None
+
+    if padding:
+        time = v.shape[2]
+        queries, keys = (padding.unpack(part, time) for part in (queries, keys))
+        bias, formed, hidden = (padding.unpack_pairs(part, time) for part in (bias, formed, hidden))
 
     # Mask the later keys, take the softmax, and average the values.
     if observer:

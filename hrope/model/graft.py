@@ -115,8 +115,9 @@ class Graft(Transformer):
         return self.embedding.weight if self.untied_head is None else self.untied_head
 
     def residual_stream(
-        self, tokens: Tensor, coords: Tensor, observer: Observer | None = None, wanted: Tensor | None = None
+        self, tokens: Tensor, coords: Tensor, observer: Observer | None = None, *_: Any, **__: Any
     ) -> Iterator[Tensor]:
+        """Both rotations follow from each token's own coordinates, so padding changes neither."""
         x = self.embedding(tokens)
         coords = coords[:, -tokens.shape[1] :]
         positions = coords[..., TOKEN_COLUMN] + self.start_length  # the base has its start token at position 0

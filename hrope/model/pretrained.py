@@ -155,7 +155,7 @@ class _AsTransformer(Transformer):
         return self.whole.get_output_embeddings().weight
 
     def residual_stream(
-        self, tokens: Tensor, coords: Tensor, observer: Observer | None = None, wanted: Tensor | None = None
+        self, tokens: Tensor, coords: Tensor, observer: Observer | None = None, *_: Any, **__: Any
     ) -> Iterator[Tensor]:
         base = self.whole.base_model
         queries = tokens.shape[1]

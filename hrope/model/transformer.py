@@ -24,6 +24,7 @@ from hrope.encodings.rotary import interpolation_scale
 from hrope.model.attention import Observer, Positions, allows_cache, attend, for_each_head, prepare
 from hrope.model.kernels import Linear, SquaredRelu
 from hrope.model.loss import chunked_cross_entropy
+from hrope.model.padding import Padding
 
 _RMS_EPSILON = 1e-6  # as in transformers' Llama and Qwen
 
@@ -135,19 +136,29 @@ class Transformer(nn.Module):
                 nn.init.normal_(weight, std=std, generator=generator)
 
     def residual_stream(
-        self, tokens: Tensor, coords: Tensor, observer: Observer | None = None, wanted: Tensor | None = None
+        self,
+        tokens: Tensor,
+        coords: Tensor,
+        observer: Observer | None = None,
+        wanted: Tensor | None = None,
+        padding: Padding | None = None,
     ) -> Iterator[Tensor]:
         """Yield the embeddings, then each block's output: [batch, time, width]. The caller prepends any start token.
 
         `tokens` may be only the last ones of `coords`, if the observer has the keys and values of the others. With
-        `wanted` [batch, time], the last block gives only the tokens that it marks: [1, marked, width].
+        `wanted` [batch, time], the last block gives only the tokens that it marks: [1, marked, width]. With
+        `padding`, the encoding sees the real tokens alone, and the observer must hide the padding's keys.
         """
         time = tokens.shape[1]
+        if padding:
+            coords = padding.pack(coords)
 
         # Embed the tokens. An additive encoding adds a vector for each position.
         x = self.embedding(tokens)
         added = self.encoding().embed(self._named_coords(coords))
         if added is not None:
+            if padding:
+                added = padding.unpack(added.expand(len(x), -1, -1))
             x = x + added[..., -time:, :].to(x.dtype)
         x = self.dropout(x)
         yield x
@@ -157,7 +168,10 @@ class Transformer(nn.Module):
         for layer, block in enumerate(self.blocks):
             if layer == 0 or not self.encoding().shared:
                 named = self._named_coords(coords, layer)
-                positions = prepare(self.encoding(layer), named, time, observer is not None, documents)
+                queries = 0 if padding else time
+                positions = prepare(self.encoding(layer), named, queries, observer is not None, documents)
+                if padding:
+                    positions = positions._replace(padding=padding)
             x = self._run(block, x, positions, observer, wanted if block is self.blocks[-1] else None)
             yield x
 

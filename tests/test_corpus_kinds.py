@@ -252,6 +252,7 @@ CUES = "1\n00:00:04,000 --> 00:00:06,500\nThe mill is on fire!\n"
         ("a.txt", "<DOC>\n<DOCNO>7</DOCNO>\n<TEXT>It fell.</TEXT>\n</DOC>", "XML"),
         ("a.xml", '<?xml version="1.0"?>\n<story>It fell.</story>', "XML"),
         ("a.ipynb", json.dumps({"cells": [{"source": ["x = f(1)"]}]}, indent=1), "notebook.*pandoc -f ipynb"),
+        ("rows", '// exported in May\n{"text": "It fell."}\n', r"JSON.*\.jsonl"),
         ("a.doc", r"{\rtf1\ansi It fell.\par}", "RTF"),
         ("a b.jsonl.zst", b"\x28\xb5\x2f\xfd\0\xa0\x19\0\0{}\n", "zstd -d --long=31 'a b.jsonl.zst'"),
         ("a.zip", zipped({"a.txt": LONG})[:-9], "Could not read a.zip"),

@@ -239,6 +239,12 @@ def test_generation_runs_each_token_once_and_writes_what_whole_passes_do(pair, o
     with model.decoder.embedding.register_forward_hook(lambda _, given, __: lengths.append(given[0].shape[1])):
         assert model.generate(**left_padded(tokenizer), **options).equal(expected)
     assert lengths[1:] == [1] * 11
+    if "num_beams" not in options:  # a second call goes on from the first one's cache
+        batch = left_padded(tokenizer)
+        begun = model.generate(**batch, max_new_tokens=5, min_new_tokens=5, return_dict_in_generate=True)
+        mask = torch.nn.functional.pad(batch.attention_mask, (0, 5), value=1)
+        rest = {"attention_mask": mask, "max_new_tokens": 7, "min_new_tokens": 7}
+        assert model.generate(begun.sequences, cache=begun[1], **rest).equal(expected)
     right_padded = tokenizer([TEXT, SHORT], padding=True, return_tensors="pt")
     assert model.generate(**right_padded, **options)[:, -12:].equal(expected[:, -12:])
 

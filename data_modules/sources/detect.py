@@ -208,6 +208,12 @@ _MARKUPS = (
         "XML or HTML", ".xml", r"\A\s*<(\?xml|(\w\w+)( [^<>]*)?>\s*<\w(?s:.*)</\w\w)", "Take the text out of its tags."
     ),
     Markup("a notebook", ".ipynb", r'\A\s*\{\s*"(cells|nbformat)"\s*:', _PANDOC("ipynb")),
+    Markup(
+        "JSON",
+        "",
+        r'\A(.*\n)?\s*(\[\s*)?\{\s*"[^"\n]*"\s*:',
+        "Put the rows into a .jsonl file, with no other line above them.",
+    ),
     Markup("RTF", ".rtf", r"\A\{\\rtf", _PANDOC("rtf")),
     Markup("LaTeX", ".tex .latex", r"^\\(documentclass|begin\{document\}|section\{)", _PANDOC("latex"), True),
     Markup("reST", ".rst .rest", r"^\.\. [\w-]+::", _PANDOC("rst"), True),

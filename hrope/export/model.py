@@ -144,6 +144,8 @@ class HropeForCausalLM(PreTrainedModel, GenerationMixin):
         output_hidden_states: bool | None = None,
         logits_to_keep: int = 0,
         use_cache: bool | None = None,
+        cache: Cache | None = None,
+        past_key_values: Cache | None = None,  # the cache's name in earlier versions of transformers
         **kwargs: Any,
     ) -> ModelOutput:
         """Run one pass, which gives all outputs. The logits and the attention at padding are zero, and it has no loss.
@@ -151,7 +153,7 @@ class HropeForCausalLM(PreTrainedModel, GenerationMixin):
         `coords` is [batch, time, axes] or [time, axes]. Like `attention_mask`, it also covers any cached tokens.
         """
         for name, value in kwargs.items():
-            if value is not None and not isinstance(value, Cache):
+            if value is not None:
                 raise HropeError(f"An hrope model takes no {name}. It reads input_ids, and positions from coords.")
         if output_attentions is None:
             output_attentions = self.config.output_attentions
@@ -161,7 +163,8 @@ class HropeForCausalLM(PreTrainedModel, GenerationMixin):
         new = slice(-input_ids.shape[-1], None)  # the columns of `input_ids`, after those of any cached tokens
 
         # The coordinates follow from all the tokens so far.
-        cache = _cache_among(kwargs)
+        if cache is None:
+            cache = past_key_values
         if cache is None and use_cache:
             cache = DynamicCache()
         tokens = input_ids if cache is None else self._with_cached_tokens(input_ids, cache)
@@ -252,7 +255,7 @@ class HropeForCausalLM(PreTrainedModel, GenerationMixin):
 
         # Once the window slides, every token has lost some of its context, so its cached key and value are wrong.
         # A user's label rule may change earlier labels too.
-        cache = _cache_among(kwargs)
+        cache = kwargs.get("cache", kwargs.get("past_key_values"))
         fits = real.sum(dim=1).max() <= self.settings.context
         if cache is not None and fits and real[:, -1].all() and not self._has_own_rule:
             uncached = input_ids[:, cache.get_seq_length() :]
@@ -319,11 +322,6 @@ def _part_of(whole: Tensor, index: tuple) -> Tensor:
     part = whole[index].clone()
     whole[index] = part
     return part
-
-
-def _cache_among(options: dict[str, Any]) -> Cache | None:
-    """transformers calls the KV cache `past_key_values` or `cache`, depending on its version."""
-    return next((value for value in options.values() if isinstance(value, Cache)), None)
 
 
 def _check_positions(position_ids: Tensor, real: Tensor, new: slice) -> None:

@@ -80,7 +80,7 @@ async function load(request, isLatest, wanted = focus()) {
   [shown, query, isHeld, pinned, pointed] = [request, token, wanted.isHeld ?? false, wanted.key ?? null, null];
   byId("changes").checked = wanted.showsChange ?? true;
   byId("pasting").hidden = source.text === undefined;
-  const heldOut = view.answers.length ? `Test ${openings[source.run][source.document]}` : `Held-out text ${source.document}`;
+  const heldOut = view.answers.length ? `Test set, ${openings[source.run][source.document]}` : `Held-out text ${source.document}`;
   const which = source.text === undefined ? heldOut : "Your text";
   byId("about").textContent = `${which}: ${view.isCut ? "its first " : ""}${view.tokens.length} tokens` +
     `${view.layout ? `, with the boundaries of the layout ${view.layout}` : ""}.${view.tokens.includes("") ? " A dot is a token that holds part of the next character." : ""}`;

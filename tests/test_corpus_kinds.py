@@ -358,3 +358,9 @@ def test_one_long_line_is_cut_between_words_into_documents_of_one_source(tmp_pat
 def test_a_file_beyond_the_limit_is_cut_between_paragraphs(tmp_path):
     found = read(write(tmp_path, {"a.txt": f"{WRAPPED}\n\n" * 40}), max_document_mb=0.0005)
     assert len(found) > 5 and [paragraph for document in found for paragraph in document] == PROSE * 40
+
+
+def test_json_in_front_of_markdown_or_in_one_page_of_a_crawl_stops_nothing(tmp_path):
+    page = '{"title": "Mills"}\n\nIt fell.'
+    files = {f"{number}.txt": WRAPPED for number in range(12)} | {"page.md": page, "page.txt": page}
+    assert read(write(tmp_path, files))[12:] == [[['{"title": "Mills"}'], ["It fell."]]] * 2

@@ -42,8 +42,10 @@ def read(reading: Reading) -> Iterator[RawDocument]:
     def read_files(files: list[File], outer_split: str | None, depth: int) -> Iterator[RawDocument]:
         for file, own_split in local.with_splits(files, reading.notes).items():
             split = own_split or outer_split
-            # Among files of prose, a .txt file that looks like JSON may be a page of a crawl.
-            may_be_rows = not local.is_source_file(file) and not (file.format == ".txt" and kinds["prose"])
+            # Among files of prose, a .txt file that begins with JSON may be a page of a crawl. In Markdown, that is
+            # front matter.
+            has_no_rows = file.format in _LAYOUT_OF_FORMAT or (file.format == ".txt" and kinds["prose"])
+            may_be_rows = not has_no_rows and not local.is_source_file(file)
             is_archive = local.is_archive(file)
             if file.format in local.TABLES or (may_be_rows and not is_archive and _JSON_ROWS.match(file.head(1000))):
                 yield from with_layouts(rows.read_column(file, reading), file.name, split, reading)

@@ -12,7 +12,8 @@ out: reports/latest
 split: test  # validation, both
 checkpoint: auto  # last, or best if any run has overfitted. Or a step; all, or a list of steps, adds the results against the step
 compare: null  # a setting in which the runs differ, such as model.indexing
-baseline: null  # its value that the others are set against; null: its default, or else the lowest
+trend: null  # steps, scale or model.width: does each gap grow or shrink with it?
+baseline: null  # the value that the others are set against; null: the default, or else the lowest. Among models, rope
 tune: null  # a setting such as optim.lr, or a list: each model is taken at the value with its lowest validation loss
 margin: {loss: 0.02, accuracy: 0.05}  # a difference within these is "equivalent"; the loss is in nats a token
 labels: null  # your names for models, corpora and values, as in 'labels={hierarchical:Ours,nested:Nested}'
@@ -32,4 +33,5 @@ hydra:
         evaluate.py runs=runs/
         evaluate.py runs=runs/ 'analysis=[loss,well]' compare=model.indexing checkpoint=all
         evaluate.py runs=runs/ analysis=loss tune=optim.lr
+        evaluate.py runs=runs/ analysis=loss trend=steps
         evaluate.py runs=runs/ 'analysis=[well,shuffle]' analysis.well.min_pairs=500 out=reports/mine

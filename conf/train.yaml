@@ -22,6 +22,8 @@ model:
 seed: 0
 tag: null  # starts a separate run with otherwise equal settings
 init_from: null  # a run folder or weights file to start from
+repeat: null  # a folder or glob of runs, which are trained again from their own settings and code
+allow_code: false  # may those runs import the outside code that they name?
 run_root: runs
 
 optim:  # for another optimiser, add +optim._target_=torch.optim.SGD and its arguments, such as +optim.momentum=0.9
@@ -53,3 +55,4 @@ hydra:
         train.py model=random_axial corpus=wikitext2
         train.py -m model=hierarchical,random_axial seed=0,1,2 scale=laptop
         train.py -m +sweep=laptop dry_run=true
+        train.py repeat=their_runs/ run_root=mine/

@@ -22,7 +22,7 @@ from hrope.core.errors import HropeError, log
 from hrope.core.settings import parse_settings
 from hrope.evaluation.engine import Results, evaluate
 from hrope.report.attention import shown_in_notebooks
-from hrope.report.sections import draw
+from hrope.report.sections import sections
 from hrope.runs.run import Run, load_run
 
 if TYPE_CHECKING:
@@ -159,7 +159,8 @@ def figures(runs: Runs, analysis: Analyses = None, **settings: Any) -> dict[str,
 
     >>> hrope.figures(folder, "loss", max_documents=8)["training"].savefig("training.pdf")
     """
-    return {shown.name: shown_in_notebooks(shown.figure) for shown in draw(_evaluate(runs, analysis, settings))}
+    drawn = sections(_evaluate(runs, analysis, settings))
+    return {name: shown_in_notebooks(figure) for section in drawn for name, _, figure in section.figures}
 
 
 def _evaluate(runs: Runs, analysis: Analyses, settings: dict[str, Any]) -> Results:

@@ -30,6 +30,7 @@ class WandbRun:
     config: dict = field(default_factory=dict)
     history: list = field(default_factory=list)
     exit_codes: list = field(default_factory=list)
+    summary: dict = field(default_factory=dict)
 
     def series(self, key):
         return {row["step"]: row[key] for row in self.history if key in row}
@@ -42,6 +43,7 @@ class Services(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.repos, self.url = Path(repos), f"http://127.0.0.1:{self.server_port}"
         self.runs = {}  # by wandb id
+        self.views = []  # the specification of each saved workspace
         self.hub_requests = []
         self.trouble = {}  # by a part of its path, what one Hub request meets: a status, or seconds (a float) of delay
         own = ("HF_ENDPOINT", "WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL")
@@ -172,6 +174,8 @@ class _Handler(BaseHTTPRequestHandler):
             run = runs[path.split("/")[-2]]
             if lines := request.get("files", {}).get("wandb-history.jsonl"):
                 run.history[lines["offset"] :] = map(json.loads, lines["content"])  # a wrong offset overwrites rows
+            if lines := request.get("files", {}).get("wandb-summary.json"):
+                run.summary = json.loads(lines["content"][-1])
             if request.get("complete"):
                 run.exit_codes.append(request["exitcode"])
             return {"exitcode": None, "limits": {}}
@@ -200,6 +204,19 @@ class _Handler(BaseHTTPRequestHandler):
             run.fields |= {key: value for key, value in given.items() if value is not None}
             run.config |= {key: entry["value"] for key, entry in json.loads(given.get("config") or "{}").items()}
             return {"upsertBucket": {"bucket": bucket(name), "inserted": True}}
+        if "query Runs(" in query:
+            nodes = [
+                bucket(name)
+                | {"jobType": run.fields.get("jobType"), "summaryMetrics": json.dumps(run.summary), "state": "finished"}
+                for name, run in runs.items()
+                if run.fields.get("project") == given["project"]
+            ]
+            page = {"edges": [{"node": node, "cursor": node["id"]} for node in nodes], "pageInfo": {}}
+            return {"project": {"runCount": len(nodes), "runs": page} if nodes else None}
+        if "upsertView" in query:
+            self.server.views.append(json.loads(given["spec"]))
+            view = {"id": "1", "name": given["name"], "updatedAt": "2026-01-01T00:00:00"}
+            return {"upsertView": {"view": view, "inserted": True}}
         if "RunResumeStatus" in query:
             return {"model": {"id": "1", "bucket": bucket(given["name"]) if given["name"] in runs else None}}
         if "createRunFiles" in query:

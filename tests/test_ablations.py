@@ -146,9 +146,10 @@ def test_several_checkpoints_give_what_each_gives_alone(trained):
 
 def test_over_training_each_gap_and_contrast_has_a_line_of_its_own(indexings):
     figure = hrope.figures(indexings, "loss", checkpoint="all", compare="model.indexing", **FEW)["steps"]
-    assert [ax.get_title() for ax in figure.axes][2:] == ["text: change of loss", "text: change of gap in loss"]
-    styles = [(line.get_color(), line.get_linestyle()) for line in figure.legends[0].get_lines()]
-    assert len(set(styles)) == len(styles) == 4 + 2 + 2 + 1
+    assert [ax.get_title() for ax in figure.axes][2:] == ["text", "text"]
+    assert figure.axes[2].get_ylabel() == "difference in loss (nats a token)"
+    styles = [(line.get_color(), line.get_linestyle(), line.get_marker()) for line in figure.legends[0].get_lines()]
+    assert len(set(styles)) == len(styles) == 4 + 2 + 2
 
 
 def test_the_numbers_beyond_the_training_length_sum_up_their_curves(sharp):

@@ -13,6 +13,7 @@ from helpers import FEW
 from hrope.analyses import choose_analyses
 from hrope.config import EvaluateSettings
 from hrope.evaluation.engine import evaluate
+from hrope.evaluation.groups import DisplayNames
 from hrope.evaluation.plots import Palette, draw_curves, panels
 from hrope.evaluation.tables import Table
 from hrope.report.findings import opening
@@ -87,6 +88,7 @@ def test_the_whole_study_in_one_command(cli, trained, tmp_path):
         text in opening for text in (NAME, "told random paragraphs", "as a control", "2 seeds", "split of wikitext2")
     )
     assert {"too little data", "not significant"} <= set(table["verdict"])
+    assert "evaluate 'runs=[" in page.text and "Shuyang Xiang" in page.text
     assert "-0.481" in page.text.partition("In detail")[2] and "-0.481" not in output and "-1.300" not in page.text
     assert table.query("quantity == 'loss_real'")["note"].str.contains("first 1 window").all()
     assert not [f for f in (tmp_path / "out").rglob("*.*") if b"script" in f.read_bytes() and f.suffix != ".pdf"]
@@ -104,6 +106,8 @@ def test_the_whole_study_in_one_command(cli, trained, tmp_path):
         pytest.skip("all but the page's width is checked; that needs Chromium")
     with open_page() as browser:
         browser.goto((tmp_path / "out/report.html").as_uri())
+        browser.emulate_media(media="print")
+        assert browser.evaluate("[...document.querySelectorAll('details table')].every(one => one.checkVisibility())")
         browser.evaluate("document.querySelectorAll('details').forEach(part => part.open = true)")
         for media, width in (("screen", 390), ("print", 642)):  # A4 less two margins of 20 mm
             browser.emulate_media(media=media)
@@ -177,6 +181,12 @@ def test_a_model_keeps_its_colour_whatever_stands_beside_it():
     assert many["random_axial [a=1]"] != many["random_axial [a=2]"]
 
 
+def test_a_users_encodings_differ_from_rope_and_from_each_other_in_colour_and_in_marker():
+    names = "rope", "t5", "rope_2d", "Mine", "Yours"
+    styles = [Palette(dict(zip(names, names, strict=True)))[name] for name in names]
+    assert len({style["color"] for style in styles}) == len({style["marker"] for style in styles}) == len(names)
+
+
 def test_a_single_point_keeps_its_interval():
     (ax,) = panels([""])[1]
     rows = pd.DataFrame({"model": ["rope"], "x": 2, "value": 1.0, "ci_low": 0.5, "ci_high": 1.5})
@@ -185,19 +195,31 @@ def test_a_single_point_keeps_its_interval():
 
 
 def test_latex_has_true_minus_signs_and_no_accidental_options():
-    source = Table("", "", ["x", "y"], [["[a]-b", "-0.5 [-0.7, +0.1]"]]).latex()
+    (source,) = Table("", "", ["x", "y"], [["[a]-b", "-0.5 [-0.7, +0.1]"]]).latex()
     assert r" {[}a{]}-b & " in source and " $-$0.5 {[}$-$0.7, +0.1{]} " in source
+
+
+def test_a_label_may_hold_symbols_and_a_formula_but_no_other_command():
+    (source,) = Table(
+        "", "", ["x"], [["θ=1"], [r"$\theta_0=10^{4}$"], [r"$\input{a}$"], ["$5-$6"], ["$a^b^c$"]]
+    ).latex()
+    assert all(f" {text} " in source for text in (r"$\theta$=1", r"$\theta_0=10^{4}$", r"\$5-\$6"))
+    assert r"\input" not in source and "b^c" not in source
+    assert DisplayNames({"rope": r"RoPE, $\theta$=1"})("rope") == "RoPE, θ=1"
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
 @pytest.mark.parametrize("points", [10, 12])
-def test_a_crowded_table_fits_a_text_of_six_and_a_half_inches(tmp_path, points):
+def test_each_part_of_a_crowded_table_fits_a_float_six_and_a_half_inches_wide(tmp_path, points):
     row = ["hierarchical_" * 9, "WMW" * 20, NAME, *["-10.512 [-10.712, +0.00031] (1,2)"] * 4]
-    table = Table("", "", ["documents"] * 7, ["A long heading " * 12, *[row] * 5], ["A long note. " * 30]).latex()
-    page = rf"\documentclass[{points}pt]{{article}}\usepackage{{booktabs}}\textwidth=6.5in\begin{{document}}\noindent"
-    (tmp_path / "a.tex").write_text(page + table + r"\end{document}")
+    greek = ["αβγ", "Δθ≤π", r"$\lambda_{max}$", "é×2", "", "", ""]
+    parts = Table("", "", ["documents"] * 7, ["A long heading " * 12, *[row, greek] * 5], ["A note. " * 50]).latex()
+    page = rf"\documentclass[{points}pt]{{article}}\usepackage{{booktabs}}\textwidth=6.5in\begin{{document}}"
+    floats = "".join(rf"\begin{{table}}\centering{part}\caption{{A caption}}\end{{table}}" for part in parts)
+    (tmp_path / "a.tex").write_text(page + floats + r"\end{document}")
     done = subprocess.run(["pdflatex", "-halt-on-error", "a.tex"], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0 and "Overfull" not in done.stdout, done.stdout
+    assert done.returncode == 0 and len(parts) > 1, done.stdout
+    assert "Overfull" not in done.stdout and "too large" not in done.stdout, done.stdout
 
 
 def test_two_models_take_fifty_lines(trained, capsys):

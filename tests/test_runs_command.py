@@ -5,13 +5,15 @@ import os
 import shutil
 import subprocess
 import sys
+from datetime import datetime
 from pathlib import Path
 
 import pytest
 from filelock import FileLock
+from matplotlib.figure import Figure
 
 import hrope
-from helpers import ROOT, analyze, manifest, settings_of, values
+from helpers import ROOT, analyze, manifest, metrics, settings_of, values
 from hrope.cli.folders import runs
 from hrope.runs import listing
 from hrope.training.job import train
@@ -64,7 +66,7 @@ def test_runs_of_every_format_are_listed_without_torch(copy, tmp_path):
     script = "import sys; sys.modules['torch'] = None; from hrope.cli.folders import runs; runs()"
     result = subprocess.run([sys.executable, "-c", script, tmp_path, *released], capture_output=True, text=True)
     assert result.returncode == 0 and result.stdout.startswith("20 runs"), result.stderr
-    assert (result.stdout.count(" finished "), result.stdout.count("run.json is damaged")) == (19, 1)
+    assert (result.stdout.count(" finished "), " ".join(result.stdout.split()).count("run.json is damaged")) == (19, 1)
 
 
 def test_each_state_and_each_kind_of_damage_is_shown(copy, listed, monkeypatch):
@@ -93,18 +95,46 @@ def test_each_state_and_each_kind_of_damage_is_shown(copy, listed, monkeypatch):
     assert contents(Path(quick["weights"]["folder"])) == before
 
 
-def test_only_the_settings_that_no_name_explains_are_differences(copy, listed, tmp_path, capsys):
+def test_only_the_settings_that_no_name_explains_are_differences(copy, listed, tmp_path, capsys, monkeypatch):
     copy("[red]ours\x1b")
     config = manifest(control := copy("control", "model=random_axial"))["config"]
     config["optim"]["lr"] = 0.25
     (control / "run.json").write_text(json.dumps(manifest(control) | {"config": config}))
     assert [record["differences"] for record in listed().values()] == [{"optim.lr": 0.005}, {"optim.lr": 0.25}]
-    runs.__wrapped__([str(tmp_path)])
+    monkeypatch.chdir(tmp_path)
+    runs.__wrapped__(["."])
     table = capsys.readouterr().out
     assert "model=random_axial optim.lr=0.25" in table and "[red]ours\\x1b" in table
     for word, message in (("clen=true", "Did you mean 'clean'"), ("--json", "json=true"), ("", "Cannot read")):
         with pytest.raises(hrope.HropeError, match=message):
             runs.__wrapped__([str(tmp_path), word])
+
+
+def test_runs_are_filtered_sorted_dated_and_plotted_within_a_terminal(copy, listed, tmp_path, capsys, monkeypatch):
+    copy("a", last_validation_loss=3.0)
+    copy("b" * 150, "model=random_axial", last_validation_loss=1.0)
+    copy("c", "optim.lr=0.001", status="running", last_validation_loss=None)
+    os.utime(copy("d", "seed=1", last_validation_loss=2.0) / "run.json", (0, datetime(2020, 2, 3, 4, 5).timestamp()))
+
+    def names(*options):
+        return "".join(name[0] for name in listed(*options))
+
+    assert names("model=hierarchical", "status=finished") == "ad" and names("seed=1,2") == "d"
+    assert names("optim.lr=1e-3") == "c" and names("model.qk_norm=false") == "abcd" and names("model=rope") == ""
+    assert names("sort=validation_loss") == "bdac" and names("sort=-validation_loss") == "adbc"
+    assert names("sort=date")[0] == "d" and listed()["d"]["date"] == "2020-02-03 04:05:00"
+    for word, message in (("modl=rope", "'model'"), ("sort=validation_los", "'validation_loss'"), ("plot=a", "plot")):
+        with pytest.raises(hrope.HropeError, match=message):
+            listed(word)
+
+    figures = []
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
+    runs.__wrapped__([str(tmp_path), "status=killed,finished", f"plot={tmp_path}/curves.png"])
+    table = capsys.readouterr().out
+    assert max(map(len, table.splitlines())) <= 80 and "2020-02-03" in table
+    drawn = sorted(line.get_ydata().tolist() for line in figures[0].axes[0].lines)
+    assert drawn == sorted(metrics(folder)["train_loss"].tolist() for folder in tmp_path.glob("*/"))
 
 
 def test_cleaning_removes_only_finished_runs_checkpoints_and_they_still_work(copy, listed, tiny, trained, tmp_path):

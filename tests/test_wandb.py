@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 
@@ -65,19 +66,45 @@ def test_without_a_login_each_segment_is_an_offline_run_with_its_own_id(cli, tin
     assert not services.runs
 
 
-def test_an_evaluation_puts_each_runs_results_beside_its_config(cli, trained, logged_in):
-    folders = [trained(), trained("model=random_axial")]
-    arguments = f"runs=[{folders[0]},{folders[1]}]", "analysis=[loss,well]", "workers=1", "bootstrap_draws=20"
-    assert "Warning: wandb" not in cli("evaluate", *arguments).succeeded()
-    table = pd.read_csv(cli.folder / "reports/latest/results.csv").set_index(["run", "quantity"]).sort_index()
-    results = {run.config["model"]["name"]: run for run in logged_in.runs_of("results")}
-    for folder, run in zip(folders, (results["hierarchical"], results["random_axial"]), strict=True):
-        for key in ("loss/loss", "well/u_min"):
-            assert run.history[0][key] == pytest.approx(
-                table.loc[[(folder.name, key.partition("/")[2])], "value"].item()
-            )
-    (summary,) = logged_in.runs_of("evaluate")
-    assert {"results", "figures/training", "figures/well"} <= summary.history[0].keys()
+def panel_keys(view):
+    """By section, the key that each panel of a saved workspace shows."""
+    sections = {}
+    for section in view["section"]["panelBankConfig"]["sections"]:
+        pattern = r'"(?:metrics|mediaKeys)": \["(.*?)"|"tableKey", (?:"fields": \[\], )?"value": "(.*?)"|"val": "(.*?)"'
+        found = (re.findall(pattern, json.dumps(panel))[-1] for panel in section["panels"])
+        sections[section["name"]] = list(map("".join, found))
+    return sections
+
+
+def test_an_evaluation_logs_its_findings_and_the_dashboard_shows_what_was_logged(cli, tiny, trained, logged_in):
+    assert "Check the entity, the project" in cli("dashboard", "team").failed()
+    folders = [trained(*model, *seed) for model in ([], ["model=random_axial"]) for seed in ([], ["seed=1"])]
+    arguments = f"runs=[{','.join(map(str, folders))}]", "analysis=[loss,well]", "workers=1", "bootstrap_draws=20"
+    assert "Warning: wandb" not in cli("evaluate", *arguments, "max_windows=1").succeeded()
+    table = pd.read_csv(cli.folder / "reports/latest/results.csv")
+    for run in logged_in.runs_of("results"):
+        own = table[(table["run"] == run.config["folder"]) & table["x"].isna()].set_index("quantity")["value"]
+        assert [run.history[0][key] for key in ("loss/loss", "well/u_min")] == pytest.approx(
+            [own["loss"], own["u_min"]]
+        )
+    (study,) = logged_in.runs_of("evaluate")
+    gaps = table.dropna(subset=["control", "verdict", "value"])
+    assert len(gaps) >= 3 and len(logged_in.runs_of("results")) == 4
+    for row in gaps.itertuples():
+        name = f"{row.analysis}/{row.quantity}/text/hierarchical less random_axial"
+        for column in ("value", "ci_low", "ci_high", "p_value", "p_holm", "verdict"):
+            assert study.history[0][f"{name}/{column}"] == pytest.approx(getattr(row, column))
+    assert 3 < study.history[0]["findings"]["nrows"] < 20
+
+    cli("train", *tiny, "logger=wandb", callbacks("LearningRateMonitor"), "log_every=1").succeeded()
+    cli("dashboard", "team").succeeded()
+    sections = panel_keys(*logged_in.views)
+    assert list(sections) == ["Findings", "Loss", "Other curves", "In detail"]  # the run had no probe of the well
+    assert sections["Findings"] == ["findings", "charts/gaps_table", "charts/well_table", "figures/within"]
+    (training,) = logged_in.runs_of("train")
+    logged = {key for row in training.history for key in row if key[0] != "_"} - {"step", "tokens", "epoch"}
+    assert set(sections["Loss"] + sections["Other curves"]) == logged and any(key[:3] == "lr-" for key in logged)
+    assert set(sections["In detail"]) <= study.history[0].keys()
 
 
 def test_under_an_agent_the_metric_and_the_whole_config_arrive_even_from_a_finished_run(cli, tiny, logged_in):
@@ -126,10 +153,11 @@ def test_a_login_without_a_server_falls_back_to_offline(cli, tiny, services):
     assert "Could not start wandb online" in output and "wandb sync" in output
 
 
-def test_the_dashboard_plots_metrics_that_runs_log(cli, trained, services):
-    from hrope.report.dashboard import build_workspace
-
-    logged = (trained() / "metrics.csv").read_text().splitlines()[0].split(",")
-    view = json.dumps(build_workspace("team", "project")._to_model().model_dump(mode="json"))
-    assert all(f'"{metric}"' in view for metric in set(logged) - {"tokens"})
+def test_the_dashboard_asks_for_a_login(cli, services):
     assert "wandb login" in cli("dashboard", "team").failed()
+
+
+@pytest.mark.parametrize("scale", sorted(file.stem for file in ROOT.glob("conf/scale/*.yaml")))
+def test_every_scale_logs_ten_validations(scale):
+    settings = yaml.safe_load((ROOT / f"conf/scale/{scale}.yaml").read_text())
+    assert settings["steps"] // settings["validate_every"] >= 10

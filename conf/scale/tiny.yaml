@@ -6,7 +6,8 @@ corpus: {tokenizer: bpe, vocab_size: 512, max_tokens: 200_000}
 steps: 20
 batch_size: 4
 optim: {lr: 5.0e-3, warmup_steps: 4}
-validate_every: 10
+validate_every: 2
 validation_windows: 16
+probe_documents: 0
 checkpoint_every: 10
 evaluation: {min_pairs: 20, max_windows: 2, max_documents: 60}

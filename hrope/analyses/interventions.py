@@ -28,7 +28,7 @@ from hrope.evaluation.attention import (
     visible_change,
 )
 from hrope.evaluation.measurement import Arrays, Measurement, Sample
-from hrope.evaluation.plots import ReportFigure, curves_by_corpus, panels
+from hrope.evaluation.plots import ReportFigure, panels, quantity_figure
 from hrope.evaluation.rows import ResultRow, mark_without_axis, mean_and_gap_rows, mean_rows
 from hrope.evaluation.study import Study
 from hrope.evaluation.verdicts import Question
@@ -158,7 +158,9 @@ class Interventions(AxisAnalysis):
     terms = {
         "Merge, split": "Two neighbouring paragraphs get one label, or one paragraph gets two, and the words stay. The "
         "effect is the change of log attention across that place. "
-        "At true labels, the control is fed them too, so that both get the same edits."
+        "At true labels, the control is fed them too, so that both get the same edits.",
+        "Anchored effect": "The effect across the edited place, less the change of attention within the paragraph "
+        "after it. That removes what the softmax shifts for all of a query's keys alike.",
     }
 
     boundaries: PositiveInt = 1  # how many merges, and how many splits, are made in each window
@@ -270,9 +272,11 @@ class Dose(AxisAnalysis):
         return mark_without_axis(rows, self.axis)
 
     def figures(self, findings: Findings) -> Iterator[ReportFigure]:
-        rows = findings.plotted("dose")
-        if len(rows):
-            labels = {"dose": (f"{self.axis} displacement, as set", "change of log attention")}
-            figure, _ = curves_by_corpus(rows, findings.palette, labels)
-            caption = "The same pairs of tokens across one boundary, with only the displacement changed."
-            yield ReportFigure("dose", caption, figure)
+        return quantity_figure(
+            "dose",
+            "The same pairs of tokens across one boundary, with only the displacement changed.",
+            findings.plotted(),
+            findings.palette,
+            "displacement, as set",
+            {"dose": "change of log attention"},
+        )

@@ -25,7 +25,7 @@ from hrope.evaluation.measurement import Arrays, Measurement, PerDocument
 from hrope.evaluation.plots import ReportFigure, quantity_figure
 from hrope.evaluation.rows import Flag, ResultRow, caveat, mean_and_gap_rows
 from hrope.evaluation.study import Study
-from hrope.evaluation.verdicts import gap_question
+from hrope.evaluation.verdicts import Question, gap_question
 from hrope.model.subject import Subject
 from hrope.runs.run import Run
 from hrope.stats.intervals import Estimate, Term
@@ -33,6 +33,7 @@ from hrope.stats.intervals import Estimate, Term
 NOT_STRETCHED = Flag("not_stretched", "its encoding does not allow {}")
 TOO_SHORT = caveat("too_short", "no held-out document is long enough")
 _BINS_PER_CONTEXT = 4
+_SCORED_SHARE = 16  # `FarContext` scores the last 1/16 of a window, whose tokens have nearly a whole context
 _STRETCHES = 6  # between the two copies of a span; each is twice as long as the one before
 # The ways to read a longer text, by the ending of their quantities.
 _WAYS = {"": "unchanged positions", "_interpolated": "interpolation", "_ntk": "NTK scaling", "_yarn": "YaRN"}
@@ -175,6 +176,31 @@ class ScaledLossByPosition(LossByPosition):
 _KINDS = (LossByPosition, ScaledLossByPosition)
 
 
+class FarContext(PerDocument):
+    """The loss with only the last training length of tokens, less the loss with all, at every half context."""
+
+    factor: int
+
+    def measure(self, subject: Subject, document: HeldOutDocument) -> Arrays:
+        context = subject.context
+        length = self.factor * context
+        sums, counts, faults = np.zeros((3, 1, 1))
+        text = document.split.document(document.index, length)
+        if len(text) == length:
+            whole = subject.window(text, document.name, 0, length)
+            with_all, faults[0] = long_losses(subject, whole.tokens, whole.coords)
+        if len(text) == length and not faults[0]:
+            for stop in range(length, context, -context // 2):
+                near = subject.window(text, document.name, stop - context, stop)
+                with_near = subject.token_losses(near.tokens, near.coords)
+                worth = with_near - with_all[stop - context : stop - 1]
+                sums += round(
+                    worth[-context // _SCORED_SHARE :].mean().item(), 4
+                )  # or float32's rounding could pass for a finding
+                counts += 1
+        return {"sums": sums, "counts": counts, "faults": faults}
+
+
 class Length(Analysis):
     name = "length"
     title = "What happens beyond the training length?"
@@ -185,13 +211,19 @@ class Length(Analysis):
             for way, name in _WAYS.items()
             if way
         ),
+        Question("Does the text beyond the training length lower the loss?", "far_context", "above"),
     )
-    titles = {f"loss_beyond{way}": f"loss with {name}" for way, name in _WAYS.items()}
+    titles = {f"loss_beyond{way}": f"loss with {name}" for way, name in _WAYS.items()} | {
+        "loss_beyond": "loss beyond the training length",
+        "far_context": "worth of the far context",
+    }
     units = {"": NATS}
     table = tuple(titles)
-    main = ("loss_beyond",)
-    compared = "loss_beyond.*_gap"
+    main = ("loss_beyond", "far_context")
+    compared = ".*_gap"
     terms = {
+        "Worth of the far context": "The loss with only the last training length of tokens, less the loss with all of "
+        "them. It is 0 for a model that ignores distant text, and below 0 for one that distant text disturbs.",
         "Interpolation": "The coordinates are shrunk, so that a long text spans what a training window did.",
         "NTK scaling, YaRN": "The slow rotary frequencies are lowered instead, and the fast ones stay as they are.",
     }
@@ -202,10 +234,11 @@ class Length(Analysis):
         return None if subject.training_context else "The context that this model was trained on is not known."
 
     def measurements(self, subject: Subject) -> list[Measurement]:
-        return [kind(factor=self.factor) for kind in _KINDS if _allows(kind.ways[0], subject)]
+        by_position = [kind(factor=self.factor) for kind in _KINDS if _allows(kind.ways[0], subject)]
+        return [*by_position, FarContext(factor=self.factor)]
 
     def summarise(self, study: Study) -> Iterator[ResultRow]:
-        def columns(kind: type[LossByPosition], row: int, bins: slice, subject: Subject) -> list[np.ndarray]:
+        def columns(kind: Callable[..., Measurement], row: int, bins: slice, subject: Subject) -> list[np.ndarray]:
             data = study.data(subject, kind(factor=self.factor))
             return [data[key][:, row, bins] for key in ("sums", "counts", "faults")]
 
@@ -221,6 +254,7 @@ class Length(Analysis):
             for group in study.groups:
                 if group not in able.groups:
                     yield ResultRow(group, f"loss_beyond{way}", Estimate()).withheld(NOT_STRETCHED(_WAYS[way]))
+        yield from _rows(study, "far_context", partial(columns, FarContext, 0, slice(1)))
 
     def figures(self, findings: Findings) -> Iterator[ReportFigure]:
         return quantity_figure(

@@ -63,15 +63,15 @@ class Shuffle(AnalysisOfWells):
         _detail("Does a shuffle move U* unlike the control's?", "u_star_change_gap", fallback="u_min_change_gap"),
     )
     titles = {
-        "depth_within_change": "shift of depth",
-        "u_star_change": "shift of U*",
-        "u_min_change": "shift of lowest U",
+        "depth_within_change": "effect of shuffling on depth",
+        "u_star_change": "effect of shuffling on U*",
+        "u_min_change": "effect of shuffling on the lowest U",
     }
     table = tuple(titles)
     main = ("depth_within_change",)
     effects = (*main, "u_min_change")
     compared = "depth_.*"  # the changes of U would need cells that the variants share
-    terms = {"Shift": "How much a value changes when each document's paragraphs are put in a random order."}
+    terms = {"Shuffling": "Each document's paragraphs are put in a random order. The effect is how a value changes."}
 
     permutations: Count = 3  # random orders of each document, whose depths are averaged
 

@@ -4,6 +4,7 @@ import argparse
 import io
 import os
 import re
+import shlex
 import sys
 from collections.abc import Callable, Iterable
 from functools import wraps
@@ -40,6 +41,7 @@ _TEXT_KEYS = {
     "model.name",
     "out",
     "pretrained",
+    "repeat",
     "run_root",
     "runs",
     "tag",
@@ -58,6 +60,7 @@ def command(body: Callable[[list[str]], int]) -> Callable[[], None]:
             sys.stdout.reconfigure(errors="backslashreplace")
         pin_sources()
         os.environ["PYTHONSAFEPATH"] = "1"  # or a worker process would import from the current folder
+        os.environ["HROPE_COMMAND"] = shlex.join([Path(sys.argv[0]).name, *sys.argv[1:]])  # for runs and reports
         try:
             sys.exit(body(sys.argv[1:]))
         except HropeError as error:
@@ -86,7 +89,7 @@ def parse_folders(argv: list[str], usage: str) -> tuple[list[str], dict[str, str
         key, equals, value = word.partition("=")
         if key == "runs" and value:
             folders.append(value)
-        elif equals and key.isidentifier() and not _exists(word) and not glob(word):  # noqa: PTH207
+        elif equals and key.replace(".", "").isidentifier() and not _exists(word) and not glob(word):  # noqa: PTH207
             settings[key] = value
         elif word and not word.startswith("-"):
             folders.append(word)

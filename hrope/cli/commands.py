@@ -5,6 +5,7 @@ The slow imports stand inside the functions, so that --help stays quick.
 
 import argparse
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -138,27 +139,25 @@ def dashboard(argv: list[str]) -> int:
     parser = argparse.ArgumentParser("hrope-dashboard", description="Create a wandb workspace for hrope's runs.")
     parser.add_argument("entity", help="your wandb user or team")
     parser.add_argument("--project", default="hrope")
-    parser.add_argument("--dry-run", action="store_true", help="build it and list its panels, without saving")
+    parser.add_argument("--dry-run", action="store_true", help="build it and list its sections, without saving")
     arguments = parser.parse_args(argv)
 
-    from hrope.report.dashboard import build_workspace
+    from hrope.report.dashboard import build_workspace, logged_keys
     from hrope.runs.tracking import logged_in
 
-    try:
-        workspace = build_workspace(arguments.entity, arguments.project)
-    except ImportError:
-        raise HropeError("The dashboard needs wandb-workspaces. Install hrope with its `dashboard` extra.") from None
-    if arguments.dry_run:
-        for section in workspace.sections:
-            titles = [getattr(panel, "title", None) or type(panel).__name__ for panel in section.panels]
-            print(f"{section.name}: {', '.join(titles)}")
-        return 0
+    if not find_spec("wandb_workspaces"):
+        raise HropeError("The dashboard needs wandb-workspaces. Install hrope with its `dashboard` extra.")
     if not logged_in():
         raise HropeError("You are not logged in to wandb. Run `wandb login`, then this command again.")
     try:
-        print(f"Dashboard: {within_deadline(workspace.save, 60).url}")
+        keys = within_deadline(lambda: logged_keys(arguments.entity, arguments.project), 120)
+        workspace = build_workspace(arguments.entity, arguments.project, keys)
+        for section in workspace.sections:
+            print(f"{section.name}: {len(section.panels)} panel(s)")
+        if not arguments.dry_run:
+            print(f"Dashboard: {within_deadline(workspace.save, 60).url}")
     except Exception as error:  # wandb raises its own types and those of its HTTP client
         raise HropeError(
-            f"wandb did not save the dashboard ({error}). Check the entity, the project and your connection."
+            f"The dashboard was not made ({error}). Check the entity, the project and your connection."
         ) from error
     return 0

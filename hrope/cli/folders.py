@@ -5,10 +5,13 @@ hrope-runs and --help need no torch, so the other two commands import it inside 
 
 import json
 import secrets
+import shutil
+import textwrap
 from contextlib import suppress
+from datetime import datetime
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import Field
 from rich.filesize import decimal
@@ -16,26 +19,36 @@ from rich.filesize import decimal
 from hrope.cli.arguments import command, parse_folders
 from hrope.config import Checkpoint
 from hrope.core.console import print_table, printable
-from hrope.core.errors import HropeError, log
+from hrope.core.errors import HropeError, log, unknown_choice
+from hrope.core.files import atomic_write
 from hrope.core.settings import Settings, parse_settings
-from hrope.runs.identity import in_short, readable_name
-from hrope.runs.listing import NAMED, VERIFIED_BYTES, Listed, clean, files_below, list_runs, peers_by_run
+from hrope.runs.differences import as_written, in_short, sort_key, varying
+from hrope.runs.identity import readable_name
+from hrope.runs.listing import VERIFIED_BYTES, Listed, clean, files_below, list_runs, peers_by_run
 
 _RUNS_USAGE = f"""\
-List the runs below some folders, with what differs between them, their status, validation loss and size.
+List the runs below some folders, with what differs between them, their status, validation loss, date and size.
 
-  hrope-runs runs/ [more folders or globs] [json=false] [clean=false] [verify=false]
+  hrope-runs runs/ [more folders or globs] [filters] [sort=key] [plot=file] [json=false] [clean=false] [verify=false]
 
+filters      keep the runs with one of the listed values: model=rope,cope status=finished optim.lr=0.001
+sort=key     orders by such a key, or by validation_loss, step, date or own_bytes. sort=-date puts the newest first.
+plot=file    draws the learning curves, also of unfinished runs, into a .png, .pdf or .svg file.
 json=true    prints a list of objects, for scripts.
 clean=true   removes resume.pt from finished runs, and lets them share one copy of their held-out text.
              It never touches weights, measurements or an unfinished run.
 verify=true  checks the checksums of runs above {decimal(VERIFIED_BYTES)} too."""
 
 
+_RUNS_OPTIONS = "json", "clean", "verify", "sort", "plot"
+
+
 class RunsSettings(Settings):
     as_json: bool = Field(default=False, alias="json")
     clean: bool = False
     verify: bool = False
+    sort: str = "folder"
+    plot: Annotated[str, Field(pattern=r"\.(png|pdf|svg)$")] | None = None
 
 
 @command
@@ -43,8 +56,8 @@ def runs(argv: list[str]) -> int:
     """List the runs below some folders, and free what the finished runs no longer need."""
     folders, options = parse_folders(argv, _RUNS_USAGE)
     folders = folders or ["runs"]
-    settings = parse_settings(RunsSettings, options)
-    listed = list_runs(folders, settings.verify)
+    settings = parse_settings(RunsSettings, {key: options.pop(key) for key in _RUNS_OPTIONS if key in options})
+    listed = _chosen(list_runs(folders, settings.verify), options, settings.sort)
     removed = _clean([run.folder for run in listed if run.status == "finished"]) if settings.clean else {}
     records = [_record(run) | {"removed": removed.get(run.folder, {})} for run in listed]
     if settings.as_json:
@@ -52,8 +65,44 @@ def runs(argv: list[str]) -> int:
     elif listed:
         _print_runs(listed, records)
     else:
-        print(printable(f"No run under {', '.join(folders)}."))
+        print(printable(f"No run under {', '.join(folders)}{' passes the filters' if options else ''}."))
+    if settings.plot:
+        _plot(listed, Path(settings.plot).expanduser())
     return 0
+
+
+def _chosen(listed: list[Listed], filters: dict[str, str], sort: str) -> list[Listed]:
+    """Keep the runs that pass all the filters, and sort them. A run without a value to sort by comes last."""
+    tables = {run: run.settings | _record(run) for run in listed}
+    known = set().union(*tables.values())
+    by = sort.removeprefix("-")
+    for key in {*filters, by}.difference(known, ["folder"]):
+        raise unknown_choice("key", key, [*_RUNS_OPTIONS, *known])
+    for key, values in filters.items():
+        listed = [run for run in listed if as_written(tables[run].get(key)) in map(as_written, values.split(","))]
+    listed = sorted(listed, key=lambda run: sort_key(tables[run].get(by)), reverse=sort != by)
+    return sorted(listed, key=lambda run: tables[run].get(by) is None)
+
+
+def _plot(listed: list[Listed], path: Path) -> None:
+    """Draw the learning curves. The seeds of one model share a style."""
+    from hrope.evaluation.plots import Palette
+    from hrope.report.curves import learning_curves
+
+    curves = [
+        (run.names["corpus"], f"{readable_name(run.manifest.config)} {_in_words(run.differences)}", run.folder)
+        for run in listed
+        if run.manifest
+    ]
+    figure = learning_curves(curves, Palette({}, [label for _, label, _ in curves]))
+    if not figure:
+        raise HropeError("None of these runs has logged a step, so there is no curve to plot.")
+    with atomic_write(path) as file:
+        figure.savefig(file, format=path.suffix[1:], dpi=150)
+
+
+def _in_words(settings: dict[str, Any]) -> str:
+    return " ".join(f"{key}={in_short(value)}" for key, value in settings.items())
 
 
 def _clean(folders: list[Path]) -> dict[Path, dict[str, int]]:
@@ -74,6 +123,7 @@ def _record(run: Listed) -> dict[str, Any]:
     """What json=true prints of a run."""
     manifest = run.manifest
     stats = [stat for _, stat in files_below(run.folder)]
+    saved = manifest and datetime.fromtimestamp((run.folder / "run.json").stat().st_mtime)
     return {
         "folder": str(run.folder),
         **run.names,
@@ -82,6 +132,8 @@ def _record(run: Listed) -> dict[str, Any]:
         "step": manifest and manifest.step,
         "steps": manifest and manifest.config.steps,
         "validation_loss": manifest and manifest.last_validation_loss,
+        "date": saved and f"{saved:%Y-%m-%d %H:%M:%S}",
+        "command": manifest and manifest.command,
         "own_bytes": sum(stat.st_size for stat in stats if stat.st_nlink == 1),
         "shared_bytes": sum(stat.st_size for stat in stats if stat.st_nlink > 1),
         "verified": run.verified,
@@ -90,7 +142,8 @@ def _record(run: Listed) -> dict[str, Any]:
 
 
 def _print_runs(listed: list[Listed], records: list[dict[str, Any]]) -> None:
-    varying_names = [name for name in NAMED if len({run.names[name] for run in listed if run.manifest}) > 1]
+    varying_names = varying([run.names for run in listed if run.manifest])
+    width = shutil.get_terminal_size((120, 0)).columns
     rows = []
     for run, record in zip(listed, records, strict=True):
         config = run.manifest and run.manifest.config
@@ -101,21 +154,21 @@ def _print_runs(listed: list[Listed], records: list[dict[str, Any]]) -> None:
         loss = record["validation_loss"]
         rows.append(
             [
-                run.folder,
-                " ".join(f"{key}={in_short(value)}" for key, value in differences.items()),
+                f"{run.folder}\n{_in_words(differences)}".strip(),
                 run.status,
                 f"{record['step']}/{record['steps']}" if config else "",
                 "" if loss is None else f"{loss:.4f}",
-                *(decimal(record[key]) if record[key] else "" for key in ("own_bytes", "shared_bytes")),
+                (record["date"] or "")[:-3],
+                decimal(record["own_bytes"]),
             ]
         )
     sizes = {(stat.st_dev, stat.st_ino): stat.st_size for run in listed for _, stat in files_below(run.folder)}
     count = f"{len(listed)} runs" if len(listed) > 1 else "1 run"
     title = f"{count}, {decimal(sum(sizes.values()))} with each shared file counted once"
-    print_table(title, ["run", "differs in", "status", "step", "validation loss", "own size", "shared"], rows)
+    print_table(title, ["run", "status", "step", "val loss", "saved", "own size"], rows, width)
     for run in listed:
         if run.note:
-            print(printable(f"{run.folder}: {run.note}"))
+            print(textwrap.fill(printable(f"{run.folder}: {run.note}"), width, break_on_hyphens=False))
     if unverified := sum(run.status == "finished" and not run.verified for run in listed):
         print(f"Of {unverified} large run(s), only the files' sizes were checked. verify=true checks their checksums.")
 

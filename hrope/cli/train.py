@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from hrope.cli.arguments import Arguments, command, parse_arguments, quoted, task_scale, unescaped
-from hrope.cli.compose import answer_flags, combinations, compose, sweep_axes, train_settings
+from hrope.cli.compose import answer_flags, combinations, compose, plain, sweep_axes, train_settings
 from hrope.core.errors import HropeError, log
 from hrope.core.processes import end_with
 
@@ -34,6 +35,7 @@ def main_for_python(argv: list[str]) -> int:
     """The child of `hrope.train`. It leaves its errors and the runs' folders in the folder that `argv` begins with."""
     scratch, *overrides = argv
     end_with(os.getppid())
+    os.environ["HROPE_COMMAND"] = shlex.join(["hrope-train", "-m", *overrides])
     errors = logging.FileHandler(Path(scratch, ERRORS_FILE), encoding="utf-8")
     errors.setLevel(logging.ERROR)
     log.addHandler(errors)
@@ -63,7 +65,13 @@ def train(arguments: Arguments) -> "tuple[int, list[Outcome]]":
     # Check the settings of every job before any job starts.
     jobs = []
     for overrides in combinations(axes):
-        settings = train_settings(compose("train", overrides, typed), overrides)
+        config = compose("train", overrides, typed)
+        if config.repeat:
+            from hrope.cli.repeat import repeated_jobs
+
+            jobs += list(repeated_jobs(plain(config), overrides))
+            continue
+        settings = train_settings(config, overrides)
         TrainerOptions.of(settings)  # refuses a mistake under trainer
         if settings.task:
             settings = with_task(settings)[0]
@@ -78,7 +86,7 @@ def train(arguments: Arguments) -> "tuple[int, list[Outcome]]":
         print_costs(jobs)
         return 0, []
 
-    if arguments.multirun:
+    if arguments.multirun or config.repeat:
         from hrope.cli.launchers import Launcher
         from hrope.training.sweep import Sweep
 

@@ -36,7 +36,9 @@ class EvaluateSettings(Settings):
     # Which weights; a number is a step. auto: the last, or every run's best if any run has overfitted.
     checkpoint: Checkpoint | Literal["auto", "all"] | tuple[Checkpoint, ...] = "auto"
     compare: str | tuple[str, ...] | None = None  # a setting, or several that vary together, whose effect is tested
-    baseline: str | None = None  # the value that the others are set against; None: the default, or else the lowest
+    trend: str | tuple[str, ...] | None = None  # steps, scale or a size, along which each gap's slope is tested
+    # The value that the others are set against; None: the default, or else the lowest. Among models, that is rope.
+    baseline: str | None = None
     tune: str | tuple[str, ...] | None = None  # a setting, or several: each model is taken at its own best value
     margin: Margins = Margins()
     labels: dict[str, str] | None = None  # short names for models, corpora and the compared values
@@ -55,8 +57,8 @@ class EvaluateSettings(Settings):
     def _settings_agree(self) -> "EvaluateSettings":
         if self.logger.name == "tensorboard":
             raise ValueError("logger=tensorboard is for training. An evaluation takes logger=wandb or logger=none")
-        if not self.compared and self.baseline is not None:
-            raise ValueError("baseline= belongs to a comparison. Add compare=<setting>")
+        if self.baseline is not None and not (self.compared or self.trend):
+            raise ValueError("baseline= belongs to a comparison or a trend. Add compare=<setting> or trend=<setting>")
         if self.checkpoint == ():
             raise ValueError("checkpoint=[] names no weights. List some steps, or give checkpoint=all")
         for name in self.tuned:
@@ -67,13 +69,17 @@ class EvaluateSettings(Settings):
                 )
             if name in ("seed", "encoding", "model.name", "model.scheme"):
                 raise ValueError(f"tune={name} names no setting of a model. Seeds are pooled, and models compared")
-            if any(f"{other}.".startswith(f"{name}.") for other in self.compared):
-                raise ValueError(f"tune={name} keeps one value of what compare= is to compare. Give one of the two")
+            if any(f"{other}.".startswith(f"{name}.") for other in self.compared + self.trended):
+                raise ValueError(f"tune={name} keeps one value of what compare= or trend= varies. Give one of the two")
         return self
 
     @property
     def tuned(self) -> tuple[str, ...]:
         return _as_tuple(self.tune)
+
+    @property
+    def trended(self) -> tuple[str, ...]:
+        return _as_tuple(self.trend)
 
     @property
     def compared(self) -> tuple[str, ...]:

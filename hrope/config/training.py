@@ -127,6 +127,9 @@ class TrainSettings(Settings):
     snapshots: tuple[NonNegativeInt, ...] = ()  # steps whose weights are kept
     log_every: PositiveInt = 10  # steps between rows of metrics
     probe_documents: NonNegativeInt = 16  # on which each validation looks at the well; 0: it does not
+    # Runs to train again. In a job, it is the folder of the one run that the job repeats.
+    repeat: str | None = Field(default=None, exclude=True)
+    allow_code: bool = Field(default=False, exclude=True)  # whether those runs may import the code that they name
     dry_run: bool = False  # list the jobs and their cost instead of training
     evaluation: EvaluationDefaults = EvaluationDefaults()
     logger: LoggerSettings = LoggerSettings()
@@ -168,6 +171,11 @@ class TrainSettings(Settings):
         named = plugins_in([task, self.optim.model_dump(), self.active_callbacks])
         outside = [plugin for plugin in named if not plugin.target.startswith(("torch.", "pytorch_lightning."))]
         return self.model.plugins + outside
+
+    @property
+    def copied_code(self) -> list[Plugin]:
+        """The code that a run keeps a copy of: also the corpus's reader, which acts only through the text."""
+        return [*self.outside_code, *plugins_in(self.corpus.model_dump())]
 
     @field_validator("trainer")
     @classmethod

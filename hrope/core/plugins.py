@@ -135,6 +135,13 @@ class Plugin(Settings):
             )
         return self.sources()
 
+    def pin_copy(self, copy: Path) -> None:
+        """From here on, import the target's modules from a run's copy in the folder `copy`, under their own names."""
+        copied = _read_sources(self.module, copy)
+        for name in copied:
+            sys.modules.pop(name, None)
+        pin_sources(copied)
+
 
 class NotAllowed(HropeError):
     """A run or a checkpoint needs outside code, and the user has not agreed to run that code."""

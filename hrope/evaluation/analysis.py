@@ -25,13 +25,32 @@ from hrope.evaluation.plots import Palette, ReportFigure
 from hrope.evaluation.rows import ResultRow, mean_and_gap_rows
 from hrope.evaluation.study import Study
 from hrope.evaluation.tables import Cell, Table, TableLine, listing, tabulate
-from hrope.evaluation.verdicts import Question, whose
+from hrope.evaluation.verdicts import Question, Side, whose
 from hrope.model.subject import Subject
 from hrope.runs.differences import partition
 from hrope.stats.intervals import Term, difference
 
 LOG_ATTENTION = "log attention"
 NATS = "nats a token"
+# The quantities by which one model is better than another, each with the side on which it is.
+BETTER: dict[str, Side] = {
+    "loss": "below",
+    "loss_beyond": "below",
+    "far_context": "above",
+    "saved_near": "above",
+    "saved_far": "above",
+    "accuracy": "above",
+    "mean_accuracy": "above",
+}
+
+
+class WordedQuestion(Question):
+    """A question whose verdicts the report shows in other words. results.csv keeps the usual ones."""
+
+    words = {"yes": "better", "no": "worse", "not significant": "undecided"}
+
+    def shown(self, rows: Iterable[TableLine]) -> list[TableLine]:
+        return [row._replace(verdict=self.words.get(row.verdict, row.verdict)) for row in super().shown(rows)]
 
 
 @dataclass(frozen=True)
@@ -126,8 +145,8 @@ class Analysis(Settings):
         raise NotImplementedError
 
     def compares(self, quantity: str) -> bool:
-        """Whether a quantity gets a contrast under `compare=`."""
-        return quantity in self.main or bool(re.fullmatch(self.compared, quantity))
+        """Whether a quantity gets a contrast under `compare=`, and if it is a gap, a slope under `trend=`."""
+        return quantity in (*self.main, *BETTER) or bool(re.fullmatch(self.compared, quantity))
 
     def margin_of(self, quantity: str, margins: Margins) -> float:
         """The difference in a quantity below which two models are equivalent. Most quantities have none."""
@@ -152,7 +171,8 @@ class Analysis(Settings):
     def title_of(self, quantity: str) -> str:
         if quantity in self.titles:
             return self.titles[quantity]
-        for ending, opening in {"_contrast": "change of ", "_gap": "gap in ", "_difference": ""}.items():
+        openings = {"_contrast": "difference in ", "_slope": "slope of the ", "_gap": "gap in ", "_difference": ""}
+        for ending, opening in openings.items():
             if quantity.endswith(ending):
                 return opening + self.title_of(quantity.removesuffix(ending))
         return quantity.replace("_", " ")

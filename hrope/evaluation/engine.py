@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from statistics import fmean
 
 import pandas as pd
 
@@ -15,12 +16,15 @@ from data_modules.build.cache import open_store
 from data_modules.store.encoder import TOKENIZER_FILE
 from hrope.config import EvaluateSettings
 from hrope.core.errors import HropeError
-from hrope.evaluation.analysis import LOG_ATTENTION, NATS, Analysis, Findings
+from hrope.evaluation.analysis import BETTER, LOG_ATTENTION, NATS, Analysis, Findings, WordedQuestion
+from hrope.evaluation.cost import flops_per_token
 from hrope.evaluation.groups import Pair
 from hrope.evaluation.measurement import Request, choose_devices, measure_all
 from hrope.evaluation.plots import Palette
-from hrope.evaluation.rows import COLUMNS, NOT_APPLICABLE, ResultRow, as_frame, caveat
+from hrope.evaluation.rows import COLUMNS, NOT_APPLICABLE, OTHER_TEXT, ResultRow, as_frame
 from hrope.evaluation.study import Study
+from hrope.evaluation.tables import joined
+from hrope.evaluation.trends import TrendQuestion, slope_rows
 from hrope.evaluation.tuning import is_number, tune
 from hrope.evaluation.verdicts import Question, judge
 from hrope.model.pretrained import Pretrained
@@ -30,8 +34,6 @@ from hrope.runs.listing import run_folders
 from hrope.runs.run import Run, find_runs
 from hrope.stats.intervals import Estimate
 
-OTHER_TEXT = caveat("other_text", "the variants are measured on different texts or tokens")
-
 
 @dataclass
 class Results:
@@ -39,10 +41,7 @@ class Results:
 
     table: pd.DataFrame  # what results.csv holds
     rows: pd.DataFrame  # the judged records of `ResultRow`, at the main checkpoint
-    earlier: pd.DataFrame  # the records at any other checkpoints, which get no verdicts
-    every_step: pd.DataFrame  # both together
-    search: pd.DataFrame  # under `tune=`, each model's validation loss at each value
-    training: pd.DataFrame  # every run's metrics.csv, with its corpus, model and run
+    everything: pd.DataFrame  # also those at any other checkpoints, which get no verdicts, of a search, and of costs
     findings: list[tuple[Analysis, Findings]]
     study: Study
     settings: EvaluateSettings
@@ -118,6 +117,7 @@ def evaluate_study(
         raise HropeError("The chosen analyses gave no numbers. Choose one that does, such as analysis=loss.")
     earlier = as_frame(record for other in other_steps for record in _records(other, over_steps))
     search = as_frame(_search_records(study))
+    compute = as_frame(_compute_records(study) if study.series else ())
 
     # Judge the rows at the main checkpoint, and give each analysis its part.
     palette = Palette({group.label: group.first.description.model for group in study.groups})
@@ -142,26 +142,19 @@ def evaluate_study(
     judged = []
     for name, analysis in analyses.items():
         own = rows[rows["analysis"] == name]
-        questions = [] if summary else _questions(analysis, own, settings.compared)  # a row is judged only once
+        questions = [] if summary else _questions(analysis, own, settings)  # a row is judged only once
         judged.append(judge(own, questions))
         findings.append((analysis, findings_of(name, analysis, judged[-1], questions)))
     rows = pd.concat(judged)
-    every_step = _stack(rows, earlier)
-    everything = _stack(every_step, search, appended)
+    parts = rows, earlier, search, compute, appended  # an empty one would change the types of the columns
+    everything = pd.concat([part for part in parts if part is not None and len(part)], ignore_index=True)
     if summary:
         findings.insert(0, (summary, findings_of(summary.name, summary, everything, summary.asks(rows))))
 
-    training = _training_curves(study)
     warnings = [f"{run.name}: {text}." for run in runs for text in run.caveats()] + study.notices
-    table = everything[list(COLUMNS)].copy()
     return Results(
-        table, rows, earlier, every_step, search, training, findings, study, settings, runs, palette, warnings
+        everything[list(COLUMNS)].copy(), rows, everything, findings, study, settings, runs, palette, warnings
     )
-
-
-def _stack(first: pd.DataFrame, *others: pd.DataFrame | None) -> pd.DataFrame:
-    """Append the tables that have any rows. An empty table would change the types of the columns."""
-    return pd.concat([first, *(other for other in others if other is not None and len(other))], ignore_index=True)
 
 
 # Opening the models
@@ -223,10 +216,13 @@ def _requests(study: Study, analyses: Mapping[str, Analysis]) -> Iterator[Reques
 
 
 def _records(study: Study, analyses: Mapping[str, Analysis]) -> Iterator[dict[str, object]]:
-    """Each analysis's rows and their contrasts, and a row with the reason for each model that the analysis skips."""
+    """Each analysis's rows, contrasts and slopes, and a row with the reason for each model that the analysis skips."""
     for name, analysis in analyses.items():
         rows = list(analysis.summarise(study.where(analysis.applies)))
-        rows += _contrasts(study, analysis, rows)
+        compared = [row for row in rows if analysis.compares(row.quantity)]
+        rows += _contrasts(study, analysis, compared)
+        for series in study.series:
+            rows += slope_rows(series, compared)
         for group in study.groups:
             if why := analysis.obstacle(group.first):
                 rows.append(ResultRow(group, "", Estimate()).withheld(NOT_APPLICABLE(why)))
@@ -234,6 +230,9 @@ def _records(study: Study, analyses: Mapping[str, Analysis]) -> Iterator[dict[st
             unit = analysis.unit_of(row.quantity)
             at = "" if row.x is None else analysis.x_title.format(row.x)
             margin = analysis.margin_of(row.quantity, study.settings.margin) if len(row.groups) > 1 else 0
+            if row.quantity.endswith("_slope"):
+                unit = joined(", ", unit, "per doubling")
+                margin = 0
             yield row.record(study) | {
                 "analysis": name,
                 "split": study.settings.split,
@@ -256,7 +255,7 @@ def _contrasts(study: Study, analysis: Analysis, rows: list[ResultRow]) -> list[
     compared = {}
     for row in rows:
         stands_alone = row.x is None or analysis.x_title
-        if not row.single and stands_alone and row.status != "not_applicable" and analysis.compares(row.quantity):
+        if not row.single and stands_alone and row.status != "not_applicable":
             model, *controls = row.groups
             compared[model.key, row.quantity, row.x, *(control.first.description.role for control in controls)] = row
 
@@ -295,14 +294,34 @@ def _contrasts(study: Study, analysis: Analysis, rows: list[ResultRow]) -> list[
     return contrasts
 
 
-def _questions(analysis: Analysis, rows: pd.DataFrame, compared: tuple[str, ...]) -> list[Question]:
-    """Under `compare=`, a question about each of an analysis's main quantities; and then its own questions."""
-    questions = []
-    if compared:
-        for quantity in analysis.main_quantities(rows):
-            text = f"Does {', '.join(compared)} change the {analysis.title_of(quantity)}?"
-            questions.append(Question(text, re.escape(f"{quantity}_contrast"), "either side"))
-    return [*questions, *analysis.asks(rows)]
+def _questions(analysis: Analysis, rows: pd.DataFrame, settings: EvaluateSettings) -> list[Question]:
+    """Under `compare=` or `trend=`, a question about each main quantity; and then the analysis's own questions."""
+    questions: list[Question] = []
+    for quantity in dict.fromkeys([*analysis.main_quantities(rows), *BETTER]):
+        title = analysis.title_of(quantity)
+        name = re.escape(quantity)
+        if quantity in BETTER:
+            text = f"Is the {title} better than the baseline's?"
+            questions.append(WordedQuestion(text, f"{name}_contrast", BETTER[quantity]))
+        else:
+            text = f"Does {', '.join(settings.compared)} change the {title}?"
+            questions.append(Question(text, f"{name}_contrast", "either side"))
+        for gap in (quantity, f"{quantity}_gap"):
+            text = f"Does the {analysis.title_of(gap)} grow with {', '.join(settings.trended)}?"
+            questions.append(TrendQuestion(text, re.escape(f"{gap}_slope"), "above"))
+    return [*dict.fromkeys(questions), *analysis.asks(rows)]
+
+
+def _compute_records(study: Study) -> Iterator[dict[str, object]]:
+    """The FLOPs that training took up to the measured weights. Those of the encoding are counted by running it."""
+    for group in study.groups:
+        run = group.first
+        if isinstance(run, Run):
+            model = run.settings.model
+            tokens = fmean(each.step or 0 for each in group.subjects) * run.settings.batch_size * model.context
+            flops = tokens * flops_per_token(model, run.training_corpus.info.vocab_size)
+            names = {"analysis": "cost", "corpus": group.corpus, "model": group.label, "quantity": "flops"}
+            yield names | {"value": flops, "status": "ok", "unit": "FLOPs"}
 
 
 def _search_records(study: Study) -> Iterator[dict[str, object]]:
@@ -327,16 +346,3 @@ def _search_records(study: Study) -> Iterator[dict[str, object]]:
             yield record
             if candidate is search.best:
                 yield record | {"quantity": "best_validation_loss", "note": "; ".join(search.caveats())}
-
-
-def _training_curves(study: Study) -> pd.DataFrame:
-    curves = []
-    for group in study.groups:
-        for run in group.subjects:
-            if isinstance(run, Run):
-                try:
-                    metrics = pd.read_csv(run.files.metrics_file, usecols=["step", "train_loss", "val_loss"])
-                    curves.append(metrics.assign(corpus=group.corpus, model=group.label, run=run.name))
-                except (OSError, ValueError):
-                    study.notify(f"{run.name} has no readable metrics.csv, so it has no training curve.")
-    return pd.concat(curves) if curves else pd.DataFrame()

@@ -2,20 +2,24 @@
 
 A `Group` pools the runs that differ in their seed alone. A `Pair` sets a group against a control that its model
 names. Under `compare=`, a `Comparison` sets a variant of a model against the variant at the baseline's value.
+Under `trend=`, a `Series` holds one model's pairs with one control, at several sizes.
 """
 
 import re
 from collections.abc import Container, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import Any, NamedTuple, cast
 
 from data_modules.settings import OPERATIONAL, CorpusSettings
 from hrope.config import EvaluateSettings, TrainSettings
 from hrope.core.errors import HropeError, unknown_choice
 from hrope.core.seeds import digest
+from hrope.evaluation.tables import with_symbols
+from hrope.evaluation.tuning import is_number
 from hrope.model.subject import Subject
-from hrope.runs.differences import PRESETS, flatten, in_short, partition, sort_key, varying
+from hrope.runs.differences import PRESETS, as_written, flatten, in_short, partition, sort_key, varying
+from hrope.runs.run import Run
 
 _CORPUS_KEYS = set(CorpusSettings.model_fields) - OPERATIONAL | {"name"}
 # Where the commands start from other values than `TrainSettings` has.
@@ -24,7 +28,9 @@ _COMMAND_DEFAULTS = {
     "recipe": "standard",
     "encoding": "rotary",
     "model.indexing": "global",
+    "model.name": "rope",
 }
+_OF_THE_ENCODING = (*PRESETS["encoding"], "model.name", "model.indexing")  # how the keys begin that `model=` sets
 # Two further keys among a model's settings.
 _TITLE = "the title"  # the name that the model goes by
 _TEXT = "the text"  # what the model was trained on and is measured on, beyond the corpus's settings
@@ -78,6 +84,15 @@ class Comparison(NamedTuple):
     control: str = ""  # where a gap is compared, the control in that gap
 
 
+class Series(NamedTuple):
+    """A model and its control at several sizes."""
+
+    about: Pair  # all their runs at the seeds that every size has, under labels without the size
+    sizes: dict[Pair, float]
+    measure: str  # what a size counts: a setting, or the parameters
+    spans_texts: bool  # whether the pairs differ in their text or its tokens
+
+
 def across(groups: Sequence[Group], corpora: str) -> Group:
     """One model on several corpora. The group has all the runs, so that each run's caveats go with its results."""
     return Group(corpora, groups[0].label, [subject for group in groups for subject in group.subjects])
@@ -89,14 +104,6 @@ def text_of(subject: Subject) -> str:
 
 
 # Groups and their labels
-
-
-def _as_written(value: object) -> str:
-    """One spelling for a value that may have been typed as 1e-3 or as 0.001."""
-    if isinstance(value, str):
-        with suppress(ValueError):
-            value = float(value)
-    return in_short(value)
 
 
 def _assignment(key: str, value: object) -> str:
@@ -112,7 +119,7 @@ class DisplayNames:
     """
 
     def __init__(self, names: Mapping[str, str] | None = None, compared: Sequence[str] = ()) -> None:
-        self.names = {_as_written(key): name for key, name in (names or {}).items()}
+        self.names = {as_written(key): with_symbols(name) for key, name in (names or {}).items()}
         self.known: set[str] = set()  # all that could have been given a name
         self._keys = tuple(re.sub(r"^(model|corpus)\b\.?(axes\b\.?)?", "", key) for key in compared) or ("",)
 
@@ -178,14 +185,20 @@ def form_groups(subjects: Sequence[Subject], labels: DisplayNames | None = None)
 # A model and its control
 
 
-def form_pairs(groups: list[Group]) -> tuple[list[Pair], list[str]]:
-    """Pair each group with the nearest group of each control that its model names. Also give notices of any flaw."""
+def form_pairs(groups: list[Group], baseline: str | None = None) -> tuple[list[Pair], list[str]]:
+    """Pair each group with the nearest group of each control that its model names. Also give notices of any flaw.
+
+    The model that goes by the name `baseline` is a further control of every other model, whatever their encodings.
+    """
     pairs = []
     notices = []
     for group in groups:
         model = group.first
-        for role in model.description.controls:
-            named = [other for other in groups if other.first.description.role == role and other is not group]
+        if model.description.model == baseline:
+            continue
+        for role in dict.fromkeys(filter(None, (*model.description.controls, baseline))):
+            name_of = attrgetter("first.description.model" if role == baseline else "first.description.role")
+            named = [other for other in groups if name_of(other) == role and other is not group]
             # Paired statistics need the same windows of the same documents.
             candidates = [
                 other for other in named if other.corpus == group.corpus and other.first.context == model.context
@@ -203,7 +216,7 @@ def form_pairs(groups: list[Group]) -> tuple[list[Pair], list[str]]:
             if not seeds:
                 notices.append(f"{title} are not matched: they share no seed, so there is no gap.")
                 continue
-            pair = _pair(group.at_seeds(seeds), control.at_seeds(seeds))
+            pair = _pair(group.at_seeds(seeds), control.at_seeds(seeds), _OF_THE_ENCODING if role == baseline else ())
             pairs.append(pair)
             if pair.mismatches:
                 notices.append(f"{title} are not matched: they differ in {in_words(pair.mismatches)}.")
@@ -212,8 +225,8 @@ def form_pairs(groups: list[Group]) -> tuple[list[Pair], list[str]]:
     return pairs, notices
 
 
-def _pair(model: Group, control: Group) -> Pair:
-    differing = _mismatches(model.first, control.first)
+def _pair(model: Group, control: Group, expected: tuple[str, ...]) -> Pair:
+    differing = [key for key in _mismatches(model.first, control.first) if not key.startswith(expected)]
     same_steps = [run.step for run in model.subjects] == [run.step for run in control.subjects]
     one_stopping_rule = model.first.checkpoint == "best" or "steps" in model.first.description.tuned
     if not (differing or same_steps or one_stopping_rule):
@@ -229,8 +242,9 @@ def _mismatches(model: Subject, control: Subject) -> list[str]:
     shared_axes = model_axes & control_axes
     control_is_flat = control_axes <= {"token"}  # a flat model reads no structure
     one_is_flat = control_is_flat or model_axes <= {"token"}
-    # Any encoding may be set against a flat model without an encoding class.
-    against_flat = control_is_flat and "model.encoding.class" in ours.settings.keys() - theirs.settings.keys()
+    # Any other encoding may be set against a flat model without an encoding class, which has a scheme in its place.
+    scheme = theirs.settings.get("model.scheme")
+    against_flat = control_is_flat and scheme not in (None, ours.settings.get("model.scheme"))
     # A control with labels may differ in the labels of one axis: by their rule, or by lacking the axis.
     other_rules = {key.split(".")[2] for key in varying([ours.settings, theirs.settings]) if ".rule" in key}
     relabelled = (other_rules & shared_axes) | (model_axes ^ control_axes)
@@ -281,7 +295,7 @@ def _settings_of(subject: Subject) -> dict[str, Any]:
     }
 
 
-def _compared_keys(names: tuple[str, ...], tables: list[dict[str, Any]]) -> list[str]:
+def _named_keys(option: str, names: tuple[str, ...], tables: list[dict[str, Any]]) -> list[str]:
     """The settings that vary, among those that are named, those below a name, and those that a named preset gives."""
     everything = [key for key in varying(tables) if key not in (_TEXT, _TITLE)]
     keys = []
@@ -289,12 +303,26 @@ def _compared_keys(names: tuple[str, ...], tables: list[dict[str, Any]]) -> list
         below = [key for key in everything if f"{key}.".startswith(f"{name}.")]
         if not below:
             choices = ", ".join(everything) or "their seeds at most"
-            raise HropeError(f"compare={name}: the runs do not differ in that. They differ in: {choices}.")
-        if "model.encoding.class" in below and "model.name" not in below:
+            raise HropeError(f"{option}={name}: the runs do not differ in that. They differ in: {choices}.")
+        if "model.name" in below:  # two encodings must still have the same shape
+            below = [key for key in everything if key.startswith(_OF_THE_ENCODING)]
+        elif "model.encoding.class" in below:
             name = "encoding"
             below.append(name)
         keys += below + [key for key in everything if key.startswith(PRESETS.get(name, ()))]
     return keys
+
+
+def _expected(keys: list[str]) -> list[str]:
+    """The keys that may differ between two models that differ in `keys`."""
+    expected = [*keys, *PRESETS, _TITLE]
+    if any(key.startswith("corpus.") for key in keys):
+        expected.append(_TEXT)
+    if "model.indexing" in keys:
+        expected.append("model.packing")
+    if "model.block" in keys:
+        expected.append("model.activation")
+    return expected
 
 
 def _value(table: dict[str, Any], keys: list[str]) -> str:
@@ -303,7 +331,7 @@ def _value(table: dict[str, Any], keys: list[str]) -> str:
     if shown == ["model.name"]:
         return table.get(_TITLE, table["model.name"])
     if len(shown) == 1:
-        return _as_written(table.get(shown[0]))
+        return as_written(table.get(shown[0]))
     return ", ".join(_assignment(key.removeprefix("corpus."), table.get(key)) for key in shown)
 
 
@@ -314,30 +342,22 @@ def form_comparisons(
     if not settings.compared:
         return [], []
     tables = {group: _settings_of(group.first) for group in groups if group.first.description.trained_on}
-    keys = _compared_keys(settings.compared, list(tables.values()))
+    keys = _named_keys("compare", settings.compared, list(tables.values()))
     values = {group: _value(table, keys) for group, table in tables.items()}
     in_order = sorted(tables, key=lambda group: [sort_key(tables[group].get(key)) for key in keys])
 
     # The baseline's value is the one that the user gives, or else the default, or else the lowest.
     base = _value(flatten(TrainSettings().model_dump(mode="json")) | _COMMAND_DEFAULTS, keys)
     if settings.baseline is not None:
-        base = _as_written(settings.baseline)
+        base = as_written(settings.baseline)
         if base not in values.values():
             raise unknown_choice("baseline", base, set(values.values()))
     elif base not in values.values():
-        base = values[in_order[0]]
+        base = "hierarchical" if "hierarchical" in values.values() else values[in_order[0]]
     baselines = [group for group in tables if values[group] == base]
     firsts = [group.first for group in baselines]
 
-    # These keys may differ between a variant and its baseline.
-    expected = [*keys, *PRESETS, _TITLE]
-    if any(key.startswith("corpus.") for key in keys):
-        expected.append(_TEXT)
-    if "model.indexing" in keys:
-        expected.append("model.packing")
-    if "model.block" in keys:
-        expected.append("model.activation")
-
+    expected = _expected(keys)
     comparisons = []
     notices = []
     for group in in_order:
@@ -366,3 +386,38 @@ def form_comparisons(
             )
         )
     return comparisons, notices
+
+
+# A pair at several sizes
+
+
+def form_series(pairs: list[Pair], names: tuple[str, ...], labels: DisplayNames) -> list[Series]:
+    """Gather the pairs of each model, control and corpus. The first of the named settings gives a pair's size."""
+    tables = {pair: _settings_of(pair.model.first) for pair in pairs}
+    expected = _expected(_named_keys("trend", names, list(tables.values()))) if pairs else []
+
+    def names_of(pair: Pair) -> tuple[str, ...]:
+        return tables[pair]["corpus.name"], tables[pair][_TITLE], pair.control.first.description.model
+
+    found = []
+    for family in partition(pairs, names_of):
+        measure = names[0]
+        sizes: dict[Pair, Any] = {pair: tables[pair].get(measure) for pair in family}
+        if not all(is_number(size) and size > 0 for size in sizes.values()):
+            measure = "parameters"
+            sizes = {pair: cast(Run, pair.control.first).manifest.parameters for pair in family}
+        seeds = set.intersection(*(pair.model.seeds for pair in family))
+        if seeds and len(set(sizes.values())) > 1:
+            differing = varying([tables[pair] for pair in family])
+            mismatches = [key for key in differing if key not in expected]
+            mismatches += dict.fromkeys(key for pair in family for key in pair.mismatches)
+            corpus, model, control = map(labels, names_of(family[0]))
+            models = Group(corpus, model, [run for pair in family for run in pair.model.subjects]).at_seeds(seeds)
+            controls = Group(corpus, control, [run for pair in family for run in pair.control.subjects]).at_seeds(seeds)
+            found.append(Series(Pair(models, controls, tuple(mismatches)), sizes, measure, _TEXT in differing))
+    if not found:
+        raise HropeError(
+            f"trend={names[0]} needs a model and its control, or rope, at two sizes with the same seeds. "
+            "Train some, as with -m model=hierarchical,rope steps=200,400,800 seed=0,1,2."
+        )
+    return found

@@ -2,9 +2,8 @@
 
 import math
 import textwrap
-from collections import Counter
-from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
-from itertools import product
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import cycle, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,29 +15,20 @@ from matplotlib.ticker import LogLocator, MaxNLocator
 
 from hrope.evaluation.tables import joined
 
-# Okabe and Ito's palette, then Paul Tol's muted one: both are made for colour-blind readers.
-_COLOURS = {
-    "hierarchical": "#0072B2",
-    "random_axial": "#D55E00",
-    "periodic_axial": "#009E73",
-    "sentence_axial": "#CC79A7",
-    "rope": "#000000",
-    "partial_rope": "#AA4499",
-    "nope": "#888888",
-    "alibi": "#E69F00",
-    "learned": "#56B4E9",
-    "sinusoidal": "#882255",
-}
-_SPARE_COLOURS = ("#332288", "#999933", "#44AA99", "#117733", "#CC6677")
-_VARIANTS = (("-", "o"), ("--", "s"), (":", "^"), ("-.", "D"), ((0, (5, 1, 1, 1, 1, 1)), "v"))
+# From Okabe and Ito's palette and Paul Tol's, which are made for colour-blind readers. No spare colour is near black.
+_COLOURS = {"hierarchical": "#0072B2", "random_axial": "#D55E00", "rope": "#000000"}
+_SPARE_COLOURS = ("#009E73", "#E69F00", "#AA4499", "#56B4E9", "#999933", "#EE6677", "#999999")
+_LINES = ("-", "--", "-.", ":")
+_MARKERS = "os^DvP*X<>h"
 RC: dict[Any, Any] = {
     "text.parse_math": False,  # a `$` in a name is text
     "font.size": 9,
     "axes.titlesize": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,
+    "axes.formatter.useoffset": False,
     "pdf.fonttype": 42,
-    "lines.markersize": 3.5,
+    "lines.markersize": 4.5,
     "lines.linewidth": 1.4,
 }
 
@@ -50,22 +40,21 @@ class ReportFigure(NamedTuple):
 
 
 class Palette:
-    """The line styles. A model keeps its colour in every figure, and its variants differ in line and marker."""
+    """The line styles. A model keeps its colour in every figure.
+
+    Neighbours also differ in their dashes and their hollow markers, so that lines show in grey and where they coincide.
+    """
 
     def __init__(self, models: Mapping[str, str], others: Iterable[str] = ()) -> None:
         """`models` gives each label the name of its model. `others` are further labels, such as those of gaps."""
         self._models = models
-        extra = {label: label for label in others if label not in models}
-        unknown = [*sorted({*models.values()} - _COLOURS.keys()), *extra]
-        self._styles: dict[str, dict[str, Any]] = {}
-        variants: Counter[str] = Counter()
-        for label, model in {**models, **extra}.items():
-            # Once the spare colours are used up, they come again with another line.
-            repeat, spare = divmod(unknown.index(model) if model in unknown else 0, len(_SPARE_COLOURS))
-            line, marker = _VARIANTS[(repeat + variants[model]) % len(_VARIANTS)]
-            variants[model] += 1
-            colour = _SPARE_COLOURS[spare] if model in unknown else _COLOURS[model]
-            self._styles[label] = {"color": colour, "linestyle": line, "marker": marker}
+        named = {**models, **{label: label for label in others if label not in models}}
+        unknown = dict.fromkeys(model for model in named.values() if model not in _COLOURS)
+        colours = _COLOURS | dict(zip(unknown, cycle(_SPARE_COLOURS)))
+        self._styles: dict[str, dict[str, Any]] = {
+            label: {"color": colours[model], "linestyle": line, "marker": marker, "fillstyle": "none"}
+            for (label, model), line, marker in zip(named.items(), cycle(_LINES), cycle(_MARKERS))
+        }
 
     def with_others(self, labels: Iterable[str]) -> "Palette":
         """Add a style that no model has for each further label."""
@@ -109,7 +98,7 @@ def panels(
 def draw_curves(ax: Axes, rows: pd.DataFrame, palette: Palette, baseline: float | None = None, **style: Any) -> None:
     """Draw `value` against `x` for each model, with its interval as a band or a bar, and a grey line at `baseline`."""
     for model, curve in rows.groupby("model", sort=False):
-        (line,) = ax.plot(curve["x"], curve["value"], **palette[model] | style)
+        (line,) = ax.plot(curve["x"], curve["value"], markevery=1 + len(curve) // 25, **palette[model] | style)
         colour = line.get_color()
         ax.fill_between(curve["x"], curve["ci_low"], curve["ci_high"], color=colour, alpha=0.15, linewidth=0)
         # A band needs two points, so a point without neighbours gets a bar.
@@ -122,15 +111,18 @@ def draw_curves(ax: Axes, rows: pd.DataFrame, palette: Palette, baseline: float 
 
 
 def curves_by_corpus(
-    rows: pd.DataFrame, palette: Palette, labels: Mapping[str, tuple[str, str]], baseline: float | None = 0
+    rows: pd.DataFrame, palette: Palette, labels: Mapping[str, tuple[str, str]], baseline: float | None = None
 ) -> tuple[Figure, dict[tuple[str, str], Axes]]:
-    """Draw the pooled rows in a panel for each corpus and quantity. `labels` has each quantity's x and y label."""
+    """Draw the pooled rows in a panel for each corpus and quantity. `labels` has each quantity's x and y label.
+
+    A signed quantity, such as a gap, gets a line at zero, and any other quantity at `baseline`.
+    """
     cases = list(product(rows["corpus"].unique(), labels))
-    figure, axes = panels([corpus for corpus, _ in cases], columns=3 if len(labels) == 1 else len(labels))
+    figure, axes = panels([corpus for corpus, _ in cases], columns=3 if len(labels) in (1, 3) else 2)
     for ax, (corpus, quantity) in zip(axes, cases, strict=True):
-        pooled = (rows["corpus"] == corpus) & (rows["quantity"] == quantity) & (rows["run"] == "")
-        draw_curves(ax, rows[pooled], palette, baseline)
-        ax.set(xlabel=labels[quantity][0], ylabel=labels[quantity][1])
+        pooled = rows[(rows["corpus"] == corpus) & (rows["quantity"] == quantity) & (rows["run"] == "")]
+        draw_curves(ax, pooled, palette, 0 if any(pooled.get("signed", ())) else baseline)
+        ax.set(xlabel=labels[quantity][0], ylabel=wrap(labels[quantity][1], 40))
     palette.legend(figure, rows["model"])
     return figure, dict(zip(cases, axes, strict=True))
 
@@ -142,7 +134,7 @@ def quantity_figure(
     palette: Palette,
     x_label: str,
     y_labels: Mapping[str, str],
-    logarithmic: Container[str] = (),
+    logarithmic: Collection[str] = (),
     baseline: float | None = None,
     training_lengths: Collection[tuple[str, int]] = (),
 ) -> Iterator[ReportFigure]:
@@ -150,40 +142,31 @@ def quantity_figure(
     rows = rows[rows["quantity"].isin(list(y_labels))].dropna(subset="value")
     if rows.empty:
         return
-    cases = list(product(rows.groupby(["corpus", "axis"], sort=False), y_labels))
-    titles = [joined(", ", corpus, axis and f"{axis} axis") for ((corpus, axis), _), _ in cases]
-    # With one quantity the corpora stand side by side. With several, each corpus has a row.
-    figure, axes = panels(titles, columns=len(y_labels) if len(y_labels) > 1 else 3, size=(3.5, 2.6))
-    for ax, (((corpus, _), of_corpus), quantity) in zip(axes, cases, strict=True):
-        for trained_on, length in training_lengths:
-            if trained_on == corpus:
-                _mark_training_length(ax, length)
-        curves = of_corpus[of_corpus["quantity"] == quantity]
-        if quantity in logarithmic and (curves["value"] > 0).any():
-            draw_curves(ax, curves.assign(ci_low=np.nan), palette, baseline)
-            _set_logarithmic(ax)
-        else:
-            draw_curves(ax, curves, palette, baseline)
-            ax.ticklabel_format(axis="y", useOffset=False)
-        ax.set(xlabel=x_label, ylabel=y_labels[quantity])
-    palette.legend(figure, rows["model"])
+    places = [joined(", ", row.corpus, row.axis and f"{row.axis} axis") for row in rows.itertuples()]
+    is_logarithmic = rows["quantity"].isin(logarithmic) & (rows["value"] > 0)
+    labels = {quantity: (x_label, y_label) for quantity, y_label in y_labels.items()}
+    shown = rows.assign(corpus=places, ci_low=rows["ci_low"].mask(is_logarithmic))
+    figure, axes = curves_by_corpus(shown, palette, labels, baseline)
+    for (place, quantity), ax in axes.items():
+        for corpus, length in training_lengths:
+            if corpus == place:
+                ax.axvline(length, color="#888888", linewidth=0.8, linestyle=":", zorder=0)
+                top = ax.get_xaxis_transform()
+                ax.annotate("training length", (length, 1), (3, 0), top, "offset points", va="top", color="#555555")
+        if quantity in set(rows["quantity"][is_logarithmic]):
+            set_logarithmic(ax, "y")
     yield ReportFigure(name, caption, figure)
 
 
-def _mark_training_length(ax: Axes, length: int) -> None:
-    ax.axvline(length, color="#888888", linewidth=0.8, linestyle=":", zorder=0)
-    top = ax.get_xaxis_transform()
-    ax.annotate("training length", (length, 1), (3, 0), top, "offset points", va="top", color="#555555")
-
-
-def _set_logarithmic(ax: Axes) -> None:
-    """Make the y axis logarithmic, with plain tick labels: the default ones are math text, which `RC` turns off."""
-    ax.set_yscale("log")
-    low, high = ax.get_ylim()
-    ax.yaxis.set_major_formatter("{x:g}")
+def set_logarithmic(ax: Axes, name: str) -> None:
+    """Make the x or y axis logarithmic, with plain tick labels: the usual ones are math, which `RC` turns off."""
+    ax.set(**{f"{name}scale": "log"})
+    axis = getattr(ax, f"{name}axis")
+    low, high = axis.get_view_interval()
+    axis.set_major_formatter("{x:g}")
     if 5 <= high / low < 100:
-        ax.yaxis.set_minor_locator(LogLocator(subs=(2, 5)))
-    ax.yaxis.set_minor_formatter("{x:g}" if high / low < 100 else "")
+        axis.set_minor_locator(LogLocator(subs=(2, 5)))
+    axis.set_minor_formatter("{x:g}" if high / low < 100 else "")
 
 
 def heat_map(ax: Axes, values: np.ndarray, first: float, last: float, label: str, scale: str) -> None:
@@ -192,4 +175,4 @@ def heat_map(ax: Axes, values: np.ndarray, first: float, last: float, label: str
     image = ax.imshow(values, cmap="cividis", origin="lower", aspect="auto", extent=(first - half, last + half) * 2)
     ax.set(xlabel=label, ylabel=label)
     ax.locator_params(nbins=6, steps=None, integer=True, min_n_ticks=1)
-    ax.figure.colorbar(image, ax=ax, label=scale, shrink=0.85).formatter.set_useOffset(False)  # type: ignore[attr-defined]
+    ax.figure.colorbar(image, ax=ax, label=scale, shrink=0.85)

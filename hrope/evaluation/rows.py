@@ -51,6 +51,7 @@ caveat = partial(Flag, is_caveat=True)
 NOT_MATCHED = caveat("not_matched", "not matched: they differ in {}")
 NOT_APPLICABLE = Flag("not_applicable", "{}")
 FEWER_SEEDS = caveat("fewer_seeds", "only at the seeds that both sides have")
+OTHER_TEXT = caveat("other_text", "the variants are measured on different texts or tokens")
 OF_THE_RUN = caveat("of_the_run", "{}")
 OF_THE_SEARCH = caveat("of_the_search", "{}")
 
@@ -68,9 +69,9 @@ class ResultRow:
     single: bool = False  # whether the row is about the group's one run, and not a mean over seeds
     layer: int | None = None
     axis: str | None = None  # by default the analysis's own
-    # A contrast under `compare=` also has these three.
+    # A contrast under `compare=` also has these three, and a slope has the second.
     comparison: Comparison | None = None
-    baseline_value: float = math.nan  # the baseline's own estimate
+    baseline_value: float = math.nan  # the baseline's own estimate, or the mean of the gaps in a slope
     arms: tuple[Group, ...] = ()  # the variant's groups and then the baseline's: four in the contrast of a gap
 
     @property

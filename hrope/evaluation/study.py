@@ -8,8 +8,9 @@ from functools import lru_cache
 from data_modules.build.cache import cache_root
 from data_modules.heldout import SPLIT_CHOICES
 from hrope.config import EvaluateSettings
+from hrope.core.errors import unknown_choice
 from hrope.core.seeds import derive_seed
-from hrope.evaluation.groups import DisplayNames, Group, form_comparisons, form_groups, form_pairs, text_of
+from hrope.evaluation.groups import DisplayNames, Group, form_comparisons, form_groups, form_pairs, form_series, text_of
 from hrope.evaluation.measurement import Arrays, Measurement, Request, Sample
 from hrope.evaluation.tables import sentence
 from hrope.evaluation.tuning import Search, caveats_of
@@ -27,7 +28,12 @@ class Study:
         self.settings = settings
         self.labels = DisplayNames(settings.labels, settings.compared)
         self.groups = form_groups(subjects, self.labels)
-        self.pairs, self.notices = form_pairs(self.groups)
+        self._baseline = (settings.baseline or "rope") if settings.trend else None
+        models = {subject.description.model for subject in subjects}
+        if settings.trend and settings.baseline and settings.baseline not in models:
+            raise unknown_choice("baseline", settings.baseline, models)
+        self.pairs, self.notices = form_pairs(self.groups, self._baseline)
+        self.series = form_series(self.pairs, settings.trended, self.labels) if settings.trend else []
         self.comparisons, without_baseline = form_comparisons(self.groups, settings, self.labels)
         self.notices += without_baseline
         self.labels.refuse_unused()
@@ -101,7 +107,7 @@ class Study:
         for group in self.groups:
             if subjects := [replacements[subject] for subject in group.subjects if subject in replacements]:
                 other.groups.append(Group(*group.key, subjects))
-        other.pairs, _ = form_pairs(other.groups)
+        other.pairs, _ = form_pairs(other.groups, self._baseline)
         return other
 
     def _sample(self, subject: Subject) -> Sample:

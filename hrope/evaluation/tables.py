@@ -24,7 +24,7 @@ _LABEL_COLUMNS = ("corpus", "task", "model", "control", "of", "quantity", "axis"
 # LaTeX lengths are in em. At 12 points, a text of 6.5 inches is 43 em of \small.
 _PAGE_WIDTH = 42.5
 _COLUMN_GAP = 1.2
-_PAGE_LINES = 36.0
+_PAGE_LINES = 31.0  # which leaves room for a caption, and for lines that break early
 _CHARACTER_WIDTHS = {" .,:;[]()il": 0.33, "MW": 1.05, "ABCDEFGHJKLNOPQRSTUVXYZmw+-<=%": 0.8}
 _ESCAPES = {
     "\\": r"\textbackslash{}",
@@ -37,6 +37,18 @@ _ESCAPES = {
     "]": "{]}",
     "*": "{*}",
 } | {character: "\\" + character for character in "&%$#_{}"}
+# The symbols that pdflatex knows only as commands.
+_COMMANDS = r"""
+    \alpha \beta \gamma \delta \epsilon \zeta \eta \theta \iota \kappa \lambda \mu \nu \xi \pi \rho \varsigma \sigma
+    \tau \upsilon \phi \chi \psi \omega \varphi \varepsilon \Gamma \Delta \Theta \Lambda \Xi \Pi \Sigma \Upsilon \Phi
+    \Psi \Omega \times \pm \leq \geq \approx \neq \infty \ell \to \cdot
+"""
+_SYMBOLS = dict(zip(_COMMANDS.split(), "αβγδεζηθικλμνξπρςστυφχψωϕϵΓΔΘΛΞΠΣΥΦΨΩ×±≤≥≈≠∞ℓ→⋅", strict=True))
+_ESCAPES |= {symbol: f"${command}$" for command, symbol in _SYMBOLS.items()}
+# A formula in a label: letters, digits and those symbols, each with at most a subscript and a superscript.
+_TERM = rf"(?:[A-Za-z0-9=+.,/()-]|(?:{'|'.join(map(re.escape, _SYMBOLS))})(?![A-Za-z]))"
+_SCRIPT = rf"(?:{_TERM}|\{{{_TERM}+\}})"
+_FORMULA_OR_CHARACTER = re.compile(rf"\$(?=[^$]*[\\^_])(?:{_TERM}(?:_{_SCRIPT})?(?:\^{_SCRIPT})?)+\$|.")
 
 
 def number(value: float, signed: bool = True) -> str:
@@ -84,6 +96,11 @@ def with_aside(text: str, aside: object) -> str:
     return f"{text} ({aside})" if aside else text
 
 
+def with_symbols(label: str) -> str:
+    r"""Write `$\theta$` as θ, which every output can show."""
+    return re.sub(r"\$(\\\w+)\$", lambda match: _SYMBOLS.get(match[1], match[0]), label)
+
+
 def wrapped(text: str, first: str = "", later: str = "") -> str:
     """Wrap a text for the terminal. `first` and `later` indent its lines."""
     return textwrap.fill(
@@ -101,7 +118,7 @@ class Table:
     rows: list[list[str] | str]  # a single string is a heading across all columns
     notes: Sequence[str] = ()
 
-    def lines(self, notes: bool = True) -> Iterator[str]:
+    def lines(self) -> Iterator[str]:
         """Render aligned columns for the terminal. A first cell that is too long gets a line of its own."""
         if not self.rows:
             return
@@ -117,13 +134,12 @@ class Table:
                 yield wrapped(row[0], "  ", "  ")
                 row[0] = ""
             yield "".join(f"  {cell:{width}}" for cell, width in zip(row, widths, strict=True)).rstrip()
-        if notes:
-            yield from (wrapped(note, later="    ") for note in self.notes)
+        yield from (wrapped(note, later="    ") for note in self.notes)
 
-    def latex(self) -> str:
+    def latex(self) -> list[str]:
         """Render a `tabular` that needs only booktabs and fits a text 6.5 inches wide, with the notes at its end.
 
-        The widest columns wrap, and a table that is longer than a page becomes several.
+        The widest columns wrap, and a table that is longer than a page becomes several, each for a float of its own.
         """
         # The widths: every column is cut to the largest limit at which the table fits.
         columns = _columns([self.header, *self.rows])
@@ -159,12 +175,14 @@ class Table:
             room -= height
 
         layout = rf"@{{\hspace{{{_COLUMN_GAP}em}}}}".join(f"p{{{width:.2f}em}}" for width in widths)
+        for page in pages[:-1]:
+            page.append(line("The table continues.", r"\footnotesize")[0])
         for page in pages:
             if r"\footnotesize" not in page[0]:
                 page[:0] = r"\toprule", line(self.header)[0], r"\midrule"
             page.insert(0, rf"{{\small\begin{{tabular}}{{@{{}}{layout}@{{}}}}")
             page.append("\\end{tabular}}\n")
-        return "\\par\\medskip\\noindent\n".join(map("\n".join, pages))
+        return list(map("\n".join, pages))
 
 
 def _columns(rows: Iterable[Sequence[Any]]) -> list[tuple[Any, ...]]:
@@ -182,7 +200,7 @@ def _escape(text: str, width: float) -> str:
     words = []
     for word in text.split():
         glue = r"\allowbreak{}" if _em(word) > width else ""
-        words.append(glue.join(_ESCAPES.get(character, character) for character in word))
+        words.append(glue.join(_ESCAPES.get(part, part) for part in _FORMULA_OR_CHARACTER.findall(word)))
     return re.sub(r"(?:^|(?<=[ }]))-(?=\d+\.\d)", "$-$", " ".join(words))
 
 
@@ -251,9 +269,20 @@ def tabulate(
 def listing(name: str, title: str, rows: Iterable[TableLine]) -> Table:
     """Make a table with a line for each result."""
     lines = [
-        [row.corpus, row.model, row.control, row.axis, _counts([row.layer]), row.title, row, row.unit] for row in rows
+        [
+            row.corpus,
+            row.model,
+            row.control,
+            row.axis,
+            _counts([row.layer]),
+            row.title,
+            _counts([row.step]),
+            row,
+            row.unit,
+        ]
+        for row in rows
     ]
-    header = ["corpus", "model", "control", "axis", "layer", "quantity", "estimate", "unit"]
+    header = ["corpus", "model", "control", "axis", "layer", "quantity", "step", "estimate", "unit"]
     return tabulate(name, title, header, lines, brief=True, units=False)
 
 

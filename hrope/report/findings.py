@@ -4,11 +4,13 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from data_modules.tasks import TASKS
+from data_modules.tasks.examples import SIZES
 from hrope.evaluation.analysis import Findings
 from hrope.evaluation.engine import Results
 from hrope.evaluation.groups import Group
 from hrope.evaluation.tables import Cell, Table, TableLine, joined, number, p_value, tabulate, with_aside
-from hrope.runs.run import Run
+from hrope.runs.run import Run, TaskRun
 
 _RULES = {"real": "the true", "random": "random", "resampled": "random", "periodic": "evenly spaced"}
 _SCHEMES = {
@@ -53,6 +55,7 @@ def opening(results: Results) -> Opening:
         models[label] = text + "."
 
     details = [f"Each {sizes[groups[0].label]}."] if is_one_size else []
+    details += dict.fromkeys(_task(group.first) for group in groups if isinstance(group.first, TaskRun))
     if tuned := results.settings.tuned:
         details.append(f"Each model is taken at the {_listed(*tuned)} that gave it the lowest validation loss.")
     if len(pairs) == 1:
@@ -68,6 +71,16 @@ def _corpus(group: Group) -> str:
     if group.first.corpus.info.settings.source == "planted":
         return f"{group.corpus} (synthetic, with a topic in each paragraph)"
     return group.corpus
+
+
+def _task(run: TaskRun) -> str:
+    """Say what a task asks, by the first line of its docstring, and what its sizes are."""
+    what = str(TASKS[run.task].__doc__).splitlines()[0].replace("`", "") if run.task in TASKS else "Your own function."
+    lengths = _listed(*(str(run.corpus.longest(size)) for size in SIZES))
+    return (
+        f"The task {run.task}: {what} Training has examples of size 1. "
+        f"Those of size {_listed(*map(str, SIZES))} are tested, and have up to {lengths} tokens."
+    )
 
 
 def _encoding(group: Group) -> str:
@@ -120,9 +133,9 @@ def blocks(findings: Findings, only_main: bool = False) -> Iterator[Block]:
 
 
 def all_blocks(results: Results, only_main: bool) -> list[Block]:
-    """Give the questions of every analysis. Those of `compare=` come first, since the user has asked for them."""
+    """Give the questions of every analysis. Those that `compare=` or `trend=` ask come first."""
     found = [block for _, findings in results.findings for block in blocks(findings, only_main)]
-    return sorted(found, key=lambda block: not block[1][0].comparison)
+    return sorted(found, key=lambda block: not block[1][0].quantity.endswith(("_contrast", "_slope")))
 
 
 def subject(results: Results, row: TableLine) -> str:
@@ -170,5 +183,7 @@ def findings_table(results: Results, shown: list[Block], name: str = "findings",
         notes.append(results.settings.margin.in_words())
     if any(rows[0].comparison for _, rows in shown):
         notes.append("A baseline's own value follows its name.")
+    if any(rows[0].quantity.endswith("_slope") for _, rows in shown):
+        notes.append("The mean gap follows a slope's name. A gap grows if its slope leads away from zero.")
     header = ["", "estimate [95% interval]", "p", "verdict"]
     return tabulate(name, "Findings", header, lines, *notes, brief=brief, units=False)

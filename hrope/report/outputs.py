@@ -1,4 +1,4 @@
-"""The outputs of an evaluation: the terminal's summary, the report's folder, and the runs in wandb."""
+"""The outputs of an evaluation: the terminal's summary, and the report's folder."""
 
 import base64
 import hashlib
@@ -12,7 +12,6 @@ import warnings
 from collections.abc import Iterable, Iterator
 from itertools import count, product
 from pathlib import Path
-from typing import Any
 
 import jinja2
 import matplotlib
@@ -22,11 +21,12 @@ from hrope.core.errors import log
 from hrope.core.files import check_writable, has_checksum, read_checksums, safe_name, write_json, writing
 from hrope.evaluation.engine import Results
 from hrope.evaluation.plots import RC, ReportFigure
+from hrope.evaluation.ranking import ranked_table
 from hrope.evaluation.tables import Table, joined, wrapped
+from hrope.report.dashboard import MAIN_FIGURES, log_evaluation
 from hrope.report.findings import Block, all_blocks, findings_table, opening
-from hrope.report.sections import compared, contrast_numbers, not_applicable, search_table, sections
+from hrope.report.sections import compared, contrast_numbers, not_applicable, rankings, search_table, sections
 from hrope.runs.folder import installed_versions
-from hrope.runs.tracking import Tracker, wandb_description
 
 _TITLE = "How these models use position and document structure"
 _TERMINAL_LINES = 46
@@ -35,11 +35,11 @@ _FORMULA = re.compile(r"^(?=[=+\-@\t\r])")
 
 
 def print_report(results: Results) -> None:
-    """Print all findings if there is room, and otherwise the main ones. Of two models, print only as many as fit."""
+    """Print all findings if there is room, and otherwise the main ones. Of two models or below a ranking, fewer."""
     every = all_blocks(results, only_main=False)
     main = all_blocks(results, only_main=True)
     fewer = [main[:count] for count in range(len(main), 0, -1)]
-    if len(results.study.groups) > 2:
+    if len(results.study.groups) > 2 and not any(rankings(results)):
         del fewer[1:]
     for shown in (every, *fewer):
         text = "\n".join(_summary(results, shown))
@@ -58,7 +58,10 @@ def _summary(results: Results, shown: list[Block]) -> Iterator[str]:
     yield from map(wrapped, details)
     yield ""
     if results.study.searches:
-        yield from search_table(results).lines(notes=False)
+        yield from search_table(results).lines()
+        yield ""
+    if ranked := list(rankings(results)):
+        yield from ranked_table("ranking", ranked).lines()
         yield ""
     if shown:
         yield from findings_table(results, shown).lines()
@@ -77,7 +80,7 @@ def write_report(results: Results, out: Path) -> Path:
         files |= _render(results)
     finally:  # a fault in a figure must not cost the numbers
         replace_files(out, files)
-    _log_to_wandb(results, out, [out / name for name in files if name.endswith(".png")])
+    log_evaluation(results, out, [out / name for name in files if name.endswith(".png")])
     return out / "report.html"
 
 
@@ -109,10 +112,7 @@ def _make_room(out: Path, names: Iterable[str]) -> None:
         (kept / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.move(out / name, kept / name)
     if moved:
-        listed = ", ".join(moved[:3])
-        if len(moved) > 3:
-            listed += f" and {len(moved) - 3} more"
-        log.warning("Moved to %s, since they may be your own work: %s.", kept, listed)
+        log.warning("Moved to %s, since they may be your own work: %s.", kept, ", ".join(moved))
 
 
 def csv_text(table: pd.DataFrame) -> str:
@@ -141,7 +141,7 @@ def _render(results: Results) -> dict[str, bytes]:
     tables = findings, *(table for section in folded for table in section.tables)
 
     files = _figure_files(figures.values())
-    files |= {_tex_file(table): table.latex().encode() for table in tables if table.rows}
+    files |= {name: page.encode() for table in tables if table.rows for name, page in _tex_files(table).items()}
     contrasts = contrast_numbers(results)
     if len(contrasts):
         files["tables/contrasts.csv"] = csv_text(contrasts.astype({"n_documents": "Int64"})).encode()
@@ -150,14 +150,17 @@ def _render(results: Results) -> dict[str, bytes]:
         loader=jinja2.PackageLoader("hrope.report", "."), autoescape=True, undefined=jinja2.StrictUndefined
     )
     page = pages.get_template("report.html.jinja").render(
-        title=f"The effect of {compared(results)}" if compared(results) else _TITLE,
+        title=f"A comparison by {compared(results)}" if compared(results) else _TITLE,
         results=results,
         opening=opening(results),
-        main_figure=next((figures[name] for name in ("contrasts", "within", *figures) if name in figures), None),
+        main_figure=next((figures[name] for name in (*MAIN_FIGURES, *figures) if name in figures), None),
         findings=findings,
-        sections=sorted(folded, key=lambda section: not section.is_asked_for),
+        sections=folded,
         images={name: base64.b64encode(files[f"figures/{name}.png"]).decode() for name in figures},
-        tex=_tex_file,
+        tex=_tex_files,
+        commands=dict.fromkeys(
+            filter(None, [*(run.manifest.command for run in results.runs), os.getenv("HROPE_COMMAND")])
+        ),
         terms={term: meaning for analysis, _ in results.findings for term, meaning in analysis.terms.items()},
         settings=json.dumps(results.settings.model_dump(mode="json"), indent=1, ensure_ascii=False),
         versions=installed_versions(),
@@ -165,34 +168,9 @@ def _render(results: Results) -> dict[str, bytes]:
     return files | {"report.html": page.encode(errors="replace")}
 
 
-def _tex_file(table: Table) -> str:
-    return f"tables/{safe_name(table.name)}.tex"
-
-
-def _log_to_wandb(results: Results, out: Path, images: list[Path]) -> None:
-    """Log a wandb run with the numbers of each evaluated run, then one with the figures and the whole table."""
-    config = results.settings.model_dump(mode="json")
-    tracker = Tracker(results.settings.logger, out)
-
-    # A run's results stand beside its config, so that any result can be plotted against any setting.
-    # They are those that are one number each, under names such as well/u_star or task/accuracy/2.
-    scalars = results.rows.query("value.notna() and stands_alone and layer.isna()")
-    scalars = scalars.drop_duplicates(["run", "analysis", "quantity", "x"], keep=False)  # geometry's go by axis
-    for run in results.runs:
-        description = wandb_description(run.manifest, run.folder, job_type="results")
-        description["config"]["evaluated"] = config | {"step": run.step, "corpus": run.corpus.info.settings.name}
-        rows = scalars[scalars["run"] == run.name].itertuples()
-        named = {joined("/", row.analysis, row.quantity, row.x_title and f"{row.x:g}"): row.value for row in rows}
-        tracker.start(**description)
-        tracker.log({"step": run.step} | named)
-
-    def figures_and_table() -> dict[str, Any]:
-        import wandb
-
-        cells = results.table.astype(object).where(pd.notna, None)
-        logged = {f"figures/{path.stem}": wandb.Image(str(path)) for path in images}
-        return logged | {"results": wandb.Table(columns=list(cells), data=cells.to_numpy().tolist())}
-
-    tracker.start(name=f"evaluate-{out.name}", group="evaluate", job_type="evaluate", config=config)
-    tracker.log(figures_and_table)
-    tracker.finish(0)
+def _tex_files(table: Table) -> dict[str, str]:
+    """A file for each page of a table: findings.tex, findings-2.tex, and so on."""
+    return {
+        f"tables/{joined('-', safe_name(table.name), number and number + 1)}.tex": page
+        for number, page in enumerate(table.latex())
+    }

@@ -1,20 +1,22 @@
 """The folded sections of a report: one for each analysis, and those that draw on all analyses."""
 
 from collections.abc import Iterable, Iterator
-from itertools import chain, product
 from typing import NamedTuple
 
 import matplotlib
 import pandas as pd
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
+from hrope.evaluation.analysis import BETTER
 from hrope.evaluation.engine import Results
-from hrope.evaluation.plots import RC, ReportFigure, draw_curves, most_lines, panels, wrap
+from hrope.evaluation.plots import RC, Palette, ReportFigure, curves_by_corpus, most_lines, set_logarithmic, wrap
+from hrope.evaluation.ranking import Ranking, Standing, ranked_figure, ranked_table
 from hrope.evaluation.tables import Cell, Table, TableLine, joined, listing, sentence, tabulate, with_aside
 from hrope.evaluation.tuning import Candidate, Search
+from hrope.report.curves import learning_curves
 from hrope.report.findings import all_blocks, blocks, findings_table, subject
 from hrope.runs.differences import partition
+from hrope.runs.run import Run
 
 # The figures of Shuyang Xiang, arXiv 2609.23551, by model, control and quantity. Nothing is fitted to them.
 # Each has a value for Python, WikiText-2 and OpenWebText. Losses depend on the tokenizer, so they are left out.
@@ -30,7 +32,6 @@ class Section(NamedTuple):
     title: str
     tables: Iterable[Table]
     figures: Iterable[ReportFigure] = ()
-    is_asked_for: bool = False  # by `compare=` or `tune=`; such a section leads the page
 
 
 @matplotlib.rc_context(RC)
@@ -38,7 +39,16 @@ def sections(results: Results) -> list[Section]:
     """Make every table and figure of a report, apart from its opening table of findings."""
     contrasts = [block for block in all_blocks(results, only_main=True) if block[1][0].comparison]
     contrast_table = findings_table(results, contrasts, "contrasts", brief=False)
-    found = [Section(f"What does {compared(results)} change?", [contrast_table], _contrast_figures(results), True)]
+    found = [
+        Section(f"What does {compared(results)} change?", [contrast_table], _contrast_figures(results)),
+        Section("How do the gaps change with the size?", [], _trend_figures(results)),
+        Section("At which value is each model taken?", [search_table(results)], _search_figures(results)),
+    ]
+    if ranked := list(rankings(results)):
+        note = f"The rank goes by the mean alone. Losses are in nats a token. {results.settings.margin.in_words()}"
+        caption = "Each model's score with its 95% interval, and its verdict against the baseline."
+        figure = ReportFigure("ranking", caption, ranked_figure(ranked))
+        found.insert(0, Section("Which model is best?", [ranked_table("ranking", ranked, [note])], [figure]))
     for analysis, findings in results.findings:
         verdicts = findings_table(results, list(blocks(findings)), f"{findings.name}_findings", brief=False)
         found.append(Section(findings.title, [verdicts, *analysis.tables(findings)], analysis.figures(findings)))
@@ -46,11 +56,12 @@ def sections(results: Results) -> list[Section]:
     gaps = results.rows.query("model != '' and control != '' and baseline == '' and is_titled and stands_alone")
     gap_table = listing("gaps", "All gaps", gaps.replace({"axis": {"paragraph": ""}}).itertuples())
     by_step = _main_rows_by_step(results)
-    training_figures = chain(_step_figures(results, by_step), _training_figures(results))
+    step_tables = [
+        listing(f"steps_{name}", "At each checkpoint", rows.itertuples()) for name, rows in by_step.groupby("analysis")
+    ]
     found += [
-        Section("At which value is each model taken?", [search_table(results)], _search_figures(results), True),
         Section("How large is each effect?", [gap_table], _effect_figures(results)),
-        Section("What happens during training?", _step_tables(results, by_step), training_figures),
+        Section("What happens during training?", step_tables, _step_figures(results, by_step)),
         Section("What did the paper find?", [_published_table(results)]),
         Section("What could not be measured?", [not_applicable(results)]),
     ]
@@ -60,8 +71,16 @@ def sections(results: Results) -> list[Section]:
     ]
 
 
-def draw(results: Results) -> list[ReportFigure]:
-    return [figure for section in sections(results) for figure in section.figures]
+def _curves(rows: pd.DataFrame, palette: Palette, is_logarithmic: bool = False) -> Figure:
+    """Draw `value` against `x` in a panel for each corpus and title. `x_label` says what x is."""
+    labels = {row.title: (row.x_label, with_aside(row.title, row.unit)) for row in rows.itertuples()}
+    figure, axes = curves_by_corpus(rows.assign(quantity=rows["title"]), palette, labels)
+    for ax in axes.values():
+        if not ax.lines:
+            ax.remove()
+        elif is_logarithmic:
+            set_logarithmic(ax, "x")
+    return figure
 
 
 def _forest(results: Results, rows: list[TableLine]) -> Figure:
@@ -81,6 +100,33 @@ def _forest(results: Results, rows: list[TableLine]) -> Figure:
         ax.set_ylim(len(texts) - 0.4, -0.6)
         ax.set_title(with_aside(row.title[0].upper() + row.title[1:], row.unit), loc="left")
     return figure
+
+
+# Which model is best
+
+
+def rankings(results: Results) -> Iterator[Ranking]:
+    """Rank the models by each score, under `compare=` or if several models have one control, as encodings have RoPE."""
+    ending = "_contrast" if compared(results) else "_gap"
+    pooled = results.rows.query("run == '' and stands_alone")
+    judged = pooled[pooled["quantity"].isin([name + ending for name in BETTER]) & (pooled["verdict"] != "")]
+    judged = judged[judged["control"].isin(judged["control"].mode()[:1])]
+    has_own_figure = results.settings.trend or results.findings[0][1].name == "benchmark"
+    if has_own_figure or judged["model"].nunique() < 2:
+        return
+    scores = {(row.corpus, row.model, row.quantity, row.x_title): row for row in pooled.itertuples()}
+    for differences in partition(judged.itertuples(), lambda row: (row.corpus, row.quantity, row.x_title)):
+        first = differences[0]
+        quantity = first.quantity.removesuffix(ending)
+        rivals: dict[str, dict[str, TableLine]] = {first.control: {}} | {
+            row.model: {first.control: row} for row in differences
+        }
+        standings = [
+            Standing(model, scores.get((first.corpus, model, quantity, first.x_title)), rivals[model])
+            for model in rivals
+        ]
+        title = first.title.partition(" in ")[2].capitalize() + f" on {first.corpus}"
+        yield Ranking(title, first.control, BETTER[quantity] == "above", standings, "loss" in quantity)
 
 
 # compare=
@@ -110,6 +156,38 @@ def _contrast_figures(results: Results) -> Iterator[ReportFigure]:
     if rows := [row for row in _judged_contrasts(results) if row.status == "ok"]:
         caption = f"What {compared(results)} changes. Each line is a 95% interval, before the correction of its p."
         yield ReportFigure("contrasts", caption, _forest(results, rows))
+
+
+# trend=
+
+
+def _trend_figures(results: Results) -> Iterator[ReportFigure]:
+    """Draw each gap whose slope is judged against the size, and each arm's score against its FLOPs."""
+    if not results.study.series:
+        return
+    flops = results.everything.query("quantity == 'flops'").set_index(["corpus", "model"])["value"]
+    points = set()  # whom some rows are about, and their place in the figure
+    for about, sizes, measure, _ in results.study.series:
+        place = about.model.corpus
+        curve = f"{about.model.label} less {about.control.label}"
+        for pair, size in sizes.items():
+            points.add((*pair.model.key, pair.control.label, place, curve, size, measure))
+            for arm, whole in ((pair.model, about.model), (pair.control, about.control)):
+                points.add((*arm.key, "", place, whole.label, flops[arm.key], "FLOPs of training"))
+    places = pd.DataFrame(points, columns=["corpus", "model", "control", "place", "curve", "size", "x_label"])
+
+    # A loss per token does not compare between tokenizers.
+    loss = "bits_per_byte" if any(series.spans_texts for series in results.study.series) else "loss"
+    slopes = results.rows.query("verdict != ''")["quantity"].str.extract("(.*)_slope")[0]
+    rows = results.rows[results.rows["quantity"].isin([*slopes, loss, "mean_accuracy"])]
+    rows = rows.query("run == '' and x.isna()").merge(places).sort_values(["size", "curve"])
+    if len(rows):
+        rows = rows.assign(corpus=rows["place"], model=rows["curve"], x=rows["size"])
+        caption = (
+            "Each gap against the size, and each model's score against the FLOPs of its training, where a vertical "
+            "line compares the models at equal compute. Bands are 95% intervals."
+        )
+        yield ReportFigure("trend", caption, _curves(rows, Palette({}, rows["model"]), is_logarithmic=True))
 
 
 # tune=
@@ -155,23 +233,12 @@ def _seeds(seeds: list[int]) -> str:
 
 def _search_figures(results: Results) -> Iterator[ReportFigure]:
     """Draw the validation loss against the searched setting, if that is one number."""
-    rows = results.search
+    rows = results.everything.query("analysis == 'tune' and quantity == 'validation_loss'")
     if rows.empty or rows["x"].isna().any():
         return
-    palette = results.palette.with_others(rows["model"])
-    figure, axes = panels(rows["corpus"].unique())
-    for ax, (_, of_corpus) in zip(axes, rows.groupby("corpus", sort=False), strict=True):
-        for (model, quantity), curve in of_corpus.groupby(["model", "quantity"], sort=False):
-            (line,) = ax.plot(curve["x"], curve["value"], **palette[model])
-            if quantity != "validation_loss":
-                line.set(markersize=10, fillstyle="none")
-        grid = sorted(set(of_corpus["x"]))
-        ax.set_xscale("log" if 0 < 4 * grid[0] <= grid[-1] else "linear")
-        ax.set_xticks(grid, [f"{x:g}" for x in grid])
-        ax.set_xticks([], minor=True)
-        ax.set(xlabel=rows["variant"].iloc[0].partition("=")[0], ylabel="validation loss, nats a token")
-    palette.legend(figure, rows["model"])
-    caption = "The search. A ring marks the value at which each model is taken, and a value that diverged has no point."
+    rows = rows.assign(title="validation loss", x_label=rows["variant"].iloc[0].partition("=")[0], signed=False)
+    figure = _curves(rows, results.palette.with_others(rows["model"]), is_logarithmic=rows["x"].min() > 0)
+    caption = "The search. Each model is taken at its lowest point. A value that diverged has no point."
     yield ReportFigure("search", caption, figure)
 
 
@@ -180,61 +247,26 @@ def _search_figures(results: Results) -> Iterator[ReportFigure]:
 
 def _main_rows_by_step(results: Results) -> pd.DataFrame:
     """Select each analysis's main quantities and their contrasts, if several checkpoints were measured."""
-    rows = results.every_step.query("run == '' and status == 'ok' and stands_alone").dropna(subset="step")
+    rows = results.everything.query("run == '' and status == 'ok' and stands_alone == True").dropna(subset="step")
     parts = [
         rows[(rows["analysis"] == findings.name) & (rows["quantity"] == quantity + ending)].sort_values("step")
         for analysis, findings in results.findings
         for ending in ("", "_contrast")
         for quantity in analysis.main_quantities(findings.rows)
     ]
-    return pd.concat(parts) if parts and len(results.earlier) else rows[:0]
-
-
-def _step_tables(results: Results, by_step: pd.DataFrame) -> Iterator[Table]:
-    for analysis, of_analysis in by_step.groupby("analysis", sort=False):
-        lines: list[list[Cell] | str] = []
-        for (title, unit), rows in of_analysis.groupby(["title", "unit"], sort=False):
-            lines.append(with_aside(f"The {title}", unit))
-            for row in sorted(rows.itertuples(), key=lambda row: subject(results, row)):
-                lines.append([subject(results, row), str(row.step), row])
-        yield tabulate(f"steps_{analysis}", "At each checkpoint", ["of", "step", "estimate"], lines, units=False)
-
-
-def _curve_name(results: Results, row: TableLine) -> str:
-    if row.is_gap or (row.control and not row.comparison):
-        return joined(" of ", "gap", subject(results, row))
-    return subject(results, row) if row.comparison else row.model
+    return pd.concat(parts) if parts and len(rows.drop(results.rows.index, errors="ignore")) else rows[:0]
 
 
 def _step_figures(results: Results, rows: pd.DataFrame) -> Iterator[ReportFigure]:
-    if rows.empty:
-        return
-    names = [_curve_name(results, row) for row in rows.itertuples()]
-    palette = results.palette.with_others(names)
-    cases = rows.assign(model=names, x=rows["step"].astype(float)).groupby(["corpus", "title", "unit"], sort=False)
-    figure, axes = panels([f"{corpus}: {title}" for (corpus, title, _), _ in cases], size=(3.5, 2.6))
-    for ax, ((_, _, unit), curves) in zip(axes, cases, strict=True):
-        draw_curves(ax, curves, palette, baseline=0 if curves["signed"].all() else None)
-        ax.set(xlabel="step", ylabel=unit)
-    palette.legend(figure, names)
-    yield ReportFigure("steps", "The main quantities during training, with 95% intervals.", figure)
-
-
-def _training_figures(results: Results) -> Iterator[ReportFigure]:
-    curves = results.training
-    if curves.empty:
-        return
-    cases = list(product(curves["corpus"].unique(), ("train_loss", "val_loss")))
-    figure, axes = panels([corpus for corpus, _ in cases], columns=2)
-    for ax, (corpus, column) in zip(axes, cases, strict=True):
-        for (model, _), run in curves[curves["corpus"] == corpus].dropna(subset=column).groupby(["model", "run"]):
-            (line,) = ax.plot(run["step"], run[column], **results.palette[model], linewidth=1, alpha=0.8)
-            if len(run) > 25:
-                line.set_marker("")
-        ax.set(xlabel="step", ylabel=f"{'training' if column == 'train_loss' else 'validation'} loss, nats a token")
-        ax.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-    results.palette.legend(figure, curves["model"])
-    yield ReportFigure("training", "Loss during training, a line for each seed.", figure)
+    if len(rows):
+        names = [joined(" less ", row.model, row.control) for row in rows.itertuples()]
+        rows = rows.assign(model=names, x=rows["step"].astype(float), x_label="step")
+        figure = _curves(rows, results.palette.with_others(names))
+        yield ReportFigure("steps", "The main quantities during training, with 95% intervals.", figure)
+    groups = results.study.groups
+    runs = [(*group.key, run.folder) for group in groups for run in group.subjects if isinstance(run, Run)]
+    if curves := learning_curves(runs, results.palette):
+        yield ReportFigure("training", "Loss during training, a line for each seed.", curves)
 
 
 # The other sections
@@ -269,7 +301,10 @@ def _published_table(results: Results) -> Table:
             if corpus == "python_stdlib":
                 ours += ", other files"
             lines.append([row.corpus, row.model, row.title, values[_PUBLISHED_COLUMN[corpus]], ours, row])
-    note = "The paper's size is that of scale=paper, and its intervals resample documents only."
+    note = (
+        "The paper is Shuyang Xiang's Paragraph Boundaries Are Not White Space, arXiv 2609.23551. "
+        "Its size is that of scale=paper, and its intervals resample documents only."
+    )
     header = ["corpus", "model", "quantity", "published", "measured at", "ours"]
     return tabulate("published", "Beside the published figures", header, lines, note)
 

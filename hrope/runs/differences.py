@@ -1,6 +1,7 @@
 """Find and spell the settings in which runs differ. A run's settings are a flat table with dotted keys."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -59,6 +60,15 @@ def in_short(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.12g}"
     return "null" if value is None else str(value)
+
+
+def as_written(value: object) -> str:
+    """One spelling for a value that may have been typed as 1e-3 or as 0.001, and as true or as True."""
+    if isinstance(value, str):
+        value = {"true": "True", "false": "False"}.get(value, value)
+        with suppress(ValueError):
+            value = float(value)
+    return in_short(value)
 
 
 def sort_key(value: object) -> tuple[float, str]:

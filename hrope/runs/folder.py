@@ -62,6 +62,9 @@ class Manifest(Inputs):
     last_validation_accuracy: float | None = None  # on a task
     versions: dict[str, str] = {}
     commit: str | None = None
+    # These two are of the job that last trained the run.
+    command: str | None = None
+    threads: int | None = None  # of torch on the CPU, whose number changes the rounding
     wandb_id: str | None = None  # of the online wandb run that a resumed job continues
 
     @model_validator(mode="after")

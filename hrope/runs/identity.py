@@ -124,6 +124,8 @@ def describe(manifest: Manifest) -> Description:
     if callbacks := config.active_callbacks:
         versions = [sources[plugin.target] for plugin in plugins_in(callbacks) if plugin.target in sources]
         shown["callbacks"] = " ".join([*map(in_short, callbacks), *versions])
+    else:  # only a callback lets a validation change the weights
+        del shown["validate_every"]
     return Description(
         model.title,
         config.scale_name,

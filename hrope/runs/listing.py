@@ -20,15 +20,10 @@ from hrope.runs.identity import describe
 VERIFIED_BYTES = 32 * 10**6  # hashing more than this for each run would make a listing slow
 NAMED = "model", "corpus", "scale", "recipe", "seed"  # what the name of a run's folder says
 # For each of those names, the settings that come with it, by how their keys begin.
-_GIVEN_BY = {
-    "model": PRESETS["encoding"],
-    "recipe": PRESETS["recipe"],
-    "scale": PRESETS["scale"],
-    "corpus": ("corpus.",),
-}
+_GIVEN_BY = PRESETS | {"model": PRESETS["encoding"], "corpus": ("corpus.",)}
 
 
-@dataclass
+@dataclass(eq=False)
 class Listed:
     """A run folder, as `hrope-runs` shows it."""
 
@@ -46,6 +41,15 @@ class Listed:
         config = self.manifest.config
         names = config.model.title, config.corpus.name, config.scale_name, config.recipe_name, config.seed
         return dict(zip(NAMED, names, strict=True))
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The settings that act on the run's result, by dotted key."""
+        if self.manifest is None:
+            return {}
+        corpus = self.manifest.config.corpus.model_dump(mode="json", exclude=OPERATIONAL)
+        corpus["content"] = self.manifest.corpus_fingerprint[:6]
+        return describe(self.manifest).settings | flatten(corpus, "corpus.")
 
 
 def run_folders(places: Sequence[str]) -> list[Path]:
@@ -71,21 +75,15 @@ def run_folders(places: Sequence[str]) -> list[Path]:
 def list_runs(places: Sequence[str], verify: bool = False) -> list[Listed]:
     """Inspect the runs at or below these places. With `verify`, the checksums of large runs are checked too."""
     runs = [_inspect(RunFolder(folder), verify) for folder in run_folders(places)]
-    tables = [(run, _settings_of(run.manifest)) for run in runs if run.manifest]
+    tables = [(run, run.settings) for run in runs if run.manifest]
     # Two scales differ in their width, so the width is shown only where it varies within one scale.
     for key in varying([table for _, table in tables]):
-        givers = [name for name, starts in _GIVEN_BY.items() if key.startswith(starts)]
+        givers = [name for name in NAMED if key.startswith(_GIVEN_BY.get(name, ()))]
         for peers in partition(tables, lambda pair: tuple(pair[0].names[name] for name in givers)):  # noqa: B023
             if key in varying([table for _, table in peers]):
                 for run, table in peers:
                     run.differences[key] = table.get(key)
     return runs
-
-
-def _settings_of(manifest: Manifest) -> dict[str, Any]:
-    corpus = manifest.config.corpus.model_dump(mode="json", exclude=OPERATIONAL)
-    corpus["content"] = manifest.corpus_fingerprint[:6]
-    return describe(manifest).settings | flatten(corpus, "corpus.")
 
 
 def _inspect(files: RunFolder, verify: bool) -> Listed:

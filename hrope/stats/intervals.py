@@ -6,6 +6,7 @@ what is resampled: a document, or all the documents of one source.
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import NamedTuple
@@ -211,21 +212,35 @@ def across_seeds(values: list[float]) -> Estimate:
 
 def difference(a: Estimate, b: Estimate, seeds_of_a: list[bool], seeds_of_b: list[bool]) -> Estimate:
     """`a` less `b`, paired by the marked seeds, and by document if both come from the same documents."""
-    if not (a.jackknife and b.jackknife):
-        return Estimate()
-    first, of_a = a.jackknife
-    second, of_b = b.jackknife
-    parts = [(first, of_a[:, seeds_of_a]), (second, -of_b[:, seeds_of_b])]
-    if first.population != second.population:
-        return estimate_sum(parts)
-    units = np.union1d(first.units, second.units)
+    return _weighted_sum([1, -1], [a, b], [seeds_of_a, seeds_of_b])
+
+
+def slope(x: np.ndarray, estimates: list[Estimate], seeds: list[list[bool]]) -> Estimate:
+    """The least-squares slope of some estimates against `x`, paired as a `difference` is."""
+    centred = x - x.mean()
+    return _weighted_sum(centred / (centred @ centred), estimates, seeds)
+
+
+def _weighted_sum(weights: Iterable[float], estimates: list[Estimate], seeds: list[list[bool]]) -> Estimate:
+    by_population: dict[tuple[int, int], list[Replicated]] = {}
+    for weight, estimate, marked in zip(weights, estimates, seeds, strict=True):
+        if not estimate.jackknife:
+            return Estimate()
+        sample, replicates = estimate.jackknife
+        by_population.setdefault(sample.population, []).append((sample, weight * replicates[:, marked]))
+    return estimate_sum(list(map(_paired_sum, by_population.values())))
+
+
+def _paired_sum(parts: list[Replicated]) -> Replicated:
+    """Add up the jackknives of statistics of the same documents, to which different documents may contribute."""
+    units = np.unique(np.concatenate([sample.units for sample, _ in parts]))
     aligned = []
     for sample, replicates in parts:
         padded = np.tile(replicates[0], (1 + len(units), 1))  # leaving out a unit that a side lacks changes nothing
         padded[1 + np.searchsorted(units, sample.units)] = replicates[1:]
         aligned.append(padded)
-    both = replace(first, contributes=first.contributes | second.contributes, units=units)
-    return estimate_sum([(both, _net_sum(aligned))])
+    contributes = np.any([sample.contributes for sample, _ in parts], axis=0)
+    return replace(sample, contributes=contributes, units=units), _net_sum(aligned)
 
 
 def as_share(estimate: Estimate, is_difference: bool) -> Estimate:

@@ -5,9 +5,13 @@ Lightning takes seconds to import, so only a job that trains imports `fit.py` an
 
 import os
 import tempfile
+from pathlib import Path
+
+from joblib import cpu_count
 
 from hrope.config import LoggerSettings, TrainSettings
 from hrope.core.errors import log
+from hrope.runs.folder import read_manifest
 from hrope.runs.listing import peers_by_run, share_held_out
 from hrope.runs.tracking import Tracker, under_agent, wandb_description
 from hrope.training.options import TrainerOptions
@@ -46,11 +50,18 @@ def _train(job: Job) -> Outcome:
     if job.is_finished():
         return _skip(job)
 
+    import torch
+
     from hrope.training.fit import Training
     from hrope.training.hardware import choose_hardware
 
+    if job.settings.repeat and (threads := read_manifest(Path(job.settings.repeat)).threads):
+        torch.set_num_threads(min(threads, cpu_count()))
+
     # The job is assembled before it takes its folder, so that bad settings leave no folder.
     training = Training(job, choose_hardware(job.settings))
+    training.manifest.command = os.getenv("HROPE_COMMAND")
+    training.manifest.threads = torch.get_num_threads()
     if training.hardware.rank != 0:
         return training.run()
     with job.files.lock():

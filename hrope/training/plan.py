@@ -67,7 +67,7 @@ class Job:
 
     def copy_inputs(self) -> None:
         """Copy the user's code into the run's folder, and all that an evaluation needs of the corpus or the task."""
-        for plugin in self.settings.outside_code:
+        for plugin in self.settings.copied_code:
             for name, source in plugin.sources().items():
                 path = self.files.code_folder / relative_path(name, source)
                 if not path.is_file() or path.read_bytes() != source.text:
@@ -87,9 +87,12 @@ class Job:
 def plan_job(settings: TrainSettings) -> Job:
     """This prepares the corpus, since the corpus's content is part of the run's identity."""
     settings = with_base(settings)
+    if settings.repeat:
+        for plugin in settings.copied_code:
+            plugin.pin_copy(RunFolder(Path(settings.repeat)).code_folder)
     for plugin in settings.outside_code:
         plugin.sources()  # first, since this drops any version from before an edit
-    if settings.model.encoding:
+    if settings.model.encoding and not settings.repeat:  # a run's own settings have their axes declared already
         from hrope.encodings.build import with_declared_axes  # here, since it needs torch
 
         settings = settings.model_copy(update={"model": with_declared_axes(settings.model)})

@@ -10,7 +10,7 @@ from hrope.analyses.common import across_corpora, by_model_and_control, common_s
 from hrope.analyses.well.fits import BINNINGS, TOO_FEW_DOCUMENTS, WellFits
 from hrope.evaluation.analysis import LOG_ATTENTION, Findings
 from hrope.evaluation.groups import Group, Pair, across
-from hrope.evaluation.plots import ReportFigure, curves_by_corpus, quantity_figure
+from hrope.evaluation.plots import ReportFigure, curves_by_corpus, quantity_figure, set_logarithmic
 from hrope.evaluation.rows import NOT_APPLICABLE, Flag, ResultRow, caveat, pooled_and_single
 from hrope.evaluation.study import Study
 from hrope.evaluation.tables import Cell, Table, tabulate
@@ -75,6 +75,9 @@ class Well(WellFits):
         "Well, U*": "The published measure. U(k) is like W(k), but compares different queries, so the softmax bends "
         "it. U* is the bottom of a parabola through it. There is a well if that lies inside the fitted range, and its "
         "interval is below zero.",
+        "Lowest U": "The lowest point of U(k) in the fitted range. It stands in for U* where a curve has no well.",
+        "Cell": "All pairs of tokens at one displacement and one distance in tokens. U(k) uses only the cells that "
+        "have enough pairs, from enough documents.",
     }
     units = {"location": "boundaries", "draws|more|spread_ratio": "", "": LOG_ATTENTION}
     main = ("depth_within", "gap_within", "gap_true")
@@ -257,7 +260,6 @@ class Well(WellFits):
             findings.palette,
             "displacement k, in boundaries",
             {"u_within": "W(k), by its own labels", "u_true": "W(k), by true labels"},
-            baseline=0,
         )
 
         rows = findings.pooled("u")
@@ -282,15 +284,9 @@ class Well(WellFits):
         rows = findings.pooled(*_VARIED)
         rows = rows[rows.groupby(["corpus", "model"])["value"].transform("count") > 0]  # models with any well
         if len(rows):
-            figure, axes = curves_by_corpus(rows, findings.palette, _VARIED)
-            for (corpus, quantity), own in rows.groupby(["corpus", "quantity"]):
-                ax = axes[corpus, quantity]
-                if quantity == "u_star_by_min_pairs":
-                    ax.set_xscale("log")
-                    ax.minorticks_off()
-                values = sorted(set(own["x"]))
-                ticks = values[:: 1 + len(values) // 9]
-                ax.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+            figure, _ = curves_by_corpus(rows, findings.palette, _VARIED)
+            for ax in figure.axes[::2]:
+                set_logarithmic(ax, "x")
             yield ReportFigure(
                 "sensitivity", "How U* moves with the settings of its fit. A missing point has no well.", figure
             )

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from joblib import Parallel, delayed
 
-from benchmarks import equivalence, false_findings
+from benchmarks import controls, equivalence, false_findings
 from benchmarks.harness import Finding
 from hrope.analyses.well.fits import within_products
 from hrope.report.corpus import pair_counts
@@ -153,6 +153,7 @@ def summarise(outcomes: list[dict[str, float]]) -> dict[str, float]:
 def run(scratch: Path) -> Iterator[Finding]:
     yield from false_findings.findings()
     yield from equivalence.findings()
+    yield from controls.findings()
     for documents in (60, 120):
         mean = summarise(Parallel(n_jobs=-1)(delayed(replicate)(number, documents) for number in range(1000)))
         for deviation in SEED_DEVIATIONS:

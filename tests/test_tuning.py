@@ -80,7 +80,7 @@ def test_two_models_that_tie_at_their_own_best_values_have_no_winner(plant, tune
                 spoilt, draw = lr != best, (seed + (tag == "b")) % 3
                 plant(MODELS[0], lr, seed, 1 + spoilt, 0.5 if spoilt else 0.01, draw, config={"tag": tag})
     at_one_rate = analyze(tmp_path / "runs/*-0.001-*", "loss", compare="tag")
-    assert one(at_one_rate, "loss_contrast").verdict == "yes"
+    assert one(at_one_rate, "loss_contrast").verdict == "no"  # b is worse at that rate
     row = one(tuned(compare="tag"), "loss_contrast")
     assert row.verdict == "not significant" and row.value == pytest.approx(0, abs=1e-9)
     assert "seeds that chose a best value are measured too" in row.note

@@ -105,7 +105,9 @@ def check_page(table, source):
                     sizes = (cells.get(name) or re.search(rf"{name.capitalize()}: (\d+)", notes)[1]).split(" / ")
                     assert int(sizes[place % len(sizes)]) in set(rows[f"n_{name}"])
                 if cells.get("verdict"):
-                    checked |= set((rows := rows[rows["verdict"] == cells["verdict"]]).index)
+                    words = {"better": "yes", "worse": "no", "undecided": "not significant"}
+                    rows = rows[rows["verdict"] == words.get(cells["verdict"], cells["verdict"])]
+                    checked |= set(rows.index)
                     p = float(cells.get("p", "").lstrip("<") or "nan")
                     assert np.isclose(rows["p_holm"], p, 0, 0.001, equal_nan=True).any()
     assert checked == set(table.dropna(subset=["verdict", "ci_low"]).index)
@@ -134,7 +136,8 @@ def test_every_output_tells_the_same_story_about_random_results(trained, tmp_pat
 
         check_verdicts(table)
         check_page(table, source)
-        latex = (tmp_path / "tables/findings.tex").read_text().replace("$-$", "-").replace(r"\raggedright", "")
+        latex = "".join(file.read_text() for file in tmp_path.glob("tables/findings*.tex"))
+        latex = latex.replace("$-$", "-").replace(r"\raggedright", "")
         for line in next(page_tables(source))[1]:
             numbers = re.match(r"[^(]*", line[1])[0].strip()
             for text in (printed, latex.replace("{[}", "[").replace("{]}", "]")):
@@ -180,7 +183,7 @@ def test_a_difference_is_tested_once_and_only_where_its_question_applies(trained
     assert tested["size"].is_unique and len(tested) < len(judged)
     losses = judged.query("analysis == 'loss'")
     assert losses.dropna(subset="p_holm")["quantity"].tolist() == ["loss_contrast"] * 2
-    assert losses.query("quantity == 'loss_gap'")["note"].str.contains("tested once, under 'Does model change").all()
+    assert losses.query("quantity == 'loss_gap'")["note"].str.contains("tested once, under 'Is the loss better").all()
     assert (judged["verdict"] == "not significant").groupby(judged["size"]).nunique().max() == 1
     parts = table.query("quantity == 'gap_true'").set_index("model")
     assert parts["status"].to_dict() == {"hierarchical": "ok", "t5": "not_applicable"} and parts["verdict"]["t5"] == ""

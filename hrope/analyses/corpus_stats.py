@@ -17,7 +17,7 @@ import torch
 from matplotlib.axes import Axes
 
 from data_modules.heldout import HeldOutDocument
-from hrope.analyses.common import across_corpora, by_model_and_control, control_flags, is_graft
+from hrope.analyses.common import across_corpora, by_model_and_control, common_seeds, control_flags, is_graft, rule_of
 from hrope.analyses.well.fits import AnalysisOfWells
 from hrope.core.errors import HropeError
 from hrope.evaluation.analysis import LOG_ATTENTION, Findings
@@ -41,8 +41,9 @@ from hrope.stats.corpora import (
     repeat_well,
     similarity,
 )
-from hrope.stats.intervals import Estimate, divide, estimate_sum
+from hrope.stats.intervals import Estimate, difference, divide, estimate_sum
 
+ORDER = caveat("order", "larger in the corpus where the well is {}")
 LEFT_OUT = caveat("left_out", "without {}, where it could not be measured")
 BEST = caveat("best", "the best statistic is the {}, and p allows for that choice")
 NOT_RANKED = Flag("not_ranked", "some corpus has no value, or all have the same")
@@ -184,16 +185,36 @@ class CorpusStats(AnalysisOfWells):
                 yield ResultRow(group, name, resampling.estimate(replicates[:, None]), axis="")
 
         for first, second in combinations(resamplings, 2):
+            deeper = self._deeper(study, first.corpus, second.corpus)
             for name, replicates in statistics[first.corpus].items():
                 subtracted = -statistics[second.corpus][name]
                 gap = estimate_sum(
                     [(resamplings[first], replicates[:, None]), (resamplings[second], subtracted[:, None])]
                 )
-                yield ResultRow(Pair(first, second), f"{name}_difference", gap, axis="")
+                row = ResultRow(Pair(first, second), f"{name}_difference", gap, axis="")
+                if deeper and gap.significant:
+                    larger = first if gap.value > 0 else second
+                    row = replace(row, flags=(ORDER("deeper" if larger.corpus == deeper else "shallower"),))
+                yield row
 
         for series in by_model_and_control(study.pairs):
             if len(series) >= FEWEST_CORPORA:
                 yield from self._atlas_rows(study, series, statistics)
+
+    def _deeper(self, study: Study, *corpora: str) -> str | None:
+        """Return the one of two corpora where a model with real labels has a significantly deeper well, if any."""
+        real = [
+            group for group in study.groups if group.corpus in corpora and rule_of(group.first, self.axis) == "real"
+        ]
+        for series in partition(real, lambda group: group.label):
+            seeds = common_seeds(series)
+            if len(seeds) > 1:
+                fits = (self.well.wells(study, group.at_seeds(seeds), bootstrap=False) for group in series)
+                (first, _), (second, _) = (fit.contrast("u_star") for fit in fits)  # blank without a well
+                every_seed = [True] * len(seeds)
+                gap = difference(first, second, every_seed, every_seed)
+                return series[gap.value > 0].corpus if gap.significant else None
+        return None
 
     def _atlas_rows(self, study: Study, series: list[Pair], statistics: dict[str, Arrays]) -> Iterator[ResultRow]:
         """For one model and control, give each outcome on each corpus, and how well each statistic predicts it."""

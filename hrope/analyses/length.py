@@ -194,9 +194,8 @@ class FarContext(PerDocument):
                 near = subject.window(text, document.name, stop - context, stop)
                 with_near = subject.token_losses(near.tokens, near.coords)
                 worth = with_near - with_all[stop - context : stop - 1]
-                sums += round(
-                    worth[-context // _SCORED_SHARE :].mean().item(), 4
-                )  # or float32's rounding could pass for a finding
+                # Without the rounding, float32's own could pass for a finding.
+                sums += round(worth[-context // _SCORED_SHARE :].mean().item(), 4)
                 counts += 1
         return {"sums": sums, "counts": counts, "faults": faults}
 

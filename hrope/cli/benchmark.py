@@ -131,8 +131,7 @@ class Request:
         self.lists: dict[str, list[str]] = {key: [] for key in _LISTS}  # an override for each listed value
         self.of_the_encoding = {}  # likewise, for the encoding's own settings
         # The verdicts rest on the jackknife, so the bootstrap would only take minutes.
-        self.of_the_report = ["analysis=[task,loss,length,retrieval]", "checkpoint=last", "tune=optim.lr"]
-        self.of_the_report.append("bootstrap_draws=0")
+        self.of_the_report = ["analysis=[task,loss,length,retrieval]", "checkpoint=last", "bootstrap_draws=0"]
         self.tuned: list[str] | None = []  # the user's settings to search; None if only the learning rate is searched
         self.shared = []
         of_the_corpus = []

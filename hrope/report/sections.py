@@ -238,7 +238,7 @@ def _search_figures(results: Results) -> Iterator[ReportFigure]:
         return
     rows = rows.assign(title="validation loss", x_label=rows["variant"].iloc[0].partition("=")[0], signed=False)
     figure = _curves(rows, results.palette.with_others(rows["model"]), is_logarithmic=rows["x"].min() > 0)
-    caption = "The search. Each model is taken at its lowest point. A value that diverged has no point."
+    caption = "The search. Its table names the value at which each model is taken. A value that diverged has no point."
     yield ReportFigure("search", caption, figure)
 
 

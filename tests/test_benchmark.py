@@ -21,6 +21,7 @@ from hrope.analyses.task import accuracy_at_twice_the_size
 from hrope.benchmark import plan, summary, timing
 from hrope.cli.benchmark import Request
 from hrope.core.errors import HropeError
+from hrope.evaluation import measurement
 from hrope.evaluation.groups import DisplayNames
 from hrope.evaluation.rows import COLUMNS, as_frame
 from hrope.evaluation.verdicts import judge
@@ -67,6 +68,12 @@ PLANTED = (
 )
 
 
+def quickly():
+    """Worker processes take longer to start than these runs take to measure, and no test needs exact speeds."""
+    measurement._PARTS_PER_WORKER = 10**6
+    timing._SECONDS_FOR_EACH_ARM = 0
+
+
 def read(folder):
     table = pd.read_csv(folder / "reports/benchmark/results.csv")
     return table.fillna(dict.fromkeys(("run", "control", "verdict", "question"), ""))
@@ -82,7 +89,7 @@ def planted(tmp_path_factory):
         wait_for(lambda: any(folder.glob("benchmark_runs/*/last.safetensors")) or not stopped.process.is_alive())
         stopped.process.terminate()
         assert stopped.code == 128 + signal.SIGTERM, stopped.output
-        return folder, stopped.output, cli("benchmark", *PLANTED).succeeded()
+        return folder, stopped.output, cli("benchmark", *PLANTED, before=quickly).succeeded()
     finally:
         cli.end_all()
 
@@ -138,7 +145,9 @@ def test_only_a_missing_run_goes_to_the_launcher_and_a_diverged_arm_keeps_its_la
     shutil.rmtree(*tmp_path.glob("benchmark_runs/ReadsFirst-*-seed3-*"))
     before = {path: path.stat().st_mtime_ns for path in tmp_path.glob("benchmark_runs/*/*.safetensors")}
     labels = "labels={ReadsFirst:Ours,random_ReadsFirst:Control,rope:RoPE,first_of_paragraph:Opening}"
-    output = cli("benchmark", *PLANTED, labels, "hydra/launcher=submitit_local", "logger=wandb").succeeded()
+    output = cli(
+        "benchmark", *PLANTED, labels, "hydra/launcher=submitit_local", "logger=wandb", before=quickly
+    ).succeeded()
     assert before == {path: path.stat().st_mtime_ns for path in before}
     assert len(list(tmp_path.glob("benchmark_runs/.sweeps/*/.submitit/*/*_submitted.pkl"))) == 1
     assert "1 are left" in " ".join(output.split()) and re.search(r"Control +diverged", output)
@@ -165,6 +174,7 @@ def without_pictures():
     """The figures are still drawn, but laying them out takes seconds."""
     from matplotlib.figure import Figure
 
+    quickly()
     Figure.savefig = lambda *_, **__: None
 
 
@@ -186,7 +196,7 @@ def test_each_arms_losses_are_one_family_and_a_control_waits_for_a_win(cli, tmp_
     assert np.isnan(beyond["loss_beyond"]) and beyond["best_loss_beyond"] == beyond["loss_beyond_interpolated"]
     assert "hrope-evaluate runs=benchmark_runs_trend trend=steps baseline=rope" in output
     losses = table.query("analysis == quantity == 'loss' and run != ''").groupby("model")["value"].agg(list)
-    gap = tested.query("model == 'learned'").iloc[0]
+    gap = tested.query("model == 'learned' and quantity == 'loss_gap'").iloc[0]
     assert gap.value == pytest.approx(np.mean(losses["learned"]) - np.mean(losses["rope"]))
     assert gap.ci_high - gap.value >= stats.sem(np.subtract(losses["learned"], losses["rope"]))
 

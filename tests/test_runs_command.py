@@ -102,6 +102,7 @@ def test_only_the_settings_that_no_name_explains_are_differences(copy, listed, t
     (control / "run.json").write_text(json.dumps(manifest(control) | {"config": config}))
     assert [record["differences"] for record in listed().values()] == [{"optim.lr": 0.005}, {"optim.lr": 0.25}]
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "120")
     runs.__wrapped__(["."])
     table = capsys.readouterr().out
     assert "model=random_axial optim.lr=0.25" in table and "[red]ours\\x1b" in table

@@ -331,3 +331,14 @@ def test_steps_on_a_gpu_are_timed_in_another_process(entries, monkeypatch):
     assert rope.value == 1 and 0 < flat.low < flat.high
     monkeypatch.setattr(timing, "choose_device", lambda *_: "cuda")
     assert timing.apart(lambda _: os.getpid(), [SimpleNamespace(settings=found[0].settings)]) != os.getpid()
+
+
+def test_only_a_trial_at_the_leaderboards_settings_takes_the_baselines_values_from_it(entries):
+    rates = "optim.lr=0.001,0.003,0.01"
+    rope, fox = entries("model=fox", rates, "run_root=elsewhere")
+    assert (len(rope.grid), len(fox.grid), rope.search_jobs) == (1, 6, [])
+    assert rope.grid[0] in plan.grid_of({"optim.lr": [0.001, 0.003, 0.01]} | rope.arm.searched)
+    assert set(rope.published["corpus"]) == {"copy"}
+    for other in ("steps=601", "model.layers=3", "task=arm_ideas.copy", "optim.lr=0.001,0.01"):
+        rope, _ = entries("model=fox", rates, other)
+        assert rope.published.empty and len(rope.grid) > 4

@@ -259,6 +259,18 @@ def _leaderboard(scores: Scores) -> str:
     return markdown(["Encoding", *names, "Parameters", "Speed"], rows)
 
 
+def _shipped() -> str:
+    lines = pd.read_csv(LEADERBOARD_FILE)
+    rows = (
+        [
+            JUDGED[str(quantity)].title.format(f"`{corpus}`"),
+            *(f"{line.value:.3f} ({line.lowest:.3f} to {line.highest:.3f})" for line in own.itertuples()),
+        ]
+        for (corpus, quantity), own in lines.groupby(["corpus", "quantity"], sort=False)
+    )
+    return markdown(["Score", *(f"`{model}`" for model in lines["model"].unique())], rows)
+
+
 def _against_controls(scores: Scores) -> str:
     gaps = scores.rows[scores.rows["control"].str.startswith("random_")]
     arms = list(gaps["model"].unique())
@@ -342,6 +354,7 @@ def tables() -> Mapping[str, Callable[[], str]]:
     }
     return {
         "leaderboard": lambda: _leaderboard(_scores("leaderboard")),
+        "shipped": _shipped,
         "controls": lambda: _against_controls(_scores("leaderboard")),
         "convolution": lambda: _convolution(_scores("convolution")),
         "atlas": lambda: _by_corpus(atlas, columns),

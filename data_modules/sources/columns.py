@@ -23,8 +23,19 @@ Rows = Iterator[tuple[str, Any]]  # the place of each row, such as "a.csv, line 
 CHAT_COLUMNS = {"messages", "conversations", "conversation", "chat", "dialog", "dialogue", "turns", "utterances"}
 _USUAL_COLUMNS = ("text", "content", "body", "document", "article", "code")
 # The usual names for an instruction and for its answer, in the order in which they are read.
-_QUESTIONS = "system system_prompt instruction context prompt question query problem input inputs".split()  # noqa: SIM905
-_ANSWERS = "output response completion solution answer target targets".split()  # noqa: SIM905
+_QUESTIONS = (
+    "system",
+    "system_prompt",
+    "instruction",
+    "context",
+    "prompt",
+    "question",
+    "query",
+    "problem",
+    "input",
+    "inputs",
+)
+_ANSWERS = ("output", "response", "completion", "solution", "answer", "target", "targets")
 _NAMING_COLUMN = re.compile(r".*(path|file|file_?name|lang|language)", re.I)  # it may show that a row is code
 _ROLE_KEYS = {"role", "from", "speaker", "author", "sender"}
 _TEXT_KEYS = ("content", "value", "text", "message", "utterance", "parts")
@@ -78,11 +89,12 @@ def select_column(rows: Rows, reading: Reading) -> Iterator[RawDocument]:
     columns = [reading.column or "text"]
     naming_columns = []
     if objects:
-        wanted = _wanted_columns(_Survey(objects), reading.column)
-        columns = [_find_column(given, objects, first[0][0], reading) for given in wanted]
+        survey = _Survey(objects)
+        wanted = _wanted_columns(survey, reading.column)
+        columns = [_find_column(given, objects, survey, first[0][0], reading) for given in wanted]
         sample = [cell(row, columns[0]) for row in objects]
         naming_columns = [name for name in objects[0] if _NAMING_COLUMN.fullmatch(name.strip())]
-    name = "turns" if columns[1:] else plain(columns[0])
+    name = "turns" if len(columns) > 1 else plain(columns[0])
     list_layout = _layout_of_lists(name, sample)
     if list_layout != "chat" and reading.layout != "auto":
         list_layout = reading.layout
@@ -93,7 +105,7 @@ def select_column(rows: Rows, reading: Reading) -> Iterator[RawDocument]:
             cells = [found for column in columns if (found := cell(row, column, _MISSING)) is not _MISSING]
             if row and not cells:
                 raise HropeError(f"{place}: the column '{columns[0]}' is missing. This row has: {_listed(row)}.")
-            if columns[1:]:
+            if len(columns) > 1:
                 value = [turn for each in cells for turn in (each if is_chat(each) else [each])]
             else:
                 value = cells[0] if cells else None
@@ -192,9 +204,8 @@ def _wanted_columns(survey: _Survey, given: str | None) -> Sequence[str | None]:
     return [None]
 
 
-def _find_column(given: str | None, rows: list[dict], place: str, reading: Reading) -> str:
+def _find_column(given: str | None, rows: list[dict], survey: _Survey, place: str, reading: Reading) -> str:
     """The column that holds the text: that of the first group of candidates that has just one."""
-    survey = _Survey(rows)
     if given is None:
         groups = survey.choices()
     else:

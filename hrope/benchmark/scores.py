@@ -10,7 +10,7 @@ import pandas as pd
 from hrope.analyses import choose_analyses
 from hrope.analyses.length import Length
 from hrope.benchmark.plan import Entry
-from hrope.benchmark.summary import AGAINST_BASELINE, Benchmark
+from hrope.benchmark.summary import Benchmark, wins
 from hrope.benchmark.timing import apart, speeds
 from hrope.config import EvaluateSettings
 from hrope.core.errors import HropeError
@@ -65,11 +65,9 @@ def needed_controls(entries: list[Entry], settings: EvaluateSettings) -> list[En
     on_trial = [entry for entry in entries if not entry.arm.is_control]
     if not any(entry.arm.control or not entry.arm.built_in for entry in on_trial):
         return []
-    rows = score(on_trial, settings).rows
-    wins = rows[(rows["question"] == AGAINST_BASELINE.text) & (rows["verdict"] == "yes")]
     by_name = {(entry.arm.name, entry.corpus): entry for entry in entries}
     needed = {}
-    for row in wins.itertuples():
+    for row in wins(score(on_trial, settings).rows).itertuples():
         winner = by_name[row.model, row.corpus]
         if control := by_name.get((winner.arm.control, row.corpus)) or winner.twin(by_name[row.control, row.corpus]):
             needed[control.arm.name, control.corpus] = control
@@ -107,7 +105,8 @@ def _study(entries: list[Entry], settings: EvaluateSettings) -> Study:
 
 
 def _fresh_runs(entry: Entry, entries: list[Entry], settings: EvaluateSettings) -> list[Run]:
-    folders = [str(job.folder) for job in entry.fresh_jobs if job.settings.seed not in _diverged_seeds(entry)]
+    diverged = _diverged_seeds(entry)
+    folders = [str(job.folder) for job in entry.fresh_jobs if job.settings.seed not in diverged]
     if not folders:
         return []
     runs, left_out = find_runs(folders, "last", allow_code=True)

@@ -55,12 +55,13 @@ def _difference(row: TableLine) -> tuple[str, ...]:
 
 def _lead(gap: TableLine) -> float:
     """How far the model is ahead of its opponent."""
-    return gap.value if SCORES[gap.quantity.removesuffix("_gap")].higher_is_better else -gap.value
+    return gap.value if gap.quantity in _HIGHER_IS_BETTER else -gap.value
 
 
 _GAPS = f"({'|'.join(SCORES)})_gap"
+_HIGHER_IS_BETTER = tuple(f"{quantity}_gap" for quantity, score in SCORES.items() if score.higher_is_better)
 QUESTIONS = [
-    ArmQuestion(text, _GAPS, "below", opposite=("mean_accuracy_gap", "saved_near_gap"))
+    ArmQuestion(text, _GAPS, "below", opposite=_HIGHER_IS_BETTER)
     for text in (
         "Is the encoding better than the baseline?",
         "Is the encoding better than its random-label control?",
@@ -68,6 +69,11 @@ QUESTIONS = [
     )
 ]
 AGAINST_BASELINE, AGAINST_CONTROL, CONTROL_AGAINST_BASELINE = QUESTIONS
+
+
+def wins(rows: pd.DataFrame) -> pd.DataFrame:
+    """The judged rows in which an encoding is better than the baseline."""
+    return rows[(rows["question"] == AGAINST_BASELINE.text) & (rows["verdict"] == "yes")]
 
 
 class Benchmark(Analysis):
@@ -115,7 +121,7 @@ class Benchmark(Analysis):
                 published = _published(entries[0], standings[0], quantity)["value"]
                 elsewhere = published.drop([entry.arm.built_in for entry in entries], errors="ignore").to_dict()
                 title = title.format(entries[0].corpus)
-                is_relative = not entries[0].settings.task and quantity != "saved_near"
+                is_relative = not higher_is_better  # the losses
                 ranking = Ranking(title, standings[0].model, higher_is_better, standings, is_relative, elsewhere)
                 yield entries, quantity, own, ranking
 
@@ -175,11 +181,10 @@ class Benchmark(Analysis):
 
     def checks_of_wins(self, rows: pd.DataFrame) -> Iterator[str]:
         """For each encoding that wins on text, the commands that show whether its lead lasts in longer training."""
-        wins = rows[(rows["question"] == AGAINST_BASELINE.text) & (rows["verdict"] == "yes")]
+        winners = {(row.model, row.corpus) for row in wins(rows).itertuples()}
         for baseline, *others in partition(self.entries, lambda entry: entry.corpus):
-            winners = set(wins[wins["corpus"] == baseline.corpus]["model"])
             for winner in others:
-                if winner.settings.task or winner.arm.name not in winners:
+                if winner.settings.task or (winner.arm.name, winner.corpus) not in winners:
                     continue
                 yield f"To see whether the lead of {winner.arm.name} on {winner.corpus} lasts in longer training:"
                 root = f"{winner.settings.run_root}_trend"

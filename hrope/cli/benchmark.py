@@ -194,9 +194,8 @@ class Request:
         for place in self.places:
             published = self._published(place, rates)
             for arm in arms:
-                grid = grid_of({LEARNING_RATE: rates} | arm.searched)
-                for setting in published[published["model"] == arm.built_in]["setting"]:
-                    grid = [json.loads(setting)]
+                known = published[published["model"] == arm.built_in]["setting"]
+                grid = [json.loads(known.iloc[0])] if len(known) else grid_of({LEARNING_RATE: rates} | arm.searched)
                 own = [*place, *arm.overrides]
                 entries.append(Entry(arm, self._settings(*own), [*self.shared, *own], grid, seeds, labels, published))
 
@@ -238,23 +237,21 @@ class Request:
         def label(name: str, own: list[str]) -> str:
             return labels(name, [re.sub(r"^\+*model\.(encoding\.|axes\.)?", "", unescaped(text)) for text in own])
 
+        searches = {} if self.tuned is None else SEARCHED
         arms: dict[str, Arm] = {}
         choices = [self.baseline, *self.lists["encoding"], *self.lists["model"]]
         targets = [unescaped(choice.partition("=")[2].strip("'\"")) for choice in choices]
         short_names = [target.rpartition(".")[2] for target in targets]
         for choice, target, short_name in zip(choices, targets, short_names, strict=True):
             name = short_name if short_names.count(short_name) == 1 else target
-            if not arms:
-                searched = {} if self.tuned is None else SEARCHED.get(target, {})
-                arms[labels(name)] = Arm(labels(name), [choice], searched)
+            if not arms:  # the baseline
+                arms[labels(name)] = Arm(labels(name), [choice], searches.get(target, {}))
                 continue
             # The settings of an encoding go to the classes of encoding=, or else to every model=.
             given = self.of_the_encoding if choice in (self.lists["encoding"] or self.lists["model"]) else {}
-            searched = {key: values for key, values in SEARCHED.get(target, {}).items() if key not in given}
+            searched = {key: values for key, values in searches.get(target, {}).items() if key not in given}
             for key in given.keys() & set(self.tuned or ()):
                 searched[key] = [self._value(key, choice, override) for override in given[key]]
-            if self.tuned is None:
-                searched = {}
             for own in combinations({key: given[key] for key in given if key not in searched}):
                 control_name, control_choices = self._control(name, choice, own)
                 kept = [override for override in own if not override.startswith("model.axes.paragraph.rule")]

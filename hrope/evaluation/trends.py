@@ -22,15 +22,16 @@ def slope_rows(series: Series, rows: list[ResultRow]) -> Iterator[ResultRow]:
             continue
         values = [row.estimate.value for row in points]
         shared = [[run.seed in series.about.model.seeds for run in row.groups[0].subjects] for row in points]
-        applies = {flag: flag.is_caveat for row in points for flag in row.flags} | {
-            OTHER_TEXT: series.spans_texts,
-            CHANGES_SIGN: min(values) < 0 < max(values),
-        }
+        flags = [flag for row in points for flag in row.flags if flag.is_caveat]
+        if series.spans_texts:
+            flags.append(OTHER_TEXT)
+        if min(values) < 0 < max(values):
+            flags.append(CHANGES_SIGN)
         yield ResultRow(
             series.about,
             f"{points[0].quantity}_slope",
             slope(np.log2([*series.sizes.values()]), [row.estimate for row in points], shared),
-            flags=tuple(filter(applies.get, applies)),
+            flags=tuple(dict.fromkeys(flags)),
             baseline_value=float(np.mean(values)),
         )
 

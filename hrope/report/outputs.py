@@ -22,7 +22,7 @@ from hrope.core.files import check_writable, has_checksum, read_checksums, safe_
 from hrope.evaluation.engine import Results
 from hrope.evaluation.plots import RC, ReportFigure
 from hrope.evaluation.ranking import ranked_table
-from hrope.evaluation.tables import Table, joined, wrapped
+from hrope.evaluation.tables import Table, wrapped
 from hrope.report.dashboard import MAIN_FIGURES, log_evaluation
 from hrope.report.findings import Block, all_blocks, findings_table, opening
 from hrope.report.sections import compared, contrast_numbers, not_applicable, rankings, search_table, sections
@@ -170,7 +170,8 @@ def _render(results: Results) -> dict[str, bytes]:
 
 def _tex_files(table: Table) -> dict[str, str]:
     """A file for each page of a table: findings.tex, findings-2.tex, and so on."""
-    return {
-        f"tables/{joined('-', safe_name(table.name), number and number + 1)}.tex": page
-        for number, page in enumerate(table.latex())
-    }
+    files = {}
+    for number, page in enumerate(table.latex(), start=1):
+        ending = f"-{number}" if number > 1 else ""
+        files[f"tables/{safe_name(table.name)}{ending}.tex"] = page
+    return files

@@ -304,8 +304,9 @@ def test_a_users_setting_and_a_built_ins_are_searched_with_the_learning_rate(ent
         (("model=fox", "task=null"), "nothing to train on"),
         (("model=fox", "steps=1,2"), "give it one value"),
         (("model=fox", "graft=x"), "has no setting graft"),
+        (("model=fox", "repeat=runs"), "has no setting repeat"),
         (("model=fox", "optim.lr=0.1"), "two learning rates"),
-        (("model=fox", "seed=0,100"), "without the search's 100"),
+        (("model=fox", "seed=0,102"), "without the search's .100"),
         (("model=rope", "model.axes.token.base=10000"), "would be the same runs"),
         (("model=fox", "tune=model.encoding.gate_bias"), "needs the values"),
         (("model=cope", "baseline=cope"), "cope is the baseline"),
@@ -342,3 +343,23 @@ def test_only_a_trial_at_the_leaderboards_settings_takes_the_baselines_values_fr
     for other in ("steps=601", "model.layers=3", "task=arm_ideas.copy", "optim.lr=0.001,0.01"):
         rope, _ = entries("model=fox", rates, other)
         assert rope.published.empty and len(rope.grid) > 4
+
+
+def test_a_large_search_on_a_task_passes_over_values_that_only_some_seeds_solve(entries, monkeypatch):
+    """The highest learning rate carries furthest, but fails at one seed. The base 100 comes next."""
+    rope, fox = entries("model=fox", "optim.lr=0.1,0.2,0.3")
+    assert (len(rope.search_jobs), len(fox.search_jobs)) == (36, 6)
+    settings = {job.folder: job.settings for job in rope.search_jobs}
+
+    def planted(folder):
+        config = settings[folder]
+        accuracy = 0.5 if (config.optim.lr, config.seed) == (0.3, 102) else 1
+        scores = {"last_validation_loss": 1 - accuracy, "last_validation_accuracy": accuracy}
+        return SimpleNamespace(config=config, status="finished", has_diverged=False, **scores)
+
+    monkeypatch.setattr(plan, "read_manifest", planted)
+    monkeypatch.setattr(plan, "load_run", lambda folder, **_: settings[folder])
+    monkeypatch.setattr(
+        plan, "accuracy_at_twice_the_size", lambda run: run.optim.lr + 0.01 * (run.model.axes["token"].base == 100)
+    )
+    assert rope.chosen == {"optim.lr": 0.2, "model.axes.token.base": 100}

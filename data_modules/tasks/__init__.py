@@ -89,12 +89,13 @@ def flip_flop(rng: Generator, size: int) -> Drawn:
 
 
 def recall(rng: Generator, size: int) -> Drawn:
-    """Give each key's last value (after Arora et al. 2023): `f3.c1f7..k2.?c1f7k2`.
+    """Give each key's last value (after Arora et al. 2023): `b3.c1b7..a2.?c1b7a2`.
 
     Four keys get a digit, and two of them get another later. Each assignment is a paragraph, and the dots after it
-    make it three tokens long on average, for each unit of size. A last paragraph asks for all four keys.
+    make it three tokens long on average, for each unit of size. A last paragraph asks for all four keys. Were
+    they drawn from more letters, only lucky seeds would learn the task in the steps of `scale=task`.
     """
-    keys = (ord("a") + rng.permutation(16)[:4]).tolist()
+    keys = (ord("a") + rng.permutation(4)).tolist()
     assigned = rng.permutation(keys + keys[:2]).tolist()
     digits = (ord("0") + rng.integers(10, size=len(assigned))).tolist()
     dots = rng.integers(6 * size - 3, size=len(assigned))

@@ -17,12 +17,13 @@ from hrope.core.settings import parse_settings
 from hrope.encodings.build import encoding_maker, shape_of
 from hrope.evaluation.groups import DisplayNames
 from hrope.evaluation.tuning import Candidate, Search
-from hrope.runs.folder import read_manifest
+from hrope.runs.folder import Manifest, read_manifest
 from hrope.runs.run import load_run
 from hrope.training.plan import Job, plan_job
 from hrope.training.sweep import Sweep
 
-SEARCH_SEED = 100
+SEARCH_SEEDS = 100, 101, 102
+_LARGE_GRID = 12  # among this many values on a task, one seed would choose by luck, so the search gets all three
 LEARNING_RATE = "optim.lr"
 _ROPES_BASE = "model.axes.token.base"
 
@@ -65,38 +66,41 @@ class Entry:
     @cached_property
     def first_job(self) -> Job:
         """A job that stands for all of this entry's, in its size and its speed."""
-        return self._job(self.grid[0], SEARCH_SEED)
+        return self._job(self.grid[0], SEARCH_SEEDS[0])
 
     @property
     def corpus(self) -> str:
         """The name that the report gives its corpus or task."""
         return self.labels(self.first_job.store.info.settings.name)
 
+    @property
+    def search_seeds(self) -> tuple[int, ...]:
+        if len(self.grid) == 1:
+            return ()
+        return SEARCH_SEEDS if self.settings.task and len(self.grid) >= _LARGE_GRID else SEARCH_SEEDS[:1]
+
     @cached_property
     def search_jobs(self) -> list[Job]:
-        return [self._job(values, SEARCH_SEED) for values in self.grid] if len(self.grid) > 1 else []
+        return [self._job(values, seed) for values in self.grid for seed in self.search_seeds]
 
     @cached_property
     def search(self) -> Search:
         """The outcome of the search, once its jobs are over. The lowest validation loss wins.
 
-        That loss says little among runs that have all solved a task. There the accuracy at twice the size decides.
+        That loss says little among values that all solve a task. There the accuracy at twice the size decides.
         """
-        manifests = {job.folder: read_manifest(job.folder) for job in self.search_jobs}
-        candidates = {
-            folder: Candidate(values, {folder: manifests[folder]}, at_best=False)
-            for values, folder in zip(self.grid, manifests, strict=True)
-        }
-        search = Search(self.arm.name, self.corpus, list(candidates.values()))
-        solved = [
-            folder
-            for folder, manifest in manifests.items()
-            if manifest.status == "finished" and (manifest.last_validation_accuracy or 0) >= SOLVED
-        ]
-        if len(solved) > 1:
-            solved.sort(key=lambda folder: search.loss(candidates[folder]))  # which decides a tie
-            best = max(solved, key=lambda folder: accuracy_at_twice_the_size(load_run(folder, allow_code=True)))
-            search.choose([candidates[best]])
+        candidates = []
+        solving = []
+        for values in self.grid:
+            folders = [self._job(values, seed).folder for seed in self.search_seeds]
+            manifests = {folder: read_manifest(folder) for folder in folders}
+            candidates.append(Candidate(values, manifests, at_best=False))
+            if all(map(_has_solved, manifests.values())):
+                solving.append(candidates[-1])
+        search = Search(self.arm.name, self.corpus, candidates)
+        if len(solving) > 1:
+            solving.sort(key=search.loss)  # which decides a tie
+            search.choose([max(solving, key=_accuracy_further_out)])
         search.measured_seeds = self.seeds
         return search
 
@@ -119,7 +123,7 @@ class Entry:
     def twin(self, rope: "Entry") -> "Entry | None":
         """Plain RoPE at this entry's base and learning rate, if the entry is a user's encoding that rotates as RoPE.
 
-        RoPE's search has one seed and a few bases, so it may miss the very values that an encoding has brought along.
+        RoPE's search has only a few bases, so it may miss the very values that an encoding has brought along.
         A win must therefore also be one over this twin, which a mere change of the base cannot be.
         """
         model = self.fresh_jobs[0].settings.model
@@ -150,6 +154,14 @@ def grid_of(choices: Values) -> list[Values]:
 
 def as_overrides(values: Values) -> list[str]:
     return [f"{key}={value}" for key, value in values.items()]
+
+
+def _has_solved(run: Manifest) -> bool:
+    return run.status == "finished" and (run.last_validation_accuracy or 0) >= SOLVED
+
+
+def _accuracy_further_out(candidate: Candidate) -> float:
+    return sum(accuracy_at_twice_the_size(load_run(folder, allow_code=True)) for folder in candidate.folders)
 
 
 def _is_over(job: Job) -> bool:

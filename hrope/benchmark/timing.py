@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import torch
 
-from hrope.benchmark.plan import SEARCH_SEED, Entry
+from hrope.benchmark.plan import Entry
 from hrope.config import TrainSettings
 from hrope.core.devices import choose_device
 from hrope.core.processes import Pool
@@ -38,8 +38,7 @@ def cost(entries: list[Entry], at_once: Callable[[list[TrainSettings]], int]) ->
         minutes = math.ceil(apart(_seconds_left, entries) / together / 60)
         to_do = f"{len(left)} are left to train, {together} at a time: about {minutes} minute(s)"
     return [
-        f"Arms: {arms}. On {corpora}, {searching} runs search their settings with the seed {SEARCH_SEED}, and the "
-        f"best settings get the seeds {seeds}.",
+        f"Arms: {arms}. On {corpora}, {searching} runs search their settings, and the best get the seeds {seeds}.",
         f"Of these {searching + len(entries) * len(first.seeds)} runs in {first.settings.run_root}, {to_do}.",
     ]
 

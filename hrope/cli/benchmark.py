@@ -59,7 +59,7 @@ Any further settings are those of hrope-train, and hold for every arm. It starts
 _LISTS = "encoding", "model", "task", "corpus", "optim.lr", "seed"
 _OF_THE_ENCODING = r"model\.(encoding|axes|indexing|scheme)\b.*"
 _OF_THE_CORPUS = r"corpus\..*|paths\..*|scale|model\.context"
-_REFUSED = r"corpora|sweep|graft|init_from|model\.(name|controls)|hydra.sweeper.*|trainer\.fast_dev_run"
+_REFUSED = r"corpora|sweep|graft|init_from|repeat|model\.(name|controls)|hydra.sweeper.*|trainer\.fast_dev_run"
 
 
 @command
@@ -177,7 +177,7 @@ class Request:
 
     def entries(self, labels: "DisplayNames") -> "list[Entry]":
         """Every arm on every task, and then on every corpus."""
-        from hrope.benchmark.plan import LEARNING_RATE, SEARCH_SEED, Entry, grid_of
+        from hrope.benchmark.plan import LEARNING_RATE, SEARCH_SEEDS, Entry, grid_of
         from hrope.training.sweep import run_key
 
         first = self.places[0]
@@ -185,9 +185,9 @@ class Request:
         seeds = sorted({self._settings(*first, override).seed for override in self.lists["seed"]})
         if len(rates) < 2:
             raise HropeError("The search needs two learning rates or more, as in optim.lr=0.001,0.003,0.01.")
-        if len(seeds) < 2 or SEARCH_SEED in seeds:
+        if len(seeds) < 2 or set(SEARCH_SEEDS) & set(seeds):
             raise HropeError(
-                f"A verdict needs two seeds or more, and on a task five, without the search's {SEARCH_SEED}."
+                f"A verdict needs two seeds or more, and on a task five, without the search's {SEARCH_SEEDS}."
             )
         arms = self._arms(labels)
         entries = []

@@ -294,6 +294,7 @@ def test_a_users_setting_and_a_built_ins_are_searched_with_the_learning_rate(ent
     assert {job.settings.model.encoding.gate_bias for job in baseline.search_jobs} == {0, 5}
     assert len({job.settings.model.axes["token"].base for job in rope.search_jobs}) == 4
     assert [len(entry.grid) for entry in entries("model=fox", "model.encoding.gate_bias=3")] == [8, 2]
+    assert [len(entry.grid) for entry in entries("model=rope_2d,random_rope_2d")] == [8, 6, 6]
 
 
 @pytest.mark.parametrize(

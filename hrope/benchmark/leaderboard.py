@@ -21,6 +21,10 @@ SEARCHED: dict[str, dict[str, list[Any]]] = {
     **{name: {"model.axes.token.base": _BASES} for name in ("hierarchical", "hierarchical_nested", "partial_rope")},
     **{name: {"model.encoding.base": _BASES} for name in ("p_rope", "pope", "hope", "rnope", "bipe", "auto_2d")},
 }
+# A control is searched as its model is, also where it is named by itself.
+SEARCHED["random_axial"] = SEARCHED["hierarchical"]
+SEARCHED["random_rope_2d"] = SEARCHED["rope_2d"]
+SEARCHED["random_bipe"] = SEARCHED["bipe"]
 
 
 @cache

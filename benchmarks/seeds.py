@@ -1,7 +1,7 @@
 """Eight seeds of a task: their time, and their accuracy, against those of another checkout.
 
 Usage: python -m benchmarks.seeds <checkout with a .venv> [task]. The two run side by side on a core each, so that a
-drift in the machine's speed reaches both.
+drift in the machine's speed reaches both. Where ours trains in bf16, it is also timed in float32.
 """
 
 import subprocess
@@ -18,9 +18,10 @@ from hrope.stats.intervals import across_seeds
 from hrope.training.hardware import has_native_bf16
 
 
-def _train(checkout: Path, task: str, root: Path) -> float:
+def _train(checkout: Path, task: str, root: Path, precision: str) -> float:
     settings = f"task={task}", "model=rope", "seed=range(8)", "logger=none", f"run_root={root}", "hydra/launcher=basic"
     command = ["env", "OMP_NUM_THREADS=1", checkout / ".venv/bin/hrope-train", "-m", *settings]
+    command.append(f"trainer.precision={precision}")
     started = time.perf_counter()
     subprocess.run(command, check=True, capture_output=True)  # type: ignore[arg-type]
     return time.perf_counter() - started
@@ -32,15 +33,15 @@ def _accuracies(root: Path) -> list[float]:
     return table.sort_values("run")["value"].tolist()
 
 
-def against(other: Path, task: str, scratch: Path) -> Iterator[Finding]:
-    roots = scratch / "ours", scratch / "theirs"
+def against(other: Path, task: str, scratch: Path, precision: str) -> Iterator[Finding]:
+    roots = scratch / precision / "ours", scratch / precision / "theirs"
     with ThreadPoolExecutor(2) as pool:
-        ours, theirs = pool.map(_train, (Path(__file__).parents[1], other), (task, task), roots)
+        ours, theirs = pool.map(_train, (Path(__file__).parents[1], other), (task, task), roots, (precision, "auto"))
     detail = f"{ours:.0f} against {theirs:.0f} s"
     yield Finding(
-        f"Eight seeds of `{task}`: time over {other.name}'s",
+        f"Eight seeds of `{task}` in {precision}: time over {other.name}'s",
         [ours / theirs],
-        high=0.5 if has_native_bf16() else 0.7,
+        high=0.7 if precision == "32-true" else 0.5,
         detail=detail,
     )
     gap = across_seeds([a - b for a, b in zip(*map(_accuracies, roots), strict=True)])
@@ -50,4 +51,5 @@ def against(other: Path, task: str, scratch: Path) -> Iterator[Finding]:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        print(*against(Path(sys.argv[1]), (*sys.argv[2:], "address")[0], Path(folder)), sep="\n")
+        for precision in ("bf16-mixed", "32-true") if has_native_bf16() else ("32-true",):
+            print(*against(Path(sys.argv[1]), (*sys.argv[2:], "address")[0], Path(folder), precision), sep="\n")

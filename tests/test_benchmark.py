@@ -18,7 +18,7 @@ from scipy import stats
 import hrope
 from helpers import Commands, manifest, wait_for
 from hrope.analyses.task import accuracy_at_twice_the_size
-from hrope.benchmark import plan, summary, timing
+from hrope.benchmark import plan, scores, summary, timing
 from hrope.cli.benchmark import Request
 from hrope.core.errors import HropeError
 from hrope.evaluation import measurement
@@ -355,8 +355,8 @@ def test_a_large_search_on_a_task_passes_over_values_that_only_some_seeds_solve(
     def planted(folder):
         config = settings[folder]
         accuracy = 0.5 if (config.optim.lr, config.seed) == (0.3, 102) else 1
-        scores = {"last_validation_loss": 1 - accuracy, "last_validation_accuracy": accuracy}
-        return SimpleNamespace(config=config, status="finished", has_diverged=False, **scores)
+        last = {"last_validation_loss": 1 - accuracy, "last_validation_accuracy": accuracy}
+        return SimpleNamespace(config=config, status="finished", has_diverged=False, **last)
 
     monkeypatch.setattr(plan, "read_manifest", planted)
     monkeypatch.setattr(plan, "load_run", lambda folder, **_: settings[folder])
@@ -364,3 +364,11 @@ def test_a_large_search_on_a_task_passes_over_values_that_only_some_seeds_solve(
         plan, "accuracy_at_twice_the_size", lambda run: run.optim.lr + 0.01 * (run.model.axes["token"].base == 100)
     )
     assert rope.chosen == {"optim.lr": 0.2, "model.axes.token.base": 100}
+
+
+def test_a_control_that_is_on_trial_itself_does_not_join_again_after_a_win(entries, monkeypatch):
+    won = pd.DataFrame({"model": ["rope_2d"], "control": "rope", "corpus": "copy"})
+    monkeypatch.setattr(scores, "score", lambda *_: SimpleNamespace(rows=won))
+    monkeypatch.setattr(scores, "wins", lambda rows: rows)
+    assert [entry.arm.name for entry in scores.needed_controls(entries("model=rope_2d"), None)] == ["random_rope_2d"]
+    assert scores.needed_controls(entries("model=rope_2d,random_rope_2d"), None) == []

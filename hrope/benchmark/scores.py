@@ -71,7 +71,7 @@ def needed_controls(entries: list[Entry], settings: EvaluateSettings) -> list[En
         winner = by_name[row.model, row.corpus]
         if control := by_name.get((winner.arm.control, row.corpus)) or winner.twin(by_name[row.control, row.corpus]):
             needed[control.arm.name, control.corpus] = control
-    return list(needed.values())
+    return [control for control in needed.values() if control.arm.is_control]  # any other is on trial already
 
 
 def score(entries: list[Entry], settings: EvaluateSettings, timed: Sequence[Entry] = ()) -> Results:

@@ -3,12 +3,16 @@
 # Usage: leaderboard.sh [parts: names of models, or convolution]
 set -euo pipefail
 
-for part in ${@:-convolution hierarchical hierarchical_nested rope_2d nope alibi t5 fire p_rope pope fox cope path}; do
+all=(
+  cope rope_2d,random_rope_2d auto_2d hierarchical hierarchical_nested bipe fox path stick_breaking t5 fire alibi
+  pope p_rope hope partial_rope rnope nope learned sinusoidal convolution
+)
+for part in "${@:-${all[@]}}"; do
   case $part in
     convolution)
       export PYTHONPATH=$(dirname "$0")${PYTHONPATH:+:$PYTHONPATH}
       hrope-benchmark encoding=hrope.encodings.Path,convolutions.ConvFox,convolutions.ConvRope model=fox \
         +model.encoding.convolution=1,3 task=flip_flop corpus=null model.layers=1 out=reports/convolution ;;
-    *) hrope-benchmark "model=$part" "out=reports/leaderboard/$part" ;;
+    *) hrope-benchmark "model=$part" "out=reports/leaderboard/${part%%,*}" ;;
   esac
 done

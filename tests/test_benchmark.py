@@ -337,10 +337,10 @@ def test_steps_on_a_gpu_are_timed_in_another_process(entries, monkeypatch):
 
 def test_only_a_trial_at_the_leaderboards_settings_takes_the_baselines_values_from_it(entries):
     rates = "optim.lr=0.001,0.003,0.01"
-    rope, fox = entries("model=fox", rates, "run_root=elsewhere")
-    assert (len(rope.grid), len(fox.grid), rope.search_jobs) == (1, 6, [])
+    rope, changed = entries("model=cope", "model.encoding.positions=16", rates, "run_root=elsewhere")
+    assert (len(rope.grid), len(changed.grid), rope.search_jobs) == (1, 3, [])
     assert rope.grid[0] in plan.grid_of({"optim.lr": [0.001, 0.003, 0.01]} | rope.arm.searched)
-    assert set(rope.published["corpus"]) == {"copy"}
+    assert set(rope.published["corpus"]) == {"copy"} and {"rope", "cope"} <= set(rope.published["model"])
     for other in ("steps=601", "model.layers=3", "task=arm_ideas.copy", "optim.lr=0.001,0.01"):
         rope, _ = entries("model=fox", rates, other)
         assert rope.published.empty and len(rope.grid) > 4

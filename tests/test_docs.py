@@ -2,8 +2,10 @@ import re
 import runpy
 
 import pandas as pd
+import pytest
 
 from helpers import ROOT
+from hrope.benchmark.leaderboard import leaderboard
 
 
 def test_the_tables_of_the_results_pages_are_those_of_their_csv_files():
@@ -35,3 +37,12 @@ def test_a_part_of_the_leaderboard_replaces_its_own_arms(tmp_path):
     )
     assert [line.split("`")[1] for line in table.splitlines()[2:]] == ["rope", other, "fox"]
     assert table.splitlines()[4].startswith("| `fox` | 0.83 | +130 |")
+
+
+def test_the_package_ships_the_leaderboard_of_the_manual():
+    keys = ["model", "corpus", "quantity"]
+    shipped = leaderboard().set_index(keys)["value"].sort_index()
+    page = pd.read_csv(ROOT / "docs/study/leaderboard.csv").dropna(subset="value")
+    page = page[page["run"].isna() & page["x"].isna() & ~page["model"].str.startswith("random_")]
+    page = page[page["quantity"].isin(shipped.index.unique("quantity"))].set_index(keys)["value"].sort_index()
+    assert shipped.to_dict() == pytest.approx(page.to_dict(), abs=1e-4)

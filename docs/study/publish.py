@@ -14,8 +14,7 @@ from matplotlib.figure import Figure
 
 from hrope.analyses.corpus_stats import scatter
 from hrope.benchmark.leaderboard import LEADERBOARD_FILE
-from hrope.benchmark.summary import SCORES as JUDGED
-from hrope.benchmark.summary import Score
+from hrope.benchmark.summary import CONTROL_AGAINST_BASELINE, SCORES
 from hrope.evaluation.plots import RC, Palette, draw_curves, panels
 from hrope.evaluation.ranking import Ranking, Standing, ranked_figure
 from hrope.evaluation.tables import TableLine, estimate
@@ -30,7 +29,6 @@ PUBLISHED_LOSSES = {
 CORPORA = ("python_stdlib", "wikitext2", "openwebtext")  # in the order of the published figures
 REAL, RANDOM, PERIODIC, UNROTATED = "hierarchical", "random_axial", "periodic_axial", "sentence_axial"
 
-SCORES = JUDGED | {"loss_beyond": Score("Loss on {} beyond the training length", False)}
 _TABLE = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.S)
 _UNSIGNED = re.compile(r"loss_[a-z]+$|loss$")
 _DEPTHS = r"loss_gap|(depth|gap)_(within|true)"
@@ -43,11 +41,10 @@ _KEPT = {  # for each report, the quantities whose pooled rows are committed
     "planted": r"loss_gap|gap_(within|true)|repeat_well",
     "graft": rf"loss(_gap)?|{_EDITS}",
 }
-_KEPT_OF_BENCHMARK = (
-    r"((mean_)?accuracy|loss|(best_)?loss_beyond.*|saved_near)(_gap)?|chance|(best_)?validation_loss|parameters|speed"
-)
-_KEPT_OF_BENCHMARK += "|seeds_solved|setting"
-_COLUMNS = {"loss": "Loss", "loss_beyond": "Loss beyond", "best_loss_beyond": "Loss beyond", "saved_near": "Loss saved"}
+_KEPT_OF_BENCHMARK = rf"({'|'.join(SCORES)})(_gap)?|accuracy|loss_beyond|(best_)?validation_loss"
+_KEPT_OF_BENCHMARK += "|parameters|speed|seeds_solved|setting"
+_COLUMNS = {"loss": "Loss", "best_loss_beyond": "Loss beyond", "saved_near": "Loss saved"}
+_MARKS = {"yes": " ▲", "no": " ▼", "equivalent": " ≈"}
 _PICTURED = "python_stdlib"
 _PLANTED = (0, 0, 24), (0.4, 0.7, 24), (0.4, 0, 12), (0.4, 0, 24), (0.4, 0, 48), (0.8, 0, 24)
 _AGREEMENT = {
@@ -101,7 +98,7 @@ def collect(reports: Path) -> None:
 def ship(part: pd.DataFrame, file: Path) -> None:
     """Put the encodings of one benchmark, without their controls, into the leaderboard that the package has."""
     keys = ["model", "corpus", "quantity"]
-    runs = part[part["quantity"].isin(JUDGED) & part["run"].notna() & part["x"].isna()]
+    runs = part[part["quantity"].isin(SCORES) & part["run"].notna() & part["x"].isna()]
     runs = runs[~runs["model"].str.startswith("random_")].dropna(subset="value")
     table = runs.groupby(keys, sort=False)["value"].agg(value="mean", lowest="min", highest="max").reset_index()
     settings = part[part["quantity"] == "setting"].rename(columns={"variant": "setting"})
@@ -200,15 +197,12 @@ class Scores:
 
     def __init__(self, results: pd.DataFrame) -> None:
         self.rows = results[results["run"] == ""]
-        self.arms = list(self.where(quantity="parameters")["model"])
-        quantities = [quantity for quantity in SCORES if self.one(quantity=quantity)]
-        if "best_loss_beyond" in quantities:
-            quantities.remove("loss_beyond")
+        self.judged = self.where(control="rope")[lambda rows: rows["question"] != CONTROL_AGAINST_BASELINE.text]
+        self.arms = ["rope", *self.judged["model"].unique()]  # without the controls that only follow a win
         self.titles = {
-            (corpus, quantity): SCORES[quantity].title.format(corpus)
-            for quantity in quantities
-            for corpus in self.where(analysis="tune")["corpus"].unique()
-            if self.one(corpus=corpus, quantity=quantity)
+            (corpus, quantity): score.title.format(corpus)
+            for quantity, score in SCORES.items()
+            for corpus in self.where(quantity=quantity)["corpus"].unique()
         }
 
     def where(self, **values: object) -> pd.DataFrame:
@@ -243,12 +237,15 @@ def _scores(name: str) -> Scores:
 
 
 def _leaderboard(scores: Scores) -> str:
-    """A line for each arm and a column for each score. A mark stands for a significant difference from RoPE."""
+    """A line for each arm and a column for each score. A mark stands for the verdict against RoPE."""
 
     def cell(arm: str, corpus: str, quantity: str) -> str:
-        row, gaps = scores.one(model=arm, corpus=corpus, quantity=quantity), scores.gaps(arm, corpus, quantity)
-        mark = {"yes": " ▲", "no": " ▼"}.get(gaps[0].verdict, "") if gaps else ""
-        return f"{row.value:.{2 if quantity == 'mean_accuracy' else 3}f}{mark}" if row else "diverged"
+        row = scores.one(model=arm, corpus=corpus, quantity=quantity)
+        if row is None or row.status != "ok":
+            return "none"
+        gap = scores.one(model=arm, corpus=corpus, quantity=f"{quantity}_gap", control="rope")
+        mark = _MARKS.get(gap.verdict, "") if gap else ""
+        return f"{row.value:.{2 if quantity == 'mean_accuracy' else 3}f}{mark}"
 
     def cost(arm: str) -> list[str]:
         own, ropes = (scores.where(model=name, quantity="parameters")["value"].item() for name in (arm, "rope"))
@@ -259,16 +256,13 @@ def _leaderboard(scores: Scores) -> str:
     return markdown(["Encoding", *names, "Parameters", "Speed"], rows)
 
 
-def _shipped() -> str:
-    lines = pd.read_csv(LEADERBOARD_FILE)
-    rows = (
-        [
-            JUDGED[str(quantity)].title.format(f"`{corpus}`"),
-            *(f"{line.value:.3f} ({line.lowest:.3f} to {line.highest:.3f})" for line in own.itertuples()),
-        ]
-        for (corpus, quantity), own in lines.groupby(["corpus", "quantity"], sort=False)
+def _decided(scores: Scores) -> str:
+    verdicts = scores.judged["verdict"][lambda verdicts: verdicts != ""]
+    better, worse, equivalent = ((verdicts == verdict).sum() for verdict in _MARKS)
+    return (
+        f"Of {len(verdicts)} comparisons with RoPE, **{verdicts.isin(_MARKS).mean():.0%} are decided**: "
+        f"{better} are better, {worse} worse and {equivalent} equivalent.\n"
     )
-    return markdown(["Score", *(f"`{model}`" for model in lines["model"].unique())], rows)
 
 
 def _against_controls(scores: Scores) -> str:
@@ -279,7 +273,7 @@ def _against_controls(scores: Scores) -> str:
         gap = next(iter(scores.gaps(arm, corpus, quantity)[1:]), None)
         if gap is None:
             return ""
-        return estimate(gap) + {"yes": " ▲", "no": " ▼"}.get(gap.verdict, "")
+        return estimate(gap) + _MARKS.get(gap.verdict, "")
 
     rows = ([title, *(cell(arm, *score) for arm in arms)] for score, title in scores.titles.items())
     return markdown(["Score", *(f"`{arm}` less its control" for arm in arms)], rows)
@@ -354,7 +348,7 @@ def tables() -> Mapping[str, Callable[[], str]]:
     }
     return {
         "leaderboard": lambda: _leaderboard(_scores("leaderboard")),
-        "shipped": _shipped,
+        "decided": lambda: _decided(_scores("leaderboard")),
         "controls": lambda: _against_controls(_scores("leaderboard")),
         "convolution": lambda: _convolution(_scores("convolution")),
         "atlas": lambda: _by_corpus(atlas, columns),

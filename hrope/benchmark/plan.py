@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
-from itertools import product
+from itertools import chain, product
 from operator import getitem
 from typing import Any
 
@@ -73,15 +73,15 @@ class Entry:
         """The name that the report gives its corpus or task."""
         return self.labels(self.first_job.store.info.settings.name)
 
-    @property
-    def search_seeds(self) -> tuple[int, ...]:
-        if len(self.grid) == 1:
-            return ()
-        return SEARCH_SEEDS if self.settings.task and len(self.grid) >= _LARGE_GRID else SEARCH_SEEDS[:1]
-
     @cached_property
+    def _jobs_of_grid(self) -> list[list[Job]]:
+        """For each point of the grid, a job for each seed of the search."""
+        seeds = SEARCH_SEEDS if self.settings.task and len(self.grid) >= _LARGE_GRID else SEARCH_SEEDS[:1]
+        return [[self._job(values, seed) for seed in seeds] for values in self.grid]
+
+    @property
     def search_jobs(self) -> list[Job]:
-        return [self._job(values, seed) for values in self.grid for seed in self.search_seeds]
+        return list(chain(*self._jobs_of_grid)) if len(self.grid) > 1 else []
 
     @cached_property
     def search(self) -> Search:
@@ -91,9 +91,8 @@ class Entry:
         """
         candidates = []
         solving = []
-        for values in self.grid:
-            folders = [self._job(values, seed).folder for seed in self.search_seeds]
-            manifests = {folder: read_manifest(folder) for folder in folders}
+        for values, jobs in zip(self.grid, self._jobs_of_grid, strict=True):
+            manifests = {job.folder: read_manifest(job.folder) for job in jobs}
             candidates.append(Candidate(values, manifests, at_best=False))
             if all(map(_has_solved, manifests.values())):
                 solving.append(candidates[-1])

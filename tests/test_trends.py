@@ -65,6 +65,7 @@ def test_a_planted_trend_comes_back_with_its_slope(lengths, plant, capsys, start
     results = evaluate(settings, choose_analyses({"loss": {}}))
     (row,) = results.table.query("quantity == 'loss_gap_slope'").itertuples()
     assert row.ci_low < planted < row.ci_high and row.value == pytest.approx(planted, abs=0.001)
+    assert row.unit == "nats a token, per doubling of steps"
     assert (row.model, row.control, row.verdict) == ("hierarchical", "random_axial", verdict)
     print_report(results)
     (line,) = (line for line in capsys.readouterr().out.splitlines() if "slope of the gap in loss" in line)
@@ -81,6 +82,14 @@ def test_the_trends_figure_has_the_gap_and_each_arms_loss_against_its_flops(leng
     ours, theirs = curves["FLOPs of training"]
     assert ours[:, 0] == pytest.approx(per_step * np.array([1, 2, 4]), rel=0.01)
     assert theirs[:, 1] == pytest.approx([4.9, 4.8, 4.6], abs=0.002)
+
+
+def test_a_gap_that_no_size_has_gets_no_panel_and_the_figure_can_be_drawn(lengths):
+    figure = hrope.figures(lengths, ["loss", "well"], trend="steps", **FEW)["trend"]
+    figure.draw_without_rendering()
+    slopes = analyze(lengths, "well", trend="steps").query("quantity.str.endswith('_slope') and verdict != ''")
+    assert slopes["value"].isna().any()
+    assert all(np.isfinite(ax.lines[0].get_ydata()).any() for ax in figure.axes)
 
 
 def test_a_trend_takes_any_baseline_and_refuses_what_is_no_trend(lengths, trained, plant):

@@ -231,7 +231,8 @@ def _records(study: Study, analyses: Mapping[str, Analysis]) -> Iterator[dict[st
             at = "" if row.x is None else analysis.x_title.format(row.x)
             margin = analysis.margin_of(row.quantity, study.settings.margin) if len(row.groups) > 1 else 0
             if row.quantity.endswith("_slope"):
-                unit = joined(", ", unit, "per doubling")
+                measure = next(series.measure for series in study.series if series.about == row.about)
+                unit = joined(", ", unit, f"per doubling of {measure}")
                 margin = 0
             yield row.record(study) | {
                 "analysis": name,

@@ -158,8 +158,14 @@ def quantity_figure(
     yield ReportFigure(name, caption, figure)
 
 
+def has_points(ax: Axes) -> bool:
+    return math.isfinite(ax.dataLim.x0)
+
+
 def set_logarithmic(ax: Axes, name: str) -> None:
     """Make the x or y axis logarithmic, with plain tick labels: the usual ones are math, which `RC` turns off."""
+    if not has_points(ax):  # matplotlib cannot draw an empty logarithmic axis
+        return
     ax.set(**{f"{name}scale": "log"})
     axis = getattr(ax, f"{name}axis")
     low, high = axis.get_view_interval()

@@ -9,7 +9,16 @@ from matplotlib.figure import Figure
 
 from hrope.evaluation.analysis import BETTER
 from hrope.evaluation.engine import Results
-from hrope.evaluation.plots import RC, Palette, ReportFigure, curves_by_corpus, most_lines, set_logarithmic, wrap
+from hrope.evaluation.plots import (
+    RC,
+    Palette,
+    ReportFigure,
+    curves_by_corpus,
+    has_points,
+    most_lines,
+    set_logarithmic,
+    wrap,
+)
 from hrope.evaluation.ranking import Ranking, Standing, ranked_figure, ranked_table
 from hrope.evaluation.tables import Cell, Table, TableLine, joined, listing, sentence, tabulate, with_aside
 from hrope.evaluation.tuning import Candidate, Search
@@ -76,7 +85,7 @@ def _curves(rows: pd.DataFrame, palette: Palette, is_logarithmic: bool = False) 
     labels = {row.title: (row.x_label, with_aside(row.title, row.unit)) for row in rows.itertuples()}
     figure, axes = curves_by_corpus(rows.assign(quantity=rows["title"]), palette, labels)
     for ax in axes.values():
-        if not ax.lines:
+        if not has_points(ax):
             ax.remove()
         elif is_logarithmic:
             set_logarithmic(ax, "x")

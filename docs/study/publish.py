@@ -236,6 +236,10 @@ def _scores(name: str) -> Scores:
     return Scores(pd.read_csv(HERE / f"{name}.csv", dtype=dict.fromkeys(texts, str)).fillna(dict.fromkeys(texts, "")))
 
 
+def _heading(corpus: str, quantity: str) -> str:
+    return _COLUMNS.get(quantity, f"`{corpus}`")
+
+
 def _leaderboard(scores: Scores) -> str:
     """A line for each arm and a column for each score. A mark stands for the verdict against RoPE."""
 
@@ -251,7 +255,7 @@ def _leaderboard(scores: Scores) -> str:
         own, ropes = (scores.where(model=name, quantity="parameters")["value"].item() for name in (arm, "rope"))
         return [f"{own - ropes:+,.0f}", f"{scores.where(model=arm, quantity='speed')['value'].item():.2f}"]
 
-    names = [_COLUMNS.get(q, f"`{corpus}`") for corpus, q in scores.titles]
+    names = [_heading(*score) for score in scores.titles]
     rows = ([f"`{arm}`", *(cell(arm, *score) for score in scores.titles), *cost(arm)] for arm in scores.arms)
     return markdown(["Encoding", *names, "Parameters", "Speed"], rows)
 
@@ -265,18 +269,15 @@ def _decided(scores: Scores) -> str:
     )
 
 
-def _against_controls(scores: Scores) -> str:
-    gaps = scores.rows[scores.rows["control"].str.startswith("random_")]
-    arms = list(gaps["model"].unique())
+def _differences(scores: Scores, columns: Mapping[str, tuple[str, str]]) -> str:
+    """A line for each score. `columns` gives each heading an arm, and the arm whose score is taken from it."""
 
-    def cell(arm: str, corpus: str, quantity: str) -> str:
-        gap = next(iter(scores.gaps(arm, corpus, quantity)[1:]), None)
-        if gap is None:
-            return ""
-        return estimate(gap) + _MARKS.get(gap.verdict, "")
+    def cell(arm: str, control: str, corpus: str, quantity: str) -> str:
+        gap = scores.one(model=arm, control=control, corpus=corpus, quantity=f"{quantity}_gap")
+        return estimate(gap) + _MARKS.get(gap.verdict, "") if gap else ""
 
-    rows = ([title, *(cell(arm, *score) for arm in arms)] for score, title in scores.titles.items())
-    return markdown(["Score", *(f"`{arm}` less its control" for arm in arms)], rows)
+    rows = ([_heading(*score), *(cell(*arms, *score) for arms in columns.values())] for score in scores.titles)
+    return markdown(["Score", *columns], rows)
 
 
 def _convolution(scores: Scores) -> str:
@@ -349,7 +350,18 @@ def tables() -> Mapping[str, Callable[[], str]]:
     return {
         "leaderboard": lambda: _leaderboard(_scores("leaderboard")),
         "decided": lambda: _decided(_scores("leaderboard")),
-        "controls": lambda: _against_controls(_scores("leaderboard")),
+        "boundaries": lambda: _differences(
+            _scores("leaderboard"),
+            {
+                "True: `rope_2d`": ("rope_2d", "rope"),
+                "Learned: `auto_2d`": ("auto_2d", "rope"),
+                "Random: `random_rope_2d`": ("random_rope_2d", "rope"),
+            },
+        ),
+        "controls": lambda: _differences(
+            _scores("leaderboard"),
+            {"`rope_2d`": ("rope_2d", "random_rope_2d"), "`hierarchical`": (REAL, RANDOM)},
+        ),
         "convolution": lambda: _convolution(_scores("convolution")),
         "atlas": lambda: _by_corpus(atlas, columns),
         "paper": lambda: _beside_the_paper(

@@ -1,8 +1,10 @@
 import re
 import runpy
 
+import numpy as np
 import pandas as pd
 import pytest
+from test_tasks import solve_flip_flop
 
 from helpers import ROOT
 from hrope.benchmark.leaderboard import leaderboard
@@ -46,3 +48,15 @@ def test_the_package_ships_the_leaderboard_of_the_manual():
     page = page[page["run"].isna() & page["x"].isna() & ~page["model"].str.startswith("random_")]
     page = page[page["quantity"].isin(shipped.index.unique("quantity"))].set_index(keys)["value"].sort_index()
     assert shipped.to_dict() == pytest.approx(page.to_dict(), abs=1e-4)
+
+
+@pytest.mark.parametrize(("size", "ignores"), [(1, 0.8), (2, 0.98), (4, 0.1)])
+def test_the_published_flip_flop_has_the_papers_length_and_shares(size, ignores):
+    task, rng = runpy.run_path(str(ROOT / "docs/study/flip_flops.py"))["published"], np.random.default_rng(0)
+    shares = []
+    for _ in range(50):
+        paragraphs, answers = task(rng, size)
+        text = "".join(chr(token) for paragraph in paragraphs for token in paragraph)
+        assert len(text) == 512 and "".join(text[place] for place in answers) == solve_flip_flop(text)
+        shares.append(text[2:-2].count("i") / 254)
+    assert np.mean(shares) == pytest.approx(ignores, abs=0.01)

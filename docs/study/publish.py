@@ -55,6 +55,12 @@ _AGREEMENT = {
     "mean_pooling": "the mean over a phrase's tokens",
     "one_template": "phrases that differ in one early word",
 }
+_PUBLISHED_ERRORS = {  # PaTH's table for flip-flop, in percent: as trained, sparse and dense
+    "rope": ("6.9", "40.3", "0.01"),
+    "stick_breaking": ("9.6", "38.9", "0"),
+    "fox": ("8.3", "36.3", "0"),
+    "path": ("0", "0.0001", "0"),
+}
 _PUBLISHED_GEOMETRY = {  # Qwen2.5-3B, layer 15; transport from layer 20 to 21
     "rank": "42",
     "agreement": "0.99",
@@ -80,7 +86,7 @@ def collect(reports: Path) -> None:
             pictured = table["quantity"].isin(["u_true", "u_within"]) & (table["corpus"] == _PICTURED)
             wanted = table["quantity"].str.fullmatch(quantities) | (pictured & (name == "atlas"))
             table[table["run"].isna() & wanted].to_csv(HERE / f"{name}.csv", index=False, float_format="%.5g")
-    for name in ("leaderboard", "convolution"):
+    for name in ("leaderboard", "flip_flop", "convolution"):
         for source in sorted((reports / name).rglob("results.csv")):
             _add_part(pd.read_csv(source), HERE / f"{name}.csv")
     for source in sorted((reports / "leaderboard").rglob("results.csv")):
@@ -280,6 +286,16 @@ def _differences(scores: Scores, columns: Mapping[str, tuple[str, str]]) -> str:
     return markdown(["Score", *columns], rows)
 
 
+def _flip_flop(scores: Scores) -> str:
+    rows = []
+    for arm, published in _PUBLISHED_ERRORS.items():
+        sizes = scores.where(model=arm, quantity="accuracy").sort_values("x")
+        errors = 100 * (1 - sizes[["value", "ci_high", "ci_low"]].to_numpy())
+        ours = (f"{error:.1f} [{low:.1f}, {high:.1f}]" for error, low, high in errors)
+        rows.append([f"`{arm}`", scores.learning_rate(arm, "published"), *ours, ", ".join(published)])
+    return markdown(["Encoding", "Learning rate", "As trained", "Sparse", "Dense", "Published"], rows)
+
+
 def _convolution(scores: Scores) -> str:
     def line(arm: str) -> list[str]:
         sizes = (f"{value:.2f}" for value in scores.where(model=arm, quantity="accuracy")["value"])
@@ -362,6 +378,7 @@ def tables() -> Mapping[str, Callable[[], str]]:
             _scores("leaderboard"),
             {"`rope_2d`": ("rope_2d", "random_rope_2d"), "`hierarchical`": (REAL, RANDOM)},
         ),
+        "flip_flop": lambda: _flip_flop(_scores("flip_flop")),
         "convolution": lambda: _convolution(_scores("convolution")),
         "atlas": lambda: _by_corpus(atlas, columns),
         "paper": lambda: _beside_the_paper(

@@ -14,7 +14,7 @@ def published(rng: Generator, size: int) -> Drawn:
     ignores = SHARE_OF_IGNORES[size]
     shares = [(1 - ignores) / 2, (1 - ignores) / 2, ignores]
     instructions = ["w", *rng.choice(["w", "r", "i"], INSTRUCTIONS - 2, p=shares), "r"]
-    paragraphs = []
+    paragraphs: list[list[int]] = []
     answers = []
     for instruction, bit in zip(instructions, rng.integers(2, size=INSTRUCTIONS), strict=True):
         if instruction == "w":

@@ -73,11 +73,15 @@ def flip_flop(rng: Generator, size: int) -> Drawn:
     There are 24 instructions for each unit of size, a paragraph each. A larger example has no more writes and reads,
     so the gaps between them grow.
     """
-    share = 0.2 / size
-    instructions = ["w", *rng.choice(["w", "r", "i"], 24 * size - 2, p=[share, share, 1 - 2 * share]), "r"]
+    return draw_flip_flop(rng, 24 * size, 0.2 / size)
+
+
+def draw_flip_flop(rng: Generator, length: int, share: float) -> Drawn:
+    """`length` instructions, from a write to a read. Between those, writes and reads each have the given share."""
+    instructions = ["w", *rng.choice(["w", "r", "i"], length - 2, p=[share, share, 1 - 2 * share]), "r"]
     paragraphs = []
     answers = []
-    for place, bit in enumerate(rng.integers(2, size=24 * size)):
+    for place, bit in enumerate(rng.integers(2, size=length)):
         instruction = instructions[place]
         if instruction == "w":
             stored = bit

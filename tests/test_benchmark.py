@@ -286,6 +286,17 @@ def test_an_encodings_own_settings_reach_only_it_and_all_others_reach_every_arm(
     assert [entry.arm.control for entry in found] == ["", "", "", "random_rope_2d", ""]
 
 
+def test_the_check_of_a_win_gives_rope_the_winners_learning_rate_and_its_own_base(entries, prose):
+    found = entries("model=hierarchical", "task=null", "corpus=text", f"corpus.path={prose}", "scale=tiny")
+    best = {"optim.lr": 0.1, "model.axes.token.base": 1000}, {"optim.lr": 0.2, "model.axes.token.base": 100}
+    rope, winner = (replace(entry, grid=[values]) for entry, values in zip(found, best, strict=False))
+    win = {"model": "hierarchical", "corpus": winner.corpus, "question": summary.AGAINST_BASELINE.text}
+    rows = pd.DataFrame([win | {"verdict": "yes"}])
+    _, ours, ropes, _ = map(str.split, summary.Benchmark(entries=[rope, winner]).checks_of_wins(rows))
+    assert {"model=hierarchical", "++optim.lr=0.2", "++model.axes.token.base=100"} <= set(ours)
+    assert {"model=rope", "++optim.lr=0.2", "++model.axes.token.base=1000"} <= set(ropes)
+
+
 def test_a_users_setting_and_a_built_ins_are_searched_with_the_learning_rate(entries):
     own = "encoding=arm_ideas.Flat", "+model.encoding.base=50,500", "tune=model.encoding.base"
     baseline, flat, rope = entries(*own, "model=rope", "baseline=fox")

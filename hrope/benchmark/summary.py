@@ -10,7 +10,7 @@ import pandas as pd
 from pydantic import SkipValidation
 
 from hrope.analyses.task import SOLVED
-from hrope.benchmark.plan import Entry, as_overrides
+from hrope.benchmark.plan import LEARNING_RATE, Entry, as_overrides
 from hrope.config.evaluation import Margins
 from hrope.evaluation.analysis import Analysis, Findings
 from hrope.evaluation.plots import ReportFigure
@@ -189,8 +189,8 @@ class Benchmark(Analysis):
                 yield f"To see whether the lead of {winner.arm.name} on {winner.corpus} lasts in longer training:"
                 root = f"{winner.settings.run_root}_trend"
                 steps = ",".join(str(multiple * winner.settings.steps) for multiple in _LONGER)
-                # Both arms get one learning rate, so that their runs are matched.
-                shared = {key: value for key, value in winner.chosen.items() if not key.startswith("model.encoding.")}
+                # Both arms get one learning rate, so that their runs are matched. Each keeps its own best base.
+                shared = {LEARNING_RATE: winner.chosen[LEARNING_RATE]}
                 for entry in (winner, baseline):
                     values = [f"++{text}" for text in as_overrides(entry.chosen | shared)]
                     overrides = [*entry.overrides, *values, f"steps={steps}", "seed=0,1,2", f"run_root={root}"]

@@ -88,7 +88,7 @@ def test_a_gap_that_no_size_has_gets_no_panel_and_the_figure_can_be_drawn(length
     figure = hrope.figures(lengths, ["loss", "well"], trend="steps", **FEW)["trend"]
     figure.draw_without_rendering()
     slopes = analyze(lengths, "well", trend="steps").query("quantity.str.endswith('_slope') and verdict != ''")
-    assert slopes["value"].isna().any()
+    assert slopes["value"].isna().any() and slopes["n_seeds"].nunique() == 1
     assert all(np.isfinite(ax.lines[0].get_ydata()).any() for ax in figure.axes)
 
 

@@ -115,7 +115,7 @@ class ResultRow:
         status = self.status or ("unsupported" if math.isnan(estimate.value) else "ok")
         interval = self._interval(study)
         steps = {run.step for run in group.subjects}
-        seeds = (estimate.n_seeds or len(group.subjects)) if group.label else None
+        seeds = (estimate.n_seeds or len(group.seeds)) if group.label else None
         keys = [arm.key for arm in self.arms or self.groups]
         return {
             "corpus": group.corpus,

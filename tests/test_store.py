@@ -14,7 +14,7 @@ from data_modules.store import Store
 from helpers import as_text, build, made_up_documents, settings_of, wait_for, write_lines, write_prose
 from hrope.core.errors import HropeError
 from hrope.core.processes import Pool
-from hrope.report.corpus import pair_counts
+from hrope.report.corpus import pair_counts, print_sample
 from hrope.training.job import train
 
 
@@ -174,6 +174,15 @@ def test_prepare_shows_counts_segments_and_whether_a_well_is_possible(cli, prose
     output = cli("prepare", "corpus=segmented", "corpus.path=flat.jsonl", "scale=tiny").succeeded()
     assert "cannot support a well" in output and "no training split" in output
     assert "[bold]" in output and "\x1b" not in output
+
+
+@pytest.mark.parametrize("words, end", [(5, "word|"), (900, "...")])
+def test_the_sample_marks_no_sentence_end_where_it_is_cut_short(tmp_path, capsys, words, end):
+    documents = [{"paragraphs": [[f"{n}" + " word" * words]]} for n in range(250)]
+    write_lines(tmp_path / "sentences.jsonl", documents)
+    print_sample(build(tmp_path / "sentences.jsonl", source="segmented"))
+    sample = capsys.readouterr().out.split("¶")[-1].strip()
+    assert sample.endswith(end) and sample.count("|") == end.count("|")
 
 
 def test_pair_counts_equal_a_loop():

@@ -70,7 +70,7 @@ def cut_long_documents(entries: list[Entry], spool: Spool, notes: Notes) -> list
             result.append(entry)
             continue
         notes.count("long documents cut at paragraph boundaries")
-        notes.count("documents made by that cutting", len(pieces))
+        notes.count("pieces made by cutting long documents", len(pieces))
         result += [spool.add(piece, entry.digest) for piece in pieces]
     return result
 

@@ -124,4 +124,8 @@ def print_sample(store: Store) -> None:
             space = sentence[len(words) :] if number < len(sentences) else "\n"
             sample.append(printable(words), "cyan" if number % 2 else "yellow")
             sample.append("|" + space, "dim")
+    start, stop = split.extent(index)
+    if stop - start > _SAMPLE_TOKENS:
+        sample.right_crop(len("|\n"))  # The sample ends here, but its last sentence need not.
+        sample.append("...\n", "dim")
     Console().print(sample)

@@ -13,6 +13,7 @@ from helpers import FEW, analyze, manifest, values
 from hrope.analyses import choose_analyses
 from hrope.config import EvaluateSettings
 from hrope.evaluation.engine import evaluate
+from hrope.evaluation.groups import form_groups
 from hrope.evaluation.measurement import Request
 from hrope.report.outputs import print_report
 from hrope.report.sections import sections
@@ -70,6 +71,11 @@ def test_a_planted_trend_comes_back_with_its_slope(lengths, plant, capsys, start
     print_report(results)
     (line,) = (line for line in capsys.readouterr().out.splitlines() if "slope of the gap in loss" in line)
     assert line.endswith(word)
+
+
+def test_the_sizes_are_listed_from_the_smallest_up(trained):
+    runs = [hrope.load_run(run_of(trained, "hierarchical", 0, steps)) for steps in (10, 2, 4)]
+    assert [group.label for group in form_groups(runs)] == [f"hierarchical [steps={steps}]" for steps in (2, 4, 10)]
 
 
 def test_the_trends_figure_has_the_gap_and_each_arms_loss_against_its_flops(lengths, plant):

@@ -179,7 +179,14 @@ def form_groups(subjects: Sequence[Subject], labels: DisplayNames | None = None)
     groups = [Group(labels.of_corpus(pool[0], firsts), labels.of_model(pool[0], firsts), pool) for pool in pools]
     if labels.names and len({group.key for group in groups}) < len(groups):
         raise HropeError("labels= gives two different models or corpora the same name. Give each its own.")
-    return sorted(groups, key=lambda group: (group.corpus, not group.first.description.controls, group.label))
+    return sorted(groups, key=_place)
+
+
+def _place(group: Group) -> tuple[str, bool, list[str | float]]:
+    """The numbers in a label count by their values, so that steps=500 comes before steps=1500."""
+    parts = re.split(r"(\d+(?:\.\d+)?(?:e-\d+)?)", group.label)
+    label = [float(part) if index % 2 else part for index, part in enumerate(parts)]
+    return group.corpus, not group.first.description.controls, label
 
 
 # A model and its control

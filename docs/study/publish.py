@@ -6,6 +6,7 @@ Given the `reports` folder that the scripts here wrote, first take the results t
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import starmap
 from pathlib import Path
 
 import matplotlib
@@ -22,21 +23,23 @@ from hrope.report.sections import PUBLISHED
 
 HERE = Path(__file__).parent
 PAGES = [HERE.parent / f"{name}.md" for name in ("leaderboard", "results", "pretrained")]
-PUBLISHED_LOSSES = {
-    ("hierarchical", "", "loss_real"): ("2.383", "5.411", "5.622"),
-    ("hierarchical", "", "loss_constant"): ("2.720", "5.758", "5.922"),
+PUBLISHED_LOSSES = {  # 2.720, 5.758 and 5.922 under a constant label, less 2.383, 5.411 and 5.622 under the true ones
+    ("hierarchical", "", "constant_minus_real"): ("+0.337", "+0.347", "+0.300"),
 }
 CORPORA = ("python_stdlib", "wikitext2", "openwebtext")  # in the order of the published figures
 REAL, RANDOM, PERIODIC, UNROTATED = "hierarchical", "random_axial", "periodic_axial", "sentence_axial"
 
 _TABLE = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.S)
-_UNSIGNED = re.compile(r"loss_[a-z]+$|loss$")
+_UNSIGNED = re.compile(r"loss_[a-z]+$|loss$|saved_near$")
 _DEPTHS = r"loss_gap|(depth|gap)_(within|true)"
 _WELLS = _DEPTHS + r"|loss|u_star|u_min|gap(_u_min)?"
 _EDITS = r"(merge|split)(_true)?(_gap)?"
-_KEPT = {  # for each report, the quantities whose pooled rows are committed
+_WITH_SEEDS = "sizes", "longer"
+_KEPT = {  # for each report, the quantities that are committed: pooled, and by run too in those above
     "atlas": _WELLS + r"|repeat_well|lexical_excess|length_[a-z]+|.*_by_.*_(rho|p|error)",
     "paper": rf"{_WELLS}|{_EDITS}|spread.*|(depth_within|u_star|u_min)_change(_gap)?|loss_(real|constant)|.*_minus_.*",
+    "sizes": rf"({_WELLS}|{_EDITS}|saved_near(_gap)?|.*_minus_.*)(_slope)?",
+    "longer": r"(loss|saved_near)(_gap)?(_slope)?",
     "sentences": r"(loss|depth_true)(_contrast)?",
     "planted": r"loss_gap|gap_(within|true)|repeat_well",
     "graft": rf"loss(_gap)?|{_EDITS}",
@@ -85,7 +88,8 @@ def collect(reports: Path) -> None:
             table = pd.read_csv(source).convert_dtypes()
             pictured = table["quantity"].isin(["u_true", "u_within"]) & (table["corpus"] == _PICTURED)
             wanted = table["quantity"].str.fullmatch(quantities) | (pictured & (name == "atlas"))
-            table[table["run"].isna() & wanted].to_csv(HERE / f"{name}.csv", index=False, float_format="%.5g")
+            wanted &= table["run"].isna() | (name in _WITH_SEEDS)
+            table[wanted].to_csv(HERE / f"{name}.csv", index=False, float_format="%.5g")
     for name in ("leaderboard", "flip_flop", "convolution"):
         for source in sorted((reports / name).rglob("results.csv")):
             _add_part(pd.read_csv(source), HERE / f"{name}.csv")
@@ -127,11 +131,11 @@ def _add_part(part: pd.DataFrame, file: Path) -> None:
 
 
 class Results:
-    """The rows of one of the CSV files here."""
+    """The pooled rows of one of the CSV files here."""
 
     def __init__(self, name: str) -> None:
         table = pd.read_csv(HERE / f"{name}.csv", dtype={"model": str, "control": str})
-        self.rows = table.fillna({"model": "", "control": ""})
+        self.rows = table[table["run"].isna()].fillna({"model": "", "control": ""})
 
     def where(self, **values: object) -> pd.DataFrame:
         return self.rows[(self.rows[list(values)] == pd.Series(values)).all(axis=1)]
@@ -140,8 +144,13 @@ class Results:
         (row,) = self.where(quantity=quantity, **values).itertuples()
         return estimate(row, signed and (quantity == "loss_gap" or not _UNSIGNED.match(quantity)))
 
-    def value(self, quantity: str, **values: object) -> float:
-        return self.where(quantity=quantity, **values)["value"].item()
+    def along(self, setting: str, model: str) -> dict[int, str]:
+        """The model's label at each value of a trend's setting, from the smallest up."""
+        found = (re.match(rf"{model} \[.*\b{setting}=(\d+).*", label) for label in self.rows["model"])
+        return dict(sorted({int(match[1]): match[0] for match in found if match}.items()))
+
+    def slope(self, quantity: str, model: str) -> str:
+        return "".join(map(estimate, self.where(quantity=f"{quantity}_slope", model=model, status="ok").itertuples()))
 
 
 def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -170,18 +179,31 @@ def _beside_the_paper(found: Results, *lines: tuple[str, str, str]) -> str:
     return markdown(["Quantity", "Model", *CORPORA], rows)
 
 
-def _full_size(*lines: tuple[str, str, str]) -> str:
-    """A line for each title, quantity and model, at the best and at the last checkpoint."""
+def _published_on_wikitext2(quantity: str, model: str) -> str:
     column = CORPORA.index("wikitext2")
     theirs = {(key[2], key[0]): values[column] for key, values in (PUBLISHED | PUBLISHED_LOSSES).items()}
+    return theirs.get((quantity, model), "")
+
+
+def _full_size(*lines: tuple[str, str, str]) -> str:
+    """A line for each title, quantity and model, at the best and at the last checkpoint."""
     found = Results("full_size_best"), Results("full_size_last")
-    for each in found:
-        each.rows = each.rows[each.rows["run"].isna()]
     rows = (
-        [title, *(each.cell(quantity, model=model) for each in found), theirs.get((quantity, model), "")]
+        [title, *(each.cell(quantity, model=model) for each in found), _published_on_wikitext2(quantity, model)]
         for title, quantity, model in lines
     )
     return markdown(["", "Best validation loss, step 1,250", "Last, step 5,000", "Published"], rows)
+
+
+def _sizes(found: Results, *lines: tuple[str, str, str]) -> str:
+    """A line for each title, quantity and model, at each depth of sizes.sh. A gap also has its slope."""
+
+    def line(title: str, quantity: str, model: str) -> list[str]:
+        sizes = (found.cell(quantity, model=label) for label in found.along("layers", model).values())
+        return [title, *sizes, found.slope(quantity, model), _published_on_wikitext2(quantity, model)]
+
+    depths = (f"{layers} layers" for layers in found.along("layers", REAL))
+    return markdown(["", *depths, "Slope", "Published"], starmap(line, lines))
 
 
 def _sentences(paper: Results, ablation: Results) -> str:
@@ -401,6 +423,21 @@ def tables() -> Mapping[str, Callable[[], str]]:
             ("Coordinate's part", "gap_true", REAL),
             ("Effect of a merge", "merge", REAL),
             ("Effect of a split", "split", REAL),
+            ("Loss of `hierarchical`", "loss", REAL),
+            ("Gap in loss", "loss_gap", REAL),
+        ),
+        "sizes": lambda: _sizes(
+            Results("sizes"),
+            ("U* of `hierarchical`", "u_star", REAL),
+            ("U* of `random_axial`", "u_star", RANDOM),
+            ("Gap in U*", "gap", REAL),
+            ("Gap in the lowest U", "gap_u_min", REAL),
+            ("Gap in depth", "gap_within", REAL),
+            ("Coordinate's part", "gap_true", REAL),
+            ("Effect of a merge", "merge", REAL),
+            ("Effect of a split", "split", REAL),
+            *((f"Cost of {rule} labels", f"{rule}_minus_real", REAL) for rule in ("periodic", "random", "constant")),
+            ("Loss saved on a repeat", "saved_near", REAL),
             ("Loss of `hierarchical`", "loss", REAL),
             ("Gap in loss", "loss_gap", REAL),
         ),

@@ -3,7 +3,7 @@
 # Add budgets until RoPE saves 0.5 nats on a repeated passage, or until the next would take the whole past two hours.
 # Usage: longer.sh [steps]
 set -euo pipefail
-budgets=(800 2400 7200 21600)
+budgets=(800 2400 7200)
 
 train() {
   hrope-train -m corpus=python_stdlib scale=benchmark seed=0,1,2,3 run_root=runs/longer probe_documents=0 logger=none "$@"

@@ -206,6 +206,20 @@ def _sizes(found: Results, *lines: tuple[str, str, str]) -> str:
     return markdown(["", *depths, "Slope", "Published"], starmap(line, lines))
 
 
+def _longer(found: Results) -> str:
+    """The loss and the copying at each budget of longer.sh: RoPE's own, and each other encoding's less RoPE's."""
+
+    def line(title: str, quantity: str, model: str) -> list[str]:
+        budgets = (found.cell(quantity, model=label) for label in found.along("steps", model).values())
+        return [title, *budgets, found.slope(quantity, model)]
+
+    rows = []
+    for quantity in ("loss", "saved_near"):
+        rows.append(line(f"{_COLUMNS[quantity]}: `rope`", quantity, "rope"))
+        rows += (line(f"`{model}` less `rope`", f"{quantity}_gap", model) for model in ("t5", REAL))
+    return markdown(["", *(f"{steps:,} steps" for steps in found.along("steps", "rope")), "Slope"], rows)
+
+
 def _sentences(paper: Results, ablation: Results) -> str:
     cases = {
         "the true paragraphs and sentences (`hierarchical`)": (paper, REAL),
@@ -441,6 +455,7 @@ def tables() -> Mapping[str, Callable[[], str]]:
             ("Loss of `hierarchical`", "loss", REAL),
             ("Gap in loss", "loss_gap", REAL),
         ),
+        "longer": lambda: _longer(Results("longer")),
         "sentences": lambda: _sentences(paper, Results("sentences")),
         "planted": lambda: _planted(planted, "repeat_well", "gap_within", "loss_gap"),
         "graft": lambda: _graft(graft, "merge_true_gap", "loss_gap"),

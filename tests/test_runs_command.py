@@ -66,7 +66,8 @@ def test_runs_of_every_format_are_listed_without_torch(copy, tmp_path):
     script = "import sys; sys.modules['torch'] = None; from hrope.cli.folders import runs; runs()"
     result = subprocess.run([sys.executable, "-c", script, tmp_path, *released], capture_output=True, text=True)
     assert result.returncode == 0 and result.stdout.startswith("20 runs"), result.stderr
-    assert (result.stdout.count(" finished "), " ".join(result.stdout.split()).count("run.json is damaged")) == (19, 1)
+    assert result.stdout.count(" finished ") == 19
+    assert result.stdout.count(f"{tmp_path / 'broken' / 'run.json'} is damaged") == 1
 
 
 def test_each_state_and_each_kind_of_damage_is_shown(copy, listed, monkeypatch):

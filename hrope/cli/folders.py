@@ -6,7 +6,6 @@ hrope-runs and --help need no torch, so the other two commands import it inside 
 import json
 import secrets
 import shutil
-import textwrap
 from contextlib import suppress
 from datetime import datetime
 from importlib.util import find_spec
@@ -168,7 +167,7 @@ def _print_runs(listed: list[Listed], records: list[dict[str, Any]]) -> None:
     print_table(title, ["run", "status", "step", "val loss", "saved", "own size"], rows, width)
     for run in listed:
         if run.note:
-            print(textwrap.fill(printable(f"{run.folder}: {run.note}"), width, break_on_hyphens=False))
+            print(printable(f"{run.folder}: {run.note}"))  # on one line, so that its paths can be copied
     if unverified := sum(run.status == "finished" and not run.verified for run in listed):
         print(f"Of {unverified} large run(s), only the files' sizes were checked. verify=true checks their checksums.")
 

@@ -6,7 +6,6 @@ Given the `reports` folder that the scripts here wrote, first take the results t
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import starmap
 from pathlib import Path
 
 import matplotlib
@@ -149,8 +148,11 @@ class Results:
         found = (re.match(rf"{model} \[.*\b{setting}=(\d+).*", label) for label in self.rows["model"])
         return dict(sorted({int(match[1]): match[0] for match in found if match}.items()))
 
-    def slope(self, quantity: str, model: str) -> str:
-        return "".join(map(estimate, self.where(quantity=f"{quantity}_slope", model=model, status="ok").itertuples()))
+    def trend(self, setting: str, quantity: str, model: str) -> list[str]:
+        """A cell for each value of the setting, and then the slope, which is empty if the quantity has none."""
+        cells = (self.cell(quantity, model=label) for label in self.along(setting, model).values())
+        slopes = self.where(quantity=f"{quantity}_slope", model=model, status="ok").itertuples()
+        return [*cells, "".join(map(estimate, slopes))]
 
 
 def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -197,26 +199,21 @@ def _full_size(*lines: tuple[str, str, str]) -> str:
 
 def _sizes(found: Results, *lines: tuple[str, str, str]) -> str:
     """A line for each title, quantity and model, at each depth of sizes.sh. A gap also has its slope."""
-
-    def line(title: str, quantity: str, model: str) -> list[str]:
-        sizes = (found.cell(quantity, model=label) for label in found.along("layers", model).values())
-        return [title, *sizes, found.slope(quantity, model), _published_on_wikitext2(quantity, model)]
-
+    rows = (
+        [title, *found.trend("layers", quantity, model), _published_on_wikitext2(quantity, model)]
+        for title, quantity, model in lines
+    )
     depths = (f"{layers} layers" for layers in found.along("layers", REAL))
-    return markdown(["", *depths, "Slope", "Published"], starmap(line, lines))
+    return markdown(["", *depths, "Slope", "Published"], rows)
 
 
 def _longer(found: Results) -> str:
     """The loss and the copying at each budget of longer.sh: RoPE's own, and each other encoding's less RoPE's."""
-
-    def line(title: str, quantity: str, model: str) -> list[str]:
-        budgets = (found.cell(quantity, model=label) for label in found.along("steps", model).values())
-        return [title, *budgets, found.slope(quantity, model)]
-
     rows = []
     for quantity in ("loss", "saved_near"):
-        rows.append(line(f"{_COLUMNS[quantity]}: `rope`", quantity, "rope"))
-        rows += (line(f"`{model}` less `rope`", f"{quantity}_gap", model) for model in ("t5", REAL))
+        rows.append([f"{_COLUMNS[quantity]}: `rope`", *found.trend("steps", quantity, "rope")])
+        for model in ("t5", REAL):
+            rows.append([f"`{model}` less `rope`", *found.trend("steps", f"{quantity}_gap", model)])
     return markdown(["", *(f"{steps:,} steps" for steps in found.along("steps", "rope")), "Slope"], rows)
 
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The atlas of docs/results.md: the quick start on nine corpora, in 75 runs. Stop it at any time and start it again.
+# The atlas of docs/results.md: the quick start on nine corpora, in 125 runs. Stop it at any time and start it again.
 # Usage: atlas.sh <folder with wikitext-2/, openwebtext/ and genres/>
 set -euo pipefail
 data=$1
@@ -8,7 +8,7 @@ prepare() {
   [[ -e stores/$1 ]] || ln -s "$(hrope-prepare scale=quick "${@:2}" | sed -n 's/^Store: //p')" "stores/$1"
 }
 train() {
-  hrope-train -m scale=quick seed=0,1,2 run_root=runs/atlas probe_documents=0 logger=none "$@"
+  hrope-train -m scale=quick seed=0,1,2,3,4 run_root=runs/atlas probe_documents=0 logger=none "$@"
 }
 evaluate() {
   hrope-evaluate logger=none "out=reports/$1" "${@:2}"

@@ -1,9 +1,12 @@
 import re
-import runpy
 
+import flip_flops
 import numpy as np
 import pandas as pd
+import publish
 import pytest
+from collect import add_part
+from leaderboard_tables import Scores, scores_table
 from test_tasks import solve_flip_flop
 
 from helpers import ROOT
@@ -11,10 +14,9 @@ from hrope.benchmark.leaderboard import leaderboard
 
 
 def test_the_tables_of_the_results_pages_are_those_of_their_csv_files():
-    script = runpy.run_path(str(ROOT / "docs/study/publish.py"))
-    for page in script["PAGES"]:
+    for page in publish.PAGES:
         text = page.read_text(encoding="utf-8")
-        assert "<!-- table:" in text and script["filled"](page) == text
+        assert "<!-- table:" in text and publish.filled(page) == text
 
 
 def test_every_local_link_leads_to_a_file_and_a_heading():
@@ -28,15 +30,13 @@ def test_every_local_link_leads_to_a_file_and_a_heading():
 
 
 def test_a_part_of_the_leaderboard_replaces_its_own_arms(tmp_path):
-    script, file = runpy.run_path(str(ROOT / "docs/study/publish.py")), tmp_path / "leaderboard.csv"
+    file = tmp_path / "leaderboard.csv"
     whole = pd.read_csv(ROOT / "docs/study/convolution.csv")
     other = min(set(whole["model"]) - {"rope", "fox"})
     for arm, shift in (("fox", 0.1), (other, 0), ("fox", 0)):
         part = whole[whole["model"].isin(["rope", arm])]
-        script["_add_part"](part.assign(value=part["value"] + shift), file)
-    table = script["_leaderboard"](
-        script["Scores"](pd.read_csv(file, dtype={"verdict": str}).fillna({"run": "", "verdict": ""}))
-    )
+        add_part(part.assign(value=part["value"] + shift), file)
+    table = scores_table(Scores(pd.read_csv(file, dtype={"verdict": str}).fillna({"run": "", "verdict": ""})))
     assert [line.split("`")[1] for line in table.splitlines()[2:]] == ["rope", other, "fox"]
     assert table.splitlines()[4].startswith("| `fox` | 0.83 | +130 |")
 
@@ -52,7 +52,7 @@ def test_the_package_ships_the_leaderboard_of_the_manual():
 
 @pytest.mark.parametrize(("size", "ignores"), [(1, 0.8), (2, 0.98), (4, 0.1)])
 def test_the_published_flip_flop_has_the_papers_length_and_shares(size, ignores):
-    task, rng = runpy.run_path(str(ROOT / "docs/study/flip_flops.py"))["published"], np.random.default_rng(0)
+    task, rng = flip_flops.published, np.random.default_rng(0)
     shares = []
     for _ in range(50):
         paragraphs, answers = task(rng, size)

@@ -95,7 +95,7 @@ def _plot(listed: list[Listed], path: Path) -> None:
     ]
     figure = learning_curves(curves, Palette({}, [label for _, label, _ in curves]))
     if not figure:
-        raise HropeError("None of these runs has logged a step, so there is no curve to plot.")
+        raise HropeError("There is no curve to plot: that needs a listed run that has logged a step.")
     with atomic_write(path) as file:
         figure.savefig(file, format=path.suffix[1:], dpi=150)
 

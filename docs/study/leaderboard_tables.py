@@ -1,6 +1,6 @@
 """The tables and the figure of docs/leaderboard.md."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -141,23 +141,24 @@ def figure() -> Figure:
     return ranked_figure([scores.ranking(*score) for score in scores.titles])
 
 
-def tables() -> Mapping[str, Callable[[], str]]:
+def tables() -> dict[str, str]:
+    scores = _scores("leaderboard")
     return {
-        "leaderboard": lambda: scores_table(_scores("leaderboard")),
-        "decided": lambda: _decided(_scores("leaderboard")),
-        "boundaries": lambda: _differences(
-            _scores("leaderboard"),
+        "leaderboard": scores_table(scores),
+        "decided": _decided(scores),
+        "boundaries": _differences(
+            scores,
             {
                 "True: `rope_2d`": ("rope_2d", "rope"),
                 "Learned: `auto_2d`": ("auto_2d", "rope"),
                 "Random: `random_rope_2d`": ("random_rope_2d", "rope"),
             },
         ),
-        "controls": lambda: _differences(
-            _scores("leaderboard"),
+        "controls": _differences(
+            scores,
             {"`rope_2d`": ("rope_2d", "random_rope_2d"), "`hierarchical`": (REAL, RANDOM)},
         ),
-        "flip_flop": lambda: _flip_flop(_scores("flip_flop")),
-        "convolution": lambda: _convolution(_scores("convolution")),
-        "longer": lambda: _longer(Results("longer")),
+        "flip_flop": _flip_flop(_scores("flip_flop")),
+        "convolution": _convolution(_scores("convolution")),
+        "longer": _longer(Results("longer")),
     }

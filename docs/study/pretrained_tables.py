@@ -1,7 +1,5 @@
 """The tables of docs/pretrained.md."""
 
-from collections.abc import Callable, Mapping
-
 import pandas as pd
 from rows import AGREEMENT, RANDOM, UNROTATED, Results, markdown
 
@@ -43,26 +41,26 @@ def _graft(found: Results, *quantities: str) -> str:
     return markdown(["Control", *(f"`{quantity}`" for quantity in quantities)], lines)
 
 
-def tables() -> Mapping[str, Callable[[], str]]:
+def tables() -> dict[str, str]:
     def among(rows: pd.DataFrame, pattern: str) -> pd.DataFrame:
         return rows[rows["quantity"].str.fullmatch(pattern)]
 
     graft, models = Results("graft"), Results("pretrained")
     return {
-        "graft": lambda: _graft(graft, "merge_true_gap", "loss_gap"),
-        "geometry": lambda: _geometry(models),
-        "agreement": lambda: markdown(
+        "graft": _graft(graft, "merge_true_gap", "loss_gap"),
+        "geometry": _geometry(models),
+        "agreement": markdown(
             ["Changed", "Agreement"],
             ([x, models.cell("agreement", False, report=f"agreement_{k}", layer=15)] for k, x in AGREEMENT.items()),
         ),
-        "pythia": lambda: markdown(
+        "pythia": markdown(
             ["pythia-70m", "Value"],
             (
                 [f"U({row.x:.0f})" if row.quantity == "u" else f"`{row.quantity}`", estimate(row)]
                 for row in among(models.where(report="pythia"), "u|u_star|u_star_change").itertuples()
             ),
         ),
-        "gpt2": lambda: markdown(
+        "gpt2": markdown(
             ["GPT-2", "Value"],
             (
                 [f"`{row.quantity}`" + (f" at {row.x:.0f}" if row.x > 0 else ""), estimate(row, False)]

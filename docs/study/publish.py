@@ -25,8 +25,8 @@ _TABLE = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.S)
 
 
 def filled(page: Path) -> str:
-    makers = PAGES[page]()
-    return _TABLE.sub(lambda found: found[1] + makers[found[2]]() + found[3], page.read_text(encoding="utf-8"))
+    tables = PAGES[page]()
+    return _TABLE.sub(lambda found: found[1] + tables[found[2]] + found[3], page.read_text(encoding="utf-8"))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """The tables and the figure of docs/results.md."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from matplotlib.figure import Figure
 from rows import PERIODIC, PICTURED, RANDOM, REAL, Results, markdown
@@ -104,7 +104,7 @@ def figure() -> Figure:
     return drawn
 
 
-def tables() -> Mapping[str, Callable[[], str]]:
+def tables() -> dict[str, str]:
     atlas, paper, planted = map(Results, ("atlas", "paper", "planted"))
     columns = {
         "Repeat well": ("repeat_well", ""),
@@ -114,8 +114,8 @@ def tables() -> Mapping[str, Callable[[], str]]:
         "Loss gap": ("loss_gap", REAL),
     }
     return {
-        "atlas": lambda: _by_corpus(atlas, columns),
-        "paper": lambda: _beside_the_paper(
+        "atlas": _by_corpus(atlas, columns),
+        "paper": _beside_the_paper(
             paper,
             *(("u_star", model, "") for model in (REAL, RANDOM)),
             ("gap", REAL, RANDOM),
@@ -125,7 +125,7 @@ def tables() -> Mapping[str, Callable[[], str]]:
             *((f"{rule}_minus_real", REAL, "") for rule in ("periodic", "random", "constant")),
             ("depth_within_change", REAL, ""),
         ),
-        "full_size": lambda: _full_size(
+        "full_size": _full_size(
             ("U* of `hierarchical`", "u_star", REAL),
             ("U* of `random_axial`", "u_star", RANDOM),
             ("Gap in U*", "gap", REAL),
@@ -138,7 +138,7 @@ def tables() -> Mapping[str, Callable[[], str]]:
             ("Loss of `hierarchical`", "loss", REAL),
             ("Gap in loss", "loss_gap", REAL),
         ),
-        "sizes": lambda: _sizes(
+        "sizes": _sizes(
             Results("sizes"),
             ("U* of `hierarchical`", "u_star", REAL),
             ("U* of `random_axial`", "u_star", RANDOM),
@@ -153,6 +153,6 @@ def tables() -> Mapping[str, Callable[[], str]]:
             ("Loss of `hierarchical`", "loss", REAL),
             ("Gap in loss", "loss_gap", REAL),
         ),
-        "sentences": lambda: _sentences(paper, Results("sentences")),
-        "planted": lambda: _planted(planted, "repeat_well", "gap_within", "loss_gap"),
+        "sentences": _sentences(paper, Results("sentences")),
+        "planted": _planted(planted, "repeat_well", "gap_within", "loss_gap"),
     }

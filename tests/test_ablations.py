@@ -96,7 +96,7 @@ def test_one_command_gives_the_ablations_table_figure_and_verdicts(indexings, tm
     assert len(values(whole, "u_min_contrast")) == 2 and len(values(whole, "gap_u_min_contrast")) == 1
 
 
-def test_variants_that_differ_in_more_are_not_comparable_and_other_texts_are_named(trained, tmp_path):
+def test_variants_that_differ_in_more_are_not_comparable_and_other_texts_are_named(trained, tmp_path, capsys):
     table = analyze([trained(), trained("optim.lr=0.001", "model.indexing=nested")], "loss", compare="optim.lr")
     row = table.set_index("quantity").loc["loss_contrast"]
     assert (row["status"], row["verdict"]) == ("not_comparable", "not comparable") and "model.indexing" in row["note"]
@@ -106,6 +106,10 @@ def test_variants_that_differ_in_more_are_not_comparable_and_other_texts_are_nam
     assert rows.loc["loss_contrast", "value"] == pytest.approx(-np.diff(values(table, "loss")).item())
     assert "different texts" in rows.loc["loss_contrast", "note"] and rows.loc["loss_contrast", "n_documents"] == 16
     assert rows.loc["u_min_contrast", ["status", "variant"]].tolist() == ["not_applicable", "B"]
+    runs = f"runs=[{trained()},{other}]"
+    options = [f"{key}={value}" for key, value in FEW.items()] + [f"out={tmp_path / 'out'}", "logger=none"]
+    assert commands.evaluate.__wrapped__([runs, *options, "analysis=well", "compare=corpus"]) == 0
+    assert "Not applicable to other against text. U* is compared" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -83,6 +83,10 @@ class Comparison(NamedTuple):
     is_one_model: bool  # whether both go by the name `model`
     control: str = ""  # where a gap is compared, the control in that gap
 
+    @property
+    def label(self) -> str:
+        return f"{self.value} against {self.baseline_value}"
+
 
 class Series(NamedTuple):
     """A model and its control at several sizes."""

@@ -153,7 +153,7 @@ def subject(results: Results, row: TableLine) -> str:
     if comparison:
         if model == comparison.baseline_value or not (comparison.is_one_model or row.is_gap):
             model = ""
-        model = joined(", ", model, f"{comparison.value} against {comparison.baseline_value}")
+        model = joined(", ", model, comparison.label)
     elif row.control and len({(pair.model.label, pair.control.label) for pair in pairs}) <= 1:
         model = ""
     has_several_corpora = len({group.corpus for group in results.study.groups}) > 1

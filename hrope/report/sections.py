@@ -323,9 +323,7 @@ def not_applicable(results: Results) -> Table:
     models: dict[str, list[str]] = {}
     for row in results.rows.query("status == 'not_applicable' and run == ''").itertuples():
         reason = [str(flag) for flag in row.flags if not flag.is_caveat][-1]
-        name = joined(" less ", row.model, row.control)
-        if row.comparison:
-            name = f"{row.comparison.value} against {row.comparison.baseline_value}"
+        name = row.comparison.label if row.comparison else joined(" less ", row.model, row.control)
         models.setdefault(reason, []).append(name)
     rows = [["; ".join(dict.fromkeys(names)), sentence(reason)] for reason, names in models.items()]
     return Table("not_applicable", "Not applicable", ["model", "why"], [*rows])

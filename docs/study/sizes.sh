@@ -8,7 +8,7 @@ further=("${@:2}")
 train() {
   hrope-train -m model=hierarchical,random_axial "${shared[@]}" "$@" "${further[@]}"
 }
-# Every step has 2,048 tokens. The largest size has the paper's depth and context.
+# Every step has 2,048 tokens. The largest size has the paper's number of layers and its context.
 train model.layers=2 model.width=64 steps=1000 seed=0,1,2
 train model.layers=4 model.width=128 steps=4000 seed=0,1,2
 train model.layers=8 model.width=128 steps=4000 model.context=1024 batch_size=2 seed=0,1
